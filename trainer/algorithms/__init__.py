@@ -1,0 +1,1 @@
+"""Advantages, losses and the learning-rate clock, as pure functions."""

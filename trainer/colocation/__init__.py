@@ -1,0 +1,1 @@
+"""Who holds the GPU, and the hand-over of weights."""

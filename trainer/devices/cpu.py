@@ -1,0 +1,47 @@
+"""The CPU: the same engines and the same code path, with kernels supplied in plain torch."""
+
+import os
+import resource
+from typing import Any
+
+import torch
+
+from trainer.devices import cpu_attention, cpu_megatron, cpu_vllm
+from trainer.devices.base import Device
+
+KV_CACHE_BYTES = 2 << 30
+
+
+class Cpu(Device):
+    backend = "gloo"
+    micro_batch_tokens = 1024
+
+    def __init__(self, dtype: str) -> None:
+        os.environ.update(VLLM_TARGET_DEVICE="cpu", TORCHDYNAMO_DISABLE="1")
+        self.torch_device = torch.device("cpu")
+        self.dtype = torch.bfloat16 if dtype == "bfloat16" else torch.float32
+        self.description = f"CPU, {torch.get_num_threads()} thread(s)"
+        cpu_attention.install()
+        cpu_vllm.install()
+        cpu_megatron.install()
+
+    def engine_options(self, kv_bytes_per_sequence: int, sequences: int, utilization: float) -> dict[str, Any]:
+        wanted = min(kv_bytes_per_sequence * (sequences + 1), KV_CACHE_BYTES)
+        return {
+            "enforce_eager": True,
+            "block_size": 32,
+            "kv_cache_memory_bytes": max(wanted, 2 * kv_bytes_per_sequence),
+            "kernel_config": {"enable_jit_warmup": False},
+        }
+
+    def host_buffer(self, like: torch.Tensor) -> torch.Tensor:
+        return torch.empty(like.shape, dtype=like.dtype)
+
+    def synchronize(self) -> None:
+        pass
+
+    def release(self) -> None:
+        pass
+
+    def peak_bytes(self) -> int:
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

@@ -1,0 +1,50 @@
+"""Switches on the CPU platform that vLLM's CUDA wheel holds without its compiled kernels."""
+
+import functools
+import sys
+from typing import Any
+
+import torch
+
+from trainer.devices import cpu_vllm_kernels
+from trainer.errors import MismatchError
+
+
+def _sleep(worker: Any, level: int = 1) -> None:
+    """Nothing can be freed here, so spoil what a GPU would lose: an incomplete hand-over then cannot pass."""
+    for parameter in worker.get_model().parameters():
+        parameter.data.fill_(torch.nan)
+
+
+def _wake_up(worker: Any, tags: list[str] | None = None) -> None:
+    if tags is None or "kv_cache" in tags:
+        for name, parameter in worker.get_model().named_parameters():
+            if parameter.sum().isnan():
+                raise MismatchError(f"the hand-over left vLLM's {name} unwritten, or the trained weights hold NaN")
+
+
+@functools.cache
+def install() -> torch.library.Library:
+    assert "vllm" not in sys.modules, "select the device before importing vLLM"
+    library = torch.library.Library("_C", "FRAGMENT")
+    library.define("init_cpu_memory_env(int[] nodes) -> ()")
+    library.impl("init_cpu_memory_env", lambda nodes: None, "CompositeExplicitAutograd")
+
+    from vllm.platforms.cpu import CpuPlatform
+    from vllm.platforms.interface import CpuArchEnum
+
+    # An unknown architecture, and no Triton even beside a GPU, select the runner that is written in plain torch.
+    CpuPlatform.get_cpu_architecture = classmethod(lambda cls: CpuArchEnum.OTHER)
+    CpuPlatform.import_kernels = classmethod(lambda cls: None)
+    CpuPlatform.uses_standalone_cpu_model_runner = classmethod(lambda cls: True)
+
+    from vllm import _cpu_ops
+    from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding
+    from vllm.v1.worker.cpu_worker import CPUWorker
+
+    for name, kernel in cpu_vllm_kernels.KERNELS.items():
+        assert hasattr(_cpu_ops, name), name
+        setattr(_cpu_ops, name, kernel)
+    RotaryEmbedding.forward_cpu = RotaryEmbedding.forward_native
+    CPUWorker.sleep, CPUWorker.wake_up = _sleep, _wake_up
+    return library

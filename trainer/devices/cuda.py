@@ -1,0 +1,51 @@
+"""NVIDIA GPUs."""
+
+import os
+from typing import Any
+
+import torch
+
+from trainer.devices import numa
+from trainer.devices.base import Device
+from trainer.errors import UserError
+
+
+class Cuda(Device):
+    backend = "nccl"
+    micro_batch_tokens = 4096
+
+    def __init__(self, local_rank: int) -> None:
+        if not torch.cuda.is_available():
+            raise UserError(
+                "cluster.device=cuda: torch finds no usable GPU on this node; check the partition and that the "
+                f"driver supports CUDA {torch.version.cuda}, or set cluster.device=cpu"
+            )
+        if local_rank >= torch.cuda.device_count():
+            raise UserError(
+                f"cluster.gpus_per_node: local rank {local_rank} sees only {torch.cuda.device_count()} GPU(s); every "
+                "task must see all its node's GPUs, so drop any --gpus-per-task or --gpu-bind option"
+            )
+        self.torch_device = torch.device("cuda", local_rank)
+        self.dtype = torch.bfloat16
+        torch.cuda.set_device(self.torch_device)
+        gpu = torch.cuda.get_device_properties(self.torch_device)
+        self.description = gpu.name
+        address = f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
+        local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        os.sched_setaffinity(0, numa.choose_cpus(address, local_rank, local_ranks, os.sched_getaffinity(0)))
+
+    def engine_options(self, kv_bytes_per_sequence: int, sequences: int, utilization: float) -> dict[str, Any]:
+        return {"enable_sleep_mode": True, "gpu_memory_utilization": utilization}
+
+    def host_buffer(self, like: torch.Tensor) -> torch.Tensor:
+        return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=True)
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize()
+
+    def release(self) -> None:
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+
+    def peak_bytes(self) -> int:
+        return torch.cuda.max_memory_allocated()

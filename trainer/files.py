@@ -1,0 +1,70 @@
+"""Plain files that a kill cannot leave half-written."""
+
+import contextlib
+import json
+import os
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+
+def sync(path: Path) -> None:
+    """Flush a file, or a folder's entries, to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_atomic(path: Path, text: str, *, replace: bool = True) -> None:
+    """Write all of `text` or nothing. With `replace=False` the first writer wins."""
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
+    try:
+        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+        sync(draft)
+        if replace:
+            draft.replace(path)
+        else:
+            os.link(draft, path)
+    except FileExistsError:
+        pass
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_atomic(path, json.dumps(value, indent=1) + "\n")
+
+
+def read_text(path: Path) -> str:
+    """The file's text, or nothing if it does not exist."""
+    try:
+        return path.read_text(encoding="utf-8", errors="replace")
+    except (FileNotFoundError, NotADirectoryError):
+        return ""
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    return json.loads(read_text(path) or "{}")
+
+
+def write_note(path: Path, fields: Mapping[str, object], *, replace: bool = True) -> None:
+    """A note is `key=value` lines, the one format that the batch script also reads and writes."""
+    lines = (f"{key}={' '.join(str(value).splitlines())}\n" for key, value in fields.items())
+    write_atomic(path, "".join(lines), replace=replace)
+
+
+def read_note(path: Path) -> dict[str, str]:
+    """The last value of each key."""
+    return dict(line.split("=", 1) for line in read_text(path).split("\n") if "=" in line)
+
+
+def read_rows(path: Path) -> list[dict[str, Any]]:
+    """The rows of a JSONL file, but for one that a kill has cut short."""
+    rows = []
+    for line in read_text(path).split("\n")[:-1]:
+        with contextlib.suppress(ValueError):
+            rows.append(json.loads(line))
+    return rows

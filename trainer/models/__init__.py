@@ -1,0 +1,28 @@
+"""Model families: a Hugging Face config and its tensors, in Megatron's terms. Imports no torch."""
+
+import json
+from pathlib import Path
+
+from trainer.errors import UserError
+from trainer.models import llama, qwen2, qwen3
+from trainer.models.architecture import Architecture, HubConfig
+
+__all__ = ["Architecture", "describe"]
+
+FAMILIES = {
+    "LlamaForCausalLM": llama.describe,
+    "Qwen2ForCausalLM": qwen2.describe,
+    "Qwen3ForCausalLM": qwen3.describe,
+}
+
+
+def describe(config_file: Path, source: str) -> Architecture:
+    """Read a model's config.json. `source` is how the user named the model."""
+    try:
+        values = dict(json.loads(config_file.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise UserError(f"model.path={source}: has no readable config.json ({error}); give a model's folder") from None
+    name = (values.get("architectures") or [values.get("model_type")])[0]
+    if name not in FAMILIES:
+        raise UserError(f"model.path={source}: its architecture {name} is not supported; use {', '.join(FAMILIES)}")
+    return FAMILIES[name](HubConfig(values, source))

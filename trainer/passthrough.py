@@ -1,0 +1,80 @@
+"""Checks `rollout.vllm.*` and `train.megatron.*` without importing the engines.
+
+`engine_keys.json` lists the pinned versions' options and their types; `scripts/engine_keys.py` writes it.
+"""
+
+import functools
+import json
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from trainer import yamlio
+from trainer.schema import suggest
+
+TYPES: dict[str, tuple[type, ...]] = {"bool": (bool,), "int": (int,), "float": (int, float), "str": (str,)}
+OURS = "the trainer depends on its own value, so leave it out"
+
+# Space-separated patterns, and what to do instead.
+VLLM_RESERVED = {
+    "model tokenizer revision": "set model.path and model.revision",
+    "dtype": "set model.dtype",
+    "seed": "set seed",
+    "tensor_parallel_size": "set rollout.tp",
+    "gpu_memory_utilization": "set rollout.gpu_memory_utilization",
+    "max_model_len": "set data.max_prompt_tokens and rollout.max_new_tokens",
+    "*lora*": "see lora.rank",
+    "*generation_config": "set rollout.temperature",
+    "*parallel* distributed_executor_backend nnodes node_rank master_* worker_cls load_format logprobs_mode "
+    "enable_sleep_mode skip_tokenizer_init quantization* hf_overrides hf_config_path speculative_config": OURS,
+}
+MEGATRON_RESERVED = {
+    "lr min_lr": "set train.lr and train.schedule",
+    "weight_decay": "set train.weight_decay",
+    "clip_grad grad_norm_skip_threshold": "set train.max_grad_norm",
+    "adam_*": "set train.betas and train.eps",
+    "bf16 fp16 params_dtype pipeline_dtype": "set model.dtype",
+    "*_parallel_size sequence_parallel": "set train.tp, train.pp, train.cp or train.ep",
+    "num_layers* hidden_size ffn_hidden_size num_attention_heads num_query_groups kv_channels normalization "
+    "layernorm_epsilon layernorm_zero_centered_gamma gated_linear_unit activation_func add_*bias* qk_layernorm "
+    "softmax_scale rotary_* window_* num_moe_experts multi_latent_attention": "the model's config.json decides this",
+    "fp8* fp4* tp_comm_* gradient_accumulation_fusion apply_rope_fusion attention_backend transformer_impl "
+    "use_precision_aware_optimizer use_te_* cpu_offloading*": "it needs Transformer Engine, which is not used",
+    "*_dropout *_func optimizer calculate_per_token_loss use_distributed_optimizer grad_reduce_in_fp32 *fsdp* "
+    "overlap_param_gather* average_in_collective perform_initialization use_cpu_initialization *loss_scale* "
+    "num_distributed_optimizer_instances optimizer_cpu_offload mtp_* cross_entropy_* inference_*": OURS,
+}
+
+
+@functools.cache
+def options() -> dict[str, dict[str, str]]:
+    """Config class -> option -> the name of its type."""
+    return json.loads(Path(__file__).with_name("engine_keys.json").read_text())
+
+
+def check_vllm(values: dict[str, Any]) -> dict[str, Any]:
+    return _check(values, "rollout.vllm", options()["EngineArgs"], VLLM_RESERVED)
+
+
+def check_megatron(values: dict[str, Any]) -> dict[str, Any]:
+    known = {key: kind for name, fields in options().items() if name != "EngineArgs" for key, kind in fields.items()}
+    return _check(values, "train.megatron", known, MEGATRON_RESERVED)
+
+
+def meant_for(config_class: type, values: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if key in options()[config_class.__name__]}
+
+
+def _check(values: dict[str, Any], prefix: str, known: dict[str, str], reserved: dict[str, str]) -> dict[str, Any]:
+    typed = yamlio.infer(values)
+    for key, value in typed.items():
+        where = f"{prefix}.{key}={value}"
+        if key not in known:
+            remedy = suggest(key, known) or "see the engine's documentation"
+            raise ValueError(f"{where}: the pinned version has no such option; {remedy}")
+        for patterns, remedy in reserved.items():
+            if any(fnmatchcase(key, pattern) for pattern in patterns.split()):
+                raise ValueError(f"{where}: cannot be passed through; {remedy}")
+        if value is not None and type(value) not in TYPES.get(known[key], (type(value),)):
+            raise ValueError(f"{where}: has the wrong type; give a value of type {known[key]}")
+    return typed

@@ -1,0 +1,63 @@
+"""Moves tensors' memory off the device and back, leaving every view of them valid."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from trainer.devices import Device
+
+
+def storage_of(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+class Movable:
+    """The storages behind some tensors. With `keep=False` their content is dropped, and they come back zeroed."""
+
+    def __init__(self, tensors: Iterable[Tensor], device: Device, *, keep: bool = True) -> None:
+        unique = {storage_of(tensor): tensor for tensor in tensors if tensor.numel()}
+        self._bytes = [t.new_empty(0, dtype=torch.uint8).set_(t.untyped_storage()) for t in unique.values()]
+        self._device = device
+        self._keep = keep
+        self._host: list[Tensor] = []
+
+    @property
+    def resident_bytes(self) -> int:
+        return sum(view.untyped_storage().nbytes() for view in self._bytes)
+
+    def copy_out(self, into: list[Tensor] | None = None) -> list[Tensor]:
+        """A copy of the content in host memory."""
+        copies = into or [self._device.host_buffer(view) for view in self._bytes]
+        for copy, view in zip(copies, self._bytes, strict=True):
+            copy.copy_(view, non_blocking=True)
+        self._device.synchronize()
+        return copies
+
+    def copy_in(self, copies: list[Tensor]) -> None:
+        for view, copy in zip(self._bytes, copies, strict=True):
+            view.copy_(copy, non_blocking=True)
+        self._device.synchronize()
+
+    def stash(self) -> None:
+        """Copy the content to host buffers that are made once: pinning memory is slow."""
+        self._host = self.copy_out(self._host)
+
+    def unstash(self) -> None:
+        self.copy_in(self._host)
+
+    def offload(self) -> None:
+        if self._keep:
+            self.stash()
+        self._device.synchronize()
+        for view in self._bytes:
+            view.untyped_storage().resize_(0)
+        self._device.release()
+
+    def restore(self) -> None:
+        for view in self._bytes:
+            view.untyped_storage().resize_(len(view))
+            if not self._keep:
+                view.zero_()
+        if self._keep:
+            self.unstash()

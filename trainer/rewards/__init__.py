@@ -1,0 +1,94 @@
+"""Rewards, with verl's signature. Importing this imports no torch."""
+
+import ast
+import importlib.util
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from trainer.errors import UserError
+from trainer.rewards.maths import math_reward
+from trainer.schema import suggest
+
+Reward = Callable[..., Any]
+BUILT_IN: dict[str, Reward] = {"math": math_reward}
+ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
+DEFAULT_FUNCTION = "compute_score"
+
+
+def locate(spec: str) -> tuple[Path, str] | None:
+    """The file and function that `spec` names, or None for a built-in."""
+    if spec in BUILT_IN:
+        return None
+    file, _, function = (spec, "", DEFAULT_FUNCTION) if spec.endswith(".py") else spec.rpartition(":")
+    if not file.endswith(".py") or not function.isidentifier():
+        raise UserError(f"reward={spec}: is not a reward; give {' or '.join(BUILT_IN)}, or FILE.py:function")
+    return Path(file), function
+
+
+def load(spec: str, snapshot: Path | None = None) -> Reward:
+    """The function for any value of `reward:`.
+
+    Given a `snapshot` folder, the code and its local imports come from there, while `__file__` stays the original's,
+    so that data files beside it are still found.
+    """
+    location = locate(spec)
+    if location is None:
+        return BUILT_IN[spec]
+    file, name = location
+    source = snapshot / file.name if snapshot else file
+    module_spec = importlib.util.spec_from_file_location("slurm_rl_reward", source)
+    assert module_spec and module_spec.loader
+    module = sys.modules[module_spec.name] = importlib.util.module_from_spec(module_spec)
+    module.__file__ = str(file.absolute())
+    sys.path[:0] = [str(source.absolute().parent), str(file.absolute().parent)]
+    try:
+        module_spec.loader.exec_module(module)
+    except (Exception, SystemExit) as error:
+        raise UserError(f"reward={spec}: does not import ({type(error).__name__}: {error}); mend the file") from error
+    function = getattr(module, name, None)
+    if not callable(function):
+        raise UserError(f"reward={spec}: {file.name} has no function `{name}`; name one that it defines")
+    return function
+
+
+def check(spec: str) -> None:
+    """Find what mistakes can be found by parsing the file, without running it."""
+    location = locate(spec)
+    if location is None:
+        return
+    file, name = location
+    try:
+        tree = ast.parse(file.read_bytes(), str(file))
+    except OSError as error:
+        raise UserError(f"reward={spec}: cannot read {file} ({error.strerror}); check the path") from None
+    except (SyntaxError, ValueError) as error:
+        raise UserError(f"reward={spec}: is not valid Python ({error}); mend the file") from None
+    functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)}
+    if name in functions:
+        if not functions[name].decorator_list:
+            _check_arguments(spec, functions[name].args)
+    elif not any(_may_bind(node, name) for node in ast.walk(tree)):
+        remedy = suggest(name, functions) or f"it defines {', '.join(functions) or 'none'}"
+        raise UserError(f"reward={spec}: {file.name} has no function `{name}`; {remedy}")
+
+
+def _may_bind(node: ast.AST, name: str) -> bool:
+    if isinstance(node, ast.alias):
+        return (node.asname or node.name) in (name, "*")
+    if isinstance(node, ast.Name):
+        return node.id == name and isinstance(node.ctx, ast.Store)
+    return isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and node.name == name
+
+
+def _check_arguments(spec: str, arguments: ast.arguments) -> None:
+    positional = arguments.posonlyargs + arguments.args
+    required = positional[: len(positional) - len(arguments.defaults)]
+    required += [arg for arg, default in zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True) if not default]
+    named = {argument.arg for argument in arguments.args + arguments.kwonlyargs}
+    unfilled = [argument.arg for argument in required if argument.arg not in named.intersection(ARGUMENTS)]
+    unwanted = [] if arguments.kwarg else [name for name in ARGUMENTS if name not in named]
+    if unfilled or unwanted:
+        problem = f"needs `{unfilled[0]}`" if unfilled else f"does not take `{unwanted[0]}`"
+        raise UserError(f"reward={spec}: {problem}; it is called by keyword with ({', '.join(ARGUMENTS)})")

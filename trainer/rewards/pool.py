@@ -1,0 +1,112 @@
+"""Scores answers in killable worker processes, while generation goes on."""
+
+import os
+import queue
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import Future
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+from typing import Any
+
+import trainer
+from trainer.control.signals import STOP_SIGNALS
+from trainer.errors import UserError
+
+# A score, or the text of a fault.
+Outcome = float | str
+
+
+class RewardPool:
+    def __init__(self, spec: str, snapshot: Path | None, workers: int, timeout: float) -> None:
+        self._arguments = [spec, *([str(snapshot)] if snapshot else [])]
+        self._timeout = timeout
+        self._requests: queue.SimpleQueue[tuple[Future[Outcome], Any] | None] = queue.SimpleQueue()
+        self._started: list[Future[None]] = [Future() for _ in range(workers)]
+        for started in self._started:
+            threading.Thread(target=self._serve, args=(started,), daemon=True, name="reward").start()
+
+    def __len__(self) -> int:
+        return len(self._started)
+
+    def wait_until_ready(self) -> None:
+        """Raises UserError if the reward does not import."""
+        for started in self._started:
+            started.result()
+
+    def submit(self, arguments: dict[str, Any], seed: int) -> Future[Outcome]:
+        future: Future[Outcome] = Future()
+        self._requests.put((future, (arguments, seed)))
+        return future
+
+    def close(self) -> None:
+        for _ in self._started:
+            self._requests.put(None)
+
+    def _serve(self, started: Future[None]) -> None:
+        # Slurm signals every process of the step. Workers inherit this mask, so they outlive it from their first instant.
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        worker = _Worker(self._arguments)
+        try:
+            worker.start()
+        except Exception as error:
+            started.set_exception(error)
+            return
+        started.set_result(None)
+        while item := self._requests.get():
+            future, request = item
+            try:
+                future.set_result(worker.call(request, self._timeout))
+            except Exception as error:
+                future.set_exception(error)
+        worker.kill()
+
+
+class _Worker:
+    def __init__(self, arguments: list[str]) -> None:
+        self._arguments = arguments
+        self._process: subprocess.Popen[bytes] | None = None
+        self._connection: Connection
+
+    def start(self) -> None:
+        self._connection, theirs = Pipe()
+        path = [str(Path(trainer.__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "trainer.rewards.worker", str(theirs.fileno()), *self._arguments],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                env=os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(path)},
+            )
+        try:
+            problem = self._connection.recv()
+        except (EOFError, ConnectionError):
+            problem = f"reward={self._arguments[0]}: its process died while importing it; mend the file"
+        if problem:
+            self.kill()
+            raise UserError(problem)
+
+    def call(self, request: Any, timeout: float) -> Outcome:
+        # A worker may be killed from outside, so its death is the answer's fault only if it happens twice.
+        for _ in range(2):
+            if self._process is None:
+                self.start()
+            try:
+                self._connection.send(request)
+                if self._connection.poll(timeout):
+                    return self._connection.recv()
+            except (EOFError, ConnectionError):
+                self.kill()
+            else:
+                self.kill()
+                return f"no result within scoring.timeout_seconds={timeout:g}"
+        return "the reward's process died"
+
+    def kill(self) -> None:
+        if self._process:
+            self._process.kill()
+            self._process.wait()
+            self._connection.close()
+        self._process = None

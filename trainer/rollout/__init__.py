@@ -1,0 +1,1 @@
+"""Generation, on vLLM. Select the device before importing anything here."""
