@@ -14,7 +14,13 @@ from trainer import files
 from trainer.config import Config
 from trainer.control.attempt import Attempt
 
-HEADLINE = {"train/reward": ".3f", "eval/accuracy": ".3f", "train/loss": ".4f", "train/prob_error": ".4f", "time/step": ".1f"}
+HEADLINE = {
+    "train/reward": ".3f",
+    "eval/accuracy": ".3f",
+    "train/loss": ".4f",
+    "train/prob_error": ".4f",
+    "time/step": ".1f",
+}
 
 
 class Journal:
@@ -79,5 +85,8 @@ class Journal:
         progress: dict[str, Any] = {"first_step": self._first_step, "step": step}
         if trained := [row for row in self._rows if row["step"]]:
             pace = statistics.fmean(row["time/step"] for row in trained)
-            progress |= {"reward": trained[-1]["train/reward"], "seconds_left": pace * (self._config.train.steps - step)}
+            progress |= {
+                "reward": trained[-1]["train/reward"],
+                "seconds_left": pace * (self._config.train.steps - step),
+            }
         self._attempt.note("progress", **progress)

@@ -43,7 +43,9 @@ class Learner:
         sums = self._policy.backward(batches, functools.partial(grpo_loss, algorithm=self._algorithm))
         return counts | self._world.sum_by_name({"kl": 0.0} | sums)
 
-    def update(self, samples: Sequence[Sample], advantages: Sequence[float], version: int, lr: float) -> dict[str, float]:
+    def update(
+        self, samples: Sequence[Sample], advantages: Sequence[float], version: int, lr: float
+    ) -> dict[str, float]:
         sums = self.backward(samples, advantages, version)
         norm = self._policy.optimizer.step(lr)
         applied = math.isfinite(norm)

@@ -32,7 +32,9 @@ class Pretrained:
     @property
     def stop_tokens(self) -> list[int]:
         """Every id that ends an answer. Chat models often have several, listed in different files."""
-        listed = [read_json(self.folder / name).get("eos_token_id") for name in ("config.json", "generation_config.json")]
+        listed = [
+            read_json(self.folder / name).get("eos_token_id") for name in ("config.json", "generation_config.json")
+        ]
         groups = [ids if isinstance(ids, list) else [ids] for ids in (*listed, self.tokenizer.eos_token_id)]
         vocabulary = range(self.architecture.vocabulary)
         return sorted({token for ids in groups for token in ids if token is not None and token in vocabulary})

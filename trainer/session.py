@@ -72,7 +72,9 @@ class Session:
         self.saver = Saver(config, training.fingerprint, self.policy, self.world, monitor)
 
         algorithm = config.algorithm
-        self.shares = samples.shares(algorithm.samples_per_step, algorithm.updates_per_step, self.world.rank, self.world.size)
+        self.shares = samples.shares(
+            algorithm.samples_per_step, algorithm.updates_per_step, self.world.rank, self.world.size
+        )
         self.sample_ids = [id for share in self.shares for id in share]
         self.state, self.samples = State(), list[samples.Sample]()
         if found:

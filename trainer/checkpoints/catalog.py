@@ -89,4 +89,6 @@ def check_continues(manifest: dict[str, Any], config: Config, data_fingerprint: 
             raise UserError(f"{key}={wanted[key]}: the run has trained with {trained[key]}{why}; {fork}")
     begun = step + (manifest["state"]["underway"] is not None)
     if config.train.steps < begun:
-        raise UserError(f"train.steps={config.train.steps}: the run has already reached step {begun}; give at least that")
+        raise UserError(
+            f"train.steps={config.train.steps}: the run has already reached step {begun}; give at least that"
+        )

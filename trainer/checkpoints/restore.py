@@ -47,7 +47,9 @@ def find(config: Config, data_fingerprint: str, world: World, attempt: Attempt) 
         except catalog.DamagedError as error:
             damaged[path] = f"checkpoint {path} is damaged: {error}"
     if damaged and not found:
-        raise StorageError(f"{'; '.join(damaged.values())}. No other is left; restore one, or delete them to start over")
+        raise StorageError(
+            f"{'; '.join(damaged.values())}. No other is left; restore one, or delete them to start over"
+        )
     if found and not found.forked:
         catalog.check_continues(found.manifest, config, data_fingerprint)
     if world.rank == 0:

@@ -84,7 +84,9 @@ class Saver:
             try:
                 files.write_json(draft / "index.json", index)
                 timing = {"save_seconds": time.monotonic() - self._last_started}
-                catalog.write_manifest(draft, manifest | timing | {"index_crc32": catalog.checksum(draft / "index.json")})
+                catalog.write_manifest(
+                    draft, manifest | timing | {"index_crc32": catalog.checksum(draft / "index.json")}
+                )
                 files.sync(draft)
                 draft.rename(self._folder / name)
                 files.sync(self._folder)
@@ -104,7 +106,11 @@ class Saver:
             if grace is not None and seconds > grace and not self._warned:
                 self._warned = True
                 minutes = self._config.checkpoint.every_minutes
-                fallback = f"the timed one (every {minutes:g} min)" if minutes else "the last one; set checkpoint.every_minutes"
+                fallback = (
+                    f"the timed one (every {minutes:g} min)"
+                    if minutes
+                    else "the last one; set checkpoint.every_minutes"
+                )
                 attempt.notice(
                     f"a checkpoint takes {seconds:.0f} s but a preemption leaves {grace:.0f} s, so a preempted run "
                     f"will go back to {fallback}"

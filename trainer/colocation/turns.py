@@ -41,12 +41,16 @@ class Colocation:
             policy.gradients.restore()
 
 
-def complete(tensors: Iterable[tuple[str, Tensor]], expected: dict[str, tuple[int, ...]]) -> Iterator[tuple[str, Tensor]]:
+def complete(
+    tensors: Iterable[tuple[str, Tensor]], expected: dict[str, tuple[int, ...]]
+) -> Iterator[tuple[str, Tensor]]:
     """Pass tensors on, and insist on each expected one exactly once: vLLM does not miss a part of a fused parameter."""
     missing = dict(expected)
     for name, tensor in tensors:
         if missing.pop(name, None) != tuple(tensor.shape):
-            raise MismatchError(f"the trainer gave an unknown, repeated or misshapen tensor: {name} {tuple(tensor.shape)}")
+            raise MismatchError(
+                f"the trainer gave an unknown, repeated or misshapen tensor: {name} {tuple(tensor.shape)}"
+            )
         yield name, tensor
     if missing:
         raise MismatchError(f"the trainer left out {len(missing)} tensor(s): {', '.join(list(missing)[:5])}")

@@ -37,7 +37,9 @@ def report_and_exit(attempt: Attempt, phase: str, position: tuple[int, int], pat
             answers.setdefault(int(path.name.removeprefix("watchdog-")), files.read_note(path))
     if attempt.folder:
         rank, where, how = _culprit(answers, attempt.ranks, phase)
-        error = f"rank {rank} {how} in {where['phase']}, and no rank advanced for {patience:.0f} s; stacks are in the log"
+        error = (
+            f"rank {rank} {how} in {where['phase']}, and no rank advanced for {patience:.0f} s; stacks are in the log"
+        )
         print(f"watchdog: {error}", file=sys.stderr, flush=True)
         attempt.fail("hang", error, rank=rank, node=where["node"], phase=where["phase"])
         time.sleep(1)  # so that the other ranks' stacks reach the log

@@ -24,7 +24,9 @@ def hold(run_dir: Path) -> None:
             return
         except BlockingIOError:
             if time.monotonic() > give_up:
-                raise BusyError(f"{run_dir}: another trainer is writing this run; stop it, or use another name") from None
+                raise BusyError(
+                    f"{run_dir}: another trainer is writing this run; stop it, or use another name"
+                ) from None
             time.sleep(0.5)
         except OSError:
             return  # a file system without locks; the batch script's own check still holds

@@ -11,7 +11,12 @@ from trainer.errors import UserError
 def addition(split: str) -> list[Row]:
     """Sums of two numbers up to 12. A quarter of the pairs is held out, in both orders."""
     return [
-        Row([{"role": "user", "content": f"What is {a} + {b}? Answer with just the number."}], str(a + b), "addition", {})
+        Row(
+            [{"role": "user", "content": f"What is {a} + {b}? Answer with just the number."}],
+            str(a + b),
+            "addition",
+            {},
+        )
         for a, b in product(range(13), repeat=2)
         if (seeds.derive(0, "addition", min(a, b), max(a, b)) % 4 == 0) == (split == "eval")
     ]

@@ -155,7 +155,9 @@ def cpu_attention_with_kv_cache(
     for count in counts[counts > 0].unique().tolist():
         members = (counts == count).nonzero()[:, 0]
         longest = int(seq_lens[members].max())
-        for part in members.split(max(1, (1 << 24) // (longest * max(count * query.shape[1], key_cache[0, :, 0].numel())))):
+        for part in members.split(
+            max(1, (1 << 24) // (longest * max(count * query.shape[1], key_cache[0, :, 0].numel())))
+        ):
             rows = query_start_loc[part, None] + torch.arange(count)
             blocks = block_table[part, : -(-longest // block_size)]
             keys, values = (

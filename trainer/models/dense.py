@@ -24,11 +24,15 @@ def describe(config: HubConfig, *, head_size: int | None = None, qkv_bias: bool,
             parts = {f"{attention}.{part}_proj.{kind}": (count, *columns) for part, count in rows.items()}
             yield Link(f"{ours}.self_attention.linear_qkv.{kind}", parts, groups=kv_heads)
         for part in "qk" if qk_norm else "":
-            yield Link(f"{ours}.self_attention.{part}_layernorm.weight", {f"{attention}.{part}_norm.weight": (head_size,)})
+            yield Link(
+                f"{ours}.self_attention.{part}_layernorm.weight", {f"{attention}.{part}_norm.weight": (head_size,)}
+            )
         yield Link(f"{ours}.self_attention.linear_proj.weight", {f"{attention}.o_proj.weight": (hidden, rows["q"])})
         yield Link(f"{ours}.input_layernorm.weight", {f"{theirs}.input_layernorm.weight": (hidden,)})
         yield Link(f"{ours}.pre_mlp_layernorm.weight", {f"{theirs}.post_attention_layernorm.weight": (hidden,)})
-        yield Link(f"{ours}.mlp.linear_fc1.weight", {f"{mlp}.{part}_proj.weight": (width, hidden) for part in ("gate", "up")})
+        yield Link(
+            f"{ours}.mlp.linear_fc1.weight", {f"{mlp}.{part}_proj.weight": (width, hidden) for part in ("gate", "up")}
+        )
         yield Link(f"{ours}.mlp.linear_fc2.weight", {f"{mlp}.down_proj.weight": (hidden, width)})
 
     return Architecture(

@@ -27,7 +27,14 @@ class PackedAttention(torch.nn.Module):
         self.scale = softmax_scale
 
     def forward(
-        self, query: Tensor, key: Tensor, value: Tensor, mask: None, *, packed_seq_params: PackedSeqParams, **unused: Any
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: None,
+        *,
+        packed_seq_params: PackedSeqParams,
+        **unused: Any,
     ) -> Tensor:
         """[tokens, 1, heads, head size] to [tokens, 1, heads * head size]."""
         packing = packed_seq_params

@@ -52,7 +52,9 @@ class Policy:
         )
         self._ddp = DistributedDataParallel(self._model.config, ddp, self._model)
         self._model.config.no_sync_func = self._ddp.no_sync
-        self._model.config.finalize_model_grads_func = lambda chunks, _, **options: finalize_model_grads(chunks, **options)
+        self._model.config.finalize_model_grads_func = lambda chunks, _, **options: finalize_model_grads(
+            chunks, **options
+        )
         self.optimizer = Optimizer(self._ddp, config.train, device)
 
         buffers = self._ddp.buffers + self._ddp.expert_parallel_buffers

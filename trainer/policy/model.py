@@ -31,7 +31,9 @@ def engine_config[C](kind: type[C], train: Train, **ours: Any) -> C:
 
 
 class LanguageModel(GPTModel):
-    def __init__(self, architecture: Architecture, train: Train, device: Device, groups: ProcessGroupCollection) -> None:
+    def __init__(
+        self, architecture: Architecture, train: Train, device: Device, groups: ProcessGroupCollection
+    ) -> None:
         recompute = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
         config = engine_config(
             TransformerConfig,

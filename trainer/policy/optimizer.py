@@ -52,7 +52,11 @@ class Optimizer:
                 master = part.optimizer.param_groups[group]["params"][place]
                 state = part.optimizer.state[master]
                 start = part._get_model_param_range_map(parameter)["param"].start
-                yield parameter, start, {"weight": master.data, "exp_avg": state["exp_avg"], "exp_avg_sq": state["exp_avg_sq"]}
+                yield (
+                    parameter,
+                    start,
+                    {"weight": master.data, "exp_avg": state["exp_avg"], "exp_avg_sq": state["exp_avg_sq"]},
+                )
 
     def step(self, lr: float) -> float:
         """Update from the reduced gradients and return their norm. If that is not finite, nothing changes."""

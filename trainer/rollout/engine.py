@@ -42,7 +42,9 @@ def engine_arguments(config: Config, base: Pretrained, device: Device, replicas:
         "disable_log_stats": True,
         "seed": 0,
     }
-    return ours | device.engine_options(kv_bytes, sequences, config.rollout.gpu_memory_utilization) | config.rollout.vllm
+    return (
+        ours | device.engine_options(kv_bytes, sequences, config.rollout.gpu_memory_utilization) | config.rollout.vllm
+    )
 
 
 class Engine:
