@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import statistics
 import time
 from collections.abc import Sequence
@@ -13,7 +14,9 @@ from tensorboardX import SummaryWriter
 from trainer import files
 from trainer.config import Config
 from trainer.control.attempt import Attempt
+from trainer.state import State
 
+SAMPLE_FILE = re.compile(r"(train|eval)-(\d+)\.jsonl")
 HEADLINE = {
     "train/reward": ".3f",
     "eval/accuracy": ".3f",
@@ -24,22 +27,24 @@ HEADLINE = {
 
 
 class Journal:
-    def __init__(self, config: Config, attempt: Attempt, step: int, resumed: bool) -> None:
-        """Steps after `step` were lost with an attempt and will be done again, so their records go."""
+    def __init__(self, config: Config, attempt: Attempt, state: State, resumed: bool) -> None:
+        """Steps after `state` were lost with an attempt and will be done again, so their records go."""
         self._config = config
         self._attempt = attempt
-        self._first_step = step
+        self._first_step = state.step
         self._metrics = config.run_dir / "metrics.jsonl"
         self._samples = config.run_dir / "samples"
         self._rows: list[dict[str, Any]] = []
         if attempt.rank:
             return
-        last = step if resumed else -1
+        last = state.step if resumed else -1
         rows = [row for row in files.read_rows(self._metrics) if row["step"] <= last]
         files.write_atomic(self._metrics, "".join(json.dumps(row) + "\n" for row in rows))
         self._samples.mkdir(exist_ok=True)
-        for path in self._samples.glob("*-[0-9]*.jsonl"):
-            if int(path.stem.rpartition("-")[2]) > last + (path.name.startswith("train") and resumed):
+        scored = state.underway is not None and state.underway.rewards is not None
+        newest = {"train": last + scored, "eval": last}
+        for path in self._samples.iterdir():
+            if (match := SAMPLE_FILE.fullmatch(path.name)) and int(match[2]) > newest[match[1]]:
                 path.unlink()
         # Event files cannot be cut short, so they are written anew. `purge_step` tells a TensorBoard that is open.
         board = config.run_dir / "tensorboard"
@@ -48,7 +53,7 @@ class Journal:
         self._board = SummaryWriter(str(board), purge_step=0, filename_suffix=f".{os.getpid()}")
         for row in rows:
             self._plot(row)
-        self._report(step)
+        self._report(state.step)
 
     def step(self, step: int, metrics: dict[str, float]) -> None:
         if self._attempt.rank:

@@ -35,7 +35,7 @@ class Session:
         held_out = open_dataset(config.data.held_out, "eval") if config.evaluates and config.data.held_out else None
         self.pool.wait_until_ready()
 
-        self.device = devices.select(device_kind, config.model.dtype, attempt.local_rank)
+        self.device = devices.select(device_kind, config.model.dtype, attempt.local_rank, allocated_cpus())
         monitor.connect(world.connect(attempt, self.device.backend))
         self.world = world.World(monitor.enter)
         attempt.say(
@@ -83,7 +83,7 @@ class Session:
             monitor.save_seconds = found.manifest["save_seconds"]
             attempt.say(f"continuing from {found.path}")
         self.resumed = found is not None
-        self.journal = Journal(config, attempt, self.state.step, self.resumed)
+        self.journal = Journal(config, attempt, self.state, self.resumed)
         self.world.barrier()
         monitor.seconds.clear()
         monitor.seconds.update(self.state.seconds)

@@ -6,6 +6,7 @@ import sys
 import time
 import traceback
 
+from trainer.control.attempt import EXIT_STOPPED
 from trainer.control.monitor import Monitor
 from trainer.errors import FatalError, UserError
 
@@ -40,6 +41,8 @@ def report(error: BaseException, monitor: Monitor) -> int:
         elif isinstance(error, RuntimeError) and LOST_PEER.search(text) and monitor.attempt.ranks > 1:
             # Another rank died, and this is its echo. Waiting lets that death be the one on record.
             time.sleep(ECHO_SECONDS)
+            if monitor.stop_requested:  # the other rank had nothing to save, and left at once
+                return EXIT_STOPPED
     print(f"error: {text}", file=sys.stderr, flush=True)
     monitor.attempt.fail(cause, text, phase=monitor.current)
     return 2 if isinstance(error, UserError) else 1

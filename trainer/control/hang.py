@@ -21,13 +21,13 @@ def arm_backstop(patience: float) -> None:
 
 
 def report_and_exit(attempt: Attempt, phase: str, position: tuple[int, int], patience: float) -> None:
-    """Every rank that still runs comes here at about the same time, and they meet through files: the store may be stuck."""
+    """Every rank that still runs comes here at about the same time. They meet in files: the store may be stuck."""
     print(f"watchdog: no rank has advanced for {patience:.0f} s; this one is in {phase}", file=sys.stderr, flush=True)
     faulthandler.dump_traceback()
     stack = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
     waiting = any("torch/distributed/" in frame.filename for frame in stack[-3:])
     own = {"node": attempt.node, "phase": phase, "order": f"{position[0]} {int(waiting)} {position[1]}"}
-    attempt.note(f"watchdog-{attempt.rank}", **own)
+    attempt.note(f"watchdog-{attempt.rank}", replace=True, **own)
 
     answers = {attempt.rank: own}
     give_up = time.monotonic() + ROLL_CALL_SECONDS

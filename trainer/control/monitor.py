@@ -37,6 +37,8 @@ class Monitor:
         self._longest_deafness = 0.0
         self._beat_unshared = False
         self._closed = threading.Event()
+        self._relay: threading.Thread | None = None
+        self._relay_tick = TICK * (1 + attempt.ranks / 128)
 
     def start(self) -> None:
         """Listen for signals. The socket wakes our thread even while the main one is inside a collective."""
@@ -55,7 +57,8 @@ class Monitor:
 
     def disconnect(self) -> None:
         self._closed.set()
-        self._relay.join()
+        if self._relay:
+            self._relay.join()
 
     @contextlib.contextmanager
     def phase(self, name: str, *, nothing_to_save: bool = False) -> Iterator[None]:
@@ -109,6 +112,8 @@ class Monitor:
                 self.stop_requested = True
             if self.stop_requested and self._nothing_to_save:
                 print(f"stopping in {self.current}, with nothing to save", flush=True)
+                if self._relay:
+                    time.sleep(3 * self._relay_tick)  # so that the other ranks hear of it
                 os._exit(EXIT_STOPPED)
             if now - self._last_advance > self.patience:
                 hang.report_and_exit(self.attempt, self.current, (self.phases, self.beats), self.patience)
@@ -117,7 +122,7 @@ class Monitor:
         # A rank that waits for a slower one is not hung: the clock restarts whenever any rank advances.
         seen = 0
         with contextlib.suppress(RuntimeError):  # the store goes with rank 0
-            while not self._closed.wait(TICK * (1 + self.attempt.ranks / 128)):
+            while not self._closed.wait(self._relay_tick):
                 advanced, self._beat_unshared = self._beat_unshared, False
                 total = store.add("advances", int(advanced))
                 if total > seen:

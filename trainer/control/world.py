@@ -5,7 +5,7 @@ import os
 import socket
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import psutil
 import torch
@@ -62,7 +62,7 @@ class World:
     """A gloo group over all ranks. One thread at a time may use it."""
 
     def __init__(self, entering: Callable[[], None] = lambda: None) -> None:
-        self._group = dist.new_group(backend="gloo", timeout=PATIENCE)
+        self._group = cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=PATIENCE))
         self._entering = entering
         self.rank = dist.get_rank(self._group)
         self.size = dist.get_world_size(self._group)

@@ -1,25 +1,28 @@
 """The only place that knows CUDA from CPU."""
 
 import os
-import warnings
 
+from trainer.devices import noise
 from trainer.devices.base import Device
 
 __all__ = ["Device", "select"]
 
 
-def select(kind: str, dtype: str = "auto", local_rank: int = 0) -> Device:
+def select(kind: str, dtype: str = "auto", local_rank: int = 0, threads: int = 1) -> Device:
     """Prepare this process for `cuda`, `cpu` or whichever there is (`auto`). Call it before importing an engine."""
     import torch
 
     os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_RELOAD_MODE="direct")
     os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
-    warnings.filterwarnings("ignore", message=".*(Transformer Engine|Apex|absl.logging).* not installed")
+    noise.install()
+    # torch sizes its pool to the host, which the node's ranks share. OMP_NUM_THREADS may ask for fewer.
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    torch.set_num_threads(min(threads, int(asked)) if asked.isdigit() and int(asked) else threads)
     if kind == "cuda" or (kind == "auto" and torch.cuda.is_available()):
         from trainer.devices.cuda import Cuda
 
-        return Cuda(local_rank)
+        return Cuda(local_rank, dtype)
     from trainer.devices.cpu import Cpu
 
     return Cpu(dtype)

@@ -14,7 +14,9 @@ class Cuda(Device):
     backend = "nccl"
     micro_batch_tokens = 4096
 
-    def __init__(self, local_rank: int) -> None:
+    def __init__(self, local_rank: int, dtype: str) -> None:
+        if dtype == "float32":
+            raise UserError("model.dtype=float32: flash attention on a GPU needs half precision; use auto or bfloat16")
         if not torch.cuda.is_available():
             raise UserError(
                 "cluster.device=cuda: torch finds no usable GPU on this node; check the partition and that the "
@@ -28,7 +30,7 @@ class Cuda(Device):
         self.torch_device = torch.device("cuda", local_rank)
         self.dtype = torch.bfloat16
         torch.cuda.set_device(self.torch_device)
-        gpu = torch.cuda.get_device_properties(self.torch_device)
+        gpu: Any = torch.cuda.get_device_properties(self.torch_device)  # torch's stubs lack the PCI fields
         self.description = gpu.name
         address = f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
         local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))

@@ -3,8 +3,13 @@
 import re
 from typing import Any
 
-MARKED = re.compile(r"(?:####|\bAnswer\s*:)[\s*]*([^\n]+)", re.IGNORECASE)
+# `#### Step 2` is a Markdown heading, not GSM8K's marker.
+MARKED = re.compile(r"(?:####(?![# \t*]*[a-z]{2,}:?\**\s+\S)|\bAnswer\**\s*:)[\s*]*([^\n#][^\n]*)", re.IGNORECASE)
 NUMBER = re.compile(r"-?\d[\d,]*(\.\d+)?")
+FORMULA = re.compile(r"\$[^$]+\$|\\\(.+?\\\)|\\\[.+?\\\]")
+BRACED = re.compile(r"\{[^{}]*\}")
+WORD = re.compile(r"(?:^|\s)\(?[a-zA-Z]{2,}[.,:;!)]?(?:\s|$)")
+QUANTITY = re.compile(rf"\$?({NUMBER.pattern}(?:/\d+)?)(?=[.,]?(?:\s+\(?[a-zA-Z]{{2}}|$))")
 
 
 def math_reward(data_source: str, solution_str: str, ground_truth: Any, extra_info: Any = None) -> float:
@@ -16,8 +21,7 @@ def math_reward(data_source: str, solution_str: str, ground_truth: Any, extra_in
     from math_verify import parse, verify
 
     truths = ground_truth if isinstance(ground_truth, list) else [ground_truth]
-    final = _final_answer(solution_str)
-    answer = parse(solution_str if final is None else final)
+    answer = parse(_final_answer(solution_str))
     return float(any(verify(parse(_as_latex(str(truth))), answer) for truth in truths))
 
 
@@ -25,22 +29,30 @@ def _as_latex(text: str) -> str:
     text = text.strip()
     if NUMBER.fullmatch(text):
         text = re.sub(r"^(-?)0+(?=\d)", r"\1", text)
-    return text if "$" in text.replace(r"\$", "") or r"\boxed" in text else rf"\boxed{{{text}}}"
+    return text if FORMULA.search(text.replace(r"\$", "")) or r"\boxed" in text else rf"\boxed{{{text}}}"
 
 
-def _final_answer(text: str) -> str | None:
+def _final_answer(text: str) -> str:
+    """The part of `text` in which math-verify is to look."""
     boxed = text.rfind(r"\boxed")
     marks = list(MARKED.finditer(text))
     if marks and marks[-1].start() > boxed:
-        final = marks[-1].group(1).strip(" *\r").removesuffix(".")
-        if re.fullmatch(r"\$?[^$]*(?<![\\a-zA-Z])[a-zA-Z]{2,}.*|\$[^$]+", final):  # prose, or a price
-            return text[marks[-1].start(1) :] if not NUMBER.search(final) else final
-        return _as_latex(final)
+        return _after_marker(text[marks[-1].start(1) :])
     if boxed < 0:
-        return None
+        return text
     depth = 0
     for end in range(boxed, len(text)):
         depth += {"{": 1, "}": -1}.get(text[end], 0)
         if text[end] == "}" and depth == 0:
             return text[boxed : end + 1]
     return text[boxed:]
+
+
+def _after_marker(rest: str) -> str:
+    line = rest.partition("\n")[0].replace("**", "").strip().removesuffix(".")
+    if quantity := QUANTITY.match(line):  # `$18`, or `18 eggs in 2 days`
+        return _as_latex(quantity[1].rstrip(","))
+    prose = " " in line and WORD.search(BRACED.sub("", line))
+    if not prose and line not in ("$$", r"\["):
+        return _as_latex(line)
+    return line if NUMBER.search(line) or FORMULA.search(line) else rest

@@ -46,7 +46,7 @@ class RewardPool:
             self._requests.put(None)
 
     def _serve(self, started: Future[None]) -> None:
-        # Slurm signals every process of the step. Workers inherit this mask, so they outlive it from their first instant.
+        # Slurm signals every process of the step. Workers inherit this mask, so even a starting one survives that.
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         worker = _Worker(self._arguments)
         try:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from vllm import LLM, ModelRegistry, SamplingParams
+from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind
 
 from trainer.config import Config
@@ -87,7 +88,7 @@ class Engine:
                 detokenize=False,
                 output_kind=RequestOutputKind.FINAL_ONLY,
             )
-            engine.add_request(name, {"prompt_token_ids": request.prompt}, parameters)
+            engine.add_request(name, tokens_input(request.prompt), parameters)
         while pending and go_on():
             for result in engine.step():
                 request, answer = pending.pop(result.request_id), result.outputs[0]

@@ -1,0 +1,30 @@
+"""Drops the engines' warnings about choices that the trainer makes on purpose, so that the others stand out."""
+
+import functools
+import logging
+import warnings
+
+WARNINGS = (
+    "(Transformer Engine|Apex|absl.logging).* not installed",
+    "full scope is deprecated",
+    "MimoModelConfig is experimental",
+    "torch.distributed.(reduce_scatter_tensor|all_gather_into_tensor)` is deprecated",
+)
+LOGGED = {
+    "vllm.renderers.base": ("Chat template warmup failed", "Using None for"),  # vLLM is given ids, and no tokenizer
+    "vllm.v1.worker.cpu_worker": ("%s is not found in LD_PRELOAD", "CPU backend doesn't allow"),
+    "megatron.core.models.gpt.gpt_model": ("GPTModel IS DEPRECATED",),
+    "megatron.core.distributed.distributed_data_parallel": ("DistributedDataParallel: full_param_layout",),
+}
+
+
+def _wanted(record: logging.LogRecord) -> bool:
+    return not str(record.msg).startswith(LOGGED[record.name])
+
+
+@functools.cache
+def install() -> None:
+    for pattern in WARNINGS:
+        warnings.filterwarnings("ignore", message=f".*{pattern}")
+    for name in LOGGED:
+        logging.getLogger(name).addFilter(_wanted)
