@@ -1,0 +1,158 @@
+"""The command line."""
+
+import json
+import sys
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+import click
+
+from launcher import cancel as cancelling
+from launcher import console, display, registry
+from launcher import logs as reading
+from launcher import status as states
+from launcher import submit as submitting
+from launcher.runs import Run
+from trainer.errors import FatalError
+
+
+class Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except FatalError as error:
+            message = str(error)
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            message = f"{error.filename}: {error.strerror}; check its rights and the free space"
+        for line in message.split("\n"):
+            console.say(f"error: {line}")
+        sys.exit(2)
+
+
+class TakesCommand(click.Command):
+    """click drops the `--`, and with it the line between our arguments and the command's."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        split = args.index("--") if "--" in args else len(args)
+        if split == len(args) - 1:
+            raise click.UsageError("`--` needs a command after it", ctx)
+        rest = super().parse_args(ctx, args[:split])
+        ctx.params["command"] = args[split + 1 :]
+        return rest
+
+
+def start_options[F: Callable[..., Any]](function: F) -> F:
+    options = [
+        click.argument("settings", nargs=-1, metavar="[KEY=VALUE]..."),
+        click.option("--dry-run", is_flag=True, help="Print the batch script and submit nothing."),
+        click.option("--here", is_flag=True, help="Run inside this shell's salloc, and wait."),
+        click.option("--wait", is_flag=True, help="Stay until the run ends; fail unless it completes."),
+        click.option("--follow", is_flag=True, help="Like --wait, showing progress."),
+        click.option("--json", "as_json", is_flag=True, help="Print run, run_dir and job_id as JSON."),
+    ]
+    for option in reversed(options):
+        function = option(function)
+    return function
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+def main() -> None:
+    """Reinforcement-learning post-training of language models, native to Slurm.
+
+    RUN is a run's name, its directory or any of its job ids.
+    """
+
+
+@main.command(cls=TakesCommand)
+@start_options
+def submit(settings: tuple[str, ...], command: list[str], dry_run: bool, here: bool, **report: bool) -> None:
+    """Start a run.
+
+    \b
+    submit cluster=gb200 recipe=mine.yaml gpus=64 time=4:00:00
+    submit from=RUN@STEP train.lr=5e-7
+    submit cluster=h100 nodes=2 -- python my_program.py
+    """
+    _check_flags(dry_run, report)
+    if started := submitting.submit(settings, command, dry=dry_run, here=here):
+        _report(started, here, **report)
+
+
+@main.command()
+@click.argument("run")
+@start_options
+@click.option("--refresh-code", is_flag=True, help="Take the trainer and the reward as they are now.")
+def resume(run: str, settings: tuple[str, ...], refresh_code: bool, dry_run: bool, here: bool, **report: bool) -> None:
+    """Continue a run that has stopped, from its newest checkpoint."""
+    _check_flags(dry_run, report)
+    found = registry.find(run, to_change=True)
+    if started := submitting.resume(found, settings, refresh=refresh_code, dry=dry_run, here=here):
+        _report(started, here, **report)
+
+
+def _check_flags(dry_run: bool, report: dict[str, bool]) -> None:
+    if dry_run and (given := [name.removeprefix("as_") for name, value in report.items() if value]):
+        raise click.UsageError(f"--{given[0]}: --dry-run only prints the script; drop one of them")
+
+
+def _report(started: submitting.Started, here: bool, wait: bool, follow: bool, as_json: bool) -> None:
+    run = started.run
+    if as_json:
+        print(json.dumps({"run": run.name, "run_dir": str(run.folder), "job_id": started.job_id}), flush=True)
+    write = console.say if as_json else lambda line: print(console.plain(line), flush=True)
+    if not as_json:
+        write(started.summary)
+    if not (wait or follow or here):
+        return
+    try:
+        ended = reading.wait(run, started.attempt, write if follow or not wait else None)
+    except KeyboardInterrupt:
+        _interrupted(run)
+    else:
+        sys.exit(ended.state != "completed")
+
+
+def _interrupted(run: Run) -> None:
+    if run.submissions()[-1].kind == "process":
+        cancelling.cancel(run)
+    else:
+        console.say(f"\nthe run goes on; `python -m launcher cancel {run.name}` stops it")
+    sys.exit(130)
+
+
+@main.command()
+@click.argument("run", required=False)
+@click.option("--json", "as_json", is_flag=True, help="Print an object for RUN, or a list of them.")
+def status(run: str | None, as_json: bool) -> None:
+    """List runs, or show one with its attempts."""
+    statuses = states.look([registry.find(run)] if run is not None else registry.readable())
+    if statuses and statuses[0].source:
+        console.notice(f"sacct is off or slow, so this comes from {statuses[0].source}")
+    if as_json:
+        print(json.dumps(asdict(statuses[0]) if run is not None else [asdict(one) for one in statuses], indent=1))
+    elif run is not None:
+        display.details(statuses[0])
+    elif statuses:
+        display.overview(statuses)
+    else:
+        console.say("no runs yet; `python -m launcher submit` starts one")
+
+
+@main.command()
+@click.argument("run")
+@click.option("--rank", type=click.IntRange(0), help="Only this rank's lines.")
+@click.option("--attempt", type=click.IntRange(1), help="Only this attempt, counted from 1.")
+@click.option("--follow", "-f", is_flag=True, help="Go on, across requeues, until the run ends.")
+def logs(run: str, rank: int | None, attempt: int | None, follow: bool) -> None:
+    """Print a run's log, over all its attempts."""
+    reading.show(registry.find(run), rank=rank, attempt=attempt, follow=follow)
+
+
+@main.command()
+@click.argument("run")
+def cancel(run: str) -> None:
+    """Stop a run. `resume` can continue it."""
+    cancelling.cancel(registry.find(run, to_change=True))

@@ -1,0 +1,78 @@
+"""Settings as layers: files that extend each other, and `key=value` arguments."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from launcher import console, places
+from trainer import yamlio
+from trainer.errors import UserError
+
+Layer = dict[str, Any]
+
+# Their values are text even when they look like a YAML list or mapping.
+TEXT_KEYS = ("name", "runs_dir", "from", "recipe", "reward", "model.path", "data.train", "data.eval")
+TEXT_SECTIONS = ("cluster.env.", "cluster.sbatch.", "cluster.srun.")
+
+
+def merge(low: Mapping[str, Any], high: Mapping[str, Any]) -> Layer:
+    """Mappings are merged; anything else is replaced. An empty section (`train:`) changes nothing."""
+    merged = dict(low)
+    for key, value in high.items():
+        if isinstance(merged.get(key), dict) and (value is None or isinstance(value, dict)):
+            merged[key] = merge(merged[key], value or {})
+        else:
+            merged[key] = value
+    return merged
+
+
+def nest(values: Mapping[str, Any]) -> Layer:
+    """`a.b: 1` becomes `a: {b: 1}`."""
+    nested: Layer = {}
+    for key, value in values.items():
+        first, *rest = key.split(".")
+        for part in reversed(rest):
+            value = {part: value}
+        if first == "cluster" and first in nested:
+            nested[first], value = (_as_section(item) for item in (nested[first], value))
+        nested = merge(nested, {first: value})
+    return nested
+
+
+def _as_section(cluster: Any) -> Any:
+    return {"extends": cluster} if isinstance(cluster, str) else cluster
+
+
+def from_arguments(arguments: Iterable[str]) -> Layer:
+    values: Layer = {}
+    for argument in arguments:
+        key, equals, text = argument.partition("=")
+        if not equals or not all(key.split(".")):
+            guess = f"recipe={argument}" if argument.endswith(places.SUFFIXES) else "key=value, or a command after `--`"
+            raise UserError(f"{argument}: is not a setting; write {guess}")
+        value: Any = yamlio.scalar(text)
+        if key.startswith(TEXT_SECTIONS):
+            value = None if text == "null" else text
+        elif text.startswith(("[", "{")) and key not in TEXT_KEYS:
+            value = yamlio.load(text, argument)
+        if values.get(key, value) != value:
+            console.notice(f"{key} is given more than once; the last value counts")
+        values[key] = value
+    return nest(values)
+
+
+def chain(kind: str, key: str, spec: Any, base: Path) -> list[tuple[Path, Layer]]:
+    """The file that `spec` names and all that it extends, the most basic first."""
+    files: list[tuple[Path, Layer]] = []
+    referrer = None
+    while True:
+        if not isinstance(spec, str) or not spec:
+            raise UserError(f"{key}={'' if spec is None else spec!s:.80}: give one name or file")
+        path = places.find(kind, key, spec, base, referrer)
+        if any(path.samefile(seen) for seen, _ in files):
+            raise UserError(f"{key}={spec}: leads back to {path}; break the circle")
+        values = nest(yamlio.load_file(path))
+        files.insert(0, (path, values))
+        if "extends" not in values:
+            return files
+        spec, key, base, referrer = values.pop("extends"), f"{path}: extends", path.parent, path

@@ -1,0 +1,66 @@
+"""Finds a run by its name, its directory or any of its job ids, from any folder."""
+
+import json
+import re
+from pathlib import Path
+
+from launcher import console, places, slurm
+from launcher.runs import Run
+from trainer import files
+from trainer.errors import UserError
+from trainer.schema import suggest
+from trainer.settings import absolute
+
+
+def _index() -> Path:
+    return places.state_home() / "runs.jsonl"
+
+
+def remember(run: Run) -> None:
+    try:
+        _index().parent.mkdir(parents=True, exist_ok=True)
+        with _index().open("a") as stream:
+            stream.write(json.dumps({"version": 1, "run_dir": str(run.folder)}) + "\n")
+    except OSError as error:
+        console.notice(f"{_index()} cannot be written ({error.strerror}), so use the run's directory to refer to it")
+
+
+def everything() -> list[Run]:
+    """The runs in ./runs and those that this user has submitted, the latest last."""
+    folders = [*sorted(Path.cwd().glob("runs/*")), *(Path(row["run_dir"]) for row in files.read_rows(_index()))]
+    unique = {folder.resolve(): Run(folder) for folder in reversed(folders) if Run(folder).exists()}
+    return list(reversed(unique.values()))
+
+
+def readable() -> list[Run]:
+    """`everything`, but for runs whose record cannot be read: one of those must not hide the rest."""
+    runs = []
+    for run in everything():
+        try:
+            run.record()
+            runs.append(run)
+        except UserError as error:
+            console.notice(str(error))
+    return runs
+
+
+def find(spec: str, *, to_change: bool = False) -> Run:
+    here = Path.cwd()
+    for folder in (absolute(spec, here), absolute(f"runs/{spec}", here)):
+        if Run(Path(folder)).exists():
+            return Run(Path(folder))
+    runs = everything()
+    found = [run for run in runs if run.name == spec]
+    found = [run for run in found if run.folder.is_relative_to(here)] or found
+    if not found and re.fullmatch(r"[0-9]{1,10}", spec):
+        rows = (slurm.accounts([spec]) or {}).get(spec) or slurm.queue(f"--jobs={spec}") or []
+        found = [run for row in rows[-1:] if (run := Run(Path(row.workdir))).exists()]
+    found = found or [run for run in runs if any(entry.job_id == spec for entry in run.submissions())]
+    if not found:
+        remedy = suggest(spec, [run.name for run in runs]) or "`status` lists them"
+        raise UserError(f"{spec}: is not a run's name, directory or job id; {remedy}")
+    if len(found) > 1:
+        if to_change:
+            raise UserError(f"{spec}: could be {' or '.join(str(run.folder) for run in found)}; give its directory")
+        console.notice(f"{len(found)} runs answer to {spec}; this is the latest, {found[-1].folder}")
+    return found[-1]

@@ -1,0 +1,141 @@
+"""Renders the batch script."""
+
+import hashlib
+import platform
+import shlex
+import sys
+import traceback
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from launcher import container, duration, places
+from launcher.layout import Layout, Mode
+from launcher.profiles import Profile
+from launcher.settings import Retry
+from trainer.errors import UserError
+
+BASE = "job.sbatch.j2"
+LIBRARIES = {
+    "batch": ("attempt.sh", "allocation.sh", "batch.sh"),
+    "here": ("attempt.sh", "allocation.sh", "process.sh", "here.sh"),
+    "local": ("attempt.sh", "process.sh", "local.sh"),
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    folder: Path
+    mode: Mode
+    cluster: Profile
+    layout: Layout
+    time: str | None
+    retry: Retry
+    workdir: Path
+    command: Sequence[str]
+    under_python: bool = False  # `command` holds arguments for the nodes' Python
+    code: Path | None = None  # goes first on that Python's path
+    env: dict[str, str] = field(default_factory=dict)
+    paths: Sequence[Path] = ()  # what the ranks read, for a container to mount
+    directives: dict[str, Any] = field(default_factory=dict)
+
+
+class Shell(str):
+    """Text that is shell already, and is written out as it is."""
+
+
+def _quote(value: Any) -> str:
+    if isinstance(value, Shell):
+        return value
+    if isinstance(value, list | tuple):
+        return " ".join(map(_quote, value))
+    return shlex.quote(str(value))
+
+
+def _directive(option: str, value: Any) -> Shell:
+    # sbatch reads quotes as a shell does, but takes a backslash for an escape even inside them.
+    return Shell(f"--{option}" if value is True else f"--{option}={_quote(value)}".replace("\\", "\\\\"))
+
+
+def _given(options: dict[str, Any]) -> dict[str, Any]:
+    flags = {"true": True, "false": None}
+    resolved = {name: flags.get(str(value).lower(), value) for name, value in options.items()}
+    return {name: value for name, value in resolved.items() if value is not None}
+
+
+def directives(job: Job) -> dict[str, Any]:
+    if job.mode != "batch":
+        return {}
+    cluster, layout = job.cluster, job.layout
+    memory = 0 if layout.whole else layout.memory_mib and f"{layout.memory_mib}M"
+    ours = {
+        "job-name": job.name,
+        "account": cluster.account,
+        "partition": cluster.partition,
+        "qos": cluster.qos,
+        "time": job.time,
+        "nodes": layout.nodes,
+        "ntasks-per-node": layout.tasks_per_node,
+        "gres": f"{cluster.gres}:{layout.gpus_per_node}" if cluster.gres and layout.gpus_per_node else None,
+        "cpus-per-task": layout.cpus_per_task,
+        "exclusive": layout.whole or None,
+        "mem": None if cluster.sbatch.keys() & {"mem-per-cpu", "mem-per-gpu"} else memory,
+        "segment": layout.segment,
+        "chdir": job.folder,  # which leads from the job's record in sacct back to its run
+        "output": "logs/slurm-%j.out",
+        "open-mode": "append",
+        "requeue" if cluster.requeue else "no-requeue": True,
+        "signal": f"B:USR2@{cluster.signal_seconds}",
+    }
+    chosen = {name: value for name, value in (ours | job.directives).items() if value is not None}
+    return {name: value for name, value in chosen.items() if name not in cluster.sbatch} | _given(cluster.sbatch)
+
+
+def render(job: Job, variant: str | None = None, **extra: Any) -> str:
+    """`variant` is a shipped template that extends whichever one the profile uses."""
+    cluster, shipped = job.cluster, places.shipped("templates")
+    own = Path(cluster.template) if cluster.template else None
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader([shipped, *([own.parent] if own else [])]),
+        undefined=jinja2.StrictUndefined,
+        finalize=_quote,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters |= {"shell": Shell, "directive": _directive, "combine": lambda low, high: low | high}
+    environment.globals["library"] = lambda name: Shell((shipped / name).read_text().rstrip())
+    srun = [f"--{name}" if value is True else f"--{name}={value}" for name, value in _given(cluster.srun).items()]
+    image = container.prefix(cluster.container, job.layout.device, [job.workdir, *job.paths])
+    context = {
+        "job": job,
+        "cluster": cluster,
+        "layout": job.layout,
+        "directives": directives(job),
+        "limit_seconds": job.time and duration.seconds(job.time),
+        "python": cluster.python or (cluster.container.image and "python3"),
+        "login": {
+            "python": sys.executable,
+            "arch": platform.machine(),
+            "prefix": sys.prefix,
+            "ranks": Path(__file__).with_name("ranks.py"),
+        },
+        "cache_key": hashlib.sha256(bytes(job.folder)).hexdigest()[:12],
+        "launch_prefix": [*srun, *image, *cluster.wrapper],
+        "libraries": LIBRARIES[job.mode],
+    }
+    try:
+        parent = environment.from_string(own.read_text(encoding="utf-8-sig")) if own else environment.get_template(BASE)
+        text = (environment.get_template(variant) if variant else parent).render(context | extra, parent=parent)
+    except (OSError, UnicodeDecodeError, jinja2.TemplateError) as error:
+        if not own:
+            raise
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename[0] == "<"]
+        where = f"line {lines[-1]}: " if lines else ""
+        raise UserError(f"cluster.template={own}: {where}{type(error).__name__}: {error}; mend the template") from None
+    if not text.startswith("#!"):
+        raise UserError(f"cluster.template={own}: gives no script; begin it with {{% extends '{BASE}' %}}")
+    return text

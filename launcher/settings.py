@@ -1,0 +1,148 @@
+"""Composes a recipe, a profile and the command line into the settings of one run."""
+
+import os
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt
+
+from launcher import console, duration, layers, places, profiles
+from launcher.layers import Layer
+from launcher.profiles import Profile
+from trainer import schema, yamlio
+from trainer import settings as trainer_settings
+from trainer.config import Base, Config, Text
+from trainer.errors import UserError
+from trainer.schema import Section
+
+DEFAULT_RECIPE = "quickstart"
+
+
+class Retry(Section):
+    crashes: NonNegativeInt = Field(2, description="Further attempts after crashes and hangs.")
+    time_limits: NonNegativeInt = Field(3, description="Further attempts after time limits that saved nothing.")
+    preemptions: NonNegativeInt = Field(10, description="The same for preemptions, requeues and failed nodes.")
+
+
+class Resources(Base):
+    gpus: PositiveInt | None = Field(None, description="Ranks in all. Default: one node, or one rank on `local`.")
+    nodes: PositiveInt | None = Field(None, description="Whole nodes, instead of `gpus`.")
+    time: Annotated[str, AfterValidator(duration.checked)] | None = Field(
+        None, description="The limit of each attempt, in any of Slurm's forms. Default: the partition's."
+    )
+    retry: Retry = Retry()
+    cluster: Profile
+
+
+class Training(Resources, Config):
+    pass
+
+
+class Command(Resources):
+    command: list[str] = Field(min_length=1)
+    workdir: Text
+
+
+Settings = Training | Command
+
+
+def compose(given: Layer, command: Sequence[str] = (), start: Path | None = None) -> Settings:
+    """`given` is the command line. `start` is a run's config.yaml, which stands in for a recipe, but for its name."""
+    given, here = dict(given), Path.cwd()
+    if "recipe" in given:
+        files = layers.chain("recipes", "recipe", given.pop("recipe"), here)
+    elif start:
+        files = [(start, {key: value for key, value in yamlio.load_file(start).items() if key != "name"})]
+    elif command:
+        files = []
+    else:
+        files = layers.chain("recipes", "recipe", DEFAULT_RECIPE, here)
+        _tell_sizes(files[-1][1], given)
+
+    stack = [(path.parent, values) for path, values in files] + [(here, given)]
+    cluster = _choose_profile(stack)
+    blocks = [
+        (base, block) for base, values in stack[:-1] for block in _blocks(values.pop("per_cluster", None), cluster)
+    ]
+    label = Path(command[0]).name if command else "fork" if start else files[-1][0].stem
+    merged: Layer = {"name": _fresh_name(label), "runs_dir": str(here / "runs")}
+    for base, values in [*stack[:-1], *blocks, stack[-1]]:
+        own = trainer_settings.anchor(values, base)
+        if not isinstance(changes := own.pop("cluster", None) or {}, dict):
+            raise UserError(f"cluster={changes!s:.80}: here it can only hold a profile's keys, such as `partition`")
+        cluster = profiles.overlay(cluster, profiles.anchor(changes, base))
+        merged = _overlay(merged, own)
+    if command:
+        merged |= {"command": list(command), "workdir": str(here)}
+    return _validate(merged | {"cluster": cluster}, bool(command))
+
+
+def load(path: Path) -> Settings:
+    return _validate(yamlio.load_file(path), False)
+
+
+def dump(settings: Settings) -> str:
+    return yamlio.dump(settings.model_dump(mode="json"))
+
+
+def _choose_profile(stack: list[tuple[Path, Layer]]) -> Layer:
+    """The last layer that names a profile, or holds a whole one, decides. What remains in each is its changes."""
+    chosen: tuple[Any, Path] = ("local", Path.cwd())
+    whole = None
+    for base, values in stack:
+        cluster = values.get("cluster", {})
+        if isinstance(cluster, dict) and "lineage" in cluster:
+            whole = values.pop("cluster")
+        elif not isinstance(cluster, dict):
+            chosen, whole = (values.pop("cluster"), base), None
+        elif "extends" in cluster:
+            values["cluster"] = {key: value for key, value in cluster.items() if key != "extends"}
+            chosen, whole = (cluster["extends"], base), None
+    return whole or profiles.read(*chosen)
+
+
+def _blocks(per_cluster: Any, cluster: Layer) -> list[Layer]:
+    """The blocks for this profile and for those that it extends."""
+    per_cluster = per_cluster or {}
+    if not isinstance(per_cluster, dict) or not all(isinstance(block or {}, dict) for block in per_cluster.values()):
+        raise UserError(f"per_cluster={per_cluster!s:.80}: must map each profile's name to its settings")
+    known = [*places.names("clusters"), *cluster["lineage"]]
+    for name in per_cluster.keys() - known:
+        console.notice(f"per_cluster.{name}: is not used, as there is no such profile. {schema.suggest(name, known)}")
+    return [layers.nest(per_cluster[name] or {}) for name in cluster["lineage"] if name in per_cluster]
+
+
+def _overlay(low: Layer, high: Layer) -> Layer:
+    if high.keys() & {"gpus", "nodes"}:  # two ways to say one thing
+        low = {key: value for key, value in low.items() if key not in ("gpus", "nodes")}
+    if isinstance(high.get("model"), dict) and "path" in high["model"] and isinstance(low.get("model"), dict):
+        same = high["model"]["path"] == low["model"].get("path")
+        low = low if same else low | {"model": {k: v for k, v in low["model"].items() if k != "revision"}}
+    sections = {key.partition(".")[0] for key in schema.keys(Training) if "." in key}
+    return layers.merge(low, {key: value for key, value in high.items() if value is not None or key not in sections})
+
+
+def _validate(values: Layer, from_line: bool) -> Settings:
+    if "command" not in values:
+        return schema.validate(Training, values)
+    for key in (Training.model_fields.keys() | {"from"}) - Command.model_fields.keys():
+        if key in values:
+            name, value = next(iter(schema.flatten({key: values[key]}).items()), (key, ""))
+            where = "after `--`" if from_line else "in `command`"
+            raise UserError(f"{name}={value}: is a training setting, which the command {where} would not use; drop it")
+    return schema.validate(Command, {"workdir": str(Path.cwd())} | values)
+
+
+def _fresh_name(label: str) -> str:
+    safe = "".join(letter if letter.isalnum() or letter in "_-" else "-" for letter in label).strip("-")[:40]
+    return f"{safe or 'run'}-{time.strftime('%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+
+
+def _tell_sizes(recipe: Layer, given: Layer) -> None:
+    """The default recipe is sized for its own task, which would cripple another without a word."""
+    ours, theirs = schema.flatten(recipe), schema.flatten(given)
+    kept = [f"{key}={value}" for key, value in ours.items() if key not in theirs]
+    if "data.train" in theirs and kept:
+        console.notice(f"with no recipe=, these come from recipe={DEFAULT_RECIPE}: {' '.join(kept)}")

@@ -1,0 +1,54 @@
+"""Copies the code that a run depends on into its directory, so that later edits cannot reach it."""
+
+import ast
+import contextlib
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import trainer
+from trainer import rewards
+
+
+def take(target: Path, reward: str) -> None:
+    shutil.rmtree(target, ignore_errors=True)
+    for source, name in _files(reward):
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, target / name)
+
+
+def reward_changed(target: Path, reward: str) -> bool:
+    pairs = [(source, target / name) for source, name in _files(reward) if name.parts[0] == "reward"]
+    return any(not copy.exists() or source.read_bytes() != copy.read_bytes() for source, copy in pairs)
+
+
+def _files(reward: str) -> Iterator[tuple[Path, Path]]:
+    package = Path(trainer.__file__).parent
+    for path in package.rglob("*"):
+        if path.suffix in (".py", ".json"):
+            yield path, "trainer" / path.relative_to(package)
+    if (location := rewards.locate(reward)) and location[0].is_file():
+        for path in _with_local_imports(location[0]):
+            yield path, "reward" / path.relative_to(location[0].parent)
+
+
+def _with_local_imports(file: Path) -> set[Path]:
+    """The file, and the modules and packages beside it that it imports, directly or not."""
+    found, waiting = {file}, [file]
+    while waiting:
+        for name in _imported(waiting.pop()) - {"trainer"}:
+            new = {*file.parent.glob(f"{name}.py"), *(file.parent / name).rglob("*.py")} - found
+            found |= new
+            waiting += new
+    return found
+
+
+def _imported(file: Path) -> set[str]:
+    names = set()
+    with contextlib.suppress(SyntaxError, ValueError):  # the job names a file that does not import
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            if isinstance(node, ast.Import):
+                names |= {alias.name for alias in node.names}
+            elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+                names.add(node.module)
+    return {name.partition(".")[0] for name in names}

@@ -1,0 +1,54 @@
+#!/usr/bin/env bash
+# Builds the project's Python environments from the lock file. The Makefile calls it.
+#   environment.sh native | arm NODE_PYTHON | lock
+set -euo pipefail
+cd "$(dirname "$0")/.."
+export UV_LINK_MODE=${UV_LINK_MODE:-copy} # uv's cache is often on another file system
+
+if ! UV=$(command -v uv); then
+    UV=.tools/bin/uv
+    [[ -x $UV ]] || { python3 -m venv .tools && .tools/bin/pip install --quiet uv; }
+fi
+
+# A Python 3.12 that runs. Failing that, uv downloads one.
+python_312() {
+    local candidate
+    for candidate in "${PYTHON:-}" python3.12 "$(pyenv prefix 3.12 2>/dev/null)/bin/python"; do
+        "$candidate" -c 'import sys; assert sys.version_info[:2] == (3, 12); print(sys.executable)' 2>/dev/null && return
+    done
+    echo 3.12
+}
+
+case ${1:-} in
+native)
+    [[ -x .venv/bin/python ]] || "$UV" venv --quiet --python "$(python_312)" .venv
+    echo "Installing the engines into .venv (about 9 GB)"
+    # Without bytecode, importing the engines takes twice as long in every rank.
+    "$UV" pip install --quiet --python .venv/bin/python --compile-bytecode -r requirements.lock
+    "$UV" pip install --quiet --python .venv/bin/python --no-deps --editable .
+    ;;
+arm)
+    # Nothing here runs Arm code: the wheels are only unpacked, and the nodes' own Python is linked in.
+    target=.venv-aarch64
+    echo "Installing the Arm engines into $target, for $2 on the nodes"
+    "$UV" pip install --quiet --python "$(python_312)" --prefix $target --compile-bytecode --only-binary :all: \
+        --python-platform aarch64-manylinux_2_35 -r requirements.lock
+    "$UV" pip install --quiet --python "$(python_312)" --prefix $target --no-deps --reinstall .
+    ln -sfn "$2" $target/bin/python
+    ln -sfn python $target/bin/python3
+    printf 'home = %s\ninclude-system-site-packages = false\n' "$(dirname "$2")" >$target/pyvenv.cfg
+    grep -lIs '^#!.*python' $target/bin/* | while read -r script; do
+        sed -i "1s|.*|#!$PWD/$target/bin/python|" "$script"
+    done
+    ;;
+lock)
+    "$UV" pip compile --quiet --python "$(python_312)" --universal --python-version 3.12 --no-annotate \
+        --custom-compile-command "make lock" --extra train --extra dev setup.cfg --output-file requirements.lock
+    # uv repeats on every line the two platforms that pyproject.toml names.
+    sed -i -E "s/ ; python_full_version < '3.13' and \(\(.*'aarch64'.*\) or \(.*'x86_64'.*\)\)$//" requirements.lock
+    ;;
+*)
+    echo "usage: $0 native | arm NODE_PYTHON | lock" >&2
+    exit 2
+    ;;
+esac

@@ -1,0 +1,146 @@
+# ---- One attempt: start the ranks, warn them of the time limit, and record how they ended. ----
+
+say() { printf 'slurm-rl: %s\n' "$*"; }
+# Notes are `key=value` lines, and a key's last value counts.
+field() { sed -n "s/^$2=//p" "$1" 2>/dev/null | tail -n 1; }
+record() { printf '%s\n' "${@:2}" >>"$1/attempt"; }
+now() { printf '%(%s)T' -1; }
+
+newest_attempt() {
+    local all=("$rl_run"/attempts/[0-9]*)
+    [[ ! -d ${all[-1]} ]] || printf '%s' "${all[-1]}"
+}
+
+# Progress is a checkpoint written since the attempt began.
+record_progress() {
+    local new
+    new=$(find "$rl_run/checkpoints/" -mindepth 1 -maxdepth 1 -newer "$1/began" ! -name '.*' ! -name 'damaged-*' 2>/dev/null)
+    [[ -z $new ]] || record "$1" progress=yes
+}
+
+# Of two jobs that begin at once, only one can move its folder into place.
+open_attempt() {
+    local number draft=$rl_run/attempts/.$rl_job
+    printf -v number %04d $((10#0${rl_previous##*/} + 1))
+    rl_attempt=$rl_run/attempts/$number rl_log=$rl_run/logs/attempt-$number.log rl_started=$(now)
+    rm -rf "$draft"
+    mkdir -p "$draft" "$rl_run/logs" "$rl_run/checkpoints" && : >"$draft/began" &&
+        record "$draft" "job=$rl_job" "start=$rl_started" "ranks=$WORLD_SIZE" "$@" && mv -T "$draft" "$rl_attempt" || exit 1
+    exec >>"$rl_log" 2>&1
+    export RL_RUN_DIR=$rl_run RL_ATTEMPT_DIR=$rl_attempt RL_ATTEMPT=$((10#$number))
+    say "attempt $RL_ATTEMPT, job $rl_job, $WORLD_SIZE rank(s)"
+}
+
+# Below the range from which the kernel hands out ports, which starts at 9000 on some nodes.
+free_port() {
+    local low used port try
+    read -r low _ < <(on_first_node cat /proc/sys/net/ipv4/ip_local_port_range)
+    ((low > 4096)) || low=32768
+    used=$(on_first_node cat /proc/net/tcp /proc/net/tcp6 2>/dev/null)
+    for try in {1..100}; do
+        port=$(($(cksum <<<"$rl_job $try" | cut -d ' ' -f 1) % (low / 2) + low / 2))
+        [[ $used == *$(printf ':%04X ' "$port")* ]] || break
+    done
+    echo "$port"
+}
+
+publish_limits() {
+    printf '%s\n' "end_time=$rl_end_time" "grace=$rl_grace" >"$rl_attempt/.limits" && mv "$rl_attempt/.limits" "$rl_attempt/limits"
+}
+
+time_is_short() {
+    [[ $rl_end_time ]] || return 1
+    local lead=$(((rl_end_time - rl_started) / 5))
+    ((lead < rl_warning_seconds)) || lead=$rl_warning_seconds
+    (($(now) + lead >= rl_end_time))
+}
+
+# Ask the ranks to save and exit.
+warn() {
+    [[ -z $rl_warned ]] || return 0
+    rl_warned=$1
+    say "asking the ranks to stop ($1)"
+    kill -USR2 "$rl_step"
+}
+
+# The ranks leave a `failure` note if they can. Otherwise srun's first complaint names the rank that went first.
+note_failure() {
+    local pattern='^(srun|ranks): error: ([^ ]+): tasks? ([0-9]+)[-,0-9]*: (.*)' cause=crash rank node error last
+    error="the ranks ended with status $1: $(tail -n 1 "$rl_log")"
+    if [[ $(grep -a -m 1 -E "$pattern" "$rl_log") =~ $pattern ]]; then
+        node=${BASH_REMATCH[2]} rank=${BASH_REMATCH[3]} error=${BASH_REMATCH[4]}
+        last=$(grep -a -E "^ *$rank: +[^ ]" "$rl_log" | grep -a -v slurmstepd | tail -n 1)
+        [[ $error == Exited* && $last ]] && error+=": ${last#*: }"
+    fi
+    [[ $error =~ ^Exited\ with\ exit\ code\ 12[67] ]] && cause=user_error
+    if tail -n 200 "$rl_log" | grep -a -q -E 'oom[-_]kill event|: Out Of Memory|OutOfMemoryError|: MemoryError'; then
+        cause=out_of_memory error="out of memory; use smaller batches, more nodes, or cluster.sbatch.mem ($error)"
+    fi
+    printf '%s\n' "cause=$cause" "error=${error:0:2000}" "rank=$rank" "node=$node" >"$rl_attempt/failure"
+}
+
+# Why the ranks ended with this status, if nothing outside interrupted them.
+own_cause() {
+    if [[ -e $rl_attempt/failure ]]; then
+        :
+    elif [[ -z $rl_step ]]; then
+        printf '%s\n' cause=user_error "error=cluster.modules or cluster.setup failed: $(tail -n 1 "$rl_log")" >"$rl_attempt/failure"
+    elif [[ $rl_warned ]]; then
+        echo "$rl_warned"
+    elif [[ $(field "$rl_attempt/stopped" cause) == time_limit ]]; then
+        echo time_limit
+    elif (($1 == 75)) || grep -a -m 1 -E '^(srun|ranks): error: .*: tasks? ' "$rl_log" | grep -q 'exit code 75$'; then
+        echo requeued
+    else
+        note_failure "$1"
+    fi
+    field "$rl_attempt/failure" cause
+}
+
+conclude() {
+    local status=$1
+    set +euo pipefail
+    trap - EXIT
+    if [[ $rl_step ]] && ((status == 0)); then
+        rl_cause=completed
+        : >"$rl_run/completed"
+    else
+        [[ $rl_cause ]] || find_interruption
+        [[ $rl_cause ]] || rl_cause=$(own_cause "$status")
+    fi
+    record_progress "$rl_attempt"
+    record "$rl_attempt" "cause=$rl_cause" "end=$(now)"
+    say "attempt $RL_ATTEMPT ended: $rl_cause"
+    decide
+}
+
+supervise() {
+    export WORLD_SIZE=$((rl_nodes * rl_tasks_per_node)) LOCAL_WORLD_SIZE=$rl_tasks_per_node
+    rl_step='' rl_cause='' rl_warned='' rl_end_time='' rl_grace='' rl_terminated='' rl_signalled=''
+    trap 'rl_terminated=yes' TERM INT HUP
+    trap 'rl_signalled=yes' USR2
+    if [[ -e $rl_run/completed ]]; then
+        say "the run is already complete"
+        exit 0
+    fi
+    rl_previous=$(newest_attempt)
+    begin "$@"
+    trap 'conclude $?' EXIT
+    set -e
+    prepare
+    set +euo pipefail
+    place_ranks
+    RL_CPUS=${rl_cpus_per_task:-$((rl_node_cpus > rl_tasks_per_node ? rl_node_cpus / rl_tasks_per_node : 1))}
+    MASTER_PORT=$(free_port)
+    export RL_CPUS MASTER_ADDR MASTER_PORT
+    publish_limits
+    [[ -z $rl_terminated ]] || exit 1
+    launch </dev/null &
+    rl_step=$!
+    while kill -0 "$rl_step" 2>/dev/null; do
+        attend
+        sleep 0.25
+    done
+    wait "$rl_step"
+    exit
+}

@@ -1,0 +1,10 @@
+# ---- This machine, without Slurm. ----
+
+rl_job=local-$$
+
+on_first_node() { "$@"; }
+
+place_ranks() {
+    MASTER_ADDR=127.0.0.1 rl_node_cpus=$(OMP_NUM_THREADS='' nproc)
+    apply_limit
+}
