@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import torch
+from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from transformers import AutoTokenizer
@@ -23,11 +24,13 @@ class Pretrained:
         self.folder = folder
         self.source = source
         self.architecture = models.describe(folder / "config.json", source)
+        self._files = self._check_tensors()
         try:
             self.tokenizer = AutoTokenizer.from_pretrained(folder)
+        except StrictDataclassError as error:
+            raise UserError(f"model.path={source}: transformers refuses its config.json ({error}); mend it") from error
         except (OSError, ValueError) as error:
             raise UserError(f"model.path={source}: its tokenizer does not load ({error}); add its files") from error
-        self._files = self._check_tensors()
 
     @property
     def stop_tokens(self) -> list[int]:

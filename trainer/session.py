@@ -1,5 +1,6 @@
 """Builds everything that the loop works with, and puts it where the last attempt stopped."""
 
+import gc
 import os
 
 from trainer import devices, samples
@@ -53,6 +54,7 @@ class Session:
         from trainer.rollout.answers import Tools
         from trainer.rollout.engine import Engine
 
+        gc.freeze()  # vLLM collects garbage again and again, and would walk through every imported module each time
         if attempt.rank == 0:
             hub.fetch(config.model)
         self.world.barrier()

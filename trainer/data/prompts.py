@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from jinja2 import TemplateError
 
 from trainer import seeds
 from trainer.data.rows import Dataset, Row
@@ -20,7 +21,12 @@ class Prompt:
 
 def encode(tokenizer: Any, messages: list[dict[str, Any]]) -> list[int]:
     if tokenizer.chat_template is not None:
-        text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        try:
+            text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        except TemplateError as error:
+            raise UserError(
+                f"data: the model's chat template refuses the prompt {messages!s:.120} ({error}); change its messages"
+            ) from None
         # The template writes the special tokens that the model expects; the tokenizer would add a second BOS.
         return list(tokenizer.encode(text, add_special_tokens=False))
     if len(messages) > 1:

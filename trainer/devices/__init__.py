@@ -1,6 +1,7 @@
 """The only place that knows CUDA from CPU."""
 
 import os
+import sys
 
 from trainer.devices import noise
 from trainer.devices.base import Device
@@ -15,6 +16,7 @@ def select(kind: str, dtype: str = "auto", local_rank: int = 0, threads: int = 1
     os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_RELOAD_MODE="direct")
     os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+    sys.modules.setdefault("ray", None)  # type: ignore[arg-type]  # vLLM imports it wherever it is installed
     noise.install()
     # torch sizes its pool to the host, which the node's ranks share. OMP_NUM_THREADS may ask for fewer.
     asked = os.environ.get("OMP_NUM_THREADS", "")

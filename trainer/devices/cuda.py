@@ -33,7 +33,7 @@ class Cuda(Device):
         gpu: Any = torch.cuda.get_device_properties(self.torch_device)  # torch's stubs lack the PCI fields
         self.description = gpu.name
         address = f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
-        local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", torch.cuda.device_count()))
         os.sched_setaffinity(0, numa.choose_cpus(address, local_rank, local_ranks, os.sched_getaffinity(0)))
 
     def engine_options(self, kv_bytes_per_sequence: int, sequences: int, utilization: float) -> dict[str, Any]:

@@ -12,6 +12,10 @@ WARNINGS = (
 )
 LOGGED = {
     "vllm.renderers.base": ("Chat template warmup failed", "Using None for"),  # vLLM is given ids, and no tokenizer
+    "vllm.engine.arg_utils": ("The global random seed is set",),
+    "vllm.config.vllm": ("Enforce eager set", "Inductor compilation was disabled"),
+    "vllm.platforms.cpu": ("Reset SSM cache type",),
+    "torch.utils.cpp_extension": ("No CUDA runtime is found",),
     "vllm.v1.worker.cpu_worker": ("%s is not found in LD_PRELOAD", "CPU backend doesn't allow"),
     "megatron.core.models.gpt.gpt_model": ("GPTModel IS DEPRECATED",),
     "megatron.core.distributed.distributed_data_parallel": ("DistributedDataParallel: full_param_layout",),

@@ -38,6 +38,8 @@ class Optimizer:
         for part in self._parts:
             for group in part.optimizer.param_groups:
                 group["fused"] = True
+                # Megatron only marks the norms and biases; its scheduler, which is not used, would exempt them.
+                group["weight_decay"] = train.weight_decay * group["wd_mult"]
                 for master in group["params"]:
                     part.optimizer.state[master] = {
                         "step": torch.zeros((), device=master.device),

@@ -1,5 +1,6 @@
 """vLLM in this process, one replica a rank."""
 
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ from vllm.sampling_params import RequestOutputKind
 from trainer.config import Config
 from trainer.control.world import PATIENCE
 from trainer.devices import Device
+from trainer.errors import UserError
 from trainer.pretrained import Pretrained
 from trainer.samples import Sample
 
@@ -48,6 +50,17 @@ def engine_arguments(config: Config, base: Pretrained, device: Device, replicas:
     )
 
 
+def _start(arguments: dict[str, Any], theirs: dict[str, Any]) -> LLM:
+    try:
+        return LLM(**arguments)
+    except (AssertionError, TypeError, ValueError) as error:
+        # A refused option must not be taken for a crash, and retried.
+        frames = traceback.extract_tb(error.__traceback__)
+        if theirs and any(frame.filename.endswith("vllm/engine/arg_utils.py") for frame in frames):
+            raise UserError(f"rollout.vllm={theirs}: vLLM refuses it ({error}); change or drop it") from error
+        raise
+
+
 class Engine:
     """All ranks must build it together. It starts asleep."""
 
@@ -55,7 +68,7 @@ class Engine:
         name = base.architecture.name
         # Registered as a class, the model is inspected here and not in a second Python that imports vLLM again.
         ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
-        self._llm = LLM(**engine_arguments(config, base, device, replicas))
+        self._llm = _start(engine_arguments(config, base, device, replicas), config.rollout.vllm)
         self._stop_tokens = base.stop_tokens
         self._max_new_tokens = config.rollout.max_new_tokens
         self.sleep()
