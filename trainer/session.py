@@ -55,10 +55,9 @@ class Session:
         from trainer.rollout.engine import Engine
 
         gc.freeze()  # vLLM collects garbage again and again, and would walk through every imported module each time
-        if attempt.rank == 0:
-            hub.fetch(config.model)
+        fetched = hub.fetch(config.model) if attempt.rank == 0 else None  # the others then find it in the cache
         self.world.barrier()
-        self.base = Pretrained(hub.fetch(config.model), config.model.path)
+        self.base = Pretrained(fetched or hub.fetch(config.model), config.model.path)
         room = self.base.architecture.check_length(config.data.max_prompt_tokens, config.rollout.max_new_tokens)
         limit = room - config.rollout.max_new_tokens
         self.prompts = Prompts(training, self.base.tokenizer, limit, config.seed if config.data.shuffle else None)

@@ -7,17 +7,15 @@ from trainer.config import BUILTIN
 from trainer.data.rows import Row
 from trainer.errors import UserError
 
+# It also keeps a chat template from adding a long system message of its own.
+SYSTEM = {"role": "system", "content": "Answer with a number."}
+
 
 def addition(split: str) -> list[Row]:
-    """Sums of two numbers up to 12. A quarter of the pairs is held out, in both orders."""
+    """Sums of two numbers from 1 to 12. A quarter of the pairs is held out, in both orders."""
     return [
-        Row(
-            [{"role": "user", "content": f"What is {a} + {b}? Answer with just the number."}],
-            str(a + b),
-            "addition",
-            {},
-        )
-        for a, b in product(range(13), repeat=2)
+        Row([SYSTEM, {"role": "user", "content": f"What is {a} + {b}?"}], str(a + b), "addition", {})
+        for a, b in product(range(1, 13), repeat=2)
         if (seeds.derive(0, "addition", min(a, b), max(a, b)) % 4 == 0) == (split == "eval")
     ]
 

@@ -6,6 +6,7 @@ from typing import Any
 # `#### Step 2` is a Markdown heading, not GSM8K's marker.
 MARKED = re.compile(r"(?:####(?![# \t*]*[a-z]{2,}:?\**\s+\S)|\bAnswer\**\s*:)[\s*]*([^\n#][^\n]*)", re.IGNORECASE)
 NUMBER = re.compile(r"-?\d[\d,]*(\.\d+)?")
+VALUE = re.compile(r"(?:(?<![\w)])-)?(?:\\[dt]?frac\{\d+\}\{\d+\}|\d+(?:,\d{3})*(?:\.\d+|/\d+)?)")
 FORMULA = re.compile(r"\$[^$]+\$|\\\(.+?\\\)|\\\[.+?\\\]")
 BRACED = re.compile(r"\{[^{}]*\}")
 WORD = re.compile(r"(?:^|\s)\(?[a-zA-Z]{2,}[.,:;!)]?(?:\s|$)")
@@ -16,12 +17,18 @@ def math_reward(data_source: str, solution_str: str, ground_truth: Any, extra_in
     r"""1 if math-verify finds the final answer equal to the ground truth, else 0.
 
     The final answer is the last `\boxed{}`, or what follows the last `####` or `Answer:`, whichever comes later.
-    With no marker it is the last number or expression in the text.
+    With no marker it is the last number in the text, or the last expression if the ground truth is no plain number.
     """
     from math_verify import parse, verify
 
     truths = ground_truth if isinstance(ground_truth, list) else [ground_truth]
-    answer = parse(_final_answer(solution_str))
+    final = _final_answer(solution_str)
+    if final is None:
+        final = solution_str
+        if all(NUMBER.fullmatch(str(truth).strip()) for truth in truths):
+            # math-verify would work out `3 + 4`, and so reward repeating the question.
+            final = _as_latex(["", *VALUE.findall(solution_str)][-1])
+    answer = parse(final)
     return float(any(verify(parse(_as_latex(str(truth))), answer) for truth in truths))
 
 
@@ -32,14 +39,14 @@ def _as_latex(text: str) -> str:
     return text if FORMULA.search(text.replace(r"\$", "")) or r"\boxed" in text else rf"\boxed{{{text}}}"
 
 
-def _final_answer(text: str) -> str:
-    """The part of `text` in which math-verify is to look."""
+def _final_answer(text: str) -> str | None:
+    """The marked part of `text`, if there is one."""
     boxed = text.rfind(r"\boxed")
     marks = list(MARKED.finditer(text))
     if marks and marks[-1].start() > boxed:
         return _after_marker(text[marks[-1].start(1) :])
     if boxed < 0:
-        return text
+        return None
     depth = 0
     for end in range(boxed, len(text)):
         depth += {"{": 1, "}": -1}.get(text[end], 0)
