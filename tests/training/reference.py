@@ -1,0 +1,41 @@
+"""What transformers and a loss written out by hand say. It shares no code with the trainer."""
+
+import torch
+from transformers import AutoModelForCausalLM
+
+
+def load(folder, weights=None):
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float64, attn_implementation="eager")
+    with torch.no_grad():
+        for name, parameter in model.named_parameters() if weights else ():
+            parameter.copy_(torch.as_tensor(weights[name]))
+    return model
+
+
+def distributions(model, sample, temperature):
+    """[response tokens, vocabulary] log-probs."""
+    logits = model(torch.tensor([sample.prompt + sample.response])).logits[0]
+    return (logits[len(sample.prompt) - 1 : -1] / temperature).log_softmax(-1)
+
+
+def logprobs(model, sample, temperature):
+    return distributions(model, sample, temperature)[range(len(sample.response)), sample.response]
+
+
+def loss(model, old_model, base_model, samples, advantages, temperature, clip, kl_coef):
+    """The formula in docs/training.md, and the share of tokens that it clips."""
+    total, clipped = 0, 0
+    for sample, advantage in zip(samples, advantages, strict=True):
+        new = logprobs(model, sample, temperature)
+        with torch.no_grad():
+            old, base = logprobs(old_model, sample, temperature), logprobs(base_model, sample, temperature)
+        ratio = torch.exp(new - old)
+        gain = torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
+        total = total + (-gain + kl_coef * (torch.exp(base - new) - (base - new) - 1)).sum()
+        clipped += int((gain < ratio * advantage).sum())
+    tokens = sum(len(sample.response) for sample in samples)
+    return total / tokens, clipped / tokens
+
+
+def relative_error(found, expected):
+    return float((torch.as_tensor(found).double() - expected).norm() / expected.norm())
