@@ -11,12 +11,14 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+from jinja2 import nodes
 
 from launcher import container, duration, places
 from launcher.layout import Layout, Mode
 from launcher.profiles import Profile
 from launcher.settings import Retry
 from trainer.errors import UserError
+from trainer.schema import suggest
 
 BASE = "job.sbatch.j2"
 LIBRARIES = {
@@ -138,4 +140,14 @@ def render(job: Job, variant: str | None = None, **extra: Any) -> str:
         raise UserError(f"cluster.template={own}: {where}{type(error).__name__}: {error}; mend the template") from None
     if not text.startswith("#!"):
         raise UserError(f"cluster.template={own}: gives no script; begin it with {{% extends '{BASE}' %}}")
+    for name in _overridden_blocks(environment, own) - environment.get_template(BASE).blocks.keys():
+        remedy = suggest(name, environment.get_template(BASE).blocks) or "see docs/clusters.md"
+        raise UserError(f"cluster.template={own}: {BASE} has no block `{name}`, so it would be dropped; {remedy}")
     return text
+
+
+def _overridden_blocks(environment: jinja2.Environment, own: Path | None) -> set[str]:
+    """The outermost blocks of a template that extends the base directly."""
+    body = environment.parse(own.read_text(encoding="utf-8-sig")).body if own else []
+    direct = any(isinstance(node, nodes.Extends) and node.template == nodes.Const(BASE) for node in body)
+    return {node.name for node in body if direct and isinstance(node, nodes.Block)}

@@ -59,7 +59,7 @@ def compose(given: Layer, command: Sequence[str] = (), start: Path | None = None
         files = []
     else:
         files = layers.chain("recipes", "recipe", DEFAULT_RECIPE, here)
-        _tell_sizes(files[-1][1], given)
+        _lend_sizes(files[-1][1], given)
 
     stack = [(path.parent, values) for path, values in files] + [(here, given)]
     cluster = _choose_profile(stack)
@@ -111,7 +111,18 @@ def _blocks(per_cluster: Any, cluster: Layer) -> list[Layer]:
     known = [*places.names("clusters"), *cluster["lineage"]]
     for name in per_cluster.keys() - known:
         console.notice(f"per_cluster.{name}: is not used, as there is no such profile. {schema.suggest(name, known)}")
+    for name, block in per_cluster.items():  # a slip should not wait for the day that the block is used
+        _check_keys(layers.nest(block or {}), f"per_cluster.{name}")
     return [layers.nest(per_cluster[name] or {}) for name in cluster["lineage"] if name in per_cluster]
+
+
+def _check_keys(values: Layer, where: str) -> None:
+    try:
+        schema.validate(Training, values)
+    except UserError as error:
+        for line in str(error).split("\n"):
+            if ": unknown key; " in line:
+                raise UserError(f"{where}.{line}") from None
 
 
 def _overlay(low: Layer, high: Layer) -> Layer:
@@ -140,9 +151,10 @@ def _fresh_name(label: str) -> str:
     return f"{safe or 'run'}-{time.strftime('%m%d-%H%M%S')}-{os.urandom(2).hex()}"
 
 
-def _tell_sizes(recipe: Layer, given: Layer) -> None:
-    """The default recipe is sized for its own task, which would cripple another without a word."""
-    ours, theirs = schema.flatten(recipe), schema.flatten(given)
-    kept = [f"{key}={value}" for key, value in ours.items() if key not in theirs]
-    if "data.train" in theirs and kept:
-        console.notice(f"with no recipe=, these come from recipe={DEFAULT_RECIPE}: {' '.join(kept)}")
+def _lend_sizes(recipe: Layer, given: Layer) -> None:
+    """The default recipe is sized for its own task, and must not cripple another without a word."""
+    theirs = schema.flatten(given)
+    if "data.train" in theirs:
+        recipe.pop("eval", None)  # other data brings no held-out prompts of its own
+        if kept := [f"{key}={value}" for key, value in schema.flatten(recipe).items() if key not in theirs]:
+            console.notice(f"with no recipe=, these come from recipe={DEFAULT_RECIPE}: {' '.join(kept)}")

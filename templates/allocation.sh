@@ -7,7 +7,7 @@ rl_step_options=()
 show() {
     local try
     for try in 1 2 3; do
-        SLURM_TIME_FORMAT=%s timeout 30 scontrol show "$@" && return
+        SLURM_TIME_FORMAT=%s timeout 30 scontrol show "$@" && return 0
         sleep "0.$try"
     done
 }

@@ -63,11 +63,15 @@ warn() {
     kill -USR2 "$rl_step"
 }
 
-# The ranks leave a `failure` note if they can. Otherwise srun's first complaint names the rank that went first.
+# srun's status is the highest of all ranks, echoes included. Its first complaint names the rank that went first.
+rl_complaint='^(srun|ranks): error: ([^ ]+): tasks? ([0-9]+)[-,0-9]*: (.*)'
+first_complaint() { grep -a -m 1 -E "$rl_complaint" "$rl_log"; }
+
+# For ranks that have left no `failure` note of their own.
 note_failure() {
-    local pattern='^(srun|ranks): error: ([^ ]+): tasks? ([0-9]+)[-,0-9]*: (.*)' cause=crash rank node error last
+    local cause=crash rank node error last
     error="the ranks ended with status $1: $(tail -n 1 "$rl_log")"
-    if [[ $(grep -a -m 1 -E "$pattern" "$rl_log") =~ $pattern ]]; then
+    if [[ $(first_complaint) =~ $rl_complaint ]]; then
         node=${BASH_REMATCH[2]} rank=${BASH_REMATCH[3]} error=${BASH_REMATCH[4]}
         last=$(grep -a -E "^ *$rank: +[^ ]" "$rl_log" | grep -a -v slurmstepd | tail -n 1)
         [[ $error == Exited* && $last ]] && error+=": ${last#*: }"
@@ -89,7 +93,7 @@ own_cause() {
         echo "$rl_warned"
     elif [[ $(field "$rl_attempt/stopped" cause) == time_limit ]]; then
         echo time_limit
-    elif (($1 == 75)) || grep -a -m 1 -E '^(srun|ranks): error: .*: tasks? ' "$rl_log" | grep -q 'exit code 75$'; then
+    elif [[ $(first_complaint) == *"exit code 75" ]]; then
         echo requeued
     else
         note_failure "$1"
@@ -97,6 +101,7 @@ own_cause() {
     field "$rl_attempt/failure" cause
 }
 
+# This runs as a trap, in which a bare `return` or `exit` would give the status from before the trap.
 conclude() {
     local status=$1
     set +euo pipefail
@@ -142,5 +147,5 @@ supervise() {
         sleep 0.25
     done
     wait "$rl_step"
-    exit
+    exit $?
 }

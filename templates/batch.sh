@@ -132,10 +132,10 @@ over_budget() {
         time_limit) kind=time_limits ;;
         preempted | requeued | node_failure | lost) kind=preemptions ;;
         cancelled) return 1 ;;
-        *) echo "another attempt would end the same way" && return ;;
+        *) echo "another attempt would end the same way" && return 0 ;;
         esac
         if [[ -z $progress || $kind == crashes ]] && ((++used[$kind] > rl_budget[$kind])); then
-            echo "retry.$kind=${rl_budget[$kind]} is used up, with no new checkpoint in between" && return
+            echo "retry.$kind=${rl_budget[$kind]} is used up, with no new checkpoint in between" && return 0
         fi
         [[ -z $progress ]] || break
     done < <(recent_attempts)
@@ -163,8 +163,9 @@ resubmit() (
 )
 
 queue_successor() {
-    rl_successor=$(resubmit "--dependency=afternotok:$rl_job" --kill-on-invalid-dep=yes ${1:+"--exclude=$1"}) || return
+    rl_successor=$(resubmit "--dependency=afternotok:$rl_job" --kill-on-invalid-dep=yes ${1:+"--exclude=$1"}) || return 1
     rl_successor=${rl_successor%%;*}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}
+    scontrol release "$rl_successor" # a hold in the script was meant for the first job
     echo "$rl_successor successor" >>"$rl_run/jobs"
     say "job $rl_successor will go on if this one does not finish"
 }
@@ -204,8 +205,8 @@ decide() {
     if [[ $rl_cause =~ ^(completed|cancelled)$ ]]; then
         record "$rl_attempt" next=none
         drop_successor
-        [[ $rl_cause == completed ]]
-        exit
+        [[ $rl_cause == cancelled ]] || exit 0
+        exit 1
     fi
     if [[ -z $rl_continued ]] && verdict=$(over_budget); then give_up "$rl_attempt" "$verdict"; fi
     go_on || give_up "$rl_attempt" "Slurm refused both to requeue the job and to take another"

@@ -28,6 +28,6 @@ attend() {
 
 decide() {
     record "$rl_attempt" next=none
-    [[ $rl_cause == completed ]]
-    exit
+    [[ $rl_cause != completed ]] || exit 0
+    exit 1
 }

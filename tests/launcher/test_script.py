@@ -1,0 +1,111 @@
+"""The rendered batch script."""
+
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+SHELLCHECK = Path(sys.executable).with_name("shellcheck")
+ODD = "a 'b' \"c\" $(d) `e` {{ f }} #g"
+
+
+def directives(script):
+    options = [
+        shlex.split(line.removeprefix("#SBATCH --"))[0] for line in script.splitlines() if line.startswith("#SBATCH")
+    ]
+    return {name: value for name, _, value in (option.partition("=") for option in options)}
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["recipe=r.yaml", "cluster=gb200", "nodes=4"],
+        ["recipe=r.yaml", "cluster=h100", "cluster.container.image=i.sqsh", "cluster.modules=[a, b]", f"name={ODD}"],
+        ["recipe=r.yaml", "time=5"],
+        ["--here", f"cluster.env.A={ODD}", "--", "echo", ODD],
+    ],
+)
+def test_shellcheck_finds_nothing(user, monkeypatch, arguments):
+    monkeypatch.setenv("SLURM_JOB_ID", "1")
+    user.on_path("scontrol", "exit 1")
+    checked = subprocess.run([SHELLCHECK, "-"], input=user.script(*arguments), capture_output=True, text=True)
+    assert checked.returncode == 0, checked.stdout
+
+
+def test_the_shipped_profiles_ask_for_whole_nodes_and_nothing_site_specific(user):
+    for name, gpus in {"h100": "8", "gb200": "4"}.items():
+        script = user.script("recipe=r.yaml", f"cluster={name}")
+        asked = directives(script)
+        assert (asked["nodes"], asked["ntasks-per-node"], asked["gres"], asked["mem"]) == (
+            "1",
+            gpus,
+            f"gpu:{gpus}",
+            "0",
+        )
+        assert "exclusive" in asked and not asked.keys() & {"account", "partition", "qos", "time", "gpus-per-task"}
+        assert "export NCCL_NVLS_ENABLE=" in script
+    assert not list(user.folder.glob("runs/*"))
+
+
+@pytest.mark.parametrize(("nodes", "segment"), [(2, 2), (16, 16), (18, 18), (32, 16), (36, 18), (50, 10), (19, 1)])
+def test_the_segment_divides_the_node_count(user, nodes, segment):
+    assert directives(user.script("cluster=gb200", f"nodes={nodes}", "--", "true"))["segment"] == str(segment)
+
+
+def test_the_segment_is_left_out_with_a_notice_where_slurm_lacks_it(user):
+    user.on_path("sbatch", "exit 255")
+    result = user("submit", "--dry-run", "cluster=gb200", "nodes=4", "--", "true")
+    assert "segment" not in directives(result.stdout) and "has no --segment" in result.stderr
+
+
+def test_a_share_falls_back_on_the_profile_and_yields_to_the_user(user):
+    asked = directives(user.script("cluster=h100", "gpus=2", "--", "true"))
+    assert (asked["cpus-per-task"], asked["mem"], "exclusive" in asked) == ("14", f"{1900 * 256}M", False)
+    asked = directives(
+        user.script("cluster=h100", "cluster.sbatch=[--mem-per-gpu=9G, --exclusive=false]", "--", "true")
+    )
+    assert (asked["mem-per-gpu"], "mem" in asked, "exclusive" in asked) == ("9G", False, False)
+
+
+def test_a_cpu_job_asks_for_no_gpus(user):
+    assert "gres" not in directives(user.script("cluster=gb200", "cluster.device=cpu", "--", "true"))
+
+
+@pytest.mark.parametrize(("runtime", "flag"), [("pyxis", "--container-mounts="), ("apptainer", "--nv --bind ")])
+def test_a_container_gets_the_runs_paths(user, tmp_path_factory, runtime, flag):
+    runs, data, blobs = (tmp_path_factory.mktemp(name) for name in ("runs", "data", "blobs"))
+    (user.folder / "data.jsonl").rename(data / "d.jsonl")
+    (blobs / "weights").touch()
+    (user.folder / "model/model.safetensors").unlink()
+    (user.folder / "model/model.safetensors").symlink_to(blobs / "weights")
+    user.profile("box", f"extends: h100\ncontainer: {{runtime: {runtime}, image: /i.sif, mounts: ['/a:/b:ro']}}")
+    script = user.script("recipe=r.yaml", "cluster=box", f"runs_dir={runs}", "name=x", f"data.train={data}/d.jsonl")
+    mounts = script.partition(flag)[2].split()[0].split(",")
+    assert set(mounts) == {
+        "/a:/b:ro",
+        *(f"{path}:{path}" for path in (user.folder, runs / "x", data / "d.jsonl", blobs)),
+    }
+    assert "export RL_PYTHON=python3" in script
+
+
+@pytest.mark.parametrize(
+    ("template", "error"),
+    [
+        ('{% extends "job.sbatch.j2" %}\n{% block setup %}{{ nothing }}{% endblock %}', "line 2: UndefinedError"),
+        ("{% block %}", "TemplateSyntaxError"),
+        ("echo hello", "begin it with {% extends"),
+        ('{% extends "job.sbatch.j2" %}{% block stup %}x{% endblock %}', "did you mean setup?"),
+    ],
+)
+def test_a_mistake_in_a_template_is_named(user, template, error):
+    user.write("t.j2", template)
+    assert error in user.refused("cluster=h100", "cluster.template=t.j2", "--", "true")
+
+
+def test_a_template_adds_directives_and_lines(user):
+    blocks = "{% block directives %}#SBATCH --nice=5{% endblock %}{% block setup %}ulimit -n 99{% endblock %}"
+    user.write("job.sbatch.j2", '{% extends "job.sbatch.j2" %}' + blocks)
+    script = user.script("cluster=h100", "cluster.template=job.sbatch.j2", "--", "true")
+    assert directives(script)["nice"] == "5" and "ulimit -n 99" in script.splitlines()
