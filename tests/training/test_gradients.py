@@ -85,7 +85,6 @@ def check_gradients(run, ranks, tolerance):
         assert sums["entropy"] == pytest.approx(-(every.exp() * every).sum().item(), rel=tolerance)
         norm = torch.cat([gradient.flatten() for gradient in expected.values()]).norm()
         assert sums["grad_norm"] == pytest.approx(norm.item(), rel=tolerance)
-    print("largest relative error", max(errors.values()))
     return clipped, sums
 
 
