@@ -1,7 +1,10 @@
 """A tiny random model, prompts and a reward, built offline. Only `make_model` imports torch."""
 
+import copy
 import json
+import re
 import string
+from pathlib import Path
 
 SPECIAL = ["<bos>", "<eos>", "<end>", "<unk>"]
 # `ab` is the one merged token, so that text can be split in two ways.
@@ -22,6 +25,84 @@ LEARNS = {
     "train": {"steps": 16, "lr": 1e-2},
 }
 
+SIZES = {
+    "vocab_size": len(VOCABULARY),
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "max_position_embeddings": 512,
+    "tie_word_embeddings": False,
+    "initializer_range": 0.05,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128, "beta_fast": 8.0, "beta_slow": 1.0}
+FAMILIES = {
+    "llama": {},
+    "qwen2": {"hidden_size": 128},
+    "qwen3": {},
+    "qwen3_moe": {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "norm_topk_prob": True},
+    "deepseek_v3": {
+        "num_key_value_heads": 4,
+        "q_lora_rank": 48,
+        # vLLM's latent cache takes only a few widths, of which 256 + 64 is the least.
+        "kv_lora_rank": 256,
+        "qk_rope_head_dim": 64,
+        "qk_nope_head_dim": 32,
+        "v_head_dim": 32,
+        "first_k_dense_replace": 1,
+        "moe_layer_freq": 1,
+        "moe_intermediate_size": 32,
+        "n_routed_experts": 8,
+        "n_shared_experts": 1,
+        "num_experts_per_tok": 2,
+        "n_group": 4,
+        "topk_group": 2,
+        "topk_method": "noaux_tc",
+        "scoring_func": "sigmoid",
+        "num_nextn_predict_layers": 0,
+        "rope_parameters": YARN | {"rope_theta": 10000.0, "mscale": 1.0, "mscale_all_dim": 1.0},
+    },
+    "gemma3_text": {
+        "tie_word_embeddings": True,
+        "pad_token_id": None,
+        "query_pre_attn_scalar": 24,
+        "sliding_window": 8,
+        "sliding_window_pattern": 2,
+        "rope_parameters": {
+            "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+        },
+    },
+    "gpt_oss": {
+        "intermediate_size": 128,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 2,
+        "sliding_window": 8,
+        "rope_parameters": YARN | {"rope_theta": 150000.0, "truncate": False},
+    },
+}
+GEMMA_WRAPPER = {
+    "vision_config": {
+        "model_type": "siglip_vision_model",
+        "hidden_size": 16,
+        "intermediate_size": 24,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "image_size": 8,
+        "patch_size": 2,
+        "vision_use_head": False,
+    },
+    "mm_tokens_per_image": 4,
+    # Beyond the vocabulary, so that no sampled token is taken for an image.
+    "boi_token_index": 1000,
+    "eoi_token_index": 1001,
+    "image_token_index": 1002,
+}
+
 
 def make_tokenizer():
     """One token a character. Like many chat models' it adds a BOS that its template also writes, and pads with EOS."""
@@ -37,37 +118,57 @@ def make_tokenizer():
     return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=TEMPLATE, **names)
 
 
-def make_model(folder, family="qwen3", seed=0, dtype="float32", **config):
-    """Write a `llama`, `qwen2` or `qwen3` model with its tokenizer. `config` overrides fields of its config.json."""
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+def _make_config(family, config):
+    from transformers import AutoConfig
 
-    sizes = {
-        "vocab_size": len(VOCABULARY),
-        "hidden_size": 64,
-        "intermediate_size": 96,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "head_dim": 32,
-        "max_position_embeddings": 512,
-        "tie_word_embeddings": False,
-        "initializer_range": 0.05,
-        "bos_token_id": BOS,
-        "eos_token_id": EOS,
-    }
-    if family == "qwen2":  # it has no `head_dim`
-        sizes["hidden_size"] = sizes.pop("head_dim") * sizes["num_attention_heads"]
+    text_family = "gemma3_text" if family == "gemma3" else family
+    fields = copy.deepcopy(SIZES | FAMILIES[text_family] | config)
+    if "head_dim" not in config and family in ("qwen2", "deepseek_v3"):  # they have no such field
+        del fields["head_dim"]
+    text = AutoConfig.for_model(text_family, **fields)
+    if family != "gemma3":
+        return text
+    shared = {"tie_word_embeddings": text.tie_word_embeddings, "eos_token_id": text.eos_token_id}
+    return AutoConfig.for_model(family, text_config=text, **copy.deepcopy(GEMMA_WRAPPER), **shared)
+
+
+def make_model(folder, family="qwen3", seed=0, dtype="float32", **config):
+    """Write a model of one of FAMILIES, or Gemma's multimodal `gemma3`, with its tokenizer, laid out as published.
+
+    `config` overrides fields of its config.json; for `gemma3`, those of the text model.
+    """
+    import torch
+    from transformers import AutoModelForCausalLM
+
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(seed)
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes | config))
-        for parameter in model.parameters():
-            if parameter.ndim == 1:  # gains of exactly 1 and biases of exactly 0 would hide a mix-up
-                parameter.add_(0.1 * torch.randn_like(parameter))
+        model = AutoModelForCausalLM.from_config(_make_config(family, config))
+        for name, tensor in model.state_dict().items():
+            if name.endswith(("mlp.gate.weight", "mlp.router.weight")):  # far from ties, which rounding could flip
+                tensor.normal_(std=0.2)
+            elif name.endswith("sinks"):
+                tensor.normal_()
+            elif tensor.ndim == 1 or name.endswith("bias"):  # gains of exactly 1 and biases of 0 would hide a mix-up
+                tensor.add_(0.1 * torch.randn_like(tensor))
     model.generation_config.eos_token_id = [EOS, END]
     model.to(getattr(torch, dtype)).save_pretrained(folder)
+    _publish(Path(folder), family)
     make_tokenizer().save_pretrained(folder)
     return folder
+
+
+def _publish(folder, family):
+    """Undo what this version of transformers spells differently from the published checkpoints."""
+    from safetensors.torch import load_file, save_file
+
+    if family == "qwen3_moe":
+        text = (folder / "config.json").read_text()
+        (folder / "config.json").write_text(text.replace('"num_local_experts"', '"num_experts"'))
+    if family == "gemma3":
+        tensors = load_file(folder / "model.safetensors")
+        tower = re.compile(r"^vision_tower\.(?!vision_model)")
+        tensors = {tower.sub("vision_tower.vision_model.", name): tensor.clone() for name, tensor in tensors.items()}
+        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
 def make_data(path, rows=16):
