@@ -77,8 +77,9 @@ def dump(value: Any) -> str:
 
 class _Dumper(yaml.SafeDumper):
     def represent_text(self, text: str) -> yaml.ScalarNode:
-        numeric = re.match(r"[-+.]?\d", text)
-        return self.represent_scalar("tag:yaml.org,2002:str", str(text), style="'" if numeric else None)
+        # Only double quotes have escapes: elsewhere a line break such as U+0085 would be read back as a space.
+        style = '"' if not text.isprintable() else "'" if re.match(r"[-+.]?\d", text) else None
+        return self.represent_scalar("tag:yaml.org,2002:str", str(text), style=style)
 
 
 _Dumper.add_representer(str, _Dumper.represent_text)
