@@ -30,5 +30,9 @@ class Device(ABC):
         """Return freed memory to the driver, so that the other engine can have it."""
 
     @abstractmethod
+    def used_bytes(self) -> int:
+        """The memory in use now, whichever allocator holds it."""
+
+    @abstractmethod
     def peak_bytes(self) -> int:
         """The most memory that this process has held."""

@@ -4,6 +4,7 @@ import os
 import resource
 from typing import Any
 
+import psutil
 import torch
 
 from trainer.devices import cpu_attention, cpu_megatron, cpu_vllm
@@ -42,6 +43,9 @@ class Cpu(Device):
 
     def release(self) -> None:
         pass
+
+    def used_bytes(self) -> int:
+        return psutil.Process().memory_info().rss
 
     def peak_bytes(self) -> int:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
