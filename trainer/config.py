@@ -3,7 +3,15 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
 from pydantic import model_validator as validator
 
 from trainer import passthrough
@@ -24,16 +32,24 @@ OPERATIONAL = (
     "log.",
     "scoring.",
     "watchdog.",
+    "rollout.bucket_mib",
+    "rollout.ep",
     "rollout.gpu_memory_utilization",
     "rollout.tp",
     "rollout.vllm.",
     "train.cp",
+    "train.dispatcher",
     "train.ep",
+    "train.first_stage_layers",
+    "train.last_stage_layers",
+    "train.logprob_batch_tokens",
     "train.max_prob_error",
     "train.megatron.",
     "train.micro_batch_tokens",
+    "train.optimizer_on_host",
     "train.pp",
     "train.recompute",
+    "train.sequence_parallel",
     "train.tp",
 )
 
@@ -53,9 +69,12 @@ def _folder_name(name: str) -> str:
     return name
 
 
+def _listed(value: Any) -> Any:
+    return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
+
+
 Text = Annotated[str, Field(min_length=1)]
 Share = Annotated[float, Field(ge=0, lt=1)]
-Unsplit = Annotated[int, only(1, "only data parallelism is supported")]
 
 
 class Model(Section):
@@ -99,7 +118,9 @@ class Rollout(Section):
     top_p: Annotated[float, only(1.0, "a cut-off would make sampled and trained probabilities differ")] = Field(
         1.0, description="Must be 1: the loss is over the whole vocabulary."
     )
-    tp: Unsplit = Field(1, description="vLLM's tensor-parallel size.")
+    tp: PositiveInt = Field(1, description="vLLM's tensor-parallel size. It may span nodes.")
+    ep: PositiveInt = Field(1, description="1 cuts each expert over those ranks; `rollout.tp` deals them out whole.")
+    bucket_mib: PositiveFloat = Field(512, description="The most that a rank sends or receives at once in a hand-over.")
     gpu_memory_utilization: float = Field(0.6, gt=0, lt=1, description="vLLM's share of a GPU while it is awake.")
     vllm: Annotated[dict[str, Any], AfterValidator(passthrough.check_vllm)] = Field(
         {}, description="Passed to vLLM's `EngineArgs`."
@@ -117,21 +138,38 @@ class Train(Section):
     weight_decay: NonNegativeFloat = Field(0.01, description="Not applied to norms and biases.")
     max_grad_norm: NonNegativeFloat = Field(1.0, description="Gradients are clipped to this norm; 0 turns it off.")
     micro_batch_tokens: PositiveInt | None = Field(
-        None, description="Tokens packed into one pass. Default: 4096 on GPUs, 1024 on CPU."
+        None, description="Tokens packed into one pass. Default: 4096 on GPUs and 1024 on CPU, times `train.cp`."
+    )
+    logprob_batch_tokens: PositiveInt | None = Field(
+        None, description="The same for passes without gradients. Default: twice `train.micro_batch_tokens`."
     )
     recompute: bool = Field(False, description="Recompute each layer's activations in the backward pass.")
     max_prob_error: float = Field(1.5, gt=1, description="Three steps in a row above this stop the run.")
-    tp: Unsplit = Field(1, description="Tensor-parallel size.")
-    pp: Unsplit = Field(1, description="Pipeline-parallel size.")
-    cp: Unsplit = Field(1, description="Context-parallel size.")
-    ep: Unsplit = Field(1, description="Expert-parallel size.")
+    optimizer_on_host: bool = Field(False, description="Keep and update master weights and moments in host memory.")
+    tp: PositiveInt = Field(1, description="Tensor-parallel size.")
+    sequence_parallel: bool | None = Field(None, description="Those ranks also share out tokens. Default: they do.")
+    pp: PositiveInt = Field(1, description="Pipeline-parallel size.")
+    first_stage_layers: PositiveInt | None = Field(None, description="Default: chosen, and printed.")
+    last_stage_layers: PositiveInt | None = Field(None, description="Default: chosen, and printed.")
+    cp: PositiveInt = Field(1, description="Context-parallel size.")
+    ep: PositiveInt = Field(1, description="Expert-parallel size.")
+    dispatcher: Literal["alltoall", "allgather"] = Field("alltoall", description="How tokens reach their experts.")
+    freeze_router: bool = Field(False, description="Do not train the routers. With LoRA they are never trained.")
     megatron: Annotated[dict[str, Any], AfterValidator(passthrough.check_megatron)] = Field(
         {}, description="Passed to Megatron-Core's model, DDP or optimizer config."
     )
 
 
 class Lora(Section):
-    rank: Annotated[int, only(0, "LoRA is not supported")] = Field(0, description="0 trains every weight.")
+    rank: NonNegativeInt = Field(0, description="0 trains every weight.")
+    alpha: PositiveFloat | None = Field(None, description="Adapters are scaled by `alpha / rank`. Default: `rank`.")
+    targets: Annotated[list[Text], BeforeValidator(_listed), Field(min_length=1)] | None = Field(
+        None, description="`attention`, `mlp`, `experts`, or names such as `q_proj`. Default: all that the model has."
+    )
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank if self.alpha else 1.0
 
 
 class Checkpoint(Section):
@@ -206,6 +244,29 @@ class Config(Base):
             if not self.evaluates and (key, value) != ("every_steps", 0):
                 remedy = "set data.eval" if self.data.held_out is None else "raise eval.every_steps from 0"
                 raise ValueError(f"eval.{key}={value}: nothing is evaluated; {remedy}, or drop this setting")
+        if self.rollout.ep not in (1, self.rollout.tp):
+            raise ValueError(
+                f"rollout.ep={self.rollout.ep}: vLLM deals experts out over its tensor-parallel ranks; "
+                f"make it 1 or equal to rollout.tp={self.rollout.tp}"
+            )
+        return self
+
+    @validator(mode="after")
+    def _all_used(self) -> Self:
+        train, algorithm = self.train, self.algorithm
+        given = flatten(self.model_dump(include={"train", "lora"}, exclude_defaults=True))
+        for keys, used, condition in (
+            ("lora.alpha lora.targets", self.lora.rank > 0, "lora.rank is above 0"),
+            ("train.first_stage_layers train.last_stage_layers", train.pp > 1, "train.pp is above 1"),
+            ("train.sequence_parallel", train.tp > 1 or not train.sequence_parallel, "train.tp is above 1"),
+            (
+                "train.logprob_batch_tokens",
+                algorithm.kl_coef > 0 or algorithm.updates_per_step > 1,
+                "algorithm.kl_coef is above 0 or algorithm.updates_per_step above 1",
+            ),
+        ):
+            for key in () if used else sorted(given.keys() & keys.split()):
+                raise ValueError(f"{key}={given[key]}: has no effect unless {condition}; drop it")
         return self
 
     @property

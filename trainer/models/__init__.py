@@ -4,8 +4,9 @@ import json
 from pathlib import Path
 
 from trainer.errors import UserError
-from trainer.models import llama, qwen2, qwen3
-from trainer.models.architecture import Architecture, HubConfig
+from trainer.models import deepseek_v3, gemma3, gpt_oss, llama, qwen2, qwen3, qwen3_moe
+from trainer.models.architecture import Architecture
+from trainer.models.hub_config import HubConfig
 
 __all__ = ["Architecture", "describe"]
 
@@ -13,6 +14,11 @@ FAMILIES = {
     "LlamaForCausalLM": llama.describe,
     "Qwen2ForCausalLM": qwen2.describe,
     "Qwen3ForCausalLM": qwen3.describe,
+    "Qwen3MoeForCausalLM": qwen3_moe.describe,
+    "DeepseekV3ForCausalLM": deepseek_v3.describe,
+    "Gemma3ForCausalLM": gemma3.describe,
+    "Gemma3ForConditionalGeneration": gemma3.describe_wrapper,
+    "GptOssForCausalLM": gpt_oss.describe,
 }
 
 
@@ -25,4 +31,7 @@ def describe(config_file: Path, source: str) -> Architecture:
     name = (values.get("architectures") or [values.get("model_type")])[0]
     if name not in FAMILIES:
         raise UserError(f"model.path={source}: its architecture {name} is not supported; use {', '.join(FAMILIES)}")
-    return FAMILIES[name](HubConfig(values, source))
+    try:
+        return FAMILIES[name](HubConfig(values, source))
+    except (TypeError, AttributeError, ZeroDivisionError) as error:
+        raise UserError(f"model.path={source}: its config.json has a malformed field ({error}); mend it") from None

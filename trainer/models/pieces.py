@@ -1,7 +1,4 @@
-"""How Megatron's parameters are tiled by boxes of Hugging Face tensors.
-
-Loading, checkpoints, the hand-over and the export all move these boxes, so none of them knows a layout.
-"""
+"""Boxes of Hugging Face tensors. Loading, checkpoints, the hand-over and the export all move these."""
 
 import math
 from collections.abc import Iterator
@@ -20,6 +17,13 @@ class Box:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    def narrow(self, axis: int, start: int, end: int) -> "Box":
+        """The part from `start` to `end` along one axis of the tensor. It may be empty."""
+        start, end = (min(max(at, self.offset[axis]), self._end[axis]) for at in (start, end))
+        offset, shape = list(self.offset), list(self.shape)
+        offset[axis], shape[axis] = start, end - start
+        return Box(self.name, tuple(offset), tuple(shape))
 
     def overlap(self, other: "Box") -> "Box | None":
         low = tuple(map(max, self.offset, other.offset))
@@ -59,21 +63,3 @@ class Piece(Box):
                 start=self.start + first - low,
             )
             first += rows * stride
-
-
-@dataclass(frozen=True)
-class Link:
-    """One Megatron parameter: `groups` runs of rows, each holding its share of every part in turn."""
-
-    parameter: str
-    parts: dict[str, tuple[int, ...]]
-    groups: int = 1
-
-    def pieces(self) -> Iterator[Piece]:
-        start = 0
-        for group in range(self.groups):
-            for name, (rows, *rest) in self.parts.items():
-                share = rows // self.groups
-                piece = Piece(name, (group * share, *(0 for _ in rest)), (share, *rest), start)
-                yield piece
-                start += piece.size

@@ -1,8 +1,9 @@
 """Qwen2 and Qwen2.5: Llama with biases on queries, keys and values."""
 
-from trainer.models import dense
-from trainer.models.architecture import Architecture, HubConfig
+from trainer.models import decoder
+from trainer.models.architecture import Architecture
+from trainer.models.hub_config import HubConfig
 
 
 def describe(config: HubConfig) -> Architecture:
-    return dense.describe(config, qkv_bias=True, qk_norm=False)
+    return decoder.plain(config, decoder.attention(config, qkv_bias=True))

@@ -1,0 +1,121 @@
+"""The parts that families share, and the names that Hugging Face and Megatron give their tensors."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from trainer.models.architecture import Architecture, Attention, Experts
+from trainer.models.hub_config import HubConfig
+from trainer.models.weights import Group, Link, Weight
+
+
+@dataclass(frozen=True)
+class Layer:
+    """Makes the links of one layer, from names within it."""
+
+    index: int
+    hidden: int
+    attention: Attention
+
+    def weight(self, name: str, *shape: int, **how: Any) -> Weight:
+        return Weight(f"model.layers.{self.index}.{name}", shape, self.index, **how)
+
+    def link(self, parameter: str, *parts: Weight, group: Group | None = None) -> Link:
+        return Link(f"decoder.layers.{self.index}.{parameter}", parts, group)
+
+    def norm(self, ours: str, theirs: str, size: int | None = None) -> Link:
+        return self.link(f"{ours}.weight", self.weight(f"{theirs}.weight", size or self.hidden))
+
+    def norms(self, before_mlp: str = "post_attention_layernorm") -> Iterator[Link]:
+        yield self.norm("input_layernorm", "input_layernorm")
+        yield self.norm("pre_mlp_layernorm", before_mlp)
+
+    def grouped_attention(self) -> Iterator[Link]:
+        attention, size = self.attention, self.attention.head_size
+        rows = {"q": attention.heads * size, "k": attention.kv_heads * size, "v": attention.kv_heads * size}
+
+        def projections(kind: str, *columns: int) -> list[Weight]:
+            return [self.weight(f"self_attn.{p}_proj.{kind}", n, *columns, axis=0, unit=size) for p, n in rows.items()]
+
+        yield self.link("self_attention.linear_qkv.weight", *projections("weight", self.hidden), group="attention")
+        if attention.qkv_bias:
+            yield self.link("self_attention.linear_qkv.bias", *projections("bias"))
+        for part in "qk" if attention.qk_norm else "":
+            yield self.norm(f"self_attention.{part}_norm", f"self_attn.{part}_norm", size)
+        yield self.attention_output(size)
+
+    def attention_output(self, size: int) -> Link:
+        weight = self.weight("self_attn.o_proj.weight", self.hidden, self.attention.heads * size, axis=1, unit=size)
+        return self.link("self_attention.linear_proj.weight", weight, group="attention")
+
+    def mlp(self, width: int, name: str = "mlp") -> Iterator[Link]:
+        inputs, output = self._gated(name, width)
+        yield self.link(f"{name}.linear_fc1.weight", *inputs, group="mlp")
+        yield self.link(f"{name}.linear_fc2.weight", output, group="mlp")
+
+    def routed_mlp(self, experts: Experts) -> Iterator[Link]:
+        """A router, and experts that are stored one by one."""
+        every = [self._gated(f"mlp.experts.{index}", experts.width, index) for index in range(experts.count)]
+        yield self.link("mlp.router.weight", self.weight("mlp.gate.weight", experts.count, self.hidden))
+        yield self.link("mlp.experts.linear_fc1.weight", *(w for inputs, _ in every for w in inputs), group="experts")
+        yield self.link("mlp.experts.linear_fc2.weight", *(output for _, output in every), group="experts")
+
+    def _gated(self, name: str, width: int, expert: int | None = None) -> tuple[list[Weight], Weight]:
+        inputs = [
+            self.weight(f"{name}.{part}_proj.weight", width, self.hidden, axis=0, expert=expert)
+            for part in ("gate", "up")
+        ]
+        return inputs, self.weight(f"{name}.down_proj.weight", self.hidden, width, axis=1, expert=expert)
+
+
+def attention(config: HubConfig, head_size: int | None = None, theta: float = 10000.0, **traits: Any) -> Attention:
+    """Grouped-query attention. `head_size` and `theta` are the family's defaults."""
+    heads = config["num_attention_heads"]
+    size = config.head_size(head_size or config["hidden_size"] // heads)
+    kv_heads = config.get("num_key_value_heads", heads)
+    if heads % kv_heads:
+        raise config.refuse("num_key_value_heads", kv_heads, f"a divisor of its {heads} heads")
+    return Attention(heads, kv_heads, size, size**-0.5, config.rope(size, theta), **traits)
+
+
+def describe(
+    config: HubConfig, attentions: Sequence[Attention], layer_links: Callable[[Layer], Iterable[Link]], **traits: Any
+) -> Architecture:
+    hidden, vocabulary, last = config["hidden_size"], config["vocab_size"], len(attentions) - 1
+    tied = config.get("tie_word_embeddings", False)
+
+    def table(name: str, layer: int) -> tuple[Weight]:
+        return (Weight(name, (vocabulary, hidden), layer, axis=0, vocabulary=True),)
+
+    return Architecture(
+        name=config["architectures"][0],
+        hidden=hidden,
+        width=config["intermediate_size"],
+        vocabulary=vocabulary,
+        max_positions=config["max_position_embeddings"],
+        tied=tied,
+        norm_epsilon=config.get("rms_norm_eps", 1e-6),
+        attention=tuple(attentions),
+        quantization=config.quantization(),
+        links=(
+            Link("embedding.word_embeddings.weight", table("model.embed_tokens.weight", 0)),
+            *(link for index, each in enumerate(attentions) for link in layer_links(Layer(index, hidden, each))),
+            Link("decoder.final_layernorm.weight", (Weight("model.norm.weight", (hidden,), last),)),
+            *([] if tied else [Link("output_layer.weight", table("lm_head.weight", last))]),
+        ),
+        **traits,
+    )
+
+
+def plain(config: HubConfig, attention: Attention, experts: Experts | None = None) -> Architecture:
+    """A model whose layers are all alike, as Llama's and Qwen's are."""
+    config.require(
+        hidden_act="silu", use_sliding_window=False, layer_types=["full_attention"] * config["num_hidden_layers"]
+    )
+
+    def layer_links(layer: Layer) -> Iterator[Link]:
+        yield from layer.norms()
+        yield from layer.grouped_attention()
+        yield from layer.routed_mlp(experts) if experts else layer.mlp(config["intermediate_size"])
+
+    return describe(config, [attention] * config["num_hidden_layers"], layer_links, experts=experts)
