@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -38,24 +38,55 @@ class PackedBatch:
     rollout_logprobs: Tensor
     old_logprobs: Tensor | None
     reference_logprobs: Tensor | None
+    # In one context-parallel rank's share: where its keys are among all ranks' tokens, and which targets it predicts
+    key_rows: Tensor | None = None
+    own_targets: Tensor | None = None
 
     def to(self, device: torch.device) -> Self:
         moved: dict[str, Any] = {name: value.to(device) for name, value in vars(self).items() if torch.is_tensor(value)}
         return replace(self, **moved)
 
+    def padded(self, length: int) -> Self:
+        """With sequences that predict nothing at the end. They repeat real tokens, so no expert gets all of them."""
+        tokens = len(self.tokens)
+        if length == tokens:
+            return self
+        extra = torch.arange(length - tokens)
+        ends = torch.tensor([*range(tokens + self.longest, length, self.longest), length], dtype=torch.int32)
+        offsets = torch.cat([self.query_offsets, ends])
+        return replace(
+            self,
+            tokens=torch.cat([self.tokens, self.tokens[extra % tokens]]),
+            positions=torch.cat([self.positions, extra % self.longest]),
+            query_offsets=offsets,
+            key_offsets=offsets,
+        )
 
-def pack(samples: Sequence[Sample], budget: int) -> list[list[Sample]]:
-    """First fit, longest first. A sample above the budget goes alone."""
-    bins: list[list[Sample]] = []
-    room: list[int] = []
-    for sample in sorted(samples, key=lambda sample: (-len(sample), sample.id)):
-        index = next((index for index, free in enumerate(room) if free >= len(sample)), len(bins))
-        if index == len(bins):
-            bins.append([])
-            room.append(budget)
-        bins[index].append(sample)
-        room[index] -= len(sample)
-    return [sorted(members, key=lambda sample: sample.id) for members in bins]
+    def share(self, rank: int, ranks: int) -> Self:
+        """A context-parallel rank's tokens: an early and a late run, so that all ranks attend to about as many keys."""
+        if ranks == 1:
+            return self
+        runs = torch.arange(len(self.tokens)).view(2 * ranks, -1)
+        held = torch.cat([runs[:ranks], runs.flip(0)[:ranks]], 1)  # [ranks, tokens of one]
+        gathered = held.flatten().argsort()  # each token's place once all ranks' are gathered
+        queries, keys = [], []
+        for first, last in held[rank].view(2, -1)[:, [0, -1]].tolist():
+            for start, end in pairwise(self.query_offsets.tolist()):
+                if start <= last and end > first:
+                    keys.append(gathered[start : min(end, last + 1)])
+                    queries.append(min(end, last + 1) - max(start, first))
+        rows = gathered[self.target_rows] - rank * held.shape[1]
+        own = ((rows >= 0) & (rows < held.shape[1])).nonzero()[:, 0]
+        return replace(
+            self,
+            tokens=self.tokens[held[rank]],
+            positions=self.positions[held[rank]],
+            query_offsets=torch.tensor([0, *accumulate(queries)], dtype=torch.int32),
+            key_offsets=torch.tensor([0, *accumulate(map(len, keys))], dtype=torch.int32),
+            key_rows=torch.cat(keys),
+            target_rows=rows[own],
+            own_targets=own,
+        )
 
 
 def collate(samples: Sequence[Sample], advantages: Sequence[float] | None, weight: float, version: int) -> PackedBatch:

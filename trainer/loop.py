@@ -7,8 +7,8 @@ each the ranks agree whether to save or stop.
 from trainer import metrics
 from trainer.algorithms.advantages import group_advantages
 from trainer.algorithms.schedule import learning_rate
-from trainer.colocation.turns import complete
 from trainer.errors import MismatchError
+from trainer.export.writer import Exporter
 from trainer.rollout.answers import Answers
 from trainer.samples import split
 from trainer.session import Session
@@ -63,6 +63,7 @@ def step(run: Session, number: int) -> None:
         figures |= evaluate(run, number)
 
     run.journal.step(number, figures | metrics.of_time(run.monitor.seconds, run.world.size))
+    log_phases(run)
     run.monitor.seconds.clear()
     state.step, state.underway, run.samples = number, None, []
     check_agreement(run, figures["train/prob_error"])
@@ -98,6 +99,7 @@ def update(run: Session, underway: Underway, advantages: list[float], lr: float)
                 for later in parts[1:]:
                     run.learner.remember_logprobs(later, state.step)
             sums = run.learner.update(parts[index], advantages, state.step, lr)
+            run.colocation.measure("train")
         underway.sums = {name: underway.sums.get(name, 0.0) + value for name, value in sums.items()}
         underway.updates += 1
         state.optimizer_updates += not sums["skipped_updates"]
@@ -120,6 +122,13 @@ def evaluate(run: Session, number: int) -> dict[str, float]:
         [sum(len(sample.response) for sample in answers.samples), sum(sample.truncated for sample in answers.samples)]
     )
     return metrics.of_evaluation(rewards, tokens, truncated, len(run.held_out.dataset) - len(prompts))
+
+
+def log_phases(run: Session) -> None:
+    """Rank 0's seconds, and the memory of whichever rank used most."""
+    used, seconds = run.colocation.used_bytes, run.monitor.seconds
+    peaks = zip(used, run.world.max(list(used.values())), strict=True)
+    run.monitor.attempt.log(", ".join(f"{name} {seconds.get(name, 0):.1f} s {peak / 2**30:.2f} GiB" for name, peak in peaks))
 
 
 def check_agreement(run: Session, prob_error: float) -> None:
@@ -152,8 +161,8 @@ def save(run: Session, wait: bool = False) -> None:
 
 def export(run: Session) -> None:
     with run.monitor.phase("export", nothing_to_save=True):
-        if run.world.rank == 0:
-            weights = complete(run.policy.named_weights(), run.base.architecture.tensors)
-            run.base.export(run.config.run_dir / "hf", weights, run.device.dtype)
-        run.world.barrier()
+        exporter = Exporter(run.config, run.base, run.policy, run.device, run.world, run.monitor.beat)
+        if run.policy.adapters:
+            exporter.adapter(run.config.run_dir / "adapter")
+        exporter.model(run.config.run_dir / "hf")
     run.monitor.attempt.say(f"the trained model is in {run.config.run_dir / 'hf'}")

@@ -34,16 +34,21 @@ MEGATRON_RESERVED = {
     "clip_grad grad_norm_skip_threshold": "set train.max_grad_norm",
     "adam_*": "set train.betas and train.eps",
     "bf16 fp16 params_dtype pipeline_dtype": "set model.dtype",
-    "*_parallel_size sequence_parallel": "set train.tp, train.pp, train.cp or train.ep",
-    "num_layers* hidden_size ffn_hidden_size num_attention_heads num_query_groups kv_channels normalization "
-    "layernorm_epsilon layernorm_zero_centered_gamma gated_linear_unit activation_func add_*bias* qk_layernorm "
-    "softmax_scale rotary_* window_* num_moe_experts multi_latent_attention": "the model's config.json decides this",
+    "*_parallel_size": "set train.tp, train.pp, train.cp or train.ep",
+    "sequence_parallel": "set train.sequence_parallel",
+    "num_layers_in_* pipeline_model_parallel_layout": "set train.first_stage_layers and train.last_stage_layers",
+    "moe_token_dispatcher_type": "set train.dispatcher",
+    "optimizer_cpu_offload optimizer_offload_fraction": "set train.optimizer_on_host",
+    "recompute_granularity": "set train.recompute",
     "fp8* fp4* tp_comm_* gradient_accumulation_fusion apply_rope_fusion attention_backend transformer_impl "
-    "use_precision_aware_optimizer use_te_* cpu_offloading*": "it needs Transformer Engine, which is not used",
-    "*_dropout *_func optimizer calculate_per_token_loss use_distributed_optimizer grad_reduce_in_fp32 *fsdp* "
-    "overlap_param_gather* average_in_collective perform_initialization use_cpu_initialization *loss_scale* "
-    "num_distributed_optimizer_instances optimizer_cpu_offload mtp_* cross_entropy_* inference_*": OURS,
+    "use_precision_aware_optimizer use_te_* cpu_offloading* moe_*fusion": "it needs Transformer Engine, which is not used",
 }
+# Megatron's other options would change the model from the one that vLLM runs, or are for code that is not used.
+MEGATRON_HONOURED = (
+    "overlap_grad_reduce bucket_size pad_buckets_for_high_nccl_busbw check_for_nan_in_grad check_for_large_grads "
+    "recompute_method recompute_num_layers bias_activation_fusion bias_dropout_fusion moe_router_dtype "
+    "batch_p2p_comm batch_p2p_sync deallocate_pipeline_outputs"
+)
 
 
 @functools.cache
@@ -58,7 +63,9 @@ def check_vllm(values: dict[str, Any]) -> dict[str, Any]:
 
 def check_megatron(values: dict[str, Any]) -> dict[str, Any]:
     known = {key: kind for name, fields in options().items() if name != "EngineArgs" for key, kind in fields.items()}
-    return _check(values, "train.megatron", known, MEGATRON_RESERVED)
+    others = " ".join(known.keys() - MEGATRON_HONOURED.split())
+    remedy = f"it would have no effect, or change the model; these pass: {MEGATRON_HONOURED.replace(' ', ', ')}"
+    return _check(values, "train.megatron", known, MEGATRON_RESERVED | {others: remedy})
 
 
 def meant_for(config_class: type, values: dict[str, Any]) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from trainer.data import open_dataset
 from trainer.data.prompts import Prompts
 from trainer.journal import Journal
 from trainer.models import hub
+from trainer.parallel import RolloutLayout, TrainLayout
 from trainer.rewards.pool import RewardPool
 from trainer.state import State
 
@@ -47,6 +48,7 @@ class Session:
         # The engines can be imported only now that the device has prepared the process for them.
         from trainer.checkpoints import restore
         from trainer.checkpoints.saver import Saver
+        from trainer.colocation.transfer import Transfer
         from trainer.colocation.turns import Colocation
         from trainer.learner import Learner
         from trainer.policy.megatron import Policy
@@ -58,7 +60,10 @@ class Session:
         fetched = hub.fetch(config.model) if attempt.rank == 0 else None  # the others then find it in the cache
         self.world.barrier()
         self.base = Pretrained(fetched or hub.fetch(config.model), config.model.path)
-        room = self.base.architecture.check_length(config.data.max_prompt_tokens, config.rollout.max_new_tokens)
+        model = self.base.architecture
+        layout, rollout = TrainLayout.of(config, model, attempt.ranks), RolloutLayout.of(config, model, attempt.ranks)
+        attempt.say(f"training with {layout}; generating with {rollout}")
+        room = model.check_length(config.data.max_prompt_tokens, config.rollout.max_new_tokens)
         limit = room - config.rollout.max_new_tokens
         self.prompts = Prompts(training, self.base.tokenizer, limit, config.seed if config.data.shuffle else None)
         self.held_out = Prompts(held_out, self.base.tokenizer, limit, None) if held_out else None
@@ -66,9 +71,10 @@ class Session:
         found = restore.find(config, training.fingerprint, self.world, attempt)
 
         # The engine measures the free memory as it starts, so it comes first, and sleeps while the policy is built.
-        engine = Engine(config, self.base, self.device, self.world.size)
-        self.policy = Policy(config, self.base, self.device, monitor.beat)
-        self.colocation = Colocation(self.policy, engine, monitor)
+        engine = Engine(config, self.base, self.device, rollout)
+        self.policy = Policy(config, self.base, layout, self.device, monitor.beat)
+        transfer = Transfer(model.weights, layout, rollout, self.device, config.rollout.bucket_mib)
+        self.colocation = Colocation(self.policy, engine, transfer, self.device, monitor)
         self.learner = Learner(config, self.policy, self.world, self.device.micro_batch_tokens)
         self.saver = Saver(config, training.fingerprint, self.policy, self.world, monitor)
 

@@ -29,7 +29,7 @@ class Found:
             state.underway = Underway(**self.manifest["state"]["underway"])
         if self.forked and self.manifest["data"] != data_fingerprint:
             state.position = 0
-        shards.read_tensors(self.path, self.index, policy.state())
+        shards.read_tensors(self.path, self.index, policy.state(copies=True))
         policy.optimizer.resume(state.optimizer_updates)
         return state, shards.read_samples(self.path, self.index, sample_ids)
 

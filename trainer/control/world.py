@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import pickle
 import socket
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
@@ -93,6 +94,24 @@ class World:
         values = [None] * self.size if self.rank == 0 else None
         dist.gather_object(value, values, group=self._group, group_dst=0)
         return values or []
+
+    def all_gather[T](self, value: T) -> list[T]:
+        self._entering()
+        values = [value] * self.size
+        dist.all_gather_object(values, value, group=self._group)
+        return values
+
+    def exchange[T](self, parcels: Sequence[list[T]]) -> list[T]:
+        """Send one parcel to each rank. Returns the content of those that were sent here."""
+        self._entering()
+        packed = [pickle.dumps(parcel) for parcel in parcels]
+        sent = torch.tensor([len(parcel) for parcel in packed])
+        received = torch.empty_like(sent)
+        dist.all_to_all_single(received, sent, group=self._group)
+        outbox = torch.frombuffer(bytearray().join(packed), dtype=torch.uint8)
+        inbox = outbox.new_empty(int(received.sum()))
+        dist.all_to_all_single(inbox, outbox, received.tolist(), sent.tolist(), group=self._group)
+        return [item for parcel in inbox.split(received.tolist()) for item in pickle.loads(parcel.numpy().data)]
 
     def broadcast[T](self, value: T) -> T:
         """Rank 0's value."""

@@ -39,10 +39,10 @@ class _Cuda:
     """What Megatron sees as `torch.cuda`."""
 
     Stream = Event = stream = current_stream = default_stream = synchronize = empty_cache = set_device = _Inert
-    default_generators = types.MappingProxyType({"cpu": torch.default_generator})
+    default_generators = types.MappingProxyType(dict.fromkeys(("cpu", "meta"), torch.default_generator))
     nvtx = _Inert()
     is_available = is_current_stream_capturing = staticmethod(lambda: False)
-    current_device = staticmethod(lambda: "cpu")
+    current_device = staticmethod(lambda: torch.get_default_device().type)  # "meta" builds a model with no memory
     manual_seed = staticmethod(torch.default_generator.manual_seed)
     get_rng_state = staticmethod(lambda *args, **kwargs: torch.get_rng_state())
     set_rng_state = staticmethod(lambda state, *args, **kwargs: torch.set_rng_state(state))
@@ -124,6 +124,12 @@ class _Loader(SourceFileLoader):
         super().exec_module(module)
         if module.__name__ == "megatron.core.jit":
             module.disable_jit_fuser()
+        if module.__name__ == "megatron.core.transformer.moe.moe_utils":  # its own converts CUDA tensors only
+            module.maybe_move_tensor_to_cpu = _to_host  # type: ignore[attr-defined]
+
+
+def _to_host(tensor: Any, as_numpy: bool = False, record_stream: bool = False) -> Any:
+    return tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
 
 
 class _Finder(importlib.abc.MetaPathFinder):

@@ -11,7 +11,7 @@ from trainer.models.weights import Link
 
 def describe(config: HubConfig) -> Architecture:
     config.require(hidden_act="silu", attention_bias=False, moe_layer_freq=1, rope_interleave=True)
-    config.require(topk_method="noaux_tc", scoring_func="sigmoid")
+    config.require(topk_method="noaux_tc", scoring_func="sigmoid", rms_norm_eps=1e-6)
     latent = Latent(config["q_lora_rank"], config["kv_lora_rank"], config["v_head_dim"])
     attention, layers = _attention(config, latent), config["num_hidden_layers"]
     experts = Experts(

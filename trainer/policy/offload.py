@@ -12,19 +12,30 @@ def storage_of(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
-class Movable:
-    """The storages behind some tensors. With `keep=False` their content is dropped, and they come back zeroed."""
+def _storages(tensors: Iterable[Tensor]) -> list[Tensor]:
+    unique = {storage_of(tensor): tensor for tensor in tensors if tensor.numel()}
+    return [tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()) for tensor in unique.values()]
 
-    def __init__(self, tensors: Iterable[Tensor], device: Device, *, keep: bool = True) -> None:
-        unique = {storage_of(tensor): tensor for tensor in tensors if tensor.numel()}
-        self._bytes = [t.new_empty(0, dtype=torch.uint8).set_(t.untyped_storage()) for t in unique.values()]
+
+class Movable:
+    """The storages behind some tensors.
+
+    With `keep=False` their content is dropped, and they come back zeroed. Those that are `constant` move with the
+    rest, but are copied to the host only once, and left out of other copies.
+    """
+
+    def __init__(
+        self, tensors: Iterable[Tensor], device: Device, *, keep: bool = True, constant: Iterable[Tensor] = ()
+    ) -> None:
+        self._bytes, self._constant = _storages(tensors), _storages(constant)
         self._device = device
         self._keep = keep
         self._host: list[Tensor] = []
+        self._constant_host = [device.host_buffer(view).copy_(view) for view in self._constant]
 
     @property
     def resident_bytes(self) -> int:
-        return sum(view.untyped_storage().nbytes() for view in self._bytes)
+        return sum(view.untyped_storage().nbytes() for view in self._bytes + self._constant)
 
     def copy_out(self, into: list[Tensor] | None = None) -> list[Tensor]:
         """A copy of the content in host memory."""
@@ -50,11 +61,14 @@ class Movable:
         if self._keep:
             self.stash()
         self._device.synchronize()
-        for view in self._bytes:
+        for view in self._bytes + self._constant:
             view.untyped_storage().resize_(0)
         self._device.release()
 
     def restore(self) -> None:
+        for view, copy in zip(self._constant, self._constant_host, strict=True):
+            view.untyped_storage().resize_(len(view))
+            view.copy_(copy, non_blocking=True)
         for view in self._bytes:
             view.untyped_storage().resize_(len(view))
             if not self._keep:

@@ -1,23 +1,47 @@
 """Megatron-Core's distributed AdamW, with state that can be named, saved and moved."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Container
+from dataclasses import dataclass
 
 import torch
+import torch.distributed as dist
 from megatron.core.distributed import DistributedDataParallel
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
-from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
 from torch import Tensor
 
 from trainer.config import Train
 from trainer.devices import Device
-from trainer.policy.model import engine_config
+from trainer.policy.offload import storage_of
+from trainer.policy.spec import engine_config
+
+
+@dataclass(frozen=True)
+class Shard:
+    """The flat range of a parameter that this rank updates."""
+
+    parameter: torch.nn.Parameter
+    start: int
+    master: Tensor
+    moments: dict[str, Tensor]
+    host_gradient: Tensor | None
+
+    @property
+    def state(self) -> dict[str, Tensor]:
+        return {"weight": self.master.data} | self.moments
+
+    @property
+    def gradient(self) -> Tensor:
+        return self.parameter.main_grad.view(-1)[self.start : self.start + len(self.master)]  # type: ignore[attr-defined]
 
 
 class Optimizer:
     """Build it after the weights are loaded: its float32 master weights are copied from them."""
 
-    def __init__(self, model: DistributedDataParallel, train: Train, device: Device) -> None:
+    def __init__(
+        self, model: DistributedDataParallel, originals: Container[torch.nn.Parameter], train: Train, device: Device
+    ) -> None:
+        """Only `originals` count towards the gradient's norm."""
         config = engine_config(
             OptimizerConfig,
             train,
@@ -30,48 +54,51 @@ class Optimizer:
             params_dtype=device.dtype,
             use_distributed_optimizer=True,
         )
-        self._model = model
-        self._max_norm = train.max_grad_norm
+        self._model, self._originals, self._device, self._max_norm = model, originals, device, train.max_grad_norm
         self._chain = get_megatron_optimizer(config, [model])
         self._parts = [part for part in self._chain.chained_optimizers if not part.is_stub_optimizer]
-        # Adam's state exists from the start, so that a fresh run and a resumed one move and load the same tensors.
+        self.shards: list[Shard] = []
         for part in self._parts:
             for group in part.optimizer.param_groups:
                 group["fused"] = True
                 # Megatron only marks the norms and biases; its scheduler, which is not used, would exempt them.
                 group["weight_decay"] = train.weight_decay * group["wd_mult"]
-                for master in group["params"]:
-                    part.optimizer.state[master] = {
-                        "step": torch.zeros((), device=master.device),
-                        "exp_avg": torch.zeros_like(master),
-                        "exp_avg_sq": torch.zeros_like(master),
-                    }
-
-    def shards(self) -> Iterator[tuple[torch.nn.Parameter, int, dict[str, Tensor]]]:
-        """Each parameter of which this rank owns a flat range: where the range starts, and its float32 state."""
-        for part in self._parts:
             for parameter, (group, place) in part.model_param_group_index_map.items():
                 master = part.optimizer.param_groups[group]["params"][place]
-                state = part.optimizer.state[master]
                 start = part._get_model_param_range_map(parameter)["param"].start
-                yield (
-                    parameter,
-                    start,
-                    {"weight": master.data, "exp_avg": state["exp_avg"], "exp_avg_sq": state["exp_avg_sq"]},
-                )
+                self.shards.append(shard := self._shard(parameter, start, master, train.optimizer_on_host))
+                part.optimizer.state[master] = shard.moments | {"step": torch.zeros((), device=master.device)}
+
+    def _shard(self, parameter: torch.nn.Parameter, start: int, master: Tensor, on_host: bool) -> Shard:
+        """Adam's state exists from the start, so that a fresh run and a resumed one move and load the same tensors."""
+        # In float32 the master weights are the model's own.
+        if on_host and storage_of(master) != storage_of(parameter):
+            master.data = self._device.host_buffer(master).copy_(master.data)
+        moments = {kind: torch.zeros_like(master) for kind in ("exp_avg", "exp_avg_sq")}
+        return Shard(parameter, start, master, moments, self._device.host_buffer(master) if on_host else None)
 
     def step(self, lr: float) -> float:
         """Update from the reduced gradients and return their norm. If that is not finite, nothing changes."""
-        self._chain.prepare_grads()
-        norm = float(self._chain.get_grad_norm())
-        if math.isfinite(norm):
-            for group in self._chain.param_groups:
-                group["lr"] = lr
-            if self._max_norm and (masters := self._chain.get_parameters()):
-                clip_grad_by_total_norm_fp32(masters, self._max_norm, norm)
-            self._chain.step_with_ready_grads()
+        norm = self._norm()
+        if not math.isfinite(norm):
+            return norm
+        for shard in self.shards:
+            gradient = shard.gradient
+            if 0 < self._max_norm < norm:
+                gradient.mul_(self._max_norm / (norm + 1e-6))
+            shard.master.grad = gradient if shard.host_gradient is None else shard.host_gradient.copy_(gradient)
+        for group in self._chain.param_groups:
+            group["lr"] = lr
+        self._chain.step_with_ready_grads()
         self._chain.zero_grad()
         return norm
+
+    def _norm(self) -> float:
+        squares = torch.zeros((), dtype=torch.float64, device=self._device.torch_device)
+        if counted := [shard.gradient for shard in self.shards if shard.parameter in self._originals]:
+            squares += torch.stack(torch._foreach_norm(counted)).double().square().sum()
+        dist.all_reduce(squares)
+        return math.sqrt(squares.item())
 
     def resume(self, updates: int) -> None:
         """After the shards have been filled: set Adam's count, and rebuild the model's weights from the masters."""

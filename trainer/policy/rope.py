@@ -1,17 +1,46 @@
-"""Rotary frequencies, from a Hugging Face config's `rope_parameters`."""
+"""Rotary position embeddings."""
 
 import math
-from typing import Any
 
 import torch
+from torch import Tensor
+
+from trainer.models.architecture import Rope
 
 
-def frequencies(rope: dict[str, Any], size: int) -> torch.Tensor:
-    """[size / 2] radians a position, in float32."""
-    base = rope["rope_theta"] ** -(torch.arange(0, size, 2, dtype=torch.float64) / size)
-    if rope["rope_type"] == "llama3":
-        # Slow waves are stretched by `factor`, fast ones kept, and those between are blended.
-        turns = rope["original_max_position_embeddings"] * base / (2 * math.pi)
-        kept = ((turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])).clamp(0, 1)
-        base = base * (kept + (1 - kept) / rope["factor"])
-    return base.float()
+def frequencies(rope: Rope) -> Tensor:
+    """[size / 2] radians a position, in float32. Slow waves are stretched by `factor`, and fast ones may be kept."""
+    options, pairs = rope.options, torch.arange(rope.size // 2, dtype=torch.float64)
+    base = rope.theta ** -(2 * pairs / rope.size)
+    kept = torch.zeros_like(base)
+    if rope.kind == "llama3":
+        turns = options["original_max_position_embeddings"] * base / (2 * math.pi)
+        kept = (turns - options["low_freq_factor"]) / (options["high_freq_factor"] - options["low_freq_factor"])
+    elif rope.kind == "yarn":
+        fast, slow = (_pair_that_turns(rope, options.get(key) or n) for key, n in (("beta_fast", 32), ("beta_slow", 1)))
+        if options.get("truncate", True):
+            fast, slow = math.floor(fast), math.ceil(slow)
+        fast, slow = max(fast, 0), min(slow, rope.size - 1)
+        kept = 1 - (pairs - fast) / (slow - fast or 1e-3)
+    kept = kept.clamp(0, 1)
+    return (base * (kept + (1 - kept) / options.get("factor", 1))).float()
+
+
+def _pair_that_turns(rope: Rope, turns: float) -> float:
+    """Which pair of channels makes so many turns over the context that the model was trained on."""
+    positions = rope.options["original_max_position_embeddings"]
+    return rope.size / 2 * math.log(positions / (2 * math.pi * turns), rope.theta)
+
+
+class Rotation:
+    """The angles of some tokens."""
+
+    def __init__(self, rope: Rope, frequencies: Tensor, positions: Tensor, dtype: torch.dtype) -> None:
+        angles = positions[:, None, None] * frequencies
+        self._cos, self._sin = ((rope.magnitude * part).to(dtype) for part in (angles.cos(), angles.sin()))
+        self._interleaved = rope.interleaved
+
+    def __call__(self, heads: Tensor) -> Tensor:
+        """[tokens, heads, size]. Interleaved channels come out reordered, alike for queries and keys."""
+        first, second = (heads[..., 0::2], heads[..., 1::2]) if self._interleaved else heads.chunk(2, -1)
+        return torch.cat([first * self._cos - second * self._sin, second * self._cos + first * self._sin], -1)

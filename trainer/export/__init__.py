@@ -1,0 +1,1 @@
+"""The trained model, as transformers and PEFT load it."""

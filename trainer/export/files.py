@@ -1,0 +1,57 @@
+"""Safetensors files that are filled a tensor at a time, in any order. The library writes only what is all in memory."""
+
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors.torch import _TYPES
+from torch import Tensor
+
+CODES = {dtype: code for code, dtype in _TYPES.items()}
+
+
+class Entry(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class TensorFile:
+    def __init__(self, path: Path, entries: Mapping[str, Entry]) -> None:
+        self.path, self._entries = path, entries
+        header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+        self._starts, end = {}, 0
+        for name, entry in sorted(entries.items(), key=lambda item: -item[1].dtype.itemsize):  # keeps each aligned
+            self._starts[name], end = end, end + entry.nbytes
+            header[name] = {"dtype": CODES[entry.dtype], "shape": entry.shape, "data_offsets": [end - entry.nbytes, end]}
+        text = json.dumps(header).encode()
+        text += b" " * (-len(text) % 8)
+        self._data = path.write_bytes(len(text).to_bytes(8, "little") + text)
+
+    def write(self, name: str, tensor: Tensor) -> None:
+        entry = self._entries[name]
+        assert tensor.shape == entry.shape, name
+        with self.path.open("r+b") as stream:
+            stream.seek(self._data + self._starts[name])
+            stream.write(tensor.to("cpu", entry.dtype).contiguous().view(-1).view(torch.uint8).numpy().data)
+
+
+def shard(entries: Mapping[str, Entry], limit: int) -> dict[str, dict[str, Entry]]:
+    """The tensors of each file, named as transformers names them."""
+    shards: list[dict[str, Entry]] = []
+    held = 0
+    for name, entry in entries.items():
+        if not shards or held + entry.nbytes > limit:
+            shards.append({})
+            held = 0
+        shards[-1][name] = entry
+        held += entry.nbytes
+    if len(shards) == 1:
+        return {"model.safetensors": shards[0]}
+    return {f"model-{number:05}-of-{len(shards):05}.safetensors": part for number, part in enumerate(shards, 1)}

@@ -1,0 +1,45 @@
+"""Adapters in PEFT's layout."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from trainer.config import Config
+from trainer.models import Architecture
+from trainer.models.adapters import Adapter
+
+
+def settings(config: Config, model: Architecture, adapters: Sequence[Adapter]) -> dict[str, Any]:
+    """The content of `adapter_config.json`."""
+    return {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": config.model.path,
+        "revision": config.model.revision,
+        "r": config.lora.rank,
+        "lora_alpha": config.lora.alpha or config.lora.rank,
+        "target_modules": [_path(model, adapter) for adapter in adapters if not adapter.down.stacked],
+        "target_parameters": [_path(model, adapter) for adapter in adapters if adapter.down.stacked] or None,
+    }
+
+
+def names(model: Architecture, adapter: Adapter) -> dict[str, str]:
+    """What PEFT calls the two factors."""
+    module = _path(model, adapter)
+    if adapter.down.stacked:  # PEFT wraps the experts once for each parameter, the first innermost
+        module = module.replace(".gate_up_proj", ".base_layer").removesuffix(".down_proj")
+    factors = {"A": adapter.down, "B": adapter.up}
+    return {weight.name: f"base_model.model.{module}.lora_{letter}.weight" for letter, weight in factors.items()}
+
+
+def folded(name: str, factor: Tensor) -> Tensor:
+    """PEFT keeps all experts' factors in one matrix."""
+    if factor.ndim == 2:
+        return factor
+    return factor.flatten(0, 1) if name.endswith("lora_A.weight") else factor.permute(1, 2, 0).flatten(1)
+
+
+def _path(model: Architecture, adapter: Adapter) -> str:
+    """In a multimodal wrapper the text model is one level down."""
+    return adapter.target.replace("model.", f"model.{model.prefix}", 1)

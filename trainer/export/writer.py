@@ -1,0 +1,127 @@
+"""Writes `hf/` and `adapter/`. The ranks share out the files, and each holds one tensor at a time."""
+
+import contextlib
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainer import files
+from trainer.colocation.transfer import Transfer, complete
+from trainer.config import Config
+from trainer.control.world import World
+from trainer.devices import Device
+from trainer.export import peft
+from trainer.export.files import Entry, TensorFile, shard
+from trainer.models.pieces import Box
+from trainer.models.weights import Weight
+from trainer.policy.megatron import Policy
+from trainer.pretrained import Pretrained
+
+SHARD_BYTES = 4 << 30
+
+
+@dataclass(frozen=True)
+class Writers:
+    """The one rank that wants each tensor, by name."""
+
+    ranks: dict[str, int]
+
+    def place(self, weight: Weight) -> int:
+        return self.ranks[weight.name]
+
+    def share(self, weight: Weight, rank: int) -> Box | None:
+        return weight.box if self.place(weight) == rank else None
+
+
+@dataclass(frozen=True)
+class Exporter:
+    """All ranks call it together."""
+
+    config: Config
+    base: Pretrained
+    policy: Policy
+    device: Device
+    world: World
+    beat: Callable[[], None]
+
+    def model(self, target: Path) -> None:
+        """Like the base model's folder, with adapters merged and nothing quantised."""
+        model, stored, dtype = self.base.architecture, self.base.stored, self.device.dtype
+        entries = {model.prefix + w.name: Entry(w.shape, torch.float32 if w.float32 else dtype) for w in model.weights}
+        entries |= {name: Entry(shape, kind or dtype) for name, (shape, kind) in stored.carried.items()}
+        shards = shard(entries, SHARD_BYTES)
+        writers = {name: n % self.world.size for n, part in enumerate(shards.values()) for name in part}
+        with self._draft(target) as draft:
+            own = [TensorFile(draft / file, shards[file]) for file in list(shards)[self.world.rank :: self.world.size]]
+            file_of = {name: file for file in own for name in shards[file.path.name]}
+            for name, tensor in self._stream(model.weights, lambda name: writers[model.prefix + name]):
+                file_of[model.prefix + name].write(model.prefix + name, tensor)
+            for name in stored.carried.keys() & file_of.keys():
+                shape = entries[name].shape
+                file_of[name].write(name, stored.read(Box(name, (0,) * len(shape), shape)))
+                self.beat()
+            for file in own:
+                files.sync(file.path)
+            if self.world.rank == 0:
+                self._describe(draft, shards)
+
+    def adapter(self, target: Path) -> None:
+        model, adapters = self.base.architecture, self.policy.adapters
+        weights = [weight for adapter in adapters for weight in (adapter.down, adapter.up)]
+        names = {ours: theirs for adapter in adapters for ours, theirs in peft.names(model, adapter).items()}
+        shapes = {names[w.name]: peft.folded(w.name, torch.empty(w.shape, device="meta")).shape for w in weights}
+        with self._draft(target) as draft:
+            if self.world.rank == 0:
+                entries = {name: Entry(shape, self.device.dtype) for name, shape in shapes.items()}
+                file = TensorFile(draft / "adapter_model.safetensors", entries)
+            for name, tensor in self._stream(weights, lambda name: 0):
+                file.write(names[name], peft.folded(name, tensor))
+            if self.world.rank == 0:
+                files.sync(file.path)
+                files.write_json(draft / "adapter_config.json", peft.settings(self.config, model, adapters))
+
+    def _stream(self, weights: Sequence[Weight], writer: Callable[[str], int]) -> Iterator[tuple[str, Tensor]]:
+        writers = Writers({weight.name: writer(weight.name) for weight in weights})
+        transfer = Transfer(weights, self.policy.layout, writers, self.device, self.config.rollout.bucket_mib)
+        return complete(transfer.stream(self.policy.holdings.read, self.beat), transfer.route.wanted)
+
+    def _describe(self, draft: Path, shards: dict[str, dict[str, Entry]]) -> None:
+        folder = self.base.folder
+        self.base.tokenizer.save_pretrained(draft)
+        files.write_json(draft / "config.json", _plain(files.read_json(folder / "config.json"), self.device.dtype))
+        for name in ("generation_config.json", "preprocessor_config.json", "processor_config.json"):
+            if (folder / name).exists():
+                shutil.copyfile(folder / name, draft / name)
+        if len(shards) > 1:
+            total = sum(entry.nbytes for part in shards.values() for entry in part.values())
+            places = {name: file for file, part in shards.items() for name in part}
+            files.write_json(draft / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": places})
+
+    @contextlib.contextmanager
+    def _draft(self, target: Path) -> Iterator[Path]:
+        """A folder that becomes `target` once every rank has finished."""
+        draft, old = target.with_name(f".{target.name}.draft"), target.with_name(f".{target.name}.old")
+        if self.world.rank == 0:
+            for leftover in (draft, old):
+                shutil.rmtree(leftover, ignore_errors=True)
+            draft.mkdir()
+        self.world.barrier()
+        yield draft
+        self.world.barrier()
+        if self.world.rank == 0:
+            if target.exists():
+                target.rename(old)
+            draft.rename(target)
+            shutil.rmtree(old, ignore_errors=True)
+
+
+def _plain(config: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
+    kept = {key: value for key, value in config.items() if key not in ("torch_dtype", "quantization_config")}
+    if "text_config" in kept:
+        kept["text_config"] = _plain(kept["text_config"], dtype)
+    return kept | {"dtype": str(dtype).removeprefix("torch.")}

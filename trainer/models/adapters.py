@@ -1,0 +1,70 @@
+"""LoRA's tensors, described like the model's own, so that they are sharded, saved and exported the same way."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from trainer.config import Lora
+from trainer.errors import UserError
+from trainer.models.architecture import Architecture
+from trainer.models.weights import Link, Weight
+from trainer.schema import suggest
+
+PEFT_EXPERTS = {"linear_fc1": "gate_up_proj", "linear_fc2": "down_proj"}
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """Adds `scale * up @ down` to one matrix. Experts have one pair each, which gate and value share as in PEFT."""
+
+    target: str  # transformers' module, or its parameter of stacked experts
+    base: Link
+    part: int  # which of the base parameter's parts; for experts, all of them
+    down: Weight
+    up: Weight
+
+    @property
+    def module(self) -> str:
+        return self.base.parameter.removesuffix(".weight")
+
+    @property
+    def links(self) -> list[Link]:
+        return [
+            Link(f"{self.module}.lora.{kind}.{self.part}", (weight,))
+            for kind, weight in (("downs", self.down), ("ups", self.up))
+        ]
+
+
+def describe(model: Architecture, lora: Lora) -> list[Adapter]:
+    every = [adapter for link in model.links if link.group and lora.rank for adapter in _of(link, model, lora.rank)]
+    known = list(dict.fromkeys(name for adapter in every for name in _names(adapter)))
+    for target in lora.targets or ():
+        if target not in known:
+            remedy = suggest(target, known) or f"choose from {', '.join(known)}"
+            raise UserError(f"lora.targets={target}: the model has no such part; {remedy}")
+    return [adapter for adapter in every if set(_names(adapter)) & set(lora.targets or known)]
+
+
+def _names(adapter: Adapter) -> list[str]:
+    group = str(adapter.base.group)
+    return [group] if adapter.down.stacked else [group, adapter.target.rpartition(".")[2]]
+
+
+def _of(link: Link, model: Architecture, rank: int) -> Iterator[Adapter]:
+    first = link.parts[0]
+    if first.routed:
+        assert model.experts
+        count, linear = model.experts.count, link.parameter.split(".")[-2]
+        target = f"model.layers.{first.layer}.mlp.experts.{PEFT_EXPERTS[linear]}"
+        if first.stacked:
+            _, inputs, outputs = first.shape
+        else:
+            outputs, inputs = first.shape[0] * len(link.parts) // count, first.shape[1]
+        down = Weight(f"{target}.lora_A.weight", (count, rank, inputs), first.layer, stacked=True)
+        yield Adapter(target, link, 0, down, replace(down, name=f"{target}.lora_B.weight", shape=(count, outputs, rank)))
+        return
+    for part, weight in enumerate(link.parts):
+        target, (outputs, inputs) = weight.name.removesuffix(".weight"), weight.shape
+        # Whichever factor has the axis that tensor parallelism cuts is cut with it. The other is whole on each rank.
+        down = replace(weight, name=f"{target}.lora_A.weight", shape=(rank, inputs), axis=weight.axis or None)
+        up = replace(weight, name=f"{target}.lora_B.weight", shape=(outputs, rank), axis=0 if weight.axis == 0 else None)
+        yield Adapter(target, link, part, down, up)

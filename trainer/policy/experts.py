@@ -1,0 +1,95 @@
+"""The router and the experts of Megatron's MoE layer, which moves the tokens between them."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core.transformer import TransformerConfig
+from torch import Tensor, nn
+
+from trainer.models.architecture import Experts
+from trainer.models.gpt_oss import GATE_SLOPE
+from trainer.policy.layers import parameter, replicated
+
+PRECISIONS = {"fp32": torch.float32, "fp64": torch.float64}
+
+
+class Router(nn.Module):
+    """No token is dropped, and there is no balancing loss: the model must route as it did in vLLM."""
+
+    def __init__(self, shape: Experts, config: TransformerConfig, **unused: Any) -> None:
+        super().__init__()
+        self.shape, self.precision = shape, PRECISIONS[config.moe_router_dtype or "fp32"]
+        self.weight = replicated(config, shape.count, config.hidden_size)
+        self.bias = replicated(config, shape.count) if shape.clamp else None
+        if shape.scoring == "sigmoid":
+            self.choice_bias = nn.Parameter(torch.empty(shape.count, dtype=torch.float32), requires_grad=False)
+
+    def set_layer_number(self, number: int) -> None:
+        pass
+
+    def forward(self, hidden: Tensor, *ignored: Any, **unused: Any) -> tuple[Tensor, Tensor]:
+        """Each expert's weight, and whether it is chosen: both [tokens, experts]."""
+        shape = self.shape
+        logits = F.linear(hidden.flatten(0, -2).to(self.precision), self.weight.to(self.precision))
+        if self.bias is not None:
+            logits = logits + self.bias
+        if shape.scoring == "sigmoid":
+            scores = logits.sigmoid()
+            merit = (scores.detach() + self.choice_bias).unflatten(1, (shape.groups, -1))
+            groups = _best(merit.topk(2).values.sum(-1), shape.chosen_groups)
+            chosen = _best(merit.where(groups[..., None], -torch.inf).flatten(1), shape.chosen)
+        else:
+            scores, chosen = logits.softmax(-1), _best(logits.detach(), shape.chosen)
+        weights = scores * chosen
+        if shape.normalised:
+            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        return (weights * shape.scale).float(), chosen
+
+
+def _best(values: Tensor, count: int) -> Tensor:
+    return torch.zeros_like(values, dtype=torch.bool).scatter_(1, values.topk(count).indices, True)
+
+
+def grouped(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+    """Runs of `rows`, which end at `ends`, each times its own of `matrices` [experts, inputs, outputs]."""
+    if not len(rows):  # the parameter must still get a gradient, or its bucket is never reduced
+        return rows @ matrices[0]
+    return F.grouped_mm(rows, matrices, offs=ends)
+
+
+class GroupedLinear(nn.Module):
+    """One linear layer for each of this rank's experts, stacked as the checkpoint has them."""
+
+    def __init__(self, config: TransformerConfig, shape: Experts, count: int, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.inputs_first = shape.clamp is not None
+        sizes = (inputs, outputs) if self.inputs_first else (outputs, inputs)
+        self.weight = parameter(config, count, *sizes, allreduce=False)
+        self.bias = parameter(config, count, outputs, allreduce=False) if shape.clamp else None
+
+    def forward(self, rows: Tensor, ends: Tensor) -> tuple[Tensor, None]:
+        output = grouped(rows, self.weight if self.inputs_first else self.weight.mT, ends)
+        if self.bias is not None:  # in float32, because its gradient is a sum over many rows
+            owners = torch.bucketize(torch.arange(len(rows), device=rows.device), ends, right=True)
+            output = (output + self.bias.float().index_select(0, owners)).type_as(rows)
+        return output, None
+
+
+class GroupedExperts(nn.Module):
+    def __init__(self, shape: Experts, count: int, config: TransformerConfig, **unused: Any) -> None:
+        super().__init__()
+        self.clamp = shape.clamp
+        self.linear_fc1 = GroupedLinear(config, shape, count, config.hidden_size, 2 * shape.width)
+        self.linear_fc2 = GroupedLinear(config, shape, count, shape.width, config.hidden_size)
+
+    def forward(self, rows: Tensor, counts: Tensor, weights: Tensor) -> tuple[Tensor, None]:
+        """`rows` are sorted by expert, `counts` says how many each has, and `weights` are the router's."""
+        ends = counts.cumsum(0, dtype=torch.int32).to(rows.device, non_blocking=True)
+        both, _ = self.linear_fc1(rows, ends)
+        if self.clamp is None:
+            gate, value = both.chunk(2, -1)
+            return self.linear_fc2((F.silu(gate) * value * weights[:, None]).type_as(rows), ends)
+        gate, value = both[:, 0::2].clamp(max=self.clamp), both[:, 1::2].clamp(-self.clamp, self.clamp)
+        output, _ = self.linear_fc2(gate * torch.sigmoid(GATE_SLOPE * gate) * (value + 1), ends)
+        return (output * weights[:, None]).type_as(rows), None

@@ -1,0 +1,77 @@
+"""Small modules that Megatron-Core lacks without Transformer Engine."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core import tensor_parallel
+from megatron.core.transformer import TransformerConfig
+from torch import Tensor, nn
+
+
+class TensorParallel:
+    """Between layers each rank has its part of the tokens with sequence parallel, and otherwise all of them."""
+
+    def __init__(self, config: TransformerConfig, group: Any) -> None:
+        self.config, self.group = config, group
+
+    def spread(self, own: Tensor) -> Tensor:
+        """All tokens, for work that each rank does on its own heads or channels."""
+        if self.config.sequence_parallel:
+            return tensor_parallel.gather_from_sequence_parallel_region(own, group=self.group)
+        return tensor_parallel.copy_to_tensor_model_parallel_region(own, self.group)
+
+    def collect(self, partial: Tensor) -> Tensor:
+        """The sum of the ranks' results, as it is held between layers."""
+        if self.config.sequence_parallel:
+            return tensor_parallel.reduce_scatter_to_sequence_parallel_region(partial, self.group)
+        return tensor_parallel.reduce_from_tensor_model_parallel_region(partial, self.group)
+
+    def columns(self, inputs: int, outputs: int, bias: bool = False) -> nn.Module:
+        return tensor_parallel.ColumnParallelLinear(inputs, outputs, bias=bias, **self._common())
+
+    def rows(self, inputs: int, outputs: int, bias: bool = False) -> nn.Module:
+        return tensor_parallel.RowParallelLinear(inputs, outputs, bias=bias, input_is_parallel=True, **self._common())
+
+    def _common(self) -> dict[str, Any]:
+        config = self.config
+        return {"config": config, "init_method": config.init_method, "skip_bias_add": False, "tp_group": self.group}
+
+
+def parameter(config: TransformerConfig, *shape: int, **marks: bool) -> nn.Parameter:
+    """Left empty. The marks tell Megatron over which ranks to sum the gradient."""
+    made = nn.Parameter(torch.empty(shape, dtype=config.params_dtype))
+    for mark, value in marks.items():
+        setattr(made, mark, value)
+    return made
+
+
+def replicated(config: TransformerConfig, *shape: int) -> nn.Parameter:
+    """The same on every tensor-parallel rank, and applied to tokens as they are held between layers."""
+    return parameter(config, *shape, sequence_parallel=config.sequence_parallel)
+
+
+class Replicated(nn.Module):
+    """A linear layer that is not cut. Like Megatron's, it returns a pair."""
+
+    def __init__(self, config: TransformerConfig, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.weight = replicated(config, outputs, inputs)
+
+    def forward(self, hidden: Tensor) -> tuple[Tensor, None]:
+        return F.linear(hidden, self.weight), None
+
+
+class Norm(nn.Module):
+    """RMSNorm. One that is `per_head` sees only this rank's heads."""
+
+    def __init__(self, config: TransformerConfig, hidden_size: int, per_head: bool = False, **unused: Any) -> None:
+        super().__init__()
+        summed = per_head or config.sequence_parallel
+        self.weight = parameter(config, hidden_size, sum_gradients_across_tp_domain=summed)
+        self.epsilon, self.zero_centred = config.layernorm_epsilon, config.layernorm_zero_centered_gamma
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        if self.zero_centred:  # 1 + weight would lose most of the weight's bits in bfloat16
+            return F.rms_norm(hidden.float(), self.weight.shape, self.weight.float() + 1, self.epsilon).type_as(hidden)
+        return F.rms_norm(hidden, self.weight.shape, self.weight, self.epsilon)
