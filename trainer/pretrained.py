@@ -6,15 +6,13 @@ from pathlib import Path
 
 import torch
 from huggingface_hub.errors import StrictDataclassError
-from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from transformers import AutoTokenizer
 
 from trainer import models
 from trainer.errors import UserError
 from trainer.files import read_json, write_json
-from trainer.models import hub
-from trainer.models.pieces import Box
+from trainer.stored import Stored
 
 SHARD_BYTES = 4 << 30
 
@@ -24,7 +22,7 @@ class Pretrained:
         self.folder = folder
         self.source = source
         self.architecture = models.describe(folder / "config.json", source)
-        self._files = self._check_tensors()
+        self.stored = Stored(folder, source, self.architecture)
         try:
             self.tokenizer = AutoTokenizer.from_pretrained(folder)
         except StrictDataclassError as error:
@@ -41,10 +39,6 @@ class Pretrained:
         groups = [ids if isinstance(ids, list) else [ids] for ids in (*listed, self.tokenizer.eos_token_id)]
         vocabulary = range(self.architecture.vocabulary)
         return sorted({token for ids in groups for token in ids if token is not None and token in vocabulary})
-
-    def read(self, box: Box) -> torch.Tensor:
-        with safe_open(self._files[box.name], "pt") as file:
-            return file.get_slice(box.name)[box.index()]
 
     def export(self, target: Path, tensors: Iterable[tuple[str, torch.Tensor]], dtype: torch.dtype) -> None:
         """Write a model like this one with other weights, holding one shard at a time. `target` appears whole."""
@@ -63,27 +57,6 @@ class Pretrained:
             target.rename(old)
         draft.rename(target)
         shutil.rmtree(old, ignore_errors=True)
-
-    def _check_tensors(self) -> dict[str, Path]:
-        expected = self.architecture.tensors
-        files: dict[str, Path] = {}
-        for path in hub.weight_files(self.folder, self.source):
-            try:
-                with safe_open(path, "pt") as file:
-                    shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
-            except SafetensorError as error:
-                raise UserError(f"model.path={self.source}: {path.name} is damaged ({error}); fetch it again") from None
-            for name, shape in shapes.items():
-                derived = name.endswith("rotary_emb.inv_freq") or (name == "lm_head.weight" and self.architecture.tied)
-                if not derived and shape != expected.get(name):
-                    raise self._disagrees(f"{name} as {shape}", expected.get(name, "no such tensor"))
-                files[name] = path
-        for name in expected.keys() - files:
-            raise self._disagrees(f"no {name}", expected[name])
-        return files
-
-    def _disagrees(self, found: str, expected: object) -> UserError:
-        return UserError(f"model.path={self.source}: has {found}, but its config.json implies {expected}; mend either")
 
 
 def _write_shards(folder: Path, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
