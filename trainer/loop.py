@@ -128,7 +128,8 @@ def log_phases(run: Session) -> None:
     """Rank 0's seconds, and the memory of whichever rank used most."""
     used, seconds = run.colocation.used_bytes, run.monitor.seconds
     peaks = zip(used, run.world.max(list(used.values())), strict=True)
-    run.monitor.attempt.log(", ".join(f"{name} {seconds.get(name, 0):.1f} s {peak / 2**30:.2f} GiB" for name, peak in peaks))
+    figures = [f"{phase} {seconds.get(phase, 0):.1f} s {peak / 2**30:.2f} GiB" for phase, peak in peaks]
+    run.monitor.attempt.log(f"phases: {', '.join(figures)}")
 
 
 def check_agreement(run: Session, prob_error: float) -> None:

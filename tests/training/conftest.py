@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 
 from tests import tiny
@@ -22,6 +24,17 @@ def inputs(tmp_path_factory):
         "data": {"train": data, "eval": data},
         "reward": tiny.make_reward(folder / "reward.py"),
     }
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """`tiny.make_model`, once for each set of arguments. Leave the folder as it is."""
+
+    @functools.cache
+    def make(family, **options):
+        return str(tiny.make_model(tmp_path_factory.mktemp(family), family, **options))
+
+    return make
 
 
 @pytest.fixture(scope="session")

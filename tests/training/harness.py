@@ -43,8 +43,8 @@ def free_port():
         return server.getsockname()[1]
 
 
-def until(condition):
-    give_up = time.monotonic() + PATIENCE
+def until(condition, patience=PATIENCE):
+    give_up = time.monotonic() + patience
     while not (value := condition()):
         assert time.monotonic() < give_up, f"gave up waiting for {condition}"
         time.sleep(0.02)
@@ -100,13 +100,18 @@ class Attempt:
     def __init__(self, folder, processes):
         self.folder, self.processes = folder, processes
 
-    def finish(self):
-        """Wait for every rank, and return their exit codes."""
+    def finish(self, patience=PATIENCE, fail_fast=False):
+        """Wait for every rank, or with `fail_fast` for the first that fails, and return their exit codes."""
+
+        def over():
+            codes = [process.exitcode for process in self.processes]
+            return None not in codes or (fail_fast and any(codes))
+
         try:
-            until(lambda: not any(process.is_alive() for process in self.processes))
+            until(over, patience)
         finally:
             self.kill()
-        print(self.log)  # pytest shows it if the test fails
+            print(self.log)  # pytest shows it if the test fails
         return [process.exitcode for process in self.processes]
 
     def kill(self):

@@ -5,11 +5,32 @@ from transformers import AutoModelForCausalLM
 
 
 def load(folder, weights=None):
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float64, attn_implementation="eager")
+    options = {"dtype": torch.float64, "attn_implementation": "eager", "experts_implementation": "eager"}
+    model = AutoModelForCausalLM.from_pretrained(folder, **options)
     with torch.no_grad():
-        for name, parameter in model.named_parameters() if weights else ():
-            parameter.copy_(torch.as_tensor(weights[name]))
+        for name, tensor in as_published(model, dict(model.named_parameters())).items() if weights else ():
+            tensor.copy_(torch.as_tensor(weights[name]))
     return model
+
+
+def as_published(model, tensors):
+    """Views of the text model's tensors under the checkpoint's names. transformers stacks experts as it loads them."""
+    views = {}
+    for name, tensor in tensors.items():
+        name = name.replace("model.language_model.", "model.")
+        experts, _, matrix = name.rpartition(".")
+        if experts.endswith(".experts") and model.config.model_type != "gpt_oss":
+            for index, each in enumerate(tensor):
+                parts = matrix.split("_")[:-1]
+                for part, view in zip(parts, each.chunk(len(parts)), strict=True):
+                    views[f"{experts}.{index}.{part}_proj.weight"] = view
+        elif "vision_tower" not in name and "multi_modal" not in name:
+            views[name] = tensor
+    return views
+
+
+def gradients(model):
+    return as_published(model, {name: p.grad for name, p in model.named_parameters() if p.grad is not None})
 
 
 def distributions(model, sample, temperature):
@@ -38,4 +59,5 @@ def loss(model, old_model, base_model, samples, advantages, temperature, clip, k
 
 
 def relative_error(found, expected):
-    return float((torch.as_tensor(found).double() - expected).norm() / expected.norm())
+    """An expert that no token chose has a gradient of exactly zero."""
+    return float((torch.as_tensor(found).double() - expected).norm() / expected.norm().clamp(min=1e-30))

@@ -44,6 +44,11 @@ class Attempt:
         if self.rank == 0:
             print(f"{time.strftime('%H:%M:%S')} {text}", flush=True)
 
+    def log(self, text: str) -> None:
+        """A detail for the log alone: `--follow` repeats only lines that start with the time."""
+        if self.rank == 0:
+            print(text, flush=True)
+
     def notice(self, text: str) -> None:
         """Something that the user must see: `status` and `--follow` repeat it."""
         self.say(f"notice: {text}")
