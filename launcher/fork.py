@@ -51,6 +51,7 @@ class Fork:
     def apply(self, settings: Training) -> Training:
         if settings.train.steps <= self.step:
             raise UserError(f"train.steps={settings.train.steps}: the fork starts after step {self.step}; give more")
+        catalog.check_forks(catalog.read_manifest(self.checkpoint), settings)
         return settings.model_copy(update={"fork": f"{self.source.folder}@{self.step}"})
 
     def copy_to(self, run: Run) -> None:

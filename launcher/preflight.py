@@ -14,7 +14,8 @@ from trainer import models, rewards
 from trainer.config import Model, Rollout
 from trainer.data import open_dataset
 from trainer.errors import UserError
-from trainer.models import hub
+from trainer.models import adapters, hub
+from trainer.parallel import RolloutLayout, TrainLayout
 
 
 def placement(settings: Settings, mode: Mode, layout: Layout, *, dry: bool) -> None:
@@ -118,6 +119,25 @@ def model(settings: Training, *, dry: bool) -> Training:
     if not hub.looks_like_id(source.path):
         hub.weight_files(config_file.parent, source.path)
     return settings
+
+
+def parallelism(settings: Training, ranks: int) -> None:
+    """Checks both layouts and the adapters against the model, whose config `model` has fetched."""
+    source = settings.model
+    config_file = Path(source.path) / "config.json"
+    if hub.looks_like_id(source.path):
+        from huggingface_hub import try_to_load_from_cache
+
+        cached = try_to_load_from_cache(source.path, "config.json", revision=source.revision)
+        if not isinstance(cached, str):  # only in a dry run, which has said so
+            return
+        config_file = Path(cached)
+    architecture = models.describe(config_file, source.path)
+    adapters.describe(architecture, settings.lora)
+    training = TrainLayout.of(settings, architecture, ranks)
+    rollout = RolloutLayout.of(settings, architecture, ranks)
+    if training.replicas < ranks or training.ep > 1 or rollout.replicas < ranks:
+        console.notice(f"training with {training}; generating with {rollout}")
 
 
 def _hub_config(source: Model, dry: bool) -> Path | None:

@@ -137,6 +137,7 @@ def _plan(settings: Settings, workdir: Path, code: int, *, dry: bool, here: bool
     common = (settings.name, run.folder, mode, cluster, shape, settings.time, settings.retry)
     if isinstance(settings, Command):
         return script.Job(*common, Path(settings.workdir), settings.command, paths=[run.folder])
+    preflight.parallelism(settings, shape.ranks)
     env = {"RL_REWARD_SNAPSHOT": str(_code(run, code) / "reward")}
     if cluster.container.image and hub.looks_like_id(settings.model.path):
         env["HF_HUB_CACHE"] = preflight.hub_cache(settings)  # the image has a home of its own

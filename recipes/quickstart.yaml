@@ -4,5 +4,5 @@ model: {path: HuggingFaceTB/SmolLM2-135M-Instruct}
 data: {train: "builtin:addition"}
 algorithm: {prompts_per_step: 4, samples_per_prompt: 8}
 rollout: {max_new_tokens: 10}
-train: {steps: 6, lr: 2e-5}
-eval: {every_steps: 3}
+train: {steps: 4, lr: 2e-5}
+eval: {every_steps: 2}

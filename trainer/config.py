@@ -258,7 +258,11 @@ class Config(Base):
         for keys, used, condition in (
             ("lora.alpha lora.targets", self.lora.rank > 0, "lora.rank is above 0"),
             ("train.first_stage_layers train.last_stage_layers", train.pp > 1, "train.pp is above 1"),
-            ("train.megatron.recompute_method train.megatron.recompute_num_layers", train.recompute, "train.recompute is true"),
+            (
+                "train.megatron.recompute_method train.megatron.recompute_num_layers",
+                train.recompute,
+                "train.recompute is true",
+            ),
             ("train.sequence_parallel", train.tp > 1 or not train.sequence_parallel, "train.tp is above 1"),
             (
                 "train.logprob_batch_tokens",

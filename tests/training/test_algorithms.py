@@ -2,16 +2,17 @@
 
 import itertools
 import math
+import random
 
 import numpy as np
 import pytest
 
 from trainer.algorithms.advantages import group_advantages
 from trainer.algorithms.schedule import learning_rate
-from trainer.batch import pack
 from trainer.config import Train
-from trainer.models.pieces import Box, Link
-from trainer.samples import Sample, shares
+from trainer.models.pieces import Box, Piece
+from trainer.packing import balance
+from trainer.samples import shares
 
 
 def test_advantages_are_standardised_within_each_group():
@@ -54,16 +55,31 @@ def test_an_updates_samples_do_not_depend_on_the_number_of_ranks(ranks):
 
 
 def test_packing_keeps_to_the_budget_and_a_longer_sample_goes_alone():
-    samples = [Sample(id, [0], [0] * n, [], False) for id, n in enumerate([3, 30, 7, 5, 5])]
-    assert [[sample.id for sample in group] for group in pack(samples[::-1], 10)] == [[1], [0, 2], [3, 4]]
+    assert balance(dict(enumerate([3, 30, 7, 5, 5])), 1, 10) == [[[1], [3, 4], [0, 2]]]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_replicas_get_every_sample_once_in_equally_many_micro_batches_of_like_load(seed):
+    draw = random.Random(seed)
+    replicas, budget = draw.choice([1, 2, 7]), draw.choice([50, 400])
+    lengths = {id: int(draw.expovariate(1 / 30)) + 1 for id in draw.sample(range(999), draw.choice([1, 5, 200]))}
+    plan = balance(lengths, replicas, budget)
+    assert plan == balance(dict(reversed(lengths.items())), replicas, budget)
+    groups = [group for groups in plan for group in groups]
+    assert sorted(id for group in groups for id in group) == sorted(lengths)
+    assert all(len(group) == 1 or sum(map(lengths.get, group)) <= budget for group in groups)
+    (rounds,) = {len(groups) for groups in plan}
+    assert rounds <= 2 * sum(lengths.values()) / (budget * replicas) + 1
+    totals = [sum(lengths[id] for group in groups for id in group) for groups in plan]
+    assert max(totals) - min(totals) <= max(lengths.values())
 
 
 def test_any_flat_range_of_a_fused_parameter_is_tiled_by_boxes_of_its_parts():
-    parts = {"q": np.arange(12).reshape(4, 3), "k": 100 + np.arange(6).reshape(2, 3)}
-    fused = np.concatenate([parts["q"][:2], parts["k"][:1], parts["q"][2:], parts["k"][1:]]).flatten()
-    link = Link("qk", {name: part.shape for name, part in parts.items()}, groups=2)
+    parts = {"q": np.arange(24).reshape(4, 2, 3), "k": 100 + np.arange(12).reshape(2, 6)}
+    fused = np.concatenate([parts["q"][2:].flatten(), parts["k"][:, 3:].flatten()])
+    wholes = [Piece("q", (2, 0, 0), (2, 2, 3), 0), Piece("k", (0, 3), (2, 3), 12)]
     for low, high in itertools.combinations(range(len(fused) + 1), 2):
-        pieces = [piece for whole in link.pieces() for piece in whole.clip(low, high)]
+        pieces = [piece for whole in wholes for piece in whole.clip(low, high)]
         assert [piece.start for piece in pieces] == [0, *itertools.accumulate(piece.size for piece in pieces[:-1])]
         assert [value for piece in pieces for value in parts[piece.name][piece.index()].flat] == list(fused[low:high])
 

@@ -9,12 +9,13 @@ import torch
 
 from tests import tiny
 from tests.training import reference
+from tests.training.bare import weights_of
 from trainer.samples import Sample
 
 ADVANTAGES = [1.5, -0.7, 0.4, -1.1]
 TEMPERATURE, CLIP, KL = 0.7, 0.15, 0.3
 BUDGETS = [1, 215, 4096]  # four, two and one micro-batches on one rank
-# Which samples each rank gets. Some layouts leave a rank with one short sample, or with none.
+# Which samples each rank keeps. Some layouts leave a rank with one short sample, or with none.
 LAYOUTS = {1: [[[0, 1, 2, 3]]], 2: [[[0, 3], [1, 2]], [[1, 2, 3], [0]], [[], [0, 1, 2, 3]]]}
 LLAMA3 = {
     "rope_type": "llama3",
@@ -38,10 +39,6 @@ def own(session, samples, layout):
     return [samples[id] for id in layout[session.world.rank]]
 
 
-def weights_of(session):
-    return {name: tensor.float().clone().numpy() for name, tensor in session.policy.named_weights()}
-
-
 def gradients_after_an_update(session):
     """The update moves the policy away from the old and the reference one, so that clipping and KL both act."""
     from trainer.learner import Learner
@@ -49,7 +46,10 @@ def gradients_after_an_update(session):
 
     head.CHUNK_LOGITS = 64 * len(tiny.VOCABULARY)  # several chunks, as with a real vocabulary
     samples, layouts = make_samples(), LAYOUTS[session.world.size]
-    session.learner.remember_logprobs(samples, 0)
+    session.learner.remember_logprobs(own(session, samples, layouts[0]), 0)
+    for logprobs in session.world.all_gather({s.id: s.old_logprobs for s in samples if s.old_logprobs}):
+        for id, values in logprobs.items():
+            samples[id].old_logprobs = values
     session.learner.update(own(session, samples, layouts[0]), ADVANTAGES, 0, 3e-4)
     cases = []
     for layout in layouts:

@@ -8,8 +8,9 @@ from safetensors.torch import load_file, save_file
 
 from tests import tiny
 from tests.training import reference
+from tests.training.bare import weights_of
 from tests.training.harness import record, wrap
-from tests.training.test_gradients import ADVANTAGES, LLAMA3, make_samples, weights_of
+from tests.training.test_gradients import ADVANTAGES, LLAMA3, make_samples
 
 K_PROJ = "model.layers.1.self_attn.k_proj.weight"
 LONG_PROMPT = [4 + n % 40 for n in range(100)]  # three whole blocks of vLLM's prefix cache
@@ -57,9 +58,9 @@ def test_a_repeated_prompt_is_answered_under_the_newest_weights(new_run, tmp_pat
 
 
 def trainer_leaves_out_a_tensor():
-    from trainer.policy.megatron import Policy
+    from trainer.colocation.transfer import Transfer
 
-    wrap(Policy, "named_weights")(lambda weights, policy: (item for item in weights(policy) if item[0] != K_PROJ))
+    wrap(Transfer, "stream")(lambda stream, *arguments: (item for item in stream(*arguments) if item[0] != K_PROJ))
 
 
 def engine_drops_a_tensor():

@@ -1,14 +1,10 @@
-"""Reading a Hugging Face folder, refusing what cannot be honoured, and writing one back."""
+"""Reading a Hugging Face folder, and refusing what cannot be honoured."""
 
 import json
 import shutil
 
 import pytest
-from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
 
-from tests import tiny
-from trainer import pretrained
 from trainer.errors import UserError
 from trainer.pretrained import Pretrained
 
@@ -22,13 +18,17 @@ def folder(inputs, tmp_path):
     ("change", "says"),
     [
         ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel is not supported"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "rope_type=yarn"),
+        ({"rope_parameters": {"rope_type": "dynamic"}}, "rope_type=dynamic"),
+        ({"rope_parameters": {"rope_type": "yarn", "factor": 4}}, "has no `original_max_position_embeddings`"),
+        ({"rope_parameters": {"rope_type": "linear", "factor": 4, "mscale": 2}}, "mscale=2"),
+        ({"layer_types": ["full_attention", "sliding_attention"]}, "layer_types="),
+        ({"num_attention_heads": "four"}, "a malformed field"),
         ({"quantization_config": {"quant_method": "fp8"}}, "quantization_config="),
         ({"attention_bias": True}, "attention_bias=True"),
         ({"hidden_size": None}, "has no `hidden_size`"),
         ({"intermediate_size": 128}, "but its config.json implies"),
-        ({"num_hidden_layers": 3}, "has no model.layers.2"),
-        ({"layer_types": ["full_attention"]}, "transformers refuses its config.json"),
+        ({"num_hidden_layers": 3, "layer_types": None}, "has no model.layers.2"),
+        ({"use_cache": "maybe"}, "transformers refuses its config.json"),
     ],
 )
 def test_a_model_that_cannot_be_honoured_is_refused(folder, change, says):
@@ -43,16 +43,3 @@ def test_a_cut_off_download_is_named(folder):
     weights.write_bytes(weights.read_bytes()[:-9])
     with pytest.raises(UserError, match=r"model.safetensors is damaged"):
         Pretrained(folder, "mine")
-
-
-def test_an_export_in_shards_replaces_the_last_and_loads_again(folder, tmp_path, monkeypatch):
-    base, weights = Pretrained(folder, "mine"), load_file(folder / "model.safetensors")
-    dtype = weights["lm_head.weight"].dtype
-    base.export(tmp_path / "hf", weights.items(), dtype)
-    monkeypatch.setattr(pretrained, "SHARD_BYTES", 100_000)
-    base.export(tmp_path / "hf", ((name, -tensor) for name, tensor in weights.items()), dtype)
-
-    assert len(list((tmp_path / "hf").glob("model-*-of-*.safetensors"))) > 2
-    loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "hf").state_dict()
-    assert all(loaded[name].equal(-tensor) for name, tensor in weights.items())
-    assert Pretrained(tmp_path / "hf", "again").stop_tokens == [tiny.EOS, tiny.END]

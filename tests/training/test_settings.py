@@ -63,7 +63,13 @@ def test_anchors_merge_and_own_keys_win():
         ("model: {}", "model.path: is required"),
         ("name: ../up", "name=../up: names a folder"),
         ("rollout.top_p: 0.9", "rollout.top_p=0.9: a cut-off would make sampled and trained probabilities differ"),
-        ("train.tp: 2", "train.tp=2: only data parallelism"),
+        ("train.first_stage_layers: 2", "train.first_stage_layers=2: has no effect unless train.pp is above 1"),
+        ("train.sequence_parallel: true", "has no effect unless train.tp is above 1"),
+        ("train.logprob_batch_tokens: 9", "has no effect unless algorithm.kl_coef is above 0"),
+        ("lora.alpha: 8", "lora.alpha=8.0: has no effect unless lora.rank is above 0"),
+        ("{rollout.tp: 4, rollout.ep: 2}", "make it 1 or equal to rollout.tp=4"),
+        ("train.megatron.moe_aux_loss_coeff: 0.1", "it would have no effect, or change the model; these pass: "),
+        ("train.megatron.recompute_num_layers: 2", "has no effect unless train.recompute is true"),
         ("eval.every_steps: 5", "nothing is evaluated; set data.eval"),
         ("algorithm.updates_per_step: 513", "a step has only 512 samples"),
         ("rollout.vllm.max_num_seq: 8", "no such option; did you mean max_num_seqs?"),
@@ -105,13 +111,21 @@ def test_a_resume_refuses_what_would_make_it_another_run(before, after, data, sa
         catalog.check_continues(manifest_of(before), config(after), data)
 
 
+def test_a_fork_must_train_the_same_tensors():
+    catalog.check_forks(manifest_of("lora.rank: 4"), config("{lora.rank: 4, train.lr: 1, seed: 3}"))
+    with pytest.raises(UserError, match=r"lora.rank=0: .* trained with 4; keep that, or start a new run with"):
+        catalog.check_forks(manifest_of("lora.rank: 4"), config())
+
+
 def test_steps_paths_and_memory_settings_are_not_part_of_a_runs_identity():
     changed = config("{train.steps: 200, train.recompute: true, data.train: moved, rollout.vllm.max_num_seqs: 4}")
     assert changed.identity() == config().identity()
 
 
 def test_what_the_launcher_uses_imports_no_torch():
-    modules = "settings data rewards models.hub checkpoints.catalog control.attempt passthrough"
+    modules = (
+        "settings data rewards models.hub models.adapters parallel checkpoints.catalog control.attempt passthrough"
+    )
     program = "".join(f"import trainer.{name}\n" for name in modules.split()) + "import sys\nprint(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], env=environment(), text=True, timeout=PATIENCE)
     assert not {"torch", "numpy", "transformers", "vllm"} & set(loaded.split())
@@ -129,18 +143,18 @@ def test_the_list_of_engine_options_matches_the_installed_engines(new_run):
 
 def engines_settings(session):
     vllm, policy = session.colocation._engine._llm.llm_engine.vllm_config, session.policy
-    return vllm.scheduler_config.max_num_seqs, policy._model.config.attention_softmax_in_fp32, policy._ddp.bucket_size
+    return vllm.scheduler_config.max_num_seqs, policy._model.config.bias_dropout_fusion, policy._ddp.bucket_size
 
 
 def test_options_reach_the_engines(new_run):
-    megatron = {"attention_softmax_in_fp32": False, "overlap_grad_reduce": True, "bucket_size": 12345}
+    megatron = {"bias_dropout_fusion": True, "overlap_grad_reduce": True, "bucket_size": 12345}
     run = new_run({"rollout.vllm.max_num_seqs": 3, "train.megatron": megatron})
-    assert run.go(body=engines_settings).results() == [(3, False, 12345)]
+    assert run.go(body=engines_settings).results() == [(3, True, 12345)]
 
 
 @pytest.mark.parametrize(
-    ("key", "options"), [("rollout.vllm", {"max_num_seqs": -1}), ("train.megatron", {"recompute_granularity": "some"})]
+    ("key", "options"), [("rollout.vllm", {"max_num_seqs": -1}), ("train.megatron", {"recompute_method": "some"})]
 )
 def test_a_value_that_an_engine_refuses_is_the_users_mistake(new_run, key, options):
-    failure = new_run({key: options}).go(ends=2).note("failure")
+    failure = new_run({key: options, "train.recompute": True}).go(ends=2).note("failure")
     assert failure["error"].startswith(f"{key}={options}: ")

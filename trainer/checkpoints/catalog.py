@@ -76,6 +76,17 @@ def _checksum_of(content: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(content, sort_keys=True).encode())
 
 
+def check_forks(manifest: dict[str, Any], config: Config) -> None:
+    """A checkpoint holds only what was trained, so a fork must train the same tensors."""
+    trained, wanted = manifest["settings"], config.identity()
+    for key in ("lora.rank", "lora.alpha", "lora.targets", "train.freeze_router"):
+        if trained.get(key, wanted[key]) != wanted[key]:
+            raise UserError(
+                f"{key}={wanted[key]}: the checkpoint holds what was trained with {trained[key]}; keep that, or start "
+                "a new run with the other's hf/ folder as model.path"
+            )
+
+
 def check_continues(manifest: dict[str, Any], config: Config, data_fingerprint: str) -> None:
     """Refuse, by name, whatever would make this run another one than the checkpoint's."""
     step = manifest["state"]["step"]

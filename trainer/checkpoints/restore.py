@@ -50,7 +50,9 @@ def find(config: Config, data_fingerprint: str, world: World, attempt: Attempt) 
         raise StorageError(
             f"{'; '.join(damaged.values())}. No other is left; restore one, or delete them to start over"
         )
-    if found and not found.forked:
+    if found and found.forked:
+        catalog.check_forks(found.manifest, config)
+    elif found:
         catalog.check_continues(found.manifest, config, data_fingerprint)
     if world.rank == 0:
         for path, problem in damaged.items():

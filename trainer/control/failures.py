@@ -16,8 +16,11 @@ OUT_OF_MEMORY = re.compile(
     re.IGNORECASE,
 )
 LOST_PEER = re.compile(r"Connection (closed|reset)|Broken pipe|remote process exited|Failed to recv|gloo.*error", re.I)
-ENGINE_REMEDY = "change rollout.gpu_memory_utilization, lower rollout.max_new_tokens, or use more gpus"
-TRAINER_REMEDY = "lower train.micro_batch_tokens, set train.recompute=true, or use more gpus"
+ENGINE_REMEDY = "change rollout.gpu_memory_utilization, lower rollout.max_new_tokens, or raise rollout.tp"
+TRAINER_REMEDY = (
+    "lower train.micro_batch_tokens, set train.recompute=true or train.optimizer_on_host=true, or spread the model "
+    "over more gpus with train.tp, train.pp, train.cp or train.ep"
+)
 ECHO_SECONDS = 5
 
 

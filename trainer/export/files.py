@@ -29,7 +29,11 @@ class TensorFile:
         self._starts, end = {}, 0
         for name, entry in sorted(entries.items(), key=lambda item: -item[1].dtype.itemsize):  # keeps each aligned
             self._starts[name], end = end, end + entry.nbytes
-            header[name] = {"dtype": CODES[entry.dtype], "shape": entry.shape, "data_offsets": [end - entry.nbytes, end]}
+            header[name] = {
+                "dtype": CODES[entry.dtype],
+                "shape": entry.shape,
+                "data_offsets": [end - entry.nbytes, end],
+            }
         text = json.dumps(header).encode()
         text += b" " * (-len(text) % 8)
         self._data = path.write_bytes(len(text).to_bytes(8, "little") + text)

@@ -100,7 +100,9 @@ class Exporter:
         if len(shards) > 1:
             total = sum(entry.nbytes for part in shards.values() for entry in part.values())
             places = {name: file for file, part in shards.items() for name in part}
-            files.write_json(draft / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": places})
+            files.write_json(
+                draft / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": places}
+            )
 
     @contextlib.contextmanager
     def _draft(self, target: Path) -> Iterator[Path]:

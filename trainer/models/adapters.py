@@ -60,11 +60,15 @@ def _of(link: Link, model: Architecture, rank: int) -> Iterator[Adapter]:
         else:
             outputs, inputs = first.shape[0] * len(link.parts) // count, first.shape[1]
         down = Weight(f"{target}.lora_A.weight", (count, rank, inputs), first.layer, stacked=True)
-        yield Adapter(target, link, 0, down, replace(down, name=f"{target}.lora_B.weight", shape=(count, outputs, rank)))
+        yield Adapter(
+            target, link, 0, down, replace(down, name=f"{target}.lora_B.weight", shape=(count, outputs, rank))
+        )
         return
     for part, weight in enumerate(link.parts):
         target, (outputs, inputs) = weight.name.removesuffix(".weight"), weight.shape
         # Whichever factor has the axis that tensor parallelism cuts is cut with it. The other is whole on each rank.
         down = replace(weight, name=f"{target}.lora_A.weight", shape=(rank, inputs), axis=weight.axis or None)
-        up = replace(weight, name=f"{target}.lora_B.weight", shape=(outputs, rank), axis=0 if weight.axis == 0 else None)
+        up = replace(
+            weight, name=f"{target}.lora_B.weight", shape=(outputs, rank), axis=0 if weight.axis == 0 else None
+        )
         yield Adapter(target, link, part, down, up)

@@ -41,7 +41,9 @@ class _WithSinks(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(context: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor, segments: Any, options: Any) -> Any:
+    def forward(
+        context: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor, segments: Any, options: Any
+    ) -> Any:
         output, keys_only = varlen_attn(query, key, value, *segments, return_aux=AuxRequest(lse=True), **options)
         total = torch.logaddexp(keys_only, sinks.float()[:, None])  # [heads, tokens]
         output.mul_((keys_only - total).exp().T[..., None])

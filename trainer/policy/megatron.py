@@ -40,6 +40,7 @@ def process_groups(layout: TrainLayout) -> ProcessGroupCollection:
         context_parallel_size=layout.cp,
         expert_model_parallel_size=layout.ep,
         expert_tensor_parallel_size=1,
+        create_gloo_process_groups=False,  # they serve only Megatron's own checkpoints
         distributed_timeout_minutes=PATIENCE // timedelta(minutes=1),
     )
     tensor_parallel.model_parallel_cuda_manual_seed(1)  # nothing draws from these streams, but recomputing saves them
@@ -80,7 +81,9 @@ class Policy:
         buffers = self._ddp.buffers + self._ddp.expert_parallel_buffers
         self.gradients = Movable((buffer.grad_data for buffer in buffers), device, keep=False)
         shared = {storage_of(parameter) for parameter in parameters}
-        state = [tensor for shard in self.optimizer.shards if shard.host_gradient is None for tensor in shard.state.values()]
+        state = [
+            tensor for shard in self.optimizer.shards if shard.host_gradient is None for tensor in shard.state.values()
+        ]
         self.optimizer_state = Movable((tensor for tensor in state if storage_of(tensor) not in shared), device)
         # Taken before any checkpoint is loaded, so the reference is the base model in every attempt.
         self._reference = self.weights.copy_out() if config.algorithm.kl_coef and not self.adapters else None
@@ -132,8 +135,12 @@ class Policy:
         Without `copies`, all ranks together give each element once.
         """
         for shard in self.optimizer.shards:
-            wholes = self.holdings.pieces[shard.parameter] if copies or shard.parameter in self.holdings.originals else []
-            for piece in (piece for whole in wholes for piece in whole.clip(shard.start, shard.start + len(shard.master))):
+            wholes = (
+                self.holdings.pieces[shard.parameter] if copies or shard.parameter in self.holdings.originals else []
+            )
+            for piece in (
+                piece for whole in wholes for piece in whole.clip(shard.start, shard.start + len(shard.master))
+            ):
                 for kind, tensor in shard.state.items():
                     yield kind, piece, tensor[piece.start : piece.start + piece.size].view(piece.shape)
 

@@ -9,7 +9,7 @@ from trainer.devices import Device
 
 
 def storage_of(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
+    return tensor.untyped_storage()._cdata
 
 
 def _storages(tensors: Iterable[Tensor]) -> list[Tensor]:

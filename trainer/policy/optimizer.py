@@ -55,7 +55,7 @@ class Optimizer:
             use_distributed_optimizer=True,
         )
         self._model, self._originals, self._device, self._max_norm = model, originals, device, train.max_grad_norm
-        self._chain = get_megatron_optimizer(config, [model])
+        self._chain = get_megatron_optimizer(config, [model], use_gloo_process_groups=False)
         self._parts = [part for part in self._chain.chained_optimizers if not part.is_stub_optimizer]
         self.shards: list[Shard] = []
         for part in self._parts:
