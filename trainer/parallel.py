@@ -113,7 +113,7 @@ class RolloutLayout:
         size = {"rollout.tp": tp}
         _divides(ranks, "ranks", **size)
         _divides(attention.heads, "attention heads", **size)
-        if tp % attention.kv_heads:  # vLLM copies a head to several ranks
+        if tp % attention.kv_heads or attention.sinks:  # vLLM copies a head to several ranks, but not gpt-oss's
             _divides(attention.kv_heads, "key-value heads", **size)
         _divides(-(-model.vocabulary // VLLM_VOCABULARY_PADDING) * VLLM_VOCABULARY_PADDING, "padded tokens", **size)
         _widths_divide(model, "rollout.tp", tp)

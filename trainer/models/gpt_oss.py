@@ -14,11 +14,15 @@ CLAMP = 7.0
 
 def describe(config: HubConfig) -> Architecture:
     config = config.inner({"rms_norm_eps": 1e-5} | config.values)
-    # vLLM has the last two built in.
-    config.require(attention_bias=True, tie_word_embeddings=False, swiglu_alpha=GATE_SLOPE, swiglu_limit=CLAMP)
+    config.require(attention_bias=True, tie_word_embeddings=False)
+    # vLLM has these built in.
+    alternating = [("sliding_attention", "full_attention")[index % 2] for index in range(config["num_hidden_layers"])]
+    config.require(swiglu_alpha=GATE_SLOPE, swiglu_limit=CLAMP, rms_norm_eps=1e-5, layer_types=alternating)
     attention = decoder.attention(config, 64, 150000.0, qkv_bias=True, output_bias=True, sinks=True)
     if attention.rope.kind != "yarn":
         raise config.refuse("rope_type", attention.rope.kind, "yarn")
+    for key in ("beta_fast", "beta_slow"):  # vLLM has no defaults for them
+        config.inner(attention.rope.options)[key]
     count, width, hidden = config["num_local_experts"], config["intermediate_size"], config["hidden_size"]
 
     def layer_links(layer: decoder.Layer) -> Iterator[Link]:
