@@ -1,5 +1,6 @@
-"""A tiny random model, prompts and a reward, built offline. Only `make_model` imports torch."""
+"""A tiny random model, prompts and a reward, built offline. Only what writes a model imports torch."""
 
+import contextlib
 import copy
 import json
 import re
@@ -169,6 +170,85 @@ def _publish(folder, family):
         tower = re.compile(r"^vision_tower\.(?!vision_model)")
         tensors = {tower.sub("vision_tower.vision_model.", name): tensor.clone() for name, tensor in tensors.items()}
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+@contextlib.contextmanager
+def _rewritten(folder):
+    """A model's config and tensors, to be changed in place."""
+    from safetensors.torch import load_file, save_file
+
+    config_file, weights_file = Path(folder, "config.json"), Path(folder, "model.safetensors")
+    config = json.loads(config_file.read_text())
+    tensors = {name: tensor.clone() for name, tensor in load_file(weights_file).items()}
+    yield config, tensors
+    config_file.write_text(json.dumps(config))
+    save_file(tensors, weights_file, {"format": "pt"})
+
+
+def add_predictor(folder):
+    """Give a `deepseek_v3` the multi-token-prediction layer that is published after its last."""
+    with _rewritten(folder) as (config, tensors):
+        last, extra = (f"model.layers.{config['num_hidden_layers'] + step}." for step in (-1, 0))
+        copied = {name.removeprefix(last): name for name in tensors if name.startswith(last)}
+        copied |= {"embed_tokens.weight": "model.embed_tokens.weight", "shared_head.head.weight": "lm_head.weight"}
+        copied |= {f"{name}.weight": "model.norm.weight" for name in ("enorm", "hnorm", "shared_head.norm")}
+        tensors |= {extra + name: -tensors[source] for name, source in copied.items()}
+        tensors[f"{extra}eh_proj.weight"] = tensors["lm_head.weight"][:1].repeat(config["hidden_size"], 2)
+        config["num_nextn_predict_layers"] = 1
+    return folder
+
+
+def quantize(folder, kind, block=(24, 20)):
+    """Turn a model to `fp8`, as DeepSeek and Qwen publish it, or a `gpt_oss` to `mxfp4`.
+
+    Returns what each tensor now stands for, by its former name. By default FP8's `block` divides few sizes.
+    """
+    with _rewritten(folder) as (config, tensors):
+        meant = dict(tensors)
+        for name in meant:
+            if kind == "fp8" and re.search(r"model\.layers\..*(self_attn|mlp)\..*_proj\w*\.weight$", name):
+                tensors[name], tensors[f"{name}_scale_inv"], meant[name] = _to_fp8(meant[name].float(), block)
+            elif kind == "mxfp4" and re.search(r"experts\.\w+_proj$", name):
+                tensors[f"{name}_blocks"], tensors[f"{name}_scales"], meant[name] = _to_mxfp4(tensors.pop(name).float())
+        fp8 = {"activation_scheme": "dynamic", "fmt": "e4m3", "weight_block_size": block}
+        config["quantization_config"] = {"quant_method": kind} | (fp8 if kind == "fp8" else {})
+    return meant
+
+
+def _to_fp8(matrix, block):
+    import torch
+
+    scales = torch.nn.functional.max_pool2d(matrix.abs()[None], block, ceil_mode=True)[0] / 448
+    spread = torch.kron(scales, torch.ones(block))[: matrix.shape[0], : matrix.shape[1]]
+    values = (matrix / spread).to(torch.float8_e4m3fn)
+    return values, scales, values.float() * spread
+
+
+def _to_mxfp4(matrices):
+    import torch
+
+    numbers = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+    blocks = matrices.mT.contiguous().unflatten(2, (-1, 32))
+    powers = (blocks.abs().amax(-1, keepdim=True) / 6).log2().ceil()
+    codes = ((blocks / 2**powers)[..., None] - numbers).abs().argmin(-1)
+    packed = (codes[..., 0::2] + 16 * codes[..., 1::2]).byte()
+    return packed, (powers[..., 0] + 127).byte(), (numbers[codes] * 2**powers).flatten(2).mT.contiguous()
+
+
+def shard(folder, count=3):
+    """Deal a model's tensors out over several files, so that values and their scales are parted."""
+    from safetensors.torch import load_file, save_file
+
+    whole = Path(folder, "model.safetensors")
+    tensors = load_file(whole)
+    places = {name: f"model-{n % count + 1:05}-of-{count:05}.safetensors" for n, name in enumerate(sorted(tensors))}
+    for file in set(places.values()):
+        save_file(
+            {name: tensors[name] for name in tensors if places[name] == file}, whole.with_name(file), {"format": "pt"}
+        )
+    whole.with_name("model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))
+    whole.unlink()
+    return folder
 
 
 def make_data(path, rows=16):

@@ -21,12 +21,16 @@ VLLM_RESERVED = {
     "dtype": "set model.dtype",
     "seed": "set seed",
     "tensor_parallel_size": "set rollout.tp",
+    "enable_expert_parallel": "set rollout.ep",
     "gpu_memory_utilization": "set rollout.gpu_memory_utilization",
     "max_model_len": "set data.max_prompt_tokens and rollout.max_new_tokens",
     "*lora*": "see lora.rank",
     "*generation_config": "set rollout.temperature",
+    "*eplb* expert_placement_strategy *elastic_ep* cpu_offload_* offload_* model_impl model_class_overrides "
+    "sleep_preserve_parameter_names weight_transfer_config": "the hand-over must know where each weight lies; drop it",
     "*parallel* distributed_executor_backend nnodes node_rank master_* worker_cls load_format logprobs_mode "
-    "enable_sleep_mode skip_tokenizer_init quantization* hf_overrides hf_config_path speculative_config": OURS,
+    "enable_sleep_mode skip_tokenizer_init quantization* hf_overrides hf_config_path config_format "
+    "speculative_config spec_*": OURS,
 }
 MEGATRON_RESERVED = {
     "lr min_lr": "set train.lr and train.schedule",

@@ -14,12 +14,13 @@ for name in (
     "vllm.entrypoints.common.cli_args",
     "trainer.loop",
     "trainer.checkpoints.saver",
+    "trainer.rollout.engine",
     "trainer.learner",
     "megatron.core.models.mimo",
     "vllm.v1.executor.uniproc_executor",
     "vllm.v1.worker.cpu.standalone_model_runner",
 ):
     importlib.import_module(name)
-for name in FAMILIES:
+for name in FAMILIES.keys() - {"Gemma3ForConditionalGeneration"}:  # only its text model is ever built
     importlib.import_module("vllm").ModelRegistry.models[name].load_model_cls()
 gc.freeze()

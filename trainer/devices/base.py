@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from trainer.models import Architecture
+
 
 class Device(ABC):
     torch_device: torch.device
@@ -14,7 +16,9 @@ class Device(ABC):
     micro_batch_tokens: int
 
     @abstractmethod
-    def engine_options(self, kv_bytes_per_sequence: int, sequences: int, utilization: float) -> dict[str, Any]:
+    def engine_options(
+        self, model: Architecture, kv_bytes_per_sequence: int, sequences: int, utilization: float
+    ) -> dict[str, Any]:
         """vLLM's arguments on this device."""
 
     @abstractmethod

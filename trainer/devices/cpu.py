@@ -9,6 +9,7 @@ import torch
 
 from trainer.devices import cpu_attention, cpu_megatron, cpu_vllm
 from trainer.devices.base import Device
+from trainer.models import Architecture
 
 KV_CACHE_BYTES = 2 << 30
 
@@ -26,11 +27,13 @@ class Cpu(Device):
         cpu_vllm.install()
         cpu_megatron.install()
 
-    def engine_options(self, kv_bytes_per_sequence: int, sequences: int, utilization: float) -> dict[str, Any]:
+    def engine_options(
+        self, model: Architecture, kv_bytes_per_sequence: int, sequences: int, utilization: float
+    ) -> dict[str, Any]:
         wanted = min(kv_bytes_per_sequence * (sequences + 1), KV_CACHE_BYTES)
         return {
             "enforce_eager": True,
-            "block_size": 32,
+            "block_size": 16 if model.attention[0].latent else 32,
             "kv_cache_memory_bytes": max(wanted, 2 * kv_bytes_per_sequence),
             "kernel_config": {"enable_jit_warmup": False},
         }

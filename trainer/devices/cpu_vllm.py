@@ -6,12 +6,15 @@ from typing import Any
 
 import torch
 
-from trainer.devices import cpu_vllm_kernels
+from trainer.devices import cpu_vllm_attention, cpu_vllm_experts, cpu_vllm_kernels
 from trainer.errors import MismatchError
 
 
 def _sleep(worker: Any, level: int = 1) -> None:
-    """Nothing can be freed here, so spoil what a GPU would lose: an incomplete hand-over then cannot pass."""
+    """Nothing can be freed here, so spoil what a GPU would lose: an incomplete hand-over then cannot pass.
+
+    What vLLM derives from the weights, such as MLA's absorbed matrices, is among the parameters.
+    """
     for parameter in worker.get_model().parameters():
         parameter.data.fill_(torch.nan)
 
@@ -39,12 +42,16 @@ def install() -> torch.library.Library:
     CpuPlatform.uses_standalone_cpu_model_runner = classmethod(lambda cls: True)
 
     from vllm import _cpu_ops
+    from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
     from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding
     from vllm.v1.worker.cpu_worker import CPUWorker
 
-    for name, kernel in cpu_vllm_kernels.KERNELS.items():
+    for name, kernel in (cpu_vllm_kernels.KERNELS | cpu_vllm_attention.KERNELS).items():
         assert hasattr(_cpu_ops, name), name
         setattr(_cpu_ops, name, kernel)
     RotaryEmbedding.forward_cpu = RotaryEmbedding.forward_native
+    CPUUnquantizedExperts.apply = cpu_vllm_experts.apply
+    CPUUnquantizedExperts.output_alignment = 1
+    CPUUnquantizedExperts.process_weights_after_loading = lambda experts, layer: None
     CPUWorker.sleep, CPUWorker.wake_up = _sleep, _wake_up
     return library

@@ -1,4 +1,4 @@
-"""Plain-torch bodies for `vllm._cpu_ops`. Their Triton twins in `vllm.v1.worker.gpu` define what each must do.
+"""Plain-torch bodies for the runner's `vllm._cpu_ops`. Their Triton twins in `vllm.v1.worker.gpu` define each.
 
 `requests` maps a row of the running batch to its slot in the runner's state; `starts` bounds each row's tokens.
 Speculative decoding is never on, so each request samples at most one token a step.
@@ -116,59 +116,3 @@ def gumbel_sample_cpu(
     uniform = torch.tensor([[seeds.derive(seed, position) / 2**63] for seed, position in draws], dtype=torch.float64)
     sampled = torch.searchsorted(cumulative, uniform * cumulative[:, -1:], right=True)[:, 0]
     return sampled.clamp(max=logits.shape[1] - 1).where(temperature > 0, logits.argmax(-1))
-
-
-@kernel
-def cpu_attn_get_scheduler_metadata(**unused: Any) -> None:
-    return None
-
-
-@kernel
-def cpu_attn_reshape_and_cache(
-    key: Tensor, value: Tensor, keys: Tensor, values: Tensor, slots: Tensor, isa: str, **scales: Any
-) -> None:
-    """The caches are [blocks, heads, block size, head size]."""
-    rows = (slots >= 0).nonzero()[:, 0]
-    blocks, places = slots[rows] // keys.shape[2], slots[rows] % keys.shape[2]
-    keys[blocks, :, places] = key[rows]
-    values[blocks, :, places] = value[rows]
-
-
-@kernel
-def cpu_attention_with_kv_cache(
-    query: Tensor,
-    key_cache: Tensor,
-    value_cache: Tensor,
-    output: Tensor,
-    query_start_loc: Tensor,
-    seq_lens: Tensor,
-    scale: float,
-    sliding_window: int,
-    block_table: Tensor,
-    s_aux: Tensor | None,
-    **unused: Any,
-) -> None:
-    """Requests with equally many queries (all that are decoding, for one) go through one batched product."""
-    assert unused["causal"] and not unused["softcap"] and unused["alibi_slopes"] is None
-    counts = query_start_loc.diff()
-    heads, block_size = key_cache.shape[1:3]
-    for count in counts[counts > 0].unique().tolist():
-        members = (counts == count).nonzero()[:, 0]
-        longest = int(seq_lens[members].max())
-        for part in members.split(
-            max(1, (1 << 24) // (longest * max(count * query.shape[1], key_cache[0, :, 0].numel())))
-        ):
-            rows = query_start_loc[part, None] + torch.arange(count)
-            blocks = block_table[part, : -(-longest // block_size)]
-            keys, values = (
-                cache[blocks].transpose(1, 2).flatten(2, 3)[:, :, :longest] for cache in (key_cache, value_cache)
-            )
-            behind = (seq_lens[part, None] - count + torch.arange(count))[:, :, None] - torch.arange(longest)
-            hidden = (behind < 0) | (behind >= sliding_window) if sliding_window > 0 else behind < 0
-            scores = torch.einsum("bqgrd,bgkd->bgrqk", query[rows].unflatten(2, (heads, -1)).float(), keys.float())
-            scores = (scores * scale).masked_fill_(hidden[:, None, None], -torch.inf)
-            if s_aux is not None:  # an attention sink takes probability and gives no value
-                sinks = s_aux.float().view(1, heads, -1, 1, 1).expand(*scores.shape[:-1], 1)
-                scores = torch.cat([scores, sinks], -1)
-            weights = scores.softmax(-1)[..., :longest]
-            output[rows] = torch.einsum("bgrqk,bgkd->bqgrd", weights, values.float()).flatten(2, 3).to(output.dtype)

@@ -8,6 +8,7 @@ import torch
 from trainer.devices import numa
 from trainer.devices.base import Device
 from trainer.errors import UserError
+from trainer.models import Architecture
 
 
 class Cuda(Device):
@@ -36,8 +37,17 @@ class Cuda(Device):
         local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", torch.cuda.device_count()))
         os.sched_setaffinity(0, numa.choose_cpus(address, local_rank, local_ranks, os.sched_getaffinity(0)))
 
-    def engine_options(self, kv_bytes_per_sequence: int, sequences: int, utilization: float) -> dict[str, Any]:
-        return {"enable_sleep_mode": True, "gpu_memory_utilization": utilization}
+    def engine_options(
+        self, model: Architecture, kv_bytes_per_sequence: int, sequences: int, utilization: float
+    ) -> dict[str, Any]:
+        options: dict[str, Any] = {"enable_sleep_mode": True, "gpu_memory_utilization": utilization}
+        if model.experts:
+            # FlashInfer's back ends pad the experts, which gpt-oss's loader cannot fill, and repack them at each load.
+            options["moe_backend"] = "triton"
+        if model.attention[0].sinks and torch.cuda.get_device_properties(self.torch_device).major >= 10:
+            # FlashInfer, the default from Blackwell on, takes sinks only through kernels that it must fetch or build.
+            options["attention_backend"] = "TRITON_ATTN"
+        return options
 
     def host_buffer(self, like: torch.Tensor) -> torch.Tensor:
         return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=True)

@@ -14,6 +14,8 @@ LOGGED = {
     "vllm.renderers.base": ("Chat template warmup failed", "Using None for"),  # vLLM is given ids, and no tokenizer
     "vllm.engine.arg_utils": ("The global random seed is set",),
     "vllm.config.vllm": ("Enforce eager set", "Inductor compilation was disabled"),
+    # It misses what vLLM derives itself, and no part of a fused parameter. The hand-over keeps its own account.
+    "vllm.model_executor.model_loader.reload.inplace": ("Following weights were not loaded",),
     "vllm.platforms.cpu": ("Reset SSM cache type",),
     "torch.utils.cpp_extension": ("No CUDA runtime is found",),
     "vllm.v1.worker.cpu_worker": ("%s is not found in LD_PRELOAD", "CPU backend doesn't allow"),

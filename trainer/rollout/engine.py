@@ -1,20 +1,25 @@
-"""vLLM in this process, one replica a rank."""
+"""vLLM in this process, as one rank of a replica."""
 
+import sys
 import traceback
+import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from vllm import LLM, ModelRegistry, SamplingParams
+from vllm import LLM, CompletionOutput, ModelRegistry, SamplingParams
+from vllm.distributed import get_tp_group
 from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind
 
 from trainer.config import Config
-from trainer.control.world import PATIENCE
 from trainer.devices import Device
 from trainer.errors import UserError
+from trainer.parallel import RolloutLayout
 from trainer.pretrained import Pretrained
+from trainer.rollout.arguments import engine_arguments
+from trainer.rollout.replica import Replica
 from trainer.samples import Sample
 
 
@@ -25,29 +30,13 @@ class Request:
     seed: int
 
 
-def engine_arguments(config: Config, base: Pretrained, device: Device, replicas: int) -> dict[str, Any]:
-    model = base.architecture
-    length = model.check_length(config.data.max_prompt_tokens, config.rollout.max_new_tokens)
-    kv_bytes = 2 * model.layers * model.kv_heads * model.head_size * device.dtype.itemsize * (length + 32)
-    sequences = -(-config.algorithm.samples_per_step // replicas)
-    ours = {
-        "model": str(base.folder),
-        "dtype": str(device.dtype).removeprefix("torch."),
-        "max_model_len": length,
-        "distributed_executor_backend": "external_launcher",
-        "distributed_timeout_seconds": int(PATIENCE.total_seconds()),
-        # The weights are read once, by the trainer; the engine gets them in every hand-over.
-        "load_format": "dummy",
-        "skip_tokenizer_init": True,
-        # The model's own sampling defaults (top-k, penalties) would change the distribution behind the loss's back.
-        "generation_config": "vllm",
-        "logprobs_mode": "processed_logprobs",
-        "disable_log_stats": True,
-        "seed": 0,
-    }
-    return (
-        ours | device.engine_options(kv_bytes, sequences, config.rollout.gpu_memory_utilization) | config.rollout.vllm
-    )
+def register(name: str) -> None:
+    """Registered as a class, the model is inspected here and not in a second Python that imports vLLM again."""
+    model = ModelRegistry.models[name].load_model_cls()
+    ModelRegistry.register_model(name, model)
+    if name == "GptOssForCausalLM":
+        # Its only use of `dist` is to assert that the whole job's ranks, not a replica's, divide an expert's width.
+        vars(sys.modules[model.__module__])["dist"] = types.SimpleNamespace(is_initialized=lambda: False)
 
 
 def _start(arguments: dict[str, Any], theirs: dict[str, Any]) -> LLM:
@@ -64,11 +53,10 @@ def _start(arguments: dict[str, Any], theirs: dict[str, Any]) -> LLM:
 class Engine:
     """All ranks must build it together. It starts asleep."""
 
-    def __init__(self, config: Config, base: Pretrained, device: Device, replicas: int) -> None:
-        name = base.architecture.name
-        # Registered as a class, the model is inspected here and not in a second Python that imports vLLM again.
-        ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
-        self._llm = _start(engine_arguments(config, base, device, replicas), config.rollout.vllm)
+    def __init__(self, config: Config, base: Pretrained, device: Device, layout: RolloutLayout) -> None:
+        register(base.architecture.name)
+        self._llm = _start(engine_arguments(config, base, device, layout), config.rollout.vllm)
+        self._replica = Replica(get_tp_group().cpu_group)
         self._stop_tokens = base.stop_tokens
         self._max_new_tokens = config.rollout.max_new_tokens
         self.sleep()
@@ -82,32 +70,49 @@ class Engine:
         self._llm.wake_up([part])
 
     def load(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
+        """Whole tensors in any order. Only this rank's share of each is read, and before the next is asked for."""
         self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": tensors})
         if not self._llm.reset_prefix_cache():
             raise RuntimeError("vLLM kept its prefix cache, which holds keys and values of the old weights")
 
     def generate(self, requests: Sequence[Request], temperature: float, go_on: Callable[[], bool]) -> Iterator[Sample]:
-        """Samples as they finish. Once `go_on()` is false the rest are dropped."""
-        engine = self._llm.llm_engine
-        pending = {str(request.id): request for request in requests}
+        """This rank's samples as they finish. Every rank of the replica must read to the end, even with no requests.
+
+        Soon after `go_on()` is false on one of them, all drop the rest.
+        """
+        engine, own = self._llm.llm_engine, {request.id for request in requests}
+        pending: dict[str, Request] = {}
+        for request in sorted(self._replica.pool(requests), key=lambda request: request.id):
+            assert pending.setdefault(str(request.id), request) == request, f"two requests have the id {request.id}"
         for name, request in pending.items():
-            # One request a sample: with n > 1, vLLM's child seeds are consecutive and overlap between prompts.
-            parameters = SamplingParams(
-                temperature=temperature,
-                seed=request.seed,
-                max_tokens=self._max_new_tokens,
-                stop_token_ids=self._stop_tokens,
-                logprobs=0,
-                detokenize=False,
-                output_kind=RequestOutputKind.FINAL_ONLY,
-            )
-            engine.add_request(name, tokens_input(request.prompt), parameters)
-        while pending and go_on():
+            engine.add_request(name, tokens_input(request.prompt), self._sampling(request, temperature))
+        for _ in self._replica.steps(go_on) if pending else ():
             for result in engine.step():
-                request, answer = pending.pop(result.request_id), result.outputs[0]
-                if answer.finish_reason not in ("stop", "length"):
-                    raise RuntimeError(f"vLLM ended sample {request.id} with `{answer.finish_reason}`")
-                tokens = list(answer.token_ids)
-                logprobs = [top[token].logprob for token, top in zip(tokens, answer.logprobs, strict=True)]
-                yield Sample(request.id, request.prompt, tokens, logprobs, answer.finish_reason == "length")
-        engine.abort_request(list(pending))
+                request = pending.pop(result.request_id)
+                if request.id in own:
+                    yield _sample(request, result.outputs[0])
+            if not pending:
+                break
+        # Given several, vLLM frees their blocks in the order of a set, which would differ between the ranks.
+        for name in pending:
+            engine.abort_request([name])
+
+    def _sampling(self, request: Request, temperature: float) -> SamplingParams:
+        # One request a sample: with n > 1, vLLM's child seeds are consecutive and overlap between prompts.
+        return SamplingParams(
+            temperature=temperature,
+            seed=request.seed,
+            max_tokens=self._max_new_tokens,
+            stop_token_ids=self._stop_tokens,
+            logprobs=0,
+            detokenize=False,
+            output_kind=RequestOutputKind.FINAL_ONLY,
+        )
+
+
+def _sample(request: Request, answer: CompletionOutput) -> Sample:
+    if answer.finish_reason not in ("stop", "length"):
+        raise RuntimeError(f"vLLM ended sample {request.id} with `{answer.finish_reason}`")
+    tokens = list(answer.token_ids)
+    logprobs = [top[token].logprob for token, top in zip(tokens, answer.logprobs, strict=True)]
+    return Sample(request.id, request.prompt, tokens, logprobs, answer.finish_reason == "length")

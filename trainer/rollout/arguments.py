@@ -1,0 +1,61 @@
+"""What vLLM is asked to build: the plain text model, in the run's precision and without weights."""
+
+import functools
+from typing import Any
+
+from trainer.config import Config
+from trainer.control.world import PATIENCE
+from trainer.devices import Device
+from trainer.models import Architecture
+from trainer.parallel import RolloutLayout
+from trainer.pretrained import Pretrained
+
+SPARE_TOKENS = 64  # a sequence's last block is partly empty, and a window may straddle one more
+
+
+def engine_arguments(config: Config, base: Pretrained, device: Device, layout: RolloutLayout) -> dict[str, Any]:
+    model = base.architecture
+    length = model.check_length(config.data.max_prompt_tokens, config.rollout.max_new_tokens)
+    kv_bytes = _cached_numbers(model, layout.tp) * device.dtype.itemsize * (length + SPARE_TOKENS)
+    sequences = -(-config.algorithm.samples_per_step // layout.replicas)
+    ours = {
+        "model": str(base.folder),
+        "hf_overrides": functools.partial(_text_config, model.name, model.tied),
+        "dtype": str(device.dtype).removeprefix("torch."),
+        "max_model_len": length,
+        # vLLM's own data parallelism would spread the experts over all replicas, and make them step together.
+        "tensor_parallel_size": layout.tp,
+        "enable_expert_parallel": layout.ep > 1,
+        "distributed_executor_backend": "external_launcher",
+        "distributed_timeout_seconds": int(PATIENCE.total_seconds()),
+        "cpu_distributed_timeout_seconds": int(PATIENCE.total_seconds()),
+        # The weights are read once, by the trainer; the engine gets them in every hand-over.
+        "load_format": "dummy",
+        "skip_tokenizer_init": True,
+        # The model's own sampling defaults (top-k, penalties) would change the distribution behind the loss's back.
+        "generation_config": "vllm",
+        "logprobs_mode": "processed_logprobs",
+        "disable_log_stats": True,
+        "seed": 0,
+    }
+    options = device.engine_options(model, kv_bytes, sequences, config.rollout.gpu_memory_utilization)
+    return ours | options | config.rollout.vllm
+
+
+def _text_config(name: str, tied: bool, config: Any) -> Any:
+    text = config.get_text_config()
+    vars(text).pop("quantization_config", None)
+    # DeepSeek's router would otherwise round its scores to bfloat16, and choose other experts than the trainer's.
+    text.update({"architectures": [name], "tie_word_embeddings": tied, "moe_router_dtype": "float32"})
+    return text
+
+
+def _cached_numbers(model: Architecture, tp: int) -> int:
+    """For one token on one rank, at most: a window saves nothing while the prompt is read."""
+    attention = model.attention[0]
+    if attention.latent:
+        return model.layers * (attention.latent.key_rank + attention.rope.size)
+    # vLLM groups layers of a kind, as many as the rarer kind has, and fills the last group up.
+    windowed = sum(each.window is not None for each in model.attention)
+    layers = model.layers + min(windowed, model.layers - windowed)
+    return layers * 2 * max(attention.kv_heads // tp, 1) * attention.head_size
