@@ -121,6 +121,8 @@ class RolloutLayout:
             _divides(model.experts.count, "experts", **{"rollout.ep": ep})
         elif model.experts:
             _divides(model.experts.width, "channels of an expert", **size)
+            if tp > model.experts.count and model.name == "Qwen3MoeForCausalLM":
+                raise UserError(f"rollout.tp={tp}: vLLM takes no more than the {model.experts.count} experts; lower it")
         elif ep > 1:
             raise UserError(f"rollout.ep={ep}: the model has no experts; drop it")
         return cls(ranks, tp, ep, model.experts.count if model.experts else 0)

@@ -293,17 +293,18 @@ def test_a_single_expert_left_out_is_noticed(on_ranks, model):
 
 
 @pytest.mark.parametrize(
-    ("change", "tp", "says"),
+    ("family", "change", "tp", "says"),
     [
-        ({}, 4, "rollout.tp=4: does not divide the 2 key-value heads"),
-        ({"rms_norm_eps": 1e-6}, 1, "has rms_norm_eps=1e-06"),
-        ({"layer_types": ["full_attention", "sliding_attention"]}, 1, "has layer_types="),
-        ({"rope_parameters": {key: tiny.YARN[key] for key in tiny.YARN.keys() - {"beta_fast"}}}, 1, "no `beta_fast`"),
+        ("qwen3_moe", {"num_experts": 2}, 4, "rollout.tp=4: vLLM takes no more than the 2 experts"),
+        ("gpt_oss", {}, 4, "rollout.tp=4: does not divide the 2 key-value heads"),
+        ("gpt_oss", {"rms_norm_eps": 1e-6}, 1, "has rms_norm_eps=1e-06"),
+        ("gpt_oss", {"layer_types": ["full_attention", "sliding_attention"]}, 1, "has layer_types="),
+        ("gpt_oss", {"rope_parameters": tiny.YARN | {"beta_fast": None}}, 1, "has no `beta_fast`"),
     ],
 )
-def test_a_gpt_oss_that_vllm_would_build_differently_is_refused(new_run, model, tmp_path, change, tp, says):
+def test_what_vllm_would_build_differently_or_not_at_all_is_refused(new_run, model, tmp_path, family, change, tp, says):
     config, _ = settings.load(new_run({"rollout.tp": tp}).write() / "config.yaml")
     file = tmp_path / "config.json"
-    file.write_text(json.dumps(json.loads((model("gpt_oss") / "config.json").read_text()) | change))
+    file.write_text(json.dumps(json.loads((model(family) / "config.json").read_text()) | change))
     with pytest.raises(UserError, match=says):
         RolloutLayout.of(config, models.describe(file, "mine"), tp)
