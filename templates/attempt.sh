@@ -11,10 +11,13 @@ newest_attempt() {
     [[ ! -d ${all[-1]} ]] || printf '%s' "${all[-1]}"
 }
 
-# Progress is a checkpoint written since the attempt began.
+# Progress is a checkpoint written since the attempt began. After a crash it also needs a new name: a program that saves
+# on its way out would otherwise refill its budget for ever.
 record_progress() {
     local new
-    new=$(find "$rl_run/checkpoints/" -mindepth 1 -maxdepth 1 -newer "$1/began" ! -name '.*' ! -name 'damaged-*' 2>/dev/null)
+    new=$(find "$rl_run/checkpoints/" -mindepth 1 -maxdepth 1 -newer "$1/began" ! -name '.*' ! -name 'damaged-*' \
+        -printf '%f\n' 2>/dev/null)
+    [[ ! $rl_cause =~ ^(crash|hang)$ ]] || new=$(grep -vxFf "$1/began" <<<"$new")
     [[ -z $new ]] || record "$1" progress=yes
 }
 
@@ -24,7 +27,8 @@ open_attempt() {
     printf -v number %04d $((10#0${rl_previous##*/} + 1))
     rl_attempt=$rl_run/attempts/$number rl_log=$rl_run/logs/attempt-$number.log rl_started=$(now)
     rm -rf "$draft"
-    mkdir -p "$draft" "$rl_run/logs" "$rl_run/checkpoints" && : >"$draft/began" &&
+    mkdir -p "$draft" "$rl_run/logs" "$rl_run/checkpoints" &&
+        find "$rl_run/checkpoints/" -mindepth 1 -maxdepth 1 -printf '%f\n' >"$draft/began" &&
         record "$draft" "job=$rl_job" "start=$rl_started" "ranks=$WORLD_SIZE" "$@" && mv -T "$draft" "$rl_attempt" || exit 1
     exec >>"$rl_log" 2>&1
     export RL_RUN_DIR=$rl_run RL_ATTEMPT_DIR=$rl_attempt RL_ATTEMPT=$((10#$number))
@@ -75,6 +79,8 @@ note_failure() {
         node=${BASH_REMATCH[2]} rank=${BASH_REMATCH[3]} error=${BASH_REMATCH[4]}
         last=$(grep -a -E "^ *$rank: +[^ ]" "$rl_log" | grep -a -v slurmstepd | tail -n 1)
         [[ $error == Exited* && $last ]] && error+=": ${last#*: }"
+    elif last=$(grep -a -m 1 -E '^srun: (unrecognized option|option .*(ambiguous|argument)|error: Invalid --)' "$rl_log"); then
+        cause=user_error error="$last; check cluster.srun, and that the site has pyxis if cluster.container uses it"
     fi
     [[ $error =~ ^Exited\ with\ exit\ code\ 12[67] ]] && cause=user_error
     if tail -n 200 "$rl_log" | grep -a -q -E 'oom[-_]kill event|: Out Of Memory|OutOfMemoryError|: MemoryError'; then

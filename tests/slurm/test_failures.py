@@ -21,6 +21,21 @@ def test_progress_refills_the_crash_budget(start):
     assert causes(start("crash save-crash done", "retry.crashes=1").end()) == ["crash", "crash", "completed"]
 
 
+def test_saving_the_same_checkpoint_at_every_crash_is_no_progress(start):
+    status = start("resave-crash resave-crash done", "retry.crashes=1").end("failed")
+    assert causes(status) == ["crash"] * 2
+
+
+def test_hangs_are_retried_within_the_crash_budget(start):
+    assert causes(start("hang", "retry.crashes=1").end("failed")) == ["hang"] * 2
+
+
+def test_an_option_that_srun_lacks_is_named_and_not_retried(start):
+    status = start("done", "cluster.container.image=engines.sqsh").end("failed")
+    assert causes(status) == ["user_error"]
+    assert "unrecognized option '--container-image" in status["failure"]["error"]
+
+
 def test_a_node_that_keeps_failing_is_left_out(start):
     status = start("hate-n1", "gpus=1").end()
     assert [(attempt["nodes"], attempt["excluded"]) for attempt in status["attempts"]] == [

@@ -16,9 +16,14 @@ print(f"ready on {os.environ['RL_NODE']}")
 
 if action == "done":
     sys.exit()
+if action == "hang":
+    (Path(os.environ["RL_ATTEMPT_DIR"]) / "failure").write_text("cause=hang\nerror=stuck\n")
+    sys.exit(1)
 if action.endswith("crash") and rank == int(os.environ["WORLD_SIZE"]) - 1:
     if action == "save-crash":
         checkpoint.touch()
+    if action == "resave-crash":
+        checkpoint.with_name("last").touch()
     raise RuntimeError("the last rank broke")
 if action == "hate-n1":
     sys.exit(os.environ["RL_NODE"] == "n1")
