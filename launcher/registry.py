@@ -28,8 +28,13 @@ def remember(run: Run) -> None:
 def everything() -> list[Run]:
     """The runs in ./runs and those that this user has submitted, the latest last."""
     folders = [*sorted(Path.cwd().glob("runs/*")), *(Path(row["run_dir"]) for row in files.read_rows(_index()))]
-    unique = {folder.resolve(): Run(folder) for folder in reversed(folders) if Run(folder).exists()}
+    unique = {folder.resolve(): _at(folder) for folder in reversed(folders) if Run(folder).exists()}
     return list(reversed(unique.values()))
+
+
+def _at(folder: Path) -> Run:
+    """A run's jobs are known by its folder's name, which a link such as `runs/latest` does not share."""
+    return Run(folder.resolve() if folder.is_symlink() else folder)
 
 
 def readable() -> list[Run]:
@@ -48,7 +53,7 @@ def find(spec: str, *, to_change: bool = False) -> Run:
     here = Path.cwd()
     for folder in (absolute(spec, here), absolute(f"runs/{spec}", here)):
         if Run(Path(folder)).exists():
-            return Run(Path(folder))
+            return _at(Path(folder))
     runs = everything()
     found = [run for run in runs if run.name == spec]
     found = [run for run in found if run.folder.is_relative_to(here)] or found

@@ -64,3 +64,12 @@ def test_a_slow_sacct_is_not_waited_for(user, start):
     user.on_path("sacct", "exec sleep 1000")
     listing = user("status")
     assert "running" in listing.stdout and "squeue" in listing.stderr
+
+
+def test_a_link_to_a_run_is_that_run(user, start):
+    run = start("save")
+    run.said(1, "ready", 2)
+    (user.folder / "runs/latest").symlink_to(run.name)
+    status = user.find("latest").status()
+    assert (status["run"], status["state"]) == (run.name, "running")
+    assert [(one["run"], one["state"]) for one in json.loads(user("status", "--json").stdout)] == [(run.name, "running")]
