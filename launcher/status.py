@@ -72,19 +72,22 @@ def look(runs: Sequence[Run], *, accounting: bool = True) -> list[Status]:
     # Slurm is asked first: a job that ends in between has written its record by the time that is read.
     batch = {entry.job_id for run in runs for entry in run.submissions() if entry.kind != "process"}
     queue, accounts, source = None, None, None
-    if batch:
+    if any(entry.job_id.isdigit() for run in runs for entry in run.submissions()):
         owners = ",".join({str((run.folder / "jobs").stat().st_uid) for run in runs if run.submissions()})
         queue = slurm.queue(f"--user={owners}")
+    if batch:
         accounts = slurm.accounts(batch) if accounting or queue is None else {}
         if accounts is None:
             source = "the runs' own records" if queue is None else "squeue and the runs' own records"
+    live = None if queue is None else {row.job_id for row in queue if row.live}
     statuses = []
     for run in runs:
         # Job ids are reused, and other jobs may be started in a run's directory.
         ids = {entry.job_id for entry in run.submissions()}
         rows = {id: [row for row in (accounts or {}).get(id, []) if _is_of(run, row)] for id in ids}
         queued = None if queue is None else [row for row in queue if _is_of(run, row)]
-        statuses.append(_status(run, queued, rows, asked=queue is not None or accounts is not None, known=batch))
+        gone = {id for id in ids if id.isdigit() and live is not None and id not in live}
+        statuses.append(_status(run, queued, rows, gone, asked=queue is not None or accounts is not None, known=batch))
         statuses[-1].source = source
     return statuses
 
@@ -94,7 +97,13 @@ def _is_of(run: Run, row: slurm.Row) -> bool:
 
 
 def _status(
-    run: Run, queue: list[slurm.Row] | None, accounts: dict[str, list[slurm.Row]], *, asked: bool, known: set[str]
+    run: Run,
+    queue: list[slurm.Row] | None,
+    accounts: dict[str, list[slurm.Row]],
+    gone: set[str],
+    *,
+    asked: bool,
+    known: set[str],
 ) -> Status:
     record, submissions, attempts = run.record(), run.submissions(), run.attempts()
     first = max((index for index, entry in enumerate(submissions) if entry.kind != "successor"), default=0)
@@ -109,8 +118,9 @@ def _status(
     status.job_id = live[0].job_id if live else last.get("job") or (current[-1].job_id if current else None)
     status.live_jobs = [row.job_id for row in live]
     if current and current[0].kind == "process":
-        alive = run.is_running(current[0])
-        status.state = "running" if (last.get("next") != "none" if alive is None else alive) else ""
+        if (alive := run.is_running(current[0])) is None:  # on another host, which may have died
+            alive = last.get("next") != "none" and current[0].job_id not in gone
+        status.state = "running" if alive else ""
     elif running := [row for row in live if row.state not in ("PENDING", "REQUEUED", "REQUEUE_HOLD")]:
         status.state, status.job_id = "running", running[0].job_id
     elif live and not run.completed.exists():

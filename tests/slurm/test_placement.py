@@ -135,3 +135,18 @@ def test_here_runs_inside_the_allocation(slurm, user, shell):
 def test_here_refuses_more_than_the_allocation(user):
     error = user("submit", "--here", "gpus=4", "--", "true", under=("salloc", "--gres=gpu:2"), code=2).stderr
     assert "gpus=4" in error and "1 node(s) of 2" in error
+
+
+def test_a_run_in_an_allocation_ends_with_it_even_if_its_host_is_gone(slurm, user):
+    run, _ = shown(user, "--here", under=("salloc",))
+    (run.folder / "completed").unlink()
+    note = run.folder / "attempts/0001/attempt"
+    note.write_text(note.read_text().partition("cause=")[0])
+    (run.folder / "jobs").write_text((run.folder / "jobs").read_text().replace(socket.gethostname(), "elsewhere"))
+    run.until(lambda: not slurm.queued())
+    assert run.status()["state"] == "failed"
+
+
+def test_set_up_lines_run_in_the_folder_of_submission(user):
+    (user.folder / "activate").write_text("export ODD=activated")
+    assert shown(user, "cluster=gb200", "gpus=1", "cluster.setup=source ./activate")[1][0]["ODD"] == "activated"
