@@ -1,5 +1,6 @@
 """Scores answers in killable worker processes, while generation goes on."""
 
+import contextlib
 import os
 import queue
 import signal
@@ -10,6 +11,8 @@ from concurrent.futures import Future
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 import trainer
 from trainer.control.signals import STOP_SIGNALS
@@ -90,23 +93,30 @@ class _Worker:
 
     def call(self, request: Any, timeout: float) -> Outcome:
         # A worker may be killed from outside, so its death is the answer's fault only if it happens twice.
-        for _ in range(2):
+        deaths = 0
+        for _ in range(5):  # each of Slurm's signals may cost one more call
             if self._process is None:
                 self.start()
             try:
                 self._connection.send(request)
-                if self._connection.poll(timeout):
-                    return self._connection.recv()
+                if not self._connection.poll(timeout):
+                    self.kill()
+                    return f"no result within scoring.timeout_seconds={timeout:g}"
+                if (outcome := self._connection.recv()) is not None:
+                    return outcome
             except (EOFError, ConnectionError):
-                self.kill()
-            else:
-                self.kill()
-                return f"no result within scoring.timeout_seconds={timeout:g}"
+                deaths += 1
+            self.kill()
+            if deaths == 2:
+                break
         return "the reward's process died"
 
     def kill(self) -> None:
         if self._process:
-            self._process.kill()
+            worker = psutil.Process(self._process.pid)
+            for process in (worker, *worker.children(recursive=True)):
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
             self._process.wait()
             self._connection.close()
         self._process = None

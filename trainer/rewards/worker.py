@@ -3,15 +3,19 @@
 import asyncio
 import inspect
 import math
+import os
 import random
+import signal
 import sys
 import traceback
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from trainer import rewards
-from trainer.control.signals import die_with_parent
+from trainer.control.signals import STOP_SIGNALS, die_with_parent
 from trainer.errors import UserError
 
 
@@ -29,25 +33,50 @@ def score(reward: rewards.Reward, arguments: dict[str, Any], seed: int) -> float
     return float(value)
 
 
+class Interruptions:
+    """Slurm signals every process of a step, so a reward's children may die, and its score then means nothing.
+
+    Blocking the signals would shield the children too, but the reward could then not terminate them itself.
+    """
+
+    def __init__(self) -> None:
+        self.calling = self.spoilt = False
+        self._handle(self._note)
+        os.register_at_fork(after_in_child=lambda: self._handle(signal.SIG_DFL))
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+    def _handle(self, handler: Any) -> None:
+        for number in STOP_SIGNALS:
+            signal.signal(number, handler)
+
+    def _note(self, number: int, frame: object) -> None:
+        self.spoilt |= self.calling or bool(psutil.Process().children())
+
+
 def serve(connection: Connection, spec: str, snapshot: Path | None) -> None:
-    """Send None once ready, then answer each request with a score. Any text sent is an error."""
+    """Send None once ready, then answer each request with a score. Text is an error; None asks for a new worker."""
     try:
         reward = rewards.load(spec, snapshot)
     except UserError as error:
         traceback.print_exception(error.__cause__ or error)
         connection.send(str(error))
         return
+    interruptions = Interruptions()
     connection.send(None)
     seen: set[type] = set()
     while True:
         arguments, seed = connection.recv()
+        interruptions.calling = True
+        outcome: float | str
         try:
-            connection.send(score(reward, arguments, seed))
+            outcome = score(reward, arguments, seed)
         except Exception as error:
             if type(error) not in seen:
                 seen.add(type(error))
                 traceback.print_exc()
-            connection.send(f"{type(error).__name__}: {error}")
+            outcome = f"{type(error).__name__}: {error}"
+        interruptions.calling = False
+        connection.send(None if interruptions.spoilt else outcome)
 
 
 if __name__ == "__main__":
