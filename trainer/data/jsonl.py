@@ -85,7 +85,7 @@ class JsonLines:
             raise UserError(f"{self.key}: {where} nests too deeply; flatten it") from None
         except ValueError as error:
             raise UserError(f"{self.key}: {where} {error}") from None
-        if row.ground_truth in (None, "") and self.unanswered is None:
+        if not row.answered and self.unanswered is None:
             self.unanswered = where
 
 

@@ -1,10 +1,15 @@
 """One prompt, from any of the column layouts that are recognised."""
 
+import math
+import re
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 PROMPT_COLUMNS = ("prompt", "messages", "question", "problem")
 ANSWER_COLUMNS = ("ground_truth", "answer", "expected_answer")
+WORKED_SOLUTION = re.compile(r".*####(?: |(?=-?\d))(.*)", re.DOTALL)  # as in GSM8K
+THOUSANDS = re.compile(r"-?\d{1,3}(,\d{3})+(\.\d+)?")
+SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -13,6 +18,12 @@ class Row:
     ground_truth: Any
     data_source: str
     extra_info: dict[str, Any]
+
+    @property
+    def answered(self) -> bool:
+        """NaN is how pandas holds a missing value."""
+        truth = self.ground_truth.strip() if isinstance(self.ground_truth, str) else self.ground_truth
+        return truth not in (None, "", []) and not (isinstance(truth, float) and math.isnan(truth))
 
 
 class Dataset(Protocol):
@@ -34,6 +45,8 @@ def parse(record: Any, default_source: str) -> Row:
         found = ", ".join(rest) or "none"
         raise ValueError(f"has no prompt (its columns: {found}); name the column one of {', '.join(PROMPT_COLUMNS)}")
     messages = _messages(prompt_column, rest.pop(prompt_column))
+    if any(SURROGATE.search(message["content"]) for message in messages):  # no tokenizer takes it
+        raise ValueError(f"`{prompt_column}` holds half of a surrogate pair, as from a cut emoji; remove it")
 
     verl = rest.pop("reward_model", {})
     extra_info = rest.pop("extra_info", {})
@@ -43,8 +56,9 @@ def parse(record: Any, default_source: str) -> Row:
     answer_column = next((column for column in ANSWER_COLUMNS if column in rest), None)
     if truth is None and answer_column:
         truth = rest.pop(answer_column)
-        if answer_column == "answer" and isinstance(truth, str) and "#### " in truth:  # GSM8K's worked solutions
-            truth = truth.rpartition("#### ")[2].strip().replace(",", "")
+        if answer_column == "answer" and isinstance(truth, str) and (worked := WORKED_SOLUTION.match(truth)):
+            truth = worked[1].strip()
+            truth = truth.replace(",", "") if THOUSANDS.fullmatch(truth) else truth
     source = str(rest.pop("data_source", default_source))
     return Row(messages, truth, source, rest | extra_info)
 
