@@ -1,7 +1,6 @@
 """Finds the rank that holds the others up, and ends the attempt."""
 
 import faulthandler
-import math
 import os
 import sys
 import threading
@@ -16,7 +15,7 @@ ROLL_CALL_SECONDS = 10
 
 def arm_backstop(patience: float) -> None:
     """If even the watchdog's thread stops running (C code holds the GIL), dump the stacks from C and exit."""
-    if math.isfinite(patience):
+    if patience < threading.TIMEOUT_MAX / 2:
         faulthandler.dump_traceback_later(patience + 3 * ROLL_CALL_SECONDS, exit=True)
 
 
