@@ -26,7 +26,7 @@ class Commands(click.Group):
         except BrokenPipeError:
             raise
         except OSError as error:
-            message = f"{error.filename}: {error.strerror}; check its rights and the free space"
+            message = f"{error.filename or 'a file'}: {error.strerror or error}; check its rights and the free space"
         for line in message.split("\n"):
             console.say(f"error: {line}")
         sys.exit(2)

@@ -1,11 +1,12 @@
 """Settings as layers: files that extend each other, and `key=value` arguments."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from launcher import console, places
-from trainer import yamlio
+from trainer import schema, yamlio
 from trainer.errors import UserError
 
 Layer = dict[str, Any]
@@ -71,8 +72,16 @@ def chain(kind: str, key: str, spec: Any, base: Path) -> list[tuple[Path, Layer]
         path = places.find(kind, key, spec, base, referrer)
         if any(path.samefile(seen) for seen, _ in files):
             raise UserError(f"{key}={spec}: leads back to {path}; break the circle")
-        values = nest(yamlio.load_file(path))
+        values = nest(_unrepeated(yamlio.load_file(path), path))
         files.insert(0, (path, values))
         if "extends" not in values:
             return files
         spec, key, base, referrer = values.pop("extends"), f"{path}: extends", path.parent, path
+
+
+def _unrepeated(values: Layer, path: Path) -> Layer:
+    """`a.b: 1` and `a: {b: 2}` are one key."""
+    keys = Counter(key for name, value in values.items() for key in schema.flatten({name: value}))
+    for key in (key for key, count in keys.items() if count > 1):
+        raise UserError(f"{path}: `{key}` is given twice; keep one")
+    return values

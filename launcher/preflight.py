@@ -9,6 +9,7 @@ from pathlib import Path
 
 from launcher import console, slurm
 from launcher.layout import Layout, Mode
+from launcher.profiles import VARIABLE
 from launcher.settings import Command, Settings, Training
 from trainer import models, rewards
 from trainer.config import Model, Rollout
@@ -28,6 +29,7 @@ def placement(settings: Settings, mode: Mode, layout: Layout, *, dry: bool) -> N
     unused = [f"cluster.{key}" for key in ("account", "partition", "qos", "sbatch") if getattr(cluster, key)]
     if mode == "here" and unused:
         console.notice(f"--here takes the allocation as it is, and does not use {', '.join(unused)}")
+    _literal_variables(settings)
     if isinstance(settings, Command):
         _program(settings, mode)
     else:
@@ -38,6 +40,14 @@ def placement(settings: Settings, mode: Mode, layout: Layout, *, dry: bool) -> N
             _python(settings, mode)
     if mode == "batch" and not dry and not slurm.installed():
         raise UserError(f"cluster={cluster.name}: there is no sbatch here; use a login node, or cluster=local")
+
+
+def _literal_variables(settings: Settings) -> None:
+    if found := VARIABLE.search(settings.runs_dir):
+        console.notice(f"runs_dir: {found[0]} is not expanded, so a folder gets that name; write the path out")
+    for name, value in settings.cluster.env.items():
+        if found := VARIABLE.search(value or ""):
+            console.notice(f"cluster.env.{name}: {found[0]} is not expanded; for that, export {name} in cluster.setup")
 
 
 def _as_here(settings: Settings) -> bool:
@@ -67,7 +77,7 @@ def _device(settings: Training, layout: Layout) -> None:
 
 def _python(settings: Training, mode: Mode) -> None:
     cluster = settings.cluster
-    if cluster.python or not _as_here(settings):
+    if cluster.python or cluster.container.image or cluster.wrapper:
         return
     if mode != "local" and cluster.arch not in (None, platform.machine()):
         # Only a notice: the profile may be wrong about the nodes, and there is time to build it while the job waits.
@@ -76,7 +86,7 @@ def _python(settings: Training, mode: Mode) -> None:
                 f"{cluster.arch} nodes cannot run this Python, and {sys.prefix}-{cluster.arch} does not exist; "
                 "run `make setup-arm` before the job starts, or set cluster.python or cluster.container.image"
             )
-    elif importlib.util.find_spec("vllm") is None:
+    elif _as_here(settings) and importlib.util.find_spec("vllm") is None:
         raise UserError(
             f"cluster.python={sys.executable}: has no vLLM; install slurm-rl's `train` extra, or name another Python"
         )

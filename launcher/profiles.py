@@ -2,6 +2,7 @@
 
 import copy
 import re
+import shlex
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -17,6 +18,7 @@ from trainer.settings import absolute
 FORMAT = 1
 SECRET = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|API_?KEY|ACCESS_KEY)($|_)", re.IGNORECASE)
 JOB_VARIABLES = re.compile(r"(LOCAL_|NODE_)?RANK|(LOCAL_)?WORLD_SIZE|MASTER_(ADDR|PORT)|(RL|SLURM|SBATCH|SRUN)_\w+")
+VARIABLE = re.compile(r"(\$[A-Za-z_]\w*|\$\{[A-Za-z_]\w*\})", re.ASCII)
 OURS = "the launcher depends on its own value, so leave it out"
 # Options of sbatch and srun that cannot be passed through, and what to do instead.
 RESERVED = {
@@ -77,8 +79,19 @@ def _listed(value: Any) -> Any:
     return [] if value is None else [value] if isinstance(value, str) else value
 
 
+def _words(value: Any) -> Any:
+    return shlex.split(value) if isinstance(value, str) else _listed(value)
+
+
+def _on_the_node(folder: str) -> str:
+    if not folder.startswith("/") and not VARIABLE.match(folder):
+        raise ValueError("must be a folder on each node; begin it with `/`, or with a variable such as $TMPDIR")
+    return folder
+
+
 Line = Annotated[str, AfterValidator(_one_line)]
 Lines = Annotated[list[Line], BeforeValidator(_listed)]
+Words = Annotated[list[Line], BeforeValidator(_words)]
 Options = Annotated[dict[str, Line | None], BeforeValidator(_options)]
 
 
@@ -114,15 +127,17 @@ class Profile(Section):
     )
     sbatch: Options = Field({}, description="Further sbatch options. `true` is a flag; `false` removes one.")
     srun: Options = Field({}, description="Further srun options.")
-    modules: Lines = Field([], description="For `module load`.")
+    modules: Words = Field([], description="For `module load`.")
     setup: Annotated[list[str], BeforeValidator(_listed)] = Field([], description="Shell lines run before the ranks.")
     python: Line | None = Field(None, description="The nodes' Python. Default: this one, or `python3` in an image.")
     container: Container = Container()
-    wrapper: Lines = Field([], description="A command, word by word, that each rank is started under.")
+    wrapper: Words = Field([], description="A command, word by word, that each rank is started under.")
     env: Annotated[dict[str, str | None], AfterValidator(_variables)] = Field(
         {}, description="Variables for the ranks, as literal text. null removes one."
     )
-    cache_dir: Line = Field("/tmp", description="A node-local folder for compile caches.")
+    cache_dir: Annotated[Line, AfterValidator(_on_the_node)] = Field(
+        "/tmp", description="A node-local folder for compile caches."
+    )
     template: Line | None = Field(None, description="A Jinja file that extends `job.sbatch.j2`.")
 
     @property

@@ -1,8 +1,11 @@
 """Renders the batch script."""
 
 import hashlib
+import os
 import platform
+import re
 import shlex
+import subprocess
 import sys
 import traceback
 from collections.abc import Sequence
@@ -15,7 +18,7 @@ from jinja2 import nodes
 
 from launcher import container, duration, places
 from launcher.layout import Layout, Mode
-from launcher.profiles import Profile
+from launcher.profiles import VARIABLE, Profile
 from launcher.settings import Retry
 from trainer.errors import UserError
 from trainer.schema import suggest
@@ -61,6 +64,14 @@ def _quote(value: Any) -> str:
 def _directive(option: str, value: Any) -> Shell:
     # sbatch reads quotes as a shell does, but takes a backslash for an escape even inside them.
     return Shell(f"--{option}" if value is True else f"--{option}={_quote(value)}".replace("\\", "\\\\"))
+
+
+def _expanded(text: str) -> Shell:
+    """Quoted, but for its variables, which must be set."""
+    parts = enumerate(VARIABLE.split(text))
+    return Shell(
+        "".join(f'"${{{part.strip("${}")}:?}}"' if index % 2 else _quote(part) for index, part in parts if part)
+    )
 
 
 def _given(options: dict[str, Any]) -> dict[str, Any]:
@@ -125,6 +136,7 @@ def render(job: Job, variant: str | None = None, **extra: Any) -> str:
             "prefix": sys.prefix,
             "ranks": Path(__file__).with_name("ranks.py"),
         },
+        "cache_dir": _expanded(cluster.cache_dir),
         "cache_key": hashlib.sha256(bytes(job.folder)).hexdigest()[:12],
         "launch_prefix": [*srun, *image, *cluster.wrapper],
         "libraries": LIBRARIES[job.mode],
@@ -132,7 +144,7 @@ def render(job: Job, variant: str | None = None, **extra: Any) -> str:
     try:
         parent = environment.from_string(own.read_text(encoding="utf-8-sig")) if own else environment.get_template(BASE)
         text = (environment.get_template(variant) if variant else parent).render(context | extra, parent=parent)
-    except (OSError, UnicodeDecodeError, jinja2.TemplateError) as error:
+    except Exception as error:  # a template's expressions can raise anything
         if not own:
             raise
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename[0] == "<"]
@@ -140,14 +152,36 @@ def render(job: Job, variant: str | None = None, **extra: Any) -> str:
         raise UserError(f"cluster.template={own}: {where}{type(error).__name__}: {error}; mend the template") from None
     if not text.startswith("#!"):
         raise UserError(f"cluster.template={own}: gives no script; begin it with {{% extends '{BASE}' %}}")
-    for name in _overridden_blocks(environment, own) - environment.get_template(BASE).blocks.keys():
-        remedy = suggest(name, environment.get_template(BASE).blocks) or "see docs/clusters.md"
-        raise UserError(f"cluster.template={own}: {BASE} has no block `{name}`, so it would be dropped; {remedy}")
+    if cluster.setup:
+        _check_shell("\n".join(cluster.setup), f"cluster.setup={'; '.join(cluster.setup)!s:.80}")
+    if own:
+        _check_nothing_is_dropped(environment, own)
+        _check_shell(text, f"cluster.template={own}")
     return text
 
 
-def _overridden_blocks(environment: jinja2.Environment, own: Path | None) -> set[str]:
-    """The outermost blocks of a template that extends the base directly."""
-    body = environment.parse(own.read_text(encoding="utf-8-sig")).body if own else []
-    direct = any(isinstance(node, nodes.Extends) and node.template == nodes.Const(BASE) for node in body)
-    return {node.name for node in body if direct and isinstance(node, nodes.Block)}
+def _check_nothing_is_dropped(environment: jinja2.Environment, own: Path) -> None:
+    """Of a template that extends another, Jinja keeps only the blocks that the other has."""
+    body, blocks = environment.parse(own.read_text(encoding="utf-8-sig")).body, environment.get_template(BASE).blocks
+    if not any(isinstance(node, nodes.Extends) and node.template == nodes.Const(BASE) for node in body):
+        return
+    for node in body:
+        if isinstance(node, nodes.Block) and node.name not in blocks:
+            remedy = suggest(node.name, blocks) or "see docs/clusters.md"
+            raise UserError(
+                f"cluster.template={own}: {BASE} has no block `{node.name}`, so it would be dropped; {remedy}"
+            )
+        if isinstance(node, nodes.Output):
+            for stray in filter(None, (part.data.strip() for part in node.find_all(nodes.TemplateData))):
+                raise UserError(
+                    f"cluster.template={own}: {stray!r:.60} is outside every block, so it would be dropped; "
+                    "move it into `directives`, `setup` or `task`, or make it a {# comment #}"
+                )
+
+
+def _check_shell(text: str, source: str) -> None:
+    """A job would find this only after its wait in the queue, and before it has a log."""
+    checked = subprocess.run(["bash", "-n"], input=os.fsencode(text), capture_output=True)
+    if checked.returncode:
+        complaint = re.sub(r"^bash: line \d+: ", "", os.fsdecode(checked.stderr).partition("\n")[0])
+        raise UserError(f"{source}: is not valid shell ({complaint}); mend it")

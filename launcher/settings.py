@@ -70,12 +70,14 @@ def compose(given: Layer, command: Sequence[str] = (), start: Path | None = None
     merged: Layer = {"name": _fresh_name(label), "runs_dir": str(here / "runs")}
     for base, values in [*stack[:-1], *blocks, stack[-1]]:
         own = trainer_settings.anchor(values, base)
+        if isinstance(own.get("workdir"), str):
+            own["workdir"] = trainer_settings.absolute(own["workdir"], base)
         if not isinstance(changes := own.pop("cluster", None) or {}, dict):
             raise UserError(f"cluster={changes!s:.80}: here it can only hold a profile's keys, such as `partition`")
         cluster = profiles.overlay(cluster, profiles.anchor(changes, base))
         merged = _overlay(merged, own)
     if command:
-        merged |= {"command": list(command), "workdir": str(here)}
+        merged["command"] = list(command)
     return _validate(merged | {"cluster": cluster}, bool(command))
 
 
@@ -83,8 +85,8 @@ def load(path: Path) -> Settings:
     return _validate(yamlio.load_file(path), False)
 
 
-def dump(settings: Settings) -> str:
-    return yamlio.dump(settings.model_dump(mode="json"))
+def dump(settings: Settings, *, defaults: bool = True) -> str:
+    return yamlio.dump(settings.model_dump(mode="json", exclude_unset=not defaults))
 
 
 def _choose_profile(stack: list[tuple[Path, Layer]]) -> Layer:

@@ -57,7 +57,7 @@ def submit(arguments: Sequence[str], command: Sequence[str], *, dry: bool, here:
             fork.copy_to(run)
         history = [event("submit", arguments=list(arguments))]
         run.write_record(_summary(settings) | {"workdir": str(Path.cwd()), "code": 1, "history": history})
-        return _start(run, settings, job, text)
+        return _start(run, settings, job, text, new_code=True)
     except (UserError, OSError):
         if not run.submissions():
             shutil.rmtree(run.folder, ignore_errors=True)
@@ -92,7 +92,7 @@ def resume(run: Run, arguments: Sequence[str], *, refresh: bool, dry: bool, here
             if refresh and isinstance(settings, Training):
                 snapshot.take(_code(run, code), settings.reward)
             run.completed.unlink(missing_ok=True)
-            started = _start(run, settings, job, text)
+            started = _start(run, settings, job, text, new_code=refresh)
         except (UserError, OSError):
             for path, content in kept.items():
                 files.write_atomic(path, content)
@@ -162,10 +162,12 @@ def _create(run: Run) -> None:
         raise UserError(f"runs_dir={run.folder.parent}: cannot be written ({error.strerror}); choose another") from None
 
 
-def _start(run: Run, settings: Settings, job: script.Job, text: str) -> Started:
+def _start(run: Run, settings: Settings, job: script.Job, text: str, *, new_code: bool) -> Started:
     (run.folder / "logs").mkdir(exist_ok=True)  # without it Slurm fails the job and says nothing
     cluster = settings.cluster.model_copy(update={"device": job.layout.device})  # `auto` must not fall back later
-    files.write_atomic(run.config, run_settings.dump(settings.model_copy(update={"cluster": cluster})))
+    # The run's copy of an earlier trainer would refuse the keys that have been added since.
+    config = run_settings.dump(settings.model_copy(update={"cluster": cluster}), defaults=new_code)
+    files.write_atomic(run.config, config)
     files.write_atomic(run.script, text)
     attempt = run.next_attempt()
     if job.mode == "batch":

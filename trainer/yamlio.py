@@ -101,6 +101,8 @@ class _Builder:
         if not node.tag.startswith("tag:yaml.org,2002:") or "python" in node.tag:
             raise self.fail(node, f"the tag {node.tag} is not supported; write a plain value")
         if isinstance(node, yaml.ScalarNode):
+            if "\0" in node.value:
+                raise self.fail(node, "holds a NUL, which no path or argument can; use single quotes around a `\\`")
             return node.value if node.style else scalar(node.value)
         if isinstance(node, yaml.SequenceNode):
             return [self.build(item, depth + 1) for item in node.value]

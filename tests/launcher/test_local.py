@@ -92,3 +92,34 @@ def test_a_resume_that_is_refused_changes_nothing(user):
     assert "sbatch refused" in user("resume", run.name, "cluster=h100", code=2).stderr
     assert "keeps its own" in user("resume", run.name, "name=other", code=2).stderr
     assert {name: (run.folder / name).read_text() for name in before} == before
+
+
+def test_the_cache_folder_may_name_a_variable_of_the_node(user):
+    settings = ("cluster.cache_dir=${NODE_DISK}/a b", "--follow", "--", "printenv", "TRITON_CACHE_DIR")
+    printed = user("submit", f"cluster.setup=export NODE_DISK={user.folder}", *settings).stdout
+    assert f"0: {user.folder}/a b/slurm-rl-" in printed
+    assert "user_error in rank 0" in (failed := user("submit", *settings, code=1).stderr) and "NODE_DISK" in failed
+
+
+def test_a_command_runs_in_the_folder_that_is_given(user):
+    user.write("inner/job.yaml", "workdir: .")
+    for given in ("workdir=inner", "recipe=inner/job.yaml"):
+        assert f"0: {user.folder}/inner\n" in user("submit", given, "--follow", "--", "pwd").stdout
+
+
+def test_modules_and_a_wrapper_may_be_one_line(user):
+    user.on_path("module", 'printf "<%s>" "$@"; echo')
+    given = ("cluster.modules=cuda/13 gcc", "cluster.wrapper=env 'A=b c'")
+    printed = user("submit", *given, "--follow", "--", "printenv", "A").stdout
+    assert "<load><cuda/13><gcc>" in printed and "0: b c" in printed
+
+
+def test_a_run_from_before_an_upgrade_gets_new_keys_only_with_the_new_code(user):
+    run = user.submit("recipe=r.yaml", "cluster.python=false", "--wait", code=1)
+    config = run.folder / "config.yaml"
+    whole = config.read_text()
+    config.write_text(older := whole.replace("  shuffle: true\n", ""))
+    user("resume", run.name, "--wait", code=1)
+    assert config.read_text() == older != whole
+    user("resume", run.name, "--refresh-code", "--wait", code=1)
+    assert config.read_text() == whole

@@ -1,9 +1,11 @@
 """The rendered batch script."""
 
+import platform
 import shlex
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -23,7 +25,7 @@ def directives(script):
     [
         ["recipe=r.yaml", "cluster=gb200", "nodes=4"],
         ["recipe=r.yaml", "cluster=h100", "cluster.container.image=i.sqsh", "cluster.modules=[a, b]", f"name={ODD}"],
-        ["recipe=r.yaml", "time=5"],
+        ["recipe=r.yaml", "time=5", "cluster.cache_dir=$TMPDIR/a b"],
         ["--here", f"cluster.env.A={ODD}", "--", "echo", ODD],
     ],
 )
@@ -95,6 +97,9 @@ def test_a_container_gets_the_runs_paths(user, tmp_path_factory, runtime, flag):
     [
         ('{% extends "job.sbatch.j2" %}\n{% block setup %}{{ nothing }}{% endblock %}', "line 2: UndefinedError"),
         ("{% block %}", "TemplateSyntaxError"),
+        ('{% extends "job.sbatch.j2" %}{% block setup %}{{ layout.nodes + "a" }}{% endblock %}', "TypeError"),
+        ('{% extends "job.sbatch.j2" %}\n#SBATCH --nice=5', "is outside every block"),
+        ('{% extends "job.sbatch.j2" %}{% block task %}if true{% endblock %}', "is not valid shell"),
         ("echo hello", "begin it with {% extends"),
         ('{% extends "job.sbatch.j2" %}{% block stup %}x{% endblock %}', "did you mean setup?"),
     ],
@@ -109,3 +114,16 @@ def test_a_template_adds_directives_and_lines(user):
     user.write("job.sbatch.j2", '{% extends "job.sbatch.j2" %}' + blocks)
     script = user.script("cluster=h100", "cluster.template=job.sbatch.j2", "--", "true")
     assert directives(script)["nice"] == "5" and "ulimit -n 99" in script.splitlines()
+
+
+def test_a_set_up_line_that_is_not_shell_is_refused(user):
+    assert "cluster.setup=echo 'a: is not valid shell" in user.refused("cluster.setup=echo 'a", "--", "true")
+    assert "done" in user.script("cluster.setup=['for a in b', do, echo $a, done]", "--", "true")
+
+
+def test_a_site_with_modules_is_told_that_the_nodes_environment_is_missing(user):
+    other = "aarch64" if platform.machine() == "x86_64" else "x86_64"
+    user.on_path("sbatch", "echo Submitted batch job 1")
+    user.profile("ours", f"extends: gb200\narch: {other}\nmodules: [cuda]")
+    with mock.patch.object(sys, "prefix", str(user.folder / "venv")):
+        assert "nodes cannot run this Python" in user("submit", "recipe=r.yaml", "cluster=ours").stderr

@@ -6,6 +6,7 @@ import string
 import pytest
 
 from launcher import duration, places, settings
+from trainer.data import rows
 
 
 @pytest.mark.parametrize("name", ["695e0514", "007", "1_000", "no", "1.10", "2026-01-01", "12:30", "0x1F"])
@@ -23,6 +24,20 @@ def test_any_text_survives_the_stored_settings(user):
         text = "".join(chance.choices(string.printable + "é漢\x85", k=chance.randrange(12)))
         composed = user.settings("recipe=r.yaml", f"cluster.env.A={text}")
         assert settings.load(user.write("stored.yaml", settings.dump(composed))).cluster.env["A"] == text
+
+
+@pytest.mark.parametrize(
+    "text", ['"a"', '"', 'say "hi"\n', '{"a": "b"}', "'a'", '1"2', '"\\n"', "a\x85b", "a\u2028b", " a\t", "~", "<<"]
+)
+def test_quotes_and_line_breaks_in_an_override_are_kept(user, text):
+    composed = user.settings("recipe=r.yaml", f"cluster.env.A={text}")
+    assert settings.load(user.write("stored.yaml", settings.dump(composed))).cluster.env["A"] == text
+
+
+def test_a_variable_that_stays_text_is_pointed_out(user):
+    user.write("a.yaml", "extends: r.yaml\nruns_dir: $SCRATCH/runs\ncluster: {env: {PATH: '/a:${PATH}'}}")
+    notices = user("submit", "--dry-run", "recipe=a.yaml").stderr
+    assert "runs_dir: $SCRATCH is not expanded" in notices and "cluster.env.PATH: ${PATH} is not expanded" in notices
 
 
 def test_precedence_and_paths(user):
@@ -87,6 +102,7 @@ MISTAKES = {
     "cluster=h100 cluster.sbatch.time=5": "set time",
     "cluster=h100 cluster.srun.gpu-bind=single": "must see all its node's GPUs",
     "cluster=h100 cluster.container.runtime=apptainer": "there is no image",
+    "cluster.cache_dir=cache": "cluster.cache_dir=cache: must be a folder on each node",
     "cluster.partition=x": "cluster=local uses no Slurm",
     "cluster.device=cuda": "this machine has 0 GPU(s)",
     "nodes=2": "is one machine",
@@ -118,6 +134,8 @@ def test_a_mistake_is_named_before_the_queue(user, mistake):
     [
         ("extends: bad.yaml", "break the circle"),
         ("extends: r.yaml\nseed: 1\nseed: 2", "bad.yaml:3: `seed` is given twice"),
+        ("extends: r.yaml\ntrain.lr: 1\ntrain: {lr: 2}", "bad.yaml: `train.lr` is given twice"),
+        ('extends: r.yaml\nruns_dir: "a\\0"', "bad.yaml:2: holds a NUL"),
         ("extends: r.yaml\nversion: 2", "another release"),
         ("extends: r.yaml\nper_cluster: [gb200]", "per_cluster="),
         ("extends: r.yaml\nper_cluster: {h100: {trian: {lr: 1}}}", "did you mean train.lr?"),
@@ -146,3 +164,22 @@ def test_a_secret_is_not_repeated(user):
 def test_the_default_recipes_sizes_are_not_applied_in_silence(user):
     notice = user("submit", "--dry-run", "model.path=model", "data.train=data.jsonl").stderr
     assert "rollout.max_new_tokens=" in notice and "model.path" not in notice
+
+
+@pytest.mark.parametrize(
+    ("row", "error"),
+    [
+        (r'{"prompt": "cut \ud83d", "answer": "1"}', "d.jsonl:1 `prompt` holds half of a surrogate pair"),
+        *((f'{{"prompt": "a", "answer": {blank}}}', "d.jsonl:1 has none") for blank in ("NaN", "[]", '" "')),
+    ],
+)
+def test_a_row_that_would_fail_or_never_score_is_found(user, row, error):
+    user.write("d.jsonl", row)
+    assert error in user.refused("recipe=r.yaml", "data.train=d.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("answer", "truth"), [("a\n#### 1,004", "1004"), ("a\n#### (1,2)", "(1,2)"), ("a\n####7", "7")]
+)
+def test_a_worked_solution_gives_its_final_answer(answer, truth):
+    assert rows.parse({"question": "q", "answer": answer}, "").ground_truth == truth

@@ -72,4 +72,6 @@ def test_a_link_to_a_run_is_that_run(user, start):
     (user.folder / "runs/latest").symlink_to(run.name)
     status = user.find("latest").status()
     assert (status["run"], status["state"]) == (run.name, "running")
-    assert [(one["run"], one["state"]) for one in json.loads(user("status", "--json").stdout)] == [(run.name, "running")]
+    assert [(one["run"], one["state"]) for one in json.loads(user("status", "--json").stdout)] == [
+        (run.name, "running")
+    ]
