@@ -41,7 +41,8 @@ SLURM_ONLY = ("account", "partition", "qos", "gres", "segment", "nodes_per_rack"
 
 def _one_line(text: str) -> str:
     if not text or not text.isprintable():
-        raise ValueError("must be one line of printable text")
+        hidden = next((f"; remove its {letter!a}" for letter in text if not letter.isprintable()), "")
+        raise ValueError(f"must be one line of printable text{hidden}")
     return text
 
 

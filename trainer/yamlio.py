@@ -42,12 +42,24 @@ def load(text: str | bytes, source: str) -> Any:
         node = yaml.compose(text, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(f"{source}{line}: is not valid YAML ({error.problem}); mend the syntax") from None
+        raise UserError(f"{source}{line}: is not valid YAML ({error.problem}); {_remedy(error)}") from None
     except yaml.YAMLError:
         raise UserError(f"{source}: is not readable text; save it as UTF-8") from None
     except RecursionError:
         raise UserError(f"{source}: nests deeper than {MAX_DEPTH} levels; flatten it") from None
     return None if node is None else _Builder(source).build(node, 0)
+
+
+def _remedy(error: yaml.MarkedYAMLError) -> str:
+    """Names a character that the user cannot see."""
+    mark = error.problem_mark
+    lines = mark.buffer.splitlines()[: mark.line + 1] if mark and mark.buffer else []
+    if "\t" in "".join(lines[-1:]):
+        return "replace its tabs with spaces"
+    for number, line in enumerate(lines, 1):
+        if "\xa0" in line.partition("#")[0]:
+            return f"replace the no-break space in line {number} with a plain one"
+    return "mend the syntax"
 
 
 def scalar(text: str) -> Plain | None:

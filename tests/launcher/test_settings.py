@@ -136,6 +136,9 @@ def test_a_mistake_is_named_before_the_queue(user, mistake):
         ("extends: r.yaml\nseed: 1\nseed: 2", "bad.yaml:3: `seed` is given twice"),
         ("extends: r.yaml\ntrain.lr: 1\ntrain: {lr: 2}", "bad.yaml: `train.lr` is given twice"),
         ('extends: r.yaml\nruns_dir: "a\\0"', "bad.yaml:2: holds a NUL"),
+        ("train:\n\tlr: 1", "replace its tabs with spaces"),
+        ("seed:\xa01\ngpus: 1", "the no-break space in line 1"),
+        ("cluster: {extends: h100, qos: a\xa0b}", r"remove its '\xa0'"),
         ("extends: r.yaml\nversion: 2", "another release"),
         ("extends: r.yaml\nper_cluster: [gb200]", "per_cluster="),
         ("extends: r.yaml\nper_cluster: {h100: {trian: {lr: 1}}}", "did you mean train.lr?"),
@@ -170,6 +173,9 @@ def test_the_default_recipes_sizes_are_not_applied_in_silence(user):
     ("row", "error"),
     [
         (r'{"prompt": "cut \ud83d", "answer": "1"}', "d.jsonl:1 `prompt` holds half of a surrogate pair"),
+        ('{"prompt": [{"role": "User", "content": "a"}], "answer": "1"}', "whose role is 'User'"),
+        ('[\n{"prompt": "a"}\n]', "looks like one JSON array"),
+        ('{"prompt": "a"}\r{"prompt": "b"}\r', "end in a bare CR"),
         *((f'{{"prompt": "a", "answer": {blank}}}', "d.jsonl:1 has none") for blank in ("NaN", "[]", '" "')),
     ],
 )

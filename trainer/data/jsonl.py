@@ -78,7 +78,7 @@ class JsonLines:
         try:
             row = rows.parse(json.loads(line), "")
         except json.JSONDecodeError as error:
-            raise UserError(f"{self.key}: {where} is not JSON ({error.msg}); write one whole object a line") from None
+            raise UserError(f"{self.key}: {where} is not JSON ({error.msg}); {_remedy(line.strip())}") from None
         except UnicodeDecodeError:
             raise UserError(f"{self.key}: {where} is not UTF-8; save the file as UTF-8") from None
         except RecursionError:
@@ -87,6 +87,14 @@ class JsonLines:
             raise UserError(f"{self.key}: {where} {error}") from None
         if not row.answered and self.unanswered is None:
             self.unanswered = where
+
+
+def _remedy(line: bytes) -> str:
+    if b"\r" in line:
+        return "its lines end in a bare CR, so save it with LF"
+    if line.removeprefix(codecs.BOM_UTF8).startswith(b"["):
+        return "it looks like one JSON array, which `jq -c '.[]'` turns into lines"
+    return "write one whole object a line"
 
 
 def _stamp(path: Path) -> tuple[int, int]:

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 PROMPT_COLUMNS = ("prompt", "messages", "question", "problem")
 ANSWER_COLUMNS = ("ground_truth", "answer", "expected_answer")
+ROLES = ("system", "developer", "user", "assistant", "tool")
 WORKED_SOLUTION = re.compile(r".*####(?: |(?=-?\d))(.*)", re.DOTALL)  # as in GSM8K
 THOUSANDS = re.compile(r"-?\d{1,3}(,\d{3})+(\.\d+)?")
 SURROGATE = re.compile("[\ud800-\udfff]")
@@ -68,6 +69,9 @@ def _messages(column: str, prompt: Any) -> list[dict[str, Any]]:
         return [{"role": "user", "content": prompt}]
     if not (isinstance(prompt, list) and prompt and all(map(_is_message, prompt))):
         raise ValueError(f"`{column}` is {prompt!r:.60}; give text, or a list of messages with `role` and `content`")
+    for role in (message["role"] for message in prompt if message["role"] not in ROLES):
+        # Some chat templates leave such a message out without a word.
+        raise ValueError(f"`{column}` has a message whose role is {role!r:.60}; use one of {', '.join(ROLES)}")
     if prompt[-1]["role"] == "assistant":
         raise ValueError(f"`{column}` ends with the assistant's turn, so there is nothing to answer; drop that turn")
     return prompt
