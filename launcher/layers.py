@@ -56,6 +56,8 @@ def from_arguments(arguments: Iterable[str]) -> Layer:
             value = None if text == "null" else text
         elif text.startswith(("[", "{")) and key not in TEXT_KEYS:
             value = yamlio.load(text, argument)
+        if value is None and not text:  # often a shell variable that is not set
+            console.notice(f"{argument} has no value, which unsets it")
         if values.get(key, value) != value:
             console.notice(f"{key} is given more than once; the last value counts")
         values[key] = value

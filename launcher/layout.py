@@ -48,7 +48,8 @@ def request(cluster: Profile, nodes: int, tasks: int, gpus: int) -> Layout:
     assert cluster.gpus_per_node
     layout = Layout(nodes, tasks, cluster.device, gpus if cluster.device == "cuda" else 0)
     layout = replace(layout, cpus_per_task=cluster.cpus_per_task, segment=_segment(cluster, nodes))
-    if gpus == cluster.gpus_per_node:
+    # Without --exclusive, a job that names no CPUs gets one for each task.
+    if gpus == cluster.gpus_per_node and str(cluster.sbatch.get("exclusive")).lower() != "false":
         return replace(layout, whole=True)
     sizes = slurm.node_sizes(cluster.partition)
     sizes = [size for size in sizes if size[2] >= max(layout.gpus_per_node, 1)] or sizes

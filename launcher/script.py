@@ -96,7 +96,7 @@ def directives(job: Job) -> dict[str, Any]:
         "gres": f"{cluster.gres}:{layout.gpus_per_node}" if cluster.gres and layout.gpus_per_node else None,
         "cpus-per-task": layout.cpus_per_task,
         "exclusive": layout.whole or None,
-        "mem": None if cluster.sbatch.keys() & {"mem-per-cpu", "mem-per-gpu"} else memory,
+        "mem": None if _given(cluster.sbatch).keys() & {"mem-per-cpu", "mem-per-gpu"} else memory,
         "segment": layout.segment,
         "chdir": job.folder,  # which leads from the job's record in sacct back to its run
         "output": "logs/slurm-%j.out",
@@ -105,7 +105,7 @@ def directives(job: Job) -> dict[str, Any]:
         "signal": f"B:USR2@{cluster.signal_seconds}",
     }
     chosen = {name: value for name, value in (ours | job.directives).items() if value is not None}
-    return {name: value for name, value in chosen.items() if name not in cluster.sbatch} | _given(cluster.sbatch)
+    return {name: value for name, value in chosen.items() if cluster.sbatch.get(name) is None} | _given(cluster.sbatch)
 
 
 def render(job: Job, variant: str | None = None, **extra: Any) -> str:

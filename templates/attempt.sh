@@ -79,7 +79,10 @@ note_failure() {
         node=${BASH_REMATCH[2]} rank=${BASH_REMATCH[3]} error=${BASH_REMATCH[4]}
         last=$(grep -a -E "^ *$rank: +[^ ]" "$rl_log" | grep -a -v slurmstepd | tail -n 1)
         [[ $error == Exited* && $last ]] && error+=": ${last#*: }"
-    elif last=$(grep -a -m 1 -E '^srun: (unrecognized option|option .*(ambiguous|argument)|error: Invalid --)' "$rl_log"); then
+        if last=$(grep -a -m 1 -o -E 'error: execve\(\): .*' "$rl_log"); then
+            cause=user_error error="cannot start ${last#*(): }; check cluster.wrapper, cluster.container and cluster.modules"
+        fi
+    elif last=$(grep -a -m 1 -E '^srun: (unrecognized option|option .*(ambiguous|argument)|(error: Invalid|fatal: .*) --)' "$rl_log"); then
         cause=user_error error="$last; check cluster.srun, and that the site has pyxis if cluster.container uses it"
     fi
     [[ $error =~ ^Exited\ with\ exit\ code\ 12[67] ]] && cause=user_error

@@ -69,6 +69,8 @@ def test_a_share_falls_back_on_the_profile_and_yields_to_the_user(user):
         user.script("cluster=h100", "cluster.sbatch=[--mem-per-gpu=9G, --exclusive=false]", "--", "true")
     )
     assert (asked["mem-per-gpu"], "mem" in asked, "exclusive" in asked) == ("9G", False, False)
+    assert asked["cpus-per-task"] == "14"
+    assert directives(user.script("cluster=h100", "cluster.sbatch.mem=null", "--", "true"))["mem"] == "0"
 
 
 def test_a_cpu_job_asks_for_no_gpus(user):

@@ -40,6 +40,10 @@ def test_a_variable_that_stays_text_is_pointed_out(user):
     assert "runs_dir: $SCRATCH is not expanded" in notices and "cluster.env.PATH: ${PATH} is not expanded" in notices
 
 
+def test_an_empty_value_is_pointed_out(user):
+    assert "from= has no value" in user("submit", "--dry-run", "recipe=r.yaml", "from=").stderr
+
+
 def test_precedence_and_paths(user):
     user.profile("site", "extends: gb200\naccount: ours\nenv: {A: profile, B: profile, NCCL_MNNVL_ENABLE: null}")
     user.write(

@@ -30,10 +30,17 @@ def test_hangs_are_retried_within_the_crash_budget(start):
     assert causes(start("hang", "retry.crashes=1").end("failed")) == ["hang"] * 2
 
 
-def test_an_option_that_srun_lacks_is_named_and_not_retried(start):
-    status = start("done", "cluster.container.image=engines.sqsh").end("failed")
-    assert causes(status) == ["user_error"]
-    assert "unrecognized option '--container-image" in status["failure"]["error"]
+@pytest.mark.parametrize(
+    ("setting", "error"),
+    [
+        ("cluster.srun.no-such-option=1", "unrecognized option '--no-such-option"),
+        ("cluster.srun.cpu-bind=wrong", "--cpu-bind"),
+        ("cluster.wrapper=no-such-wrapper", "cannot start no-such-wrapper"),
+    ],
+)
+def test_what_keeps_srun_from_starting_the_ranks_is_named_and_not_retried(start, setting, error):
+    status = start("done", setting).end("failed")
+    assert causes(status) == ["user_error"] and error in status["failure"]["error"]
 
 
 def test_a_node_that_keeps_failing_is_left_out(start):
