@@ -10,7 +10,7 @@ from pathlib import Path
 from launcher import console, slurm
 from launcher.layout import Layout, Mode
 from launcher.settings import Command, Settings, Training
-from trainer import models, rewards
+from trainer import allocator, models, rewards
 from trainer.config import Model, Rollout
 from trainer.data import open_dataset
 from trainer.errors import UserError
@@ -34,6 +34,8 @@ def placement(settings: Settings, mode: Mode, layout: Layout, *, dry: bool) -> N
         if ":" in path:
             raise UserError(f"name or runs_dir: Python cannot import from {path}, which has a `:`; rename it")
         _device(settings, layout)
+        if layout.device == "cuda":
+            allocator.check({**os.environ, **cluster.env})
         if not dry:
             _python(settings, mode)
     if mode == "batch" and not dry and not slurm.installed():

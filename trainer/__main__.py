@@ -4,6 +4,7 @@ import os
 import sys
 from pathlib import Path
 
+from trainer import allocator
 from trainer.control import failures
 from trainer.control.attempt import EXIT_STOPPED, Attempt
 from trainer.control.monitor import Monitor
@@ -33,6 +34,7 @@ def main() -> None:
     if len(sys.argv) != 2 or sys.argv[1].startswith("-"):
         print("usage: python -m trainer CONFIG (alone, or under torchrun)", file=sys.stderr)
         sys.exit(0 if sys.argv[1:] in (["-h"], ["--help"]) else 2)
+    allocator.unify()
     monitor = Monitor(Attempt.from_environment())
     monitor.start()
     try:

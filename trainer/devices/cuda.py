@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from trainer import allocator
 from trainer.devices import numa
 from trainer.devices.base import Device
 from trainer.errors import UserError
@@ -17,6 +18,7 @@ class Cuda(Device):
     def __init__(self, local_rank: int, dtype: str) -> None:
         if dtype == "float32":
             raise UserError("model.dtype=float32: flash attention on a GPU needs half precision; use auto or bfloat16")
+        allocator.check(os.environ)  # cluster.setup or an image may have set what the launcher did not see
         if not torch.cuda.is_available():
             raise UserError(
                 "cluster.device=cuda: torch finds no usable GPU on this node; check the partition and that the "

@@ -1,0 +1,39 @@
+"""The options of torch's GPU allocator, which come in two variables. Importing this imports no torch.
+
+vLLM turns `expandable_segments` off while it fills the pool that sleep frees, and keeps the other options.
+"""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+
+from trainer.errors import UserError
+
+# Where both are set, torch reads only the last, even if that is empty. Megatron's own guards never read the first.
+NAMES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
+NO_POOLS = "this allocator has no memory pools, without which vLLM cannot sleep; drop the option"
+
+
+def _options(text: str) -> Iterator[tuple[str, str]]:
+    for field in re.split(r",(?![^\[]*\])", "".join(text.split())):  # a value may be a list: [256:1,512:2]
+        if field:
+            yield field.partition(":")[0], field
+
+
+def check(environment: Mapping[str, str | None]) -> None:
+    """Refuses what a GPU rank could not honour."""
+    seen: dict[str, tuple[str, str]] = {}
+    for name in NAMES:
+        for key, field in dict(_options(environment.get(name) or "")).items():
+            if key == "backend" and field != "backend:native":
+                raise UserError(f"{name}={field}: {NO_POOLS} from your shell or cluster.env")
+            other, theirs = seen.setdefault(key, (name, field))
+            if theirs != field:
+                raise UserError(f"{name}={field}: contradicts {other}={theirs}; drop one, in your shell or cluster.env")
+
+
+def unify() -> None:
+    """Gives both variables the options of both, before torch loads. Each comes once: vLLM reads only its first."""
+    options = {key: field for name in NAMES for key, field in _options(os.environ.get(name, ""))}
+    if options:
+        os.environ.update(dict.fromkeys(NAMES, ",".join(options.values())))
