@@ -10,6 +10,7 @@ import click
 
 from launcher import cancel as cancelling
 from launcher import console, display, registry
+from launcher import doctor as examining
 from launcher import logs as reading
 from launcher import status as states
 from launcher import submit as submitting
@@ -149,6 +150,17 @@ def status(run: str | None, as_json: bool) -> None:
 def logs(run: str, rank: int | None, attempt: int | None, follow: bool) -> None:
     """Print a run's log, over all its attempts."""
     reading.show(registry.find(run), rank=rank, attempt=attempt, follow=follow)
+
+
+@main.command()
+@click.argument("settings", nargs=-1, metavar="[KEY=VALUE]...")
+def doctor(settings: tuple[str, ...]) -> None:
+    """Check a cluster, from the login node to one training step.
+
+    \b
+    doctor cluster=gb200 cluster.account=research nodes=2
+    """
+    sys.exit(examining.examine(settings))
 
 
 @main.command()

@@ -7,7 +7,7 @@ import socket
 import subprocess
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from launcher import console, layers, layout, preflight, registry, script, slurm, snapshot, status
@@ -57,6 +57,21 @@ def submit(arguments: Sequence[str], command: Sequence[str], *, dry: bool, here:
             fork.copy_to(run)
         history = [event("submit", arguments=list(arguments))]
         run.write_record(_summary(settings) | {"workdir": str(Path.cwd()), "code": 1, "history": history})
+        return _start(run, settings, job, text)
+    except (UserError, OSError):
+        if not run.submissions():
+            shutil.rmtree(run.folder, ignore_errors=True)
+        raise
+
+
+def submit_instead(settings: Training, arguments: Sequence[str]) -> Started:
+    """The job that would train with `settings`, but with other `arguments` for the nodes' Python."""
+    run, job = Run(settings.run_dir), replace(_plan(settings, Path.cwd(), 1, dry=False, here=False), command=arguments)
+    text = script.render(job)
+    _create(run)
+    try:
+        snapshot.take(_code(run, 1), settings.reward)
+        run.write_record(_summary(settings) | {"workdir": str(Path.cwd()), "code": 1, "history": [event("submit")]})
         return _start(run, settings, job, text)
     except (UserError, OSError):
         if not run.submissions():

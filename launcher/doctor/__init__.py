@@ -1,0 +1,59 @@
+"""`doctor`: checks a cluster from the login node, and then in a short job."""
+
+import contextlib
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from launcher import console, layers
+from launcher import settings as run_settings
+from launcher.doctor import job, login, tally
+from launcher.settings import Training
+from trainer import schema
+from trainer.doctor.findings import Finding
+from trainer.errors import UserError
+
+FIXED = ("recipe", "from", "command", "model.path", "model.revision", "data.", "reward", "retry.")
+INDENT = 32
+
+
+def examine(arguments: Sequence[str]) -> int:
+    """Prints a line for each check, and returns the exit code."""
+    settings = _settings(arguments)
+    try:
+        verdicts = _show(login.checks(settings))
+        if "fail" in verdicts:
+            verdicts += _show((name, Finding("not run", "")) for name in ("job", *tally.CHECKS))
+        else:
+            with contextlib.closing(job.checks(settings)) as checks:
+                verdicts += _show(checks)
+    except KeyboardInterrupt:
+        return 130
+    print(", ".join(f"{verdicts.count(verdict)} {verdict}" for verdict in dict.fromkeys(verdicts)))
+    return int("fail" in verdicts or "not run" in verdicts)
+
+
+def _settings(arguments: Sequence[str]) -> Training:
+    given = layers.from_arguments(arguments)
+    for key, value in schema.flatten(given).items():
+        if any(key.startswith(fixed) if fixed.endswith(".") else key == fixed for fixed in FIXED):
+            raise UserError(f"{key}={value}: doctor makes one attempt, with a model and a task of its own; drop it")
+    settings = run_settings.compose(given | {"recipe": str(Path(__file__).with_name("doctor.yaml"))})
+    assert isinstance(settings, Training)
+    if os.path.lexists(settings.run_dir):
+        raise UserError(f"name={settings.name}: {settings.run_dir} exists; choose another name")
+    # Every rank needs a sample, or a faulty GPU could sit the step out.
+    ranks = settings.gpus or (settings.nodes or 1) * (settings.cluster.gpus_per_node or 1)
+    prompts = max(settings.algorithm.prompts_per_step, -(-ranks // settings.algorithm.samples_per_prompt))
+    algorithm = settings.algorithm.model_copy(update={"prompts_per_step": prompts})
+    model = settings.model.model_copy(update={"path": str(settings.run_dir / "model")})
+    return settings.model_copy(update={"model": model, "algorithm": algorithm})
+
+
+def _show(findings: Iterable[tuple[str, Finding]]) -> list[str]:
+    verdicts: list[str] = []
+    for check, finding in findings:
+        text = console.plain(finding.text).replace("\n", "\n" + " " * INDENT)
+        print(f"{check:16}{finding.verdict:16}{text}".rstrip(), flush=True)
+        verdicts.append(finding.verdict)
+    return verdicts

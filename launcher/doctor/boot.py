@@ -1,0 +1,20 @@
+"""Given to the nodes as `python -c`, so it runs where Python is old, or the run directory is out of sight."""
+
+import os
+import sys
+
+
+def say(check: str, verdict: str, text: str) -> None:
+    print(" | ".join(["doctor", os.environ["RANK"], os.environ["RL_NODE"], check, verdict, text]), flush=True)
+    if verdict == "fail":
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    python = f"{sys.executable} is Python {sys.version.split()[0]} on {os.uname().machine}"
+    if sys.version_info < (3, 12):  # noqa: UP036
+        say("Python", "fail", f"{python}; set cluster.python to a Python 3.12")
+    say("Python", "pass", python)
+    if not os.access(sys.argv[1], os.R_OK):
+        say("nodes' folder", "fail", f"{sys.argv[1]} cannot be read; set runs_dir to a folder that all nodes share")
+    os.execv(sys.executable, [sys.executable, "-P", "-m", "trainer.doctor", sys.argv[1]])

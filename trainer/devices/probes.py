@@ -1,0 +1,142 @@
+"""What `doctor` asks of a device. Unlike a `Device`, a probe imports no engine, and starts where there is no GPU."""
+
+import ctypes
+from dataclasses import dataclass
+
+import torch
+
+from trainer.doctor import compiler
+from trainer.doctor.findings import Finding, failed, not_applicable, passed
+
+GIB, MIB = 1 << 30, 1 << 20
+
+
+@dataclass(frozen=True)
+class Memory:
+    """A rank's bytes at one moment."""
+
+    used: int  # by the driver's count
+    reserved: int  # by torch's, which vLLM's sleep leaves as it is
+    trainer: int  # in the trainer's weights, gradients and optimizer state
+
+
+class CpuProbe:
+    backend = "gloo"
+    device = torch.device("cpu")
+    message_bytes = 16 * MIB
+    least_bandwidth = 0.0
+
+    def driver(self) -> Finding:
+        return not_applicable("CPU ranks use no driver")
+
+    def compiler(self) -> Finding:
+        return not_applicable("nothing is compiled on CPU")
+
+    def gpus(self, local_ranks: int, share: float) -> Finding:
+        return not_applicable("these ranks run on CPU")
+
+    def reserved_bytes(self) -> int:
+        return 0
+
+    def taken_bytes(self) -> int:
+        """The memory in use before the engines start."""
+        return 0
+
+    def sleep(self, taken: int, generating: Memory, training: Memory) -> Finding:
+        return not_applicable("vLLM frees nothing when it sleeps on CPU")
+
+    def offload(self, generating: Memory, training: Memory) -> Finding:
+        return not_applicable("on CPU the trainer's state only moves within the host's memory")
+
+
+class CudaProbe:
+    backend = "nccl"
+    message_bytes = 256 * MIB
+    least_bandwidth = 5e9  # above what NCCL gets from TCP sockets, and below PCIe 4 or one InfiniBand link
+
+    def __init__(self, local_rank: int) -> None:
+        self.device = torch.device("cuda", local_rank)
+
+    def driver(self) -> Finding:
+        needed, version = int(str(torch.version.cuda or 0).partition(".")[0]), ctypes.c_int()
+        if not needed:
+            return failed("this torch is built without CUDA", "install slurm-rl's `train` extra, which brings one")
+        try:
+            library = ctypes.CDLL("libcuda.so.1")
+        except OSError:
+            return failed("there is no NVIDIA driver", "choose a cluster.partition with GPUs, or cluster.device=cpu")
+        library.cuDriverGetVersion(ctypes.byref(version))
+        major, minor = version.value // 1000, version.value % 1000 // 10
+        if major < needed:
+            return failed(
+                f"the driver is for CUDA {major}.{minor}, and torch needs {needed}",
+                "ask for a newer driver, or put NVIDIA's cuda-compat libraries on LD_LIBRARY_PATH",
+            )
+        return passed(f"CUDA {major}.{minor}")
+
+    def compiler(self) -> Finding:
+        return compiler.check()
+
+    def gpus(self, local_ranks: int, share: float) -> Finding:
+        if (count := torch.cuda.device_count()) < local_ranks:
+            return failed(
+                f"a rank sees {count} GPU(s) on a node with {local_ranks} rank(s)",
+                "check cluster.partition, cluster.gres and cluster.gpus_per_node",
+            )
+        torch.cuda.set_device(self.device)
+        name = torch.cuda.get_device_name(self.device)
+        if torch.cuda.get_device_capability(self.device) < (8, 0):
+            return failed(f"{name} has no bfloat16 flash attention", "use Ampere or later")
+        free, total = torch.cuda.mem_get_info(self.device)
+        if free < share * total:
+            return failed(
+                f"GPU {self.device.index} has {free / GIB:.1f} of {total / GIB:.1f} GiB free",
+                f"end its other processes, or lower rollout.gpu_memory_utilization={share}",
+            )
+        if not multiplies(self.device):
+            return failed(f"GPU {self.device.index} multiplies wrongly", "report the node, and exclude it")
+        return passed(f"{count} x {name} a node, {total / GIB:.0f} GiB each")
+
+    def reserved_bytes(self) -> int:
+        torch.cuda.empty_cache()
+        return torch.cuda.memory_reserved(self.device)
+
+    def taken_bytes(self) -> int:
+        free, total = torch.cuda.mem_get_info(self.device)
+        return total - free
+
+    def pooled_bytes(self) -> int:
+        from vllm.device_allocator.cumem import CuMemAllocator
+
+        return CuMemAllocator.get_instance().get_current_usage()
+
+    def sleep(self, taken: int, generating: Memory, training: Memory) -> Finding:
+        awake, asleep = (moment.used - moment.trainer - taken for moment in (generating, training))
+        remedy = "unset PYTORCH_ALLOC_CONF and PYTORCH_CUDA_ALLOC_CONF, and check rollout.vllm.*"
+        if not self.pooled_bytes():  # beside the KV cache, a tiny model's weights would not show in the figures
+            return failed("vLLM's weights are outside the pool that sleep frees", remedy)
+        text = f"vLLM holds {awake / GIB:.1f} GiB awake and {asleep / GIB:.1f} GiB asleep"
+        # What stays is CUDA graphs, kernels and NCCL's buffers.
+        return passed(text) if asleep < awake / 2 else failed(text, remedy)
+
+    def offload(self, generating: Memory, training: Memory) -> Finding:
+        freed = training.reserved - generating.reserved
+        text = f"the driver gets back {freed / MIB:.0f} MiB of the trainer's {training.trainer / MIB:.0f} MiB"
+        # Small tensors share their segments with others that stay.
+        if freed < training.trainer / 2:
+            return failed(text, "unset PYTORCH_ALLOC_CONF and PYTORCH_CUDA_ALLOC_CONF, and check train.megatron.*")
+        return passed(text)
+
+
+def multiplies(device: torch.device) -> bool:
+    """Sums of up to 256 zeros and ones are exact in bfloat16."""
+    matrix = torch.randint(2, (256, 256), generator=torch.Generator().manual_seed(0)).float()
+    there = matrix.to(device, torch.bfloat16)
+    return torch.equal((there @ there).float().cpu(), matrix @ matrix)
+
+
+type Probe = CpuProbe | CudaProbe
+
+
+def select(kind: str, local_rank: int) -> Probe:
+    return CudaProbe(local_rank) if kind == "cuda" else CpuProbe()

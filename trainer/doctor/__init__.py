@@ -1,0 +1,1 @@
+"""The checks that `doctor` runs in each rank of its job."""

@@ -1,0 +1,42 @@
+"""`python -m trainer.doctor CONFIG`: one rank of the doctor's job. It begins with the standard library alone."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+from trainer import allocator
+from trainer.control import failures
+from trainer.control.attempt import Attempt
+from trainer.control.monitor import Monitor
+from trainer.doctor import folder
+from trainer.doctor.findings import report
+
+
+def main(config_file: Path) -> int:
+    allocator.unify()
+    attempt = Attempt.from_environment()
+    if not report(attempt, "nodes' folder", folder.check(attempt)):
+        return 1
+    status = subprocess.call([sys.executable, "-P", "-m", "trainer.doctor.node", config_file])
+    if status < 0:
+        print(f"the check ended with signal {-status} ({signal.strsignal(-status)})")
+    # Once all have met, no rank can take the port of that process's store for the port of the next.
+    if status or not folder.meet(attempt, "connected"):
+        return 1
+
+    monitor = Monitor(attempt)
+    monitor.start()
+    try:
+        from trainer.doctor import engines
+
+        return 0 if engines.examine(config_file, monitor) else 1
+    except BaseException as error:
+        return failures.report(error, monitor)
+
+
+if __name__ == "__main__":
+    code = main(Path(sys.argv[1]))
+    sys.stdout.flush()
+    os._exit(code)  # as in a real run, the engines' destructors could wait for ever

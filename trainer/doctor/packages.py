@@ -1,0 +1,49 @@
+"""The nodes' packages. An image need not have slurm-rl's own metadata, so the versions are repeated here."""
+
+import importlib.metadata
+import re
+import sys
+
+from trainer.doctor.findings import Finding, failed, passed
+
+PINNED = {"vllm": "0.35.0", "megatron-core": "0.21.0", "torch": "2.14.0"}
+LEAST = {
+    "huggingface-hub": "1.0",
+    "math-verify": "0.9",
+    "psutil": "6",
+    "pydantic": "2.9",
+    "pyyaml": "6.0",
+    "safetensors": "0.8",
+    "tensorboardX": "2.6",
+    "transformers": "5.25",
+}
+REMEDY = "install slurm-rl's `train` extra there, or change cluster.python or cluster.container.image"
+
+
+def _installed(name: str) -> str | None:
+    try:
+        return importlib.metadata.version(name).partition("+")[0]
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(part) for part in re.findall(r"\d+", version)]
+
+
+def check() -> Finding:
+    found = {name: _installed(name) for name in PINNED | LEAST}
+    missing = [name for name, version in found.items() if version is None]
+    problems = [f"lacks {', '.join(missing)}"] if missing else []
+    for name, version in found.items():
+        if version and name in PINNED and version != PINNED[name]:
+            problems.append(f"has {name} {version} instead of {PINNED[name]}")
+        elif version and name in LEAST and _numbers(version) < _numbers(LEAST[name]):
+            problems.append(f"has {name} {version} instead of {LEAST[name]} or later")
+    if problems:
+        return failed(f"{sys.executable} {' and '.join(problems)}", REMEDY)
+    try:
+        import torch  # noqa: F401 - wheels for other processors, or for a newer glibc, have good metadata
+    except Exception as error:
+        return failed(f"{sys.executable} cannot import torch ({error})", REMEDY)
+    return passed(", ".join(f"{name} {version}" for name, version in PINNED.items()))
