@@ -5,7 +5,7 @@ NODE_PYTHON ?= /usr/bin/python3.12
 SCHEDULER_TESTS := $(BIN)/python -m pytest tests/slurm --numprocesses 6 --dist worksteal
 OTHER_TESTS := $(BIN)/python -m pytest --ignore tests/slurm
 
-.PHONY: setup setup-arm lock run lint test test-full soak
+.PHONY: setup setup-arm lock run lint test test-full test-gpu soak
 
 setup: .venv/.ready
 
@@ -30,11 +30,14 @@ lint: setup
 
 test: lint
 	$(SCHEDULER_TESTS) -m 'not full'
-	$(OTHER_TESTS) -m 'not full'
+	$(OTHER_TESTS) -m 'not full and not gpu'
 
 test-full: lint
 	$(SCHEDULER_TESTS)
 	$(OTHER_TESTS)
+
+test-gpu: setup
+	$(BIN)/python -m pytest -m gpu
 
 soak: setup
 	$(BIN)/python -m tests.soak $(SOAK)

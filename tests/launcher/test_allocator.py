@@ -14,9 +14,12 @@ OTHERS = "max_split_size_mb:512,roundup_power2_divisions:[256:1,>:4]"
 # vLLM's own pool, with only the part that needs a driver left out.
 IN_THE_POOL = """
 import contextlib, json, sys, types
+from unittest import mock
 from trainer import allocator
 allocator.unify()
 import torch
+for name in ("cumem_allocator", "distributed.device_communicators.cuda_wrapper"):
+    sys.modules[f"vllm.{name}"] = mock.MagicMock()
 from vllm.device_allocator import alloc_conf, cumem
 live = alloc_conf.live_alloc_conf = torch._C._accelerator_getAllocatorSettings
 pool = types.SimpleNamespace(current_tag="", allocator_and_pools={}, _trim=id)

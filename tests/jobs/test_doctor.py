@@ -1,0 +1,16 @@
+"""`doctor` on a cluster that is ready."""
+
+from tests.doctor.report import GPU_ONLY, TWO_NODES, doctor
+
+
+def test_two_nodes_pass_under_the_profiles_own_environment(user, slurm):
+    user.on_path("wrapped", 'echo "wrapped $FLAVOUR"; exec "$@"')
+    ours = ("cluster.wrapper=wrapped", "cluster.setup=export FLAVOUR=ours", "cluster.env.HF_HUB_OFFLINE=1")
+    printed = doctor(user, *TWO_NODES, *ours, "name=check", code=0)
+    assert printed.having("not applicable") == ["account", "QOS", *GPU_ONLY]
+    assert not printed.having("fail") and not printed.having("not run")
+    assert "gloo all-reduces over 2 ranks" in printed.texts["collectives"]
+    run = user.find("check")
+    assert run.log(1).count("wrapped ours") == 2 and not slurm.queued()
+    (row,) = run.metrics()
+    assert 1 <= row["train/prob_error"] < 1.001 and row["train/grad_norm"] > 0

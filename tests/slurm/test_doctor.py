@@ -1,0 +1,115 @@
+"""What `doctor` says of a cluster that is not ready. No rank here gets as far as the engines."""
+
+import contextlib
+import getpass
+import signal
+import subprocess
+import sys
+import venv
+
+import pytest
+
+from tests.cluster import until
+from tests.doctor.report import TWO_NODES, Printed, doctor
+
+
+def on_second_node(user, shell):
+    template = user.folder / "ours.j2"
+    block = f"if ((RANK == 1)); then {shell}; fi"
+    template.write_text(f'{{% extends "job.sbatch.j2" %}}{{% block task %}}{block}{{% endblock %}}')
+    return f"cluster.template={template}"
+
+
+@contextlib.contextmanager
+def running(user, *settings):
+    command = [sys.executable, "-m", "launcher", "doctor", *TWO_NODES, *settings]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env=user.env, cwd=user.folder, **pipes) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def test_login_failures_name_the_choices_and_queue_nothing(user):
+    assert "one of cancel" in doctor(user, *TWO_NODES, "cluster.partition=nope").only_failure("partition")
+    assert "at most 4 GPU(s), not cluster.gpus_per_node=8" in doctor(user, "cluster=h100").only_failure("partition")
+    (user.folder / "file").touch()
+    assert "set runs_dir" in doctor(user, *TWO_NODES, "runs_dir=file/runs").only_failure("folder")
+    assert not list(user.folder.glob("runs/*"))
+
+
+@pytest.mark.parametrize("slurm", ["AccountingStorageEnforce=associations,qos"], indirect=True)
+def test_accounts_and_qos_are_checked_where_slurm_enforces_them(user, slurm):
+    slurm("sacctmgr", "-i", "add", "qos", "urgent")
+    slurm("sacctmgr", "-i", "add", "account", "research")
+    slurm("sacctmgr", "-i", "add", "user", getpass.getuser(), "account=research")
+    assert "research" in doctor(user, *TWO_NODES, "cluster.account=nope").only_failure("account")
+    printed = doctor(user, *TWO_NODES, "cluster.account=research", "cluster.qos=urgent")
+    assert "choose one of normal" in printed.only_failure("QOS") and printed.verdicts["account"] == "pass"
+
+
+@pytest.mark.parametrize(
+    ("setting", "said"),
+    [
+        ("cluster.sbatch.constraint=nope", "sbatch refused the job"),
+        ("time=30-0", "Slurm will not start it (PartitionTimeLimit)"),
+        ("cluster.setup=ls /nope", "cluster.setup failed: ls: cannot access"),
+    ],
+)
+def test_a_job_that_starts_no_rank(user, slurm, setting, said):
+    assert said in doctor(user, *TWO_NODES, setting).only_failure("job")
+    until(lambda: not slurm.queued(), 10)
+
+
+def test_a_node_without_the_python(user):
+    text = doctor(user, *TWO_NODES, on_second_node(user, "RL_PYTHON=/nope/python")).only_failure("Python")
+    assert text.startswith("on n2: ") and "cluster.python=/nope/python: not found" in text
+
+
+def test_a_node_whose_python_lacks_the_packages(user):
+    venv.create(user.folder / "bare")
+    printed = doctor(user, *TWO_NODES, on_second_node(user, f"RL_PYTHON={user.folder}/bare/bin/python"))
+    assert printed.only_failure("packages").startswith(f"on n2: {user.folder}/bare/bin/python lacks vllm, megatron")
+    assert "Traceback" not in user.logs()
+
+
+def test_nodes_that_lose_sight_of_the_run_directory(user):
+    printed = doctor(user, *TWO_NODES, 'cluster.setup=rm "$RL_RUN_DIR/config.yaml"', "gpus=1")
+    assert "set runs_dir to a folder that all nodes share" in printed.only_failure("nodes' folder")
+
+
+def test_a_gpu_profile_never_passes_without_gpus(user):
+    printed = doctor(user, "cluster=gb200", "gpus=1", "cluster.env.CUDA_VISIBLE_DEVICES=", "cluster.env.CC=/nope/cc")
+    assert {"compiler", "GPUs"} <= set(printed.having("fail")) and printed.verdicts["packages"] == "pass"
+    assert "sees 0 GPU(s)" in printed.texts["GPUs"] and "CC=/nope/cc is no program" in printed.texts["compiler"]
+    assert printed.having("not run") == ["collectives", "engines", "sleep", "offload", "training"]
+
+
+@pytest.mark.parametrize(
+    ("number", "state", "setting"),
+    [
+        (signal.SIGINT, "PENDING", "cluster.sbatch.hold=true"),
+        (signal.SIGINT, "RUNNING", "cluster.requeue=false"),
+        (signal.SIGHUP, "RUNNING", "cluster.requeue=true"),
+    ],
+)
+def test_an_interrupt_leaves_no_job(user, slurm, number, state, setting):
+    with running(user, on_second_node(user, f"touch {user.folder}/stalled; sleep 1000"), setting) as process:
+        until(lambda: slurm.queued() and (state == "PENDING" or (user.folder / "stalled").exists()))
+        process.send_signal(number)
+        assert "Traceback" not in process.communicate(timeout=120)[1]
+    assert (process.returncode, slurm.queued()) == (130, [])
+
+
+def test_an_interrupt_that_ends_sbatch_leaves_no_job(user, slurm):
+    user.on_path("sbatch", 'PATH=${PATH#*:} sbatch "$@" >/dev/null; [[ $1 == --* ]] || kill -INT $PPID $$')
+    user("doctor", *TWO_NODES, "cluster.sbatch.hold=true", code=130)
+    assert not slurm.queued() and slurm("squeue", "-h", "--states=cancelled", "-o", "%Z").count(str(user.folder)) == 1
+
+
+def test_a_job_that_someone_cancels_is_a_failure(user, slurm):
+    with running(user, "cluster.sbatch.hold=true") as process:
+        slurm("scancel", *until(slurm.queued))
+        assert "it was cancelled" in Printed(process.communicate(timeout=120)[0]).only_failure("job")
+    assert process.returncode == 1
