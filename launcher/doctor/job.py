@@ -46,7 +46,7 @@ def checks(settings: Training) -> Generator[tuple[str, Finding]]:
                     yield "job", Finding("fail", str(error))
                     yield from tally.settled(0, final=True)
             else:
-                yield from _follow(run, tally, interrupts)
+                yield from _follow(run, tally, interrupts, several="," in (settings.cluster.partition or ""))
         finally:
             for number in INTERRUPTS:  # a second Ctrl-C must not end scancel
                 signal.signal(number, signal.SIG_IGN)
@@ -55,14 +55,15 @@ def checks(settings: Training) -> Generator[tuple[str, Finding]]:
         raise KeyboardInterrupt
 
 
-def _follow(run: Run, tally: Tally, interrupts: list[int]) -> Iterator[tuple[str, Finding]]:
+def _follow(run: Run, tally: Tally, interrupts: list[int], *, several: bool) -> Iterator[tuple[str, Finding]]:
+    """With `several` partitions, Slurm's reason may hold for only one of them."""
     tail, reason, began, ranks = logs.Tail(run, lambda number: number == 1), None, False, 0
     for now in logs.watch(run):
         if interrupts:
             return
         if now.state == "pending" and now.reason not in (None, reason):
             reason = now.reason
-            if HOPELESS.search(reason or ""):
+            if HOPELESS.search(reason or "") and not several:
                 remedy = "change time, gpus, cluster.partition, cluster.account or cluster.qos"
                 yield "job", failed(f"Slurm will not start it ({reason})", remedy)
                 yield from tally.settled(0, final=True)

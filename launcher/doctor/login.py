@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from launcher import slurm
+from launcher import duration, slurm
 from launcher.profiles import Profile
 from launcher.settings import Training
 from trainer import files
@@ -88,15 +88,16 @@ def _qos(qos: str | None, account: str | None, enforced: str, held: dict[str, se
         return not_applicable("sacctmgr does not answer, so it is left to sbatch")
     allowed = sorted(held.get((account or "").lower()) or set().union(*held.values()))
     if qos.lower() not in allowed:
-        return failed(f"cluster.qos={qos} is not open to you", f"drop it, or choose one of {', '.join(allowed)}")
+        remedy = f"choose one of {', '.join(allowed)}" if allowed else "drop it"
+        return failed(f"cluster.qos={qos} is not open to you", remedy)
     return passed(qos)
 
 
 def _partition(settings: Training) -> Finding:
     cluster = settings.cluster
-    rows = _rows(slurm.ask("sinfo", "--noheader", "--all", "--format=%P|%a"))
-    states = {name.rstrip("*"): state for name, state in rows}
-    chosen = _chosen(cluster, "partition") or next((name[:-1] for name, _ in rows if name.endswith("*")), "")
+    rows = _rows(slurm.ask("sinfo", "--noheader", "--all", "--format=%P|%a|%l"))
+    states = {name.rstrip("*"): state for name, state, _ in rows}
+    chosen = _chosen(cluster, "partition") or next((name[:-1] for name, *_ in rows if name.endswith("*")), "")
     others = f"set cluster.partition to one of {', '.join(name for name in states if states[name] == 'up')}"
     if not chosen:
         return failed("the site has no default partition", others)
@@ -105,6 +106,10 @@ def _partition(settings: Training) -> Finding:
             return failed(f"cluster.partition={name} does not exist", others)
     if all(states[name] != "up" for name in chosen.split(",")):
         return failed(f"{chosen} is not up", others)
+    limits = [limit for name, _, limit in rows if name.rstrip("*") in chosen.split(",")]
+    # A QOS can lift the partition's limit.
+    if settings.time and not _chosen(cluster, "qos") and all(_exceeds(settings.time, limit) for limit in limits):
+        return failed(f"{chosen} takes jobs of at most {limits[0]}", f"lower time={settings.time}")
     if cluster.device != "cuda" or (cluster.gres or "").partition(":")[0] != "gpu":
         return passed(f"{chosen} is up")
     most = max((gpus for _, _, gpus in slurm.node_sizes(chosen)), default=None)
@@ -114,6 +119,11 @@ def _partition(settings: Training) -> Finding:
             "change that, or cluster.partition",
         )
     return passed(f"{chosen} is up" + (f", with {most} GPUs a node" if most else ""))
+
+
+def _exceeds(time: str, limit: str) -> bool:
+    """`limit` may be a word, such as `infinite`."""
+    return limit[:1].isdigit() and (duration.seconds(time) or 0) > (duration.seconds(limit) or 0)
 
 
 def _folder(runs_dir: Path) -> Finding:

@@ -32,8 +32,9 @@ def running(user, *settings):
 
 
 def test_login_failures_name_the_choices_and_queue_nothing(user):
-    assert "one of cancel" in doctor(user, *TWO_NODES, "cluster.partition=nope").only_failure("partition")
+    assert "requeue, cancel" in doctor(user, *TWO_NODES, "cluster.partition=nope").only_failure("partition")
     assert "at most 4 GPU(s), not cluster.gpus_per_node=8" in doctor(user, "cluster=h100").only_failure("partition")
+    assert "at most 7-00:00:00" in doctor(user, *TWO_NODES, "time=30-0").only_failure("partition")
     (user.folder / "file").touch()
     assert "set runs_dir" in doctor(user, *TWO_NODES, "runs_dir=file/runs").only_failure("folder")
     assert not list(user.folder.glob("runs/*"))
@@ -43,7 +44,7 @@ def test_login_failures_name_the_choices_and_queue_nothing(user):
 def test_accounts_and_qos_are_checked_where_slurm_enforces_them(user, slurm):
     slurm("sacctmgr", "-i", "add", "qos", "urgent")
     slurm("sacctmgr", "-i", "add", "account", "research")
-    slurm("sacctmgr", "-i", "add", "user", getpass.getuser(), "account=research")
+    slurm("sacctmgr", "-i", "add", "user", getpass.getuser(), "account=research", "qos=normal")
     assert "research" in doctor(user, *TWO_NODES, "cluster.account=nope").only_failure("account")
     printed = doctor(user, *TWO_NODES, "cluster.account=research", "cluster.qos=urgent")
     assert "choose one of normal" in printed.only_failure("QOS") and printed.verdicts["account"] == "pass"
@@ -53,7 +54,7 @@ def test_accounts_and_qos_are_checked_where_slurm_enforces_them(user, slurm):
     ("setting", "said"),
     [
         ("cluster.sbatch.constraint=nope", "sbatch refused the job"),
-        ("time=30-0", "Slurm will not start it (PartitionTimeLimit)"),
+        ("gpus=8", "Slurm will not start it (Partition"),
         ("cluster.setup=ls /nope", "cluster.setup failed: ls: cannot access"),
     ],
 )
@@ -103,8 +104,8 @@ def test_an_interrupt_leaves_no_job(user, slurm, number, state, setting):
 
 
 def test_an_interrupt_that_ends_sbatch_leaves_no_job(user, slurm):
-    user.on_path("sbatch", 'PATH=${PATH#*:} sbatch "$@" >/dev/null; [[ $1 == --* ]] || kill -INT $PPID $$')
-    user("doctor", *TWO_NODES, "cluster.sbatch.hold=true", code=130)
+    user.on_path("sbatch", 'PATH=${PATH#*:} sbatch "$@" >/dev/null; kill -INT $PPID $$')
+    user("doctor", *TWO_NODES, "cluster.segment=0", "cluster.sbatch.hold=true", code=130)
     assert not slurm.queued() and slurm("squeue", "-h", "--states=cancelled", "-o", "%Z").count(str(user.folder)) == 1
 
 
