@@ -75,7 +75,8 @@ def one_rank(case: Case, rank: int) -> Iterator[tuple[Any, Transfer]]:
     base.stored.read = lambda box: torch.empty(box.shape)
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=case.gpus)
     try:
-        with device.torch_device:
+        # Megatron's optimizer tells a parameter's precision by the name of its type, which includes the device.
+        with device.torch_device, mock.patch.object(torch.Tensor, "type", lambda _: "torch.BFloat16Tensor"):
             policy = Policy(config, base, layout, device, lambda: None)
         yield policy, Transfer(model.weights, layout, rollout, device, config.rollout.bucket_mib)
     finally:

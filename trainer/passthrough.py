@@ -45,7 +45,7 @@ MEGATRON_RESERVED = {
     "optimizer_cpu_offload optimizer_offload_fraction": "set train.optimizer_on_host",
     "recompute_granularity": "set train.recompute",
     "fp8* fp4* tp_comm_* gradient_accumulation_fusion apply_rope_fusion attention_backend transformer_impl "
-    "use_precision_aware_optimizer use_te_* cpu_offloading* moe_*fusion": "it needs Transformer Engine, which is not used",
+    "use_precision_aware_optimizer use_te_* cpu_offloading* moe_*fusion": "it needs Transformer Engine; drop it",
 }
 # Megatron's other options would change the model from the one that vLLM runs, or are for code that is not used.
 MEGATRON_HONOURED = (

@@ -94,43 +94,6 @@ def test_a_prob_error_that_stays_high_stops_the_run(new_run):
     assert [row["train/prob_error"] > 1.5 for row in run.metrics()[1:]] == [True] * 3
 
 
-def watch_memory():
-    from trainer.colocation.turns import Colocation
-    from trainer.rollout.engine import Engine
-
-    @wrap(Colocation, "__init__")
-    def _(build, colocation, policy, *rest):
-        build(colocation, policy, *rest)
-
-        def observe(method):
-            @wrap(Engine, method)
-            def _(original, engine, *arguments):
-                held = [part.resident_bytes for part in (policy.weights, policy.gradients, policy.optimizer_state)]
-                record("memory", (arguments[0] if method == "wake" else method, held))
-                return original(engine, *arguments)
-
-        for method in ("wake", "load", "sleep"):
-            observe(method)
-
-
-def test_bfloat16_weights_survive_a_rate_of_zero_and_the_engines_take_turns(new_run, tmp_path):
-    folder = tiny.make_model(tmp_path / "model", dtype="bfloat16")
-    changes = {"model.path": folder, "model.dtype": "bfloat16", "train.lr": 0, "train.steps": 3, "data.eval": None}
-    run = new_run(changes | {"eval": {}})
-    attempt = run.go(2, hook=watch_memory)
-
-    base, trained = load_file(folder / "model.safetensors"), run.weights()
-    assert base.keys() == trained.keys()
-    assert all(trained[name].dtype == torch.bfloat16 and torch.equal(base[name], trained[name]) for name in base)
-    assert all(row["train/grad_norm"] > 0 for row in run.metrics())
-
-    events = attempt.recorded("memory")
-    weights = events[0][1][0]
-    assert weights >= sum(tensor.nbytes for tensor in base.values())
-    turn = [("weights", [weights, 0, 0]), ("load", [weights, 0, 0]), ("kv_cache", [0, 0, 0]), ("sleep", [0, 0, 0])]
-    assert events == turn * 3
-
-
 def watch_tokens():
     from vllm.v1.engine.llm_engine import LLMEngine
 

@@ -36,7 +36,3 @@ class Device(ABC):
     @abstractmethod
     def used_bytes(self) -> int:
         """The memory in use now, whichever allocator holds it."""
-
-    @abstractmethod
-    def peak_bytes(self) -> int:
-        """The most memory that this process has held."""

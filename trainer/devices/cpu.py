@@ -1,7 +1,6 @@
 """The CPU: the same engines and the same code path, with kernels supplied in plain torch."""
 
 import os
-import resource
 from typing import Any
 
 import psutil
@@ -49,6 +48,3 @@ class Cpu(Device):
 
     def used_bytes(self) -> int:
         return psutil.Process().memory_info().rss
-
-    def peak_bytes(self) -> int:
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

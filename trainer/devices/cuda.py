@@ -65,6 +65,3 @@ class Cuda(Device):
         # The driver's figure: torch's own still counts what vLLM has given back in its sleep.
         free, total = torch.cuda.mem_get_info()
         return total - free
-
-    def peak_bytes(self) -> int:
-        return torch.cuda.max_memory_allocated()
