@@ -58,6 +58,10 @@ class Traffic(TorchDispatchMode):
         self.peak = max(self.peak, self.held)
 
 
+def _all_alike(gathered: list[Any], own: Any, group: Any = None) -> None:
+    gathered[:] = [own] * len(gathered)
+
+
 @contextlib.contextmanager
 def one_rank(case: Case, rank: int) -> Iterator[tuple[Any, Transfer]]:
     """Its policy, with Megatron's DDP and optimizer, and its part of the hand-over."""
@@ -75,8 +79,12 @@ def one_rank(case: Case, rank: int) -> Iterator[tuple[Any, Transfer]]:
     base.stored.read = lambda box: torch.empty(box.shape)
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=case.gpus)
     try:
-        # Megatron's optimizer tells a parameter's precision by the name of its type, which includes the device.
-        with device.torch_device, mock.patch.object(torch.Tensor, "type", lambda _: "torch.BFloat16Tensor"):
+        with (
+            device.torch_device,
+            # Megatron's optimizer tells a parameter's precision by the name of its type, which includes the device.
+            mock.patch.object(torch.nn.Parameter, "type", lambda _: "torch.BFloat16Tensor"),
+            mock.patch.object(dist, "all_gather_object", _all_alike),
+        ):
             policy = Policy(config, base, layout, device, lambda: None)
         yield policy, Transfer(model.weights, layout, rollout, device, config.rollout.bucket_mib)
     finally:

@@ -72,7 +72,7 @@ def submit_instead(settings: Training, arguments: Sequence[str]) -> Started:
     try:
         snapshot.take(_code(run, 1), settings.reward)
         run.write_record(_summary(settings) | {"workdir": str(Path.cwd()), "code": 1, "history": [event("submit")]})
-        return _start(run, settings, job, text)
+        return _start(run, settings, job, text, new_code=True)
     except (UserError, OSError):
         if not run.submissions():
             shutil.rmtree(run.folder, ignore_errors=True)

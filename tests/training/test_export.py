@@ -22,7 +22,7 @@ LAYOUTS = {
     "gemma3": {"train.tp": 2, "train.pp": 2},
     "qwen3_moe": {"train.ep": 2, "train.pp": 2, "rollout.tp": 4, "rollout.ep": 4},
     "deepseek_v3": {"train.tp": 2, "train.ep": 4, "rollout.tp": 2},
-    "gpt_oss": {"train.ep": 2, "train.cp": 2, "rollout.tp": 4},
+    "gpt_oss": {"train.ep": 2, "train.cp": 2, "rollout.tp": 2},
 }
 
 

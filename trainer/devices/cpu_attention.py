@@ -47,6 +47,7 @@ def _forward(
     *,
     scale: float | None = None,
     window_size_left: int | None = None,
+    window_size_right: int | None = None,
     **unused: Any,
 ) -> tuple[Tensor, ...]:
     # What the CUDA kernel demands, apart from half precision.
@@ -54,7 +55,7 @@ def _forward(
     assert cu_q.dtype == cu_k.dtype == torch.int32 and (int(cu_q[-1]), int(cu_k[-1])) == (len(query), len(key))
     assert cu_q.diff().max() <= max_q and cu_k.diff().max() <= max_k
     assert query.stride(-1) == key.stride(-1) == value.stride(-1) == 1 and query.dtype == key.dtype == value.dtype
-    scale = scale or query.shape[-1] ** -0.5
+    scale, causal = scale or query.shape[-1] ** -0.5, causal or window_size_right == 0
     output = torch.empty_like(query)
     lse = torch.empty(query.shape[1], len(query))
     for rows, columns, scores in _segments(query, key, cu_q, cu_k, causal, scale, window_size_left):
@@ -79,10 +80,11 @@ def _backward(
     *rng: Tensor,
     scale: float | None = None,
     window_size_left: int | None = None,
+    window_size_right: int | None = None,
     **unused: Any,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Like flash attention's, this rebuilds the probabilities from the `output` and `lse` that it is given."""
-    scale = scale or query.shape[-1] ** -0.5
+    scale, causal = scale or query.shape[-1] ** -0.5, causal or window_size_right == 0
     d_query, d_key, d_value = (torch.zeros_like(tensor) for tensor in (query, key, value))
     for rows, columns, scores in _segments(query, key, cu_q, cu_k, causal, scale, window_size_left):
         probabilities = scores.sub_(lse[:, rows].reshape(*scores.shape[:3], 1)).exp_()
