@@ -1,0 +1,204 @@
+"""The typed settings of a training run."""
+
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import model_validator as validator
+
+from trainer.config import unused
+from trainer.config.algorithm import Algorithm, Teacher
+from trainer.config.data import BUILTIN, Data
+from trainer.config.engines import Lora, Model, Rollout, Train
+from trainer.config.types import Arguments, Text, only
+from trainer.schema import Section, flatten
+
+__all__ = ["BUILTIN", "Algorithm", "Base", "Config", "Data", "Lora", "Model", "Rollout", "Text", "Train", "only"]
+
+FORMAT = 1
+
+# Settings that decide how the work is laid out, watched and stored, but not what is learned.
+OPERATIONAL = (
+    "version",
+    "name",
+    "runs_dir",
+    "from",
+    "checkpoint.",
+    "data.eval",
+    "eval.",
+    "log.",
+    "scoring.",
+    "watchdog.",
+    "rollout.bucket_mib",
+    "rollout.ep",
+    "rollout.gpu_memory_utilization",
+    "rollout.tp",
+    "rollout.vllm.",
+    "train.cp",
+    "train.dispatcher",
+    "train.ep",
+    "train.first_stage_layers",
+    "train.last_stage_layers",
+    "train.logprob_batch_tokens",
+    "train.max_prob_error",
+    "train.megatron.",
+    "train.micro_batch_tokens",
+    "train.optimizer_on_host",
+    "train.pp",
+    "train.recompute",
+    "train.sequence_parallel",
+    "train.tp",
+)
+
+
+def _folder_name(name: str) -> str:
+    if not name.isprintable() or "/" in name or name[0] in ".-" or len(name.encode()) > 200:
+        raise ValueError("names a folder, so keep it to 200 printable bytes with no `/` and no leading `.` or `-`")
+    return name
+
+
+class Scoring(Section):
+    workers: PositiveInt | None = Field(None, description="Reward processes a rank. Default: its CPUs, at most 8.")
+    timeout_seconds: PositiveFloat = Field(60, description="A slower reward call is killed and counted as a fault.")
+
+
+class Checkpoint(Section):
+    every_steps: NonNegativeInt = Field(10, description="0 turns it off. The last step is always saved.")
+    every_minutes: NonNegativeFloat = Field(30, description="Since the last save, even within a step; 0 turns it off.")
+    keep: PositiveInt = Field(2, description="How many stay, counted over all attempts.")
+    keep_best: NonNegativeInt = Field(0, description="Also save each evaluated step, and keep so many of the best.")
+    best_metric: Text | None = Field(
+        None, description="Highest is best, but for a loss. Default: `eval/reward`; for `sft`, `eval/loss`."
+    )
+
+
+class Eval(Section):
+    every_steps: NonNegativeInt = Field(10, description="Also before the first step and after the last; 0 for never.")
+    samples_per_prompt: PositiveInt = Field(1, description="Answers to each held-out prompt.")
+    temperature: NonNegativeFloat | None = Field(
+        None, description="Default: 0 for one sample a prompt, else `rollout.temperature`."
+    )
+    top_p: float = Field(1.0, gt=0, le=1, description="Sample from the likeliest tokens that add up to this.")
+    top_k: PositiveInt | None = Field(None, description="Sample from so many of the likeliest tokens.")
+    max_new_tokens: PositiveInt | None = Field(None, description="Default: `rollout.max_new_tokens`.")
+    only: bool = Field(False, description="Evaluate once, and do not train. The `eval` command sets it.")
+
+
+class Log(Section):
+    samples: NonNegativeInt = Field(16, description="Answers kept in `samples/` for each step and evaluation.")
+
+
+class Watchdog(Section):
+    minutes: PositiveFloat = Field(20, description="An attempt in which no rank advances for this long is ended.")
+    startup_minutes: PositiveFloat = Field(60, description="The same, while the model is fetched, loaded and compiled.")
+
+
+class Base(Section):
+    """What every run has, whether it trains or runs a command."""
+
+    version: Annotated[int, only(FORMAT, "this file was written for another release of slurm-rl")] = Field(
+        FORMAT, description="The format of this file."
+    )
+    name: Annotated[Text, AfterValidator(_folder_name)] = Field(
+        "run", description="The run's folder and job name. Default: the recipe's name and the time."
+    )
+    runs_dir: Text = Field("runs", description="Where run directories go. Every node must see it.")
+
+    @property
+    def run_dir(self) -> Path:
+        return Path(self.runs_dir) / self.name
+
+
+class Config(Base):
+    seed: NonNegativeInt = Field(0, description="Decides data order and every sample.")
+    fork: str | None = Field(None, alias="from", description="`RUN@STEP`: start from another run's checkpoint.")
+    model: Model
+    data: Data
+    reward: Text = Field("math", description="`math`, or `FILE.py:function`.")
+    reward_kwargs: Arguments = Field({}, description="Further keyword arguments of the reward.")
+    scoring: Scoring = Scoring()
+    algorithm: Algorithm = Algorithm()
+    teacher: Teacher = Teacher()
+    rollout: Rollout = Rollout()
+    train: Train = Train()
+    lora: Lora = Lora()
+    checkpoint: Checkpoint = Checkpoint()
+    eval: Eval = Eval()
+    log: Log = Log()
+    watchdog: Watchdog = Watchdog()
+
+    @validator(mode="after")
+    def _consistent(self) -> Self:
+        algorithm, evaluation = self.algorithm, self.eval
+        if algorithm.updates_per_step > algorithm.samples_per_step:
+            raise ValueError(
+                f"algorithm.updates_per_step={algorithm.updates_per_step}: a step has only "
+                f"{algorithm.samples_per_step} samples; use fewer updates or more prompts"
+            )
+        if evaluation.temperature == 0 and evaluation.samples_per_prompt > 1:
+            raise ValueError(
+                f"eval.samples_per_prompt={evaluation.samples_per_prompt}: at eval.temperature=0 they would all be "
+                "the same; raise the temperature or take one sample"
+            )
+        if evaluation.only and not self.data.held_out:
+            raise ValueError("data.eval: is required to evaluate; add data.eval=FILE")
+        if algorithm.rewarded and algorithm.samples_per_prompt < 2:
+            raise ValueError(f"algorithm.samples_per_prompt=1: {algorithm.name} compares answers; take at least 2")
+        if algorithm.name == "distillation" and not self.teacher.path:
+            raise ValueError("teacher.path: is required for algorithm.name=distillation; add teacher.path=MODEL")
+        if (algorithm.overlong_tokens or 0) > self.rollout.max_new_tokens:
+            raise ValueError(
+                f"algorithm.overlong_tokens={algorithm.overlong_tokens}: is above rollout.max_new_tokens="
+                f"{self.rollout.max_new_tokens}; lower it"
+            )
+        if algorithm.round_prompts * algorithm.max_rounds < algorithm.prompts_per_step:
+            raise ValueError(
+                f"algorithm.prompts_per_round={algorithm.round_prompts}: algorithm.max_rounds={algorithm.max_rounds} "
+                f"of them cannot fill a step of {algorithm.prompts_per_step} prompts; raise either"
+            )
+        if self.rollout.ep not in (1, self.rollout.tp):
+            raise ValueError(
+                f"rollout.ep={self.rollout.ep}: vLLM deals experts out over its tensor-parallel ranks; "
+                f"make it 1 or equal to rollout.tp={self.rollout.tp}"
+            )
+        unused.check(self)
+        return self
+
+    @property
+    def evaluates(self) -> bool:
+        return self.data.held_out is not None and (self.eval.every_steps > 0 or self.eval.only)
+
+    @property
+    def generates(self) -> bool:
+        """If not, the rows are whole conversations."""
+        return self.algorithm.name != "sft" or self.eval.only
+
+    @property
+    def scores(self) -> bool:
+        return self.algorithm.rewarded or (self.generates and self.evaluates)
+
+    @property
+    def eval_temperature(self) -> float:
+        if self.eval.temperature is not None:
+            return self.eval.temperature
+        return self.rollout.temperature if self.eval.samples_per_prompt > 1 else 0.0
+
+    @property
+    def best_metric(self) -> str:
+        return self.checkpoint.best_metric or ("eval/reward" if self.generates else "eval/loss")
+
+    @property
+    def teacher_model(self) -> Model | None:
+        wanted = self.teacher.path and not self.eval.only
+        return Model(path=self.teacher.path, revision=self.teacher.revision) if wanted and self.teacher.path else None
+
+    def identity(self) -> dict[str, Any]:
+        """The settings on which trained steps depend. A checkpoint is continued only under the same ones."""
+        flat = flatten(self.model_dump(mode="json", include=set(Config.model_fields)))
+        # The content of the data counts, not its path; a constant rate does not depend on the number of steps.
+        free = {"data.train"} | ({"train.steps"} if self.train.schedule == "constant" else set())
+        return {key: value for key, value in flat.items() if key not in free and not operational(key)}
+
+
+def operational(key: str) -> bool:
+    return any(key.startswith(entry) if entry.endswith(".") else key == entry for entry in OPERATIONAL)

@@ -1,0 +1,68 @@
+"""Finds the settings that a run would not use."""
+
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING, Any
+
+from trainer.config.algorithm import PRESETS
+from trainer.schema import flatten
+
+if TYPE_CHECKING:
+    from trainer.config import Config
+
+POLICY_GRADIENT = (
+    "algorithm.baseline algorithm.divide_by_std algorithm.*clip* algorithm.kl_coef algorithm.importance_cap "
+    "algorithm.overlong_* algorithm.dynamic_sampling"
+)
+GENERATION = (
+    "rollout.[!b]* algorithm.samples_per_prompt algorithm.mask_truncated data.max_prompt_tokens train.max_prob_error "
+    "eval.samples_per_prompt eval.temperature eval.top_* eval.max_new_tokens log.samples"
+)
+
+
+def check(config: "Config") -> None:
+    """A setting that is left at its default passes, since a run's config.yaml lists them all."""
+    given = flatten(config.model_dump(include=set(type(config).model_fields), exclude_defaults=True))
+    for key, value in PRESETS.get(config.algorithm.name, {}).items():
+        if getattr(config.algorithm, key) == value:
+            given.pop(f"algorithm.{key}")
+        else:
+            given[f"algorithm.{key}"] = getattr(config.algorithm, key)
+    for key in ("eval.every_steps", "train.sequence_parallel"):  # to turn off what is off is no mistake
+        if not given.get(key):
+            given.pop(key, None)
+    for patterns, used, remedy in _conditions(config):
+        for key in () if used else _matching(given, patterns):
+            raise ValueError(f"{key}={given[key]}: {remedy}")
+
+
+def _matching(given: dict[str, Any], patterns: str) -> list[str]:
+    return [key for key in given if any(fnmatchcase(key, pattern) for pattern in patterns.split())]
+
+
+def _unless(condition: str) -> str:
+    return f"has no effect unless {condition}; drop it"
+
+
+def _conditions(config: "Config") -> Iterator[tuple[str, bool, str]]:
+    """Patterns of keys, whether they are used, and what to say if not."""
+    algorithm, train, evaluation = config.algorithm, config.train, config.eval
+    not_in = f"has no effect with algorithm.name={algorithm.name}; drop it"
+    remedy = "set data.eval" if config.data.held_out is None else "raise eval.every_steps from 0"
+    yield "eval.* checkpoint.keep_best", config.evaluates, f"nothing is evaluated; {remedy}, or drop this setting"
+    yield "eval.top_*", config.eval_temperature > 0, _unless("eval.temperature is above 0")
+    if evaluation.only:
+        return
+    yield POLICY_GRADIENT, algorithm.rewarded, not_in
+    yield GENERATION, config.generates, not_in
+    yield "data.max_tokens", not config.generates, not_in
+    yield "teacher.*", algorithm.name == "distillation", not_in
+    yield "reward reward_kwargs.* scoring.*", config.scores, not_in + (", or set data.eval" * config.generates)
+    yield "algorithm.overlong_tokens", algorithm.overlong_penalty > 0, _unless("algorithm.overlong_penalty is above 0")
+    yield "algorithm.*_round*", algorithm.dynamic_sampling, _unless("algorithm.dynamic_sampling is true")
+    yield "checkpoint.best_metric", config.checkpoint.keep_best > 0, _unless("checkpoint.keep_best is above 0")
+    yield "lora.alpha lora.targets", config.lora.rank > 0, _unless("lora.rank is above 0")
+    yield "train.*_stage_layers", train.pp > 1, _unless("train.pp is above 1")
+    yield "train.megatron.recompute_*", train.recompute, _unless("train.recompute is true")
+    yield "train.sequence_parallel", train.tp > 1, _unless("train.tp is above 1")
+    yield "train.logprob_batch_tokens", config.generates or config.evaluates, not_in
