@@ -4,6 +4,7 @@ import json
 import sys
 from collections.abc import Callable
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import click
@@ -11,7 +12,10 @@ import click
 from launcher import cancel as cancelling
 from launcher import console, display, registry
 from launcher import doctor as examining
+from launcher import export as exporting
+from launcher import fetch as fetching
 from launcher import logs as reading
+from launcher import preview as previewing
 from launcher import status as states
 from launcher import submit as submitting
 from launcher.runs import Run
@@ -92,6 +96,44 @@ def resume(run: str, settings: tuple[str, ...], refresh_code: bool, dry_run: boo
     found = registry.find(run, to_change=True)
     if started := submitting.resume(found, settings, refresh=refresh_code, dry=dry_run, here=here):
         _report(started, here, **report)
+
+
+@main.command("eval")
+@start_options
+def evaluate(settings: tuple[str, ...], dry_run: bool, here: bool, **report: bool) -> None:
+    """Evaluate a model, or a checkpoint of a run, in a job of its own.
+
+    \b
+    eval cluster=h100 model.path=Qwen/Qwen3-4B data.eval=aime.parquet eval.samples_per_prompt=32
+    eval RUN@STEP gpus=8 --follow
+    """
+    _check_flags(dry_run, report)
+    if started := submitting.evaluate(settings, dry=dry_run, here=here):
+        _report(started, here, **report)
+
+
+@main.command()
+@click.argument("run", metavar="RUN[@STEP|@best]")
+@click.option("--to", type=click.Path(path_type=Path), help="A new folder. Default: exports/step-N in the run's.")
+def export(run: str, to: Path | None) -> None:
+    """Write a checkpoint as a model for transformers. It needs no GPU, and the run may go on."""
+    print(console.plain(str(exporting.export(run, to))))
+
+
+@main.command()
+@click.argument("settings", nargs=-1, metavar="[KEY=VALUE]...")
+def fetch(settings: tuple[str, ...]) -> None:
+    """Cache the models and data that `submit` with these settings needs, for nodes that are offline."""
+    fetching.fetch(settings)
+
+
+@main.command()
+@click.argument("settings", nargs=-1, metavar="[KEY=VALUE]...")
+@click.option("--rows", type=click.IntRange(1), default=3, show_default=True, help="How many to show.")
+@click.option("--answer", help="An answer to score. Default: one made from the ground truth.")
+def preview(settings: tuple[str, ...], rows: int, answer: str | None) -> None:
+    """Show prompts as the model will see them, and score an answer. It needs no GPU."""
+    previewing.preview(settings, rows, answer)
 
 
 def _check_flags(dry_run: bool, report: dict[str, bool]) -> None:

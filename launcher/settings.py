@@ -13,7 +13,8 @@ from launcher.layers import Layer
 from launcher.profiles import Profile
 from trainer import schema, yamlio
 from trainer import settings as trainer_settings
-from trainer.config import Base, Config, Text
+from trainer.config import Algorithm, Base, Config, Text
+from trainer.config.algorithm import PRESETS
 from trainer.errors import UserError
 from trainer.schema import Section
 
@@ -66,7 +67,8 @@ def compose(given: Layer, command: Sequence[str] = (), start: Path | None = None
     blocks = [
         (base, block) for base, values in stack[:-1] for block in _blocks(values.pop("per_cluster", None), cluster)
     ]
-    label = Path(command[0]).name if command else "fork" if start else files[-1][0].stem
+    evaluates = schema.flatten(given).get("eval.only") == "true"
+    label = Path(command[0]).name if command else "eval" if evaluates else "fork" if start else files[-1][0].stem
     merged: Layer = {"name": _fresh_name(label), "runs_dir": str(here / "runs")}
     for base, values in [*stack[:-1], *blocks, stack[-1]]:
         own = trainer_settings.anchor(values, base)
@@ -78,6 +80,8 @@ def compose(given: Layer, command: Sequence[str] = (), start: Path | None = None
         merged = _overlay(merged, own)
     if command:
         merged["command"] = list(command)
+    if evaluates and isinstance(data := merged.get("data"), dict) and "eval" in data:
+        data.setdefault("train", data["eval"])  # required, and never read
     return _validate(merged | {"cluster": cluster}, bool(command))
 
 
@@ -133,6 +137,14 @@ def _overlay(low: Layer, high: Layer) -> Layer:
     if isinstance(high.get("model"), dict) and "path" in high["model"] and isinstance(low.get("model"), dict):
         same = high["model"]["path"] == low["model"].get("path")
         low = low if same else low | {"model": {k: v for k, v in low["model"].items() if k != "revision"}}
+    if isinstance(high.get("algorithm"), dict) and isinstance(below := low.get("algorithm"), dict):
+        # A run's config.yaml spells out the defaults of its algorithm, which must not override those of another.
+        name = str(below.get("name", "grpo"))
+        if "version" in low and (other := str(high["algorithm"].get("name", name))) != name:
+            defaults = Algorithm.model_validate({"name": name}).model_dump() if name in ("grpo", *PRESETS) else {}
+            changed = PRESETS.get(name, {}).keys() | PRESETS.get(other, {}).keys()
+            dropped = [key for key in changed if yamlio.infer(below.get(key)) == defaults.get(key)]
+            low = low | {"algorithm": {key: value for key, value in below.items() if key not in dropped}}
     sections = {key.partition(".")[0] for key in schema.keys(Training) if "." in key}
     return layers.merge(low, {key: value for key, value in high.items() if value is not None or key not in sections})
 
@@ -156,7 +168,9 @@ def _fresh_name(label: str) -> str:
 def _lend_sizes(recipe: Layer, given: Layer) -> None:
     """The default recipe is sized for its own task, and must not cripple another without a word."""
     theirs = schema.flatten(given)
-    if "data.train" in theirs:
+    if theirs.get("algorithm.name") == "sft":
+        del recipe["rollout"], recipe["algorithm"]["samples_per_prompt"]
+    if "data.train" in theirs or ("data.eval" in theirs and "eval.only" in theirs):
         recipe.pop("eval", None)  # other data brings no held-out prompts of its own
         if kept := [f"{key}={value}" for key, value in schema.flatten(recipe).items() if key not in theirs]:
             console.notice(f"with no recipe=, these come from recipe={DEFAULT_RECIPE}: {' '.join(kept)}")

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from launcher import console, layers, layout, preflight, registry, script, slurm, snapshot, status
+from launcher import console, layers, layout, places, preflight, registry, script, slurm, snapshot, status
 from launcher import settings as run_settings
 from launcher.fork import Fork
 from launcher.layout import Mode
@@ -39,7 +39,7 @@ def submit(arguments: Sequence[str], command: Sequence[str], *, dry: bool, here:
         if settings.fork:
             fork = fork or Fork.find(settings.fork)
             settings = fork.apply(settings)
-        rewards.check(settings.reward)
+        rewards.check(settings.reward, settings.reward_kwargs)
         preflight.data(settings)
         settings = preflight.model(settings, dry=dry)
     run = Run(settings.run_dir)
@@ -53,8 +53,10 @@ def submit(arguments: Sequence[str], command: Sequence[str], *, dry: bool, here:
     try:
         if isinstance(settings, Training):
             snapshot.take(_code(run, 1), settings.reward)
-        if fork:
-            fork.copy_to(run)
+            if fork:
+                fork.link_into(run.folder / "fork")
+            if fork and not settings.eval.only:
+                fork.copy_metrics(run)
         history = [event("submit", arguments=list(arguments))]
         run.write_record(_summary(settings) | {"workdir": str(Path.cwd()), "code": 1, "history": history})
         return _start(run, settings, job, text, new_code=True)
@@ -62,6 +64,15 @@ def submit(arguments: Sequence[str], command: Sequence[str], *, dry: bool, here:
         if not run.submissions():
             shutil.rmtree(run.folder, ignore_errors=True)
         raise
+
+
+def evaluate(arguments: Sequence[str], *, dry: bool, here: bool) -> Started | None:
+    """The arguments of `submit`, among which a bare RUN stands for `from=RUN`."""
+    named = [word if "=" in word or word.endswith(places.SUFFIXES) else f"from={word}" for word in arguments]
+    keys = [word.partition("=")[0] for word in named]
+    if unused := [key for key in keys if key.startswith(("train.", "algorithm.", "checkpoint.", "teacher."))]:
+        console.notice(f"an evaluation does not train, so it does not use {', '.join(unused)}")
+    return submit([*named, "eval.only=true"], (), dry=dry, here=here)
 
 
 def submit_instead(settings: Training, arguments: Sequence[str]) -> Started:
@@ -89,6 +100,8 @@ def resume(run: Run, arguments: Sequence[str], *, refresh: bool, dry: bool, here
         if isinstance(settings, Training) and isinstance(before, Training):
             refresh = refresh or settings.reward != before.reward
             settings = _check_training(run, settings, _code(run, record["code"]), refresh=refresh, dry=dry)
+            if settings.eval.only != before.eval.only or (now.state == "completed" and before.eval.only):
+                raise UserError(f"{run.name}: an evaluation is a run of its own, and is made once; use `eval`")
             if now.state == "completed" and settings.train.steps <= before.train.steps:
                 raise UserError(f"{run.name}: is complete; to train on, give train.steps above {before.train.steps}")
         elif refresh:
@@ -128,7 +141,7 @@ def _changed(run: Run, arguments: Sequence[str]) -> Settings:
 
 def _check_training(run: Run, settings: Training, code: Path, *, refresh: bool, dry: bool) -> Training:
     if refresh:
-        rewards.check(settings.reward)
+        rewards.check(settings.reward, settings.reward_kwargs)
     elif snapshot.reward_changed(code, settings.reward):
         console.notice("the reward's files have been edited, but the run keeps its copy; --refresh-code takes them")
     fingerprint = preflight.data(settings)
@@ -163,7 +176,10 @@ def _plan(settings: Settings, workdir: Path, code: int, *, dry: bool, here: bool
 
 def _summary(settings: Settings) -> dict[str, object]:
     """What `status` needs, so that it does not have to read the settings."""
-    return {"cluster": settings.cluster.name, "steps": settings.train.steps if isinstance(settings, Training) else None}
+    steps = None
+    if isinstance(settings, Training):
+        steps = int((settings.fork or "0").rpartition("@")[2]) if settings.eval.only else settings.train.steps
+    return {"cluster": settings.cluster.name, "steps": steps}
 
 
 def _create(run: Run) -> None:

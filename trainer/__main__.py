@@ -16,14 +16,23 @@ def run(monitor: Monitor) -> int:
     config, device = settings.load(Path(sys.argv[1]))
     monitor.patience = 60 * config.watchdog.startup_minutes
 
-    from trainer.session import Session
+    if config.eval.only:
+        from trainer.setup import Setup
 
-    session = Session(config, device, monitor)
+        session = Setup(config, device, monitor)
 
-    from trainer import loop
+        from trainer import eval_only
 
-    monitor.patience = 60 * config.watchdog.minutes
-    complete = loop.train(session)
+        complete = eval_only.evaluate(session)
+    else:
+        from trainer.session import Session
+
+        session = Session(config, device, monitor)
+
+        from trainer import loop
+
+        monitor.patience = 60 * config.watchdog.minutes
+        complete = loop.train(session)
     session.close()
     if complete and monitor.attempt.rank == 0:
         monitor.attempt.note("stopped", cause="completed")

@@ -1,10 +1,11 @@
-"""The one batch type: samples packed end to end, with no padding between them."""
+"""The one batch type: samples packed end to end, with no padding between them and each prompt once."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise
+from itertools import accumulate, groupby, pairwise
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,31 +17,34 @@ class TokenStats(NamedTuple):
 
     logprobs: Tensor
     entropy: Tensor
+    others: Tensor  # [targets, k]: the log-probs of the teacher's tokens
 
 
 @dataclass(frozen=True)
 class PackedBatch:
     sample_ids: list[int]  # empty in a padding batch
-    response_lengths: list[int]
+    response_lengths: list[int]  # in targets
     policy_version: int  # how many steps had been trained when these samples were drawn
     longest: int
     # [tokens]
     tokens: Tensor
     positions: Tensor
-    # [samples + 1]: where each sample's queries and keys begin
+    # [segments + 1]: where each segment's queries and keys begin. Its queries are the last of its keys.
     query_offsets: Tensor
     key_offsets: Tensor
-    # [targets]: one for each response token
+    key_rows: Tensor | None  # which token each key is, among all context-parallel ranks'; None if each is its own
+    # [targets]: one for each token that is trained on
     target_rows: Tensor  # the token whose output predicts it
     targets: Tensor
     weights: Tensor
     advantages: Tensor
-    rollout_logprobs: Tensor
+    rollout_logprobs: Tensor | None
     old_logprobs: Tensor | None
     reference_logprobs: Tensor | None
-    # In one context-parallel rank's share: where its keys are among all ranks' tokens, and which targets it predicts
-    key_rows: Tensor | None = None
-    own_targets: Tensor | None = None
+    # [targets, k]
+    teacher_tokens: Tensor | None
+    teacher_logits: Tensor | None
+    own_targets: Tensor | None = None  # in one context-parallel rank's share: which targets it predicts
 
     def to(self, device: torch.device) -> Self:
         moved: dict[str, Any] = {name: value.to(device) for name, value in vars(self).items() if torch.is_tensor(value)}
@@ -52,14 +56,14 @@ class PackedBatch:
         if length == tokens:
             return self
         extra = torch.arange(length - tokens)
-        ends = torch.tensor([*range(tokens + self.longest, length, self.longest), length], dtype=torch.int32)
-        offsets = torch.cat([self.query_offsets, ends])
+        ends = _offsets([len(run) for run in extra.split(self.longest)])[1:]
         return replace(
             self,
             tokens=torch.cat([self.tokens, self.tokens[extra % tokens]]),
             positions=torch.cat([self.positions, extra % self.longest]),
-            query_offsets=offsets,
-            key_offsets=offsets,
+            query_offsets=torch.cat([self.query_offsets, tokens + ends]),
+            key_offsets=torch.cat([self.key_offsets, self.key_offsets[-1] + ends]),
+            key_rows=None if self.key_rows is None else torch.cat([self.key_rows, tokens + extra]),
         )
 
     def share(self, rank: int, ranks: int) -> Self:
@@ -69,11 +73,13 @@ class PackedBatch:
         runs = torch.arange(len(self.tokens)).view(2 * ranks, -1)
         held = torch.cat([runs[:ranks], runs.flip(0)[:ranks]], 1)  # [ranks, tokens of one]
         gathered = held.flatten().argsort()  # each token's place once all ranks' are gathered
+        key_rows = gathered if self.key_rows is None else gathered[self.key_rows]
+        segments = list(zip(pairwise(self.query_offsets.tolist()), pairwise(self.key_offsets.tolist()), strict=True))
         queries, keys = [], []
         for first, last in held[rank].view(2, -1)[:, [0, -1]].tolist():
-            for start, end in pairwise(self.query_offsets.tolist()):
+            for (start, end), (key_start, key_end) in segments:
                 if start <= last and end > first:
-                    keys.append(gathered[start : min(end, last + 1)])
+                    keys.append(key_rows[key_start : key_end - max(end - last - 1, 0)])
                     queries.append(min(end, last + 1) - max(start, first))
         rows = gathered[self.target_rows] - rank * held.shape[1]
         own = ((rows >= 0) & (rows < held.shape[1])).nonzero()[:, 0]
@@ -81,40 +87,62 @@ class PackedBatch:
             self,
             tokens=self.tokens[held[rank]],
             positions=self.positions[held[rank]],
-            query_offsets=torch.tensor([0, *accumulate(queries)], dtype=torch.int32),
-            key_offsets=torch.tensor([0, *accumulate(map(len, keys))], dtype=torch.int32),
+            query_offsets=_offsets(queries),
+            key_offsets=_offsets([len(each) for each in keys]),
             key_rows=torch.cat(keys),
             target_rows=rows[own],
             own_targets=own,
         )
 
 
-def collate(samples: Sequence[Sample], advantages: Sequence[float] | None, weight: float, version: int) -> PackedBatch:
-    """`advantages` is indexed by sample id. With no samples, the batch has one token of weight 0."""
+def collate(samples: Sequence[Sample], weight: Callable[[Sample], float], version: int) -> PackedBatch:
+    """`weight` is that of each of a sample's targets. With no samples, the batch has one token of weight 0.
+
+    Of neighbours with one prompt, only the first holds it. The others attend to that copy.
+    """
     real = bool(samples)
-    samples = samples or [Sample(0, [0], [0], [0.0], False)]
-    offsets = [0, *accumulate(len(sample) for sample in samples)]
-    lengths = [len(sample.response) for sample in samples]
+    samples = samples or [Sample(0, [0], [0], None, False)]
+    tokens: list[int] = []
+    positions, keys, target_rows = [], [], []
+    for prompt, group in groupby(samples, lambda sample: sample.prompt):
+        shared = np.arange(len(tokens), len(tokens) + len(prompt))
+        for index, sample in enumerate(group):
+            own = sample.response[:-1] if index else prompt + sample.response[:-1]
+            rows = np.concatenate([shared[: len(sample) - len(own)], np.arange(len(tokens), len(tokens) + len(own))])
+            target_rows.append(rows[len(prompt) - 1 :][sample.predicted])
+            if own:
+                tokens += own
+                positions.append(np.arange(len(sample) - len(own), len(sample)))
+                keys.append(rows)
+    lengths = [len(sample.predicted) for sample in samples]
 
-    def joined(name: str) -> Tensor | None:
-        parts = [getattr(sample, name) for sample in samples]
-        return None if parts[0] is None else torch.tensor([value for part in parts for value in part])
+    def joined(parts: Sequence[Any], dtype: torch.dtype = torch.float32) -> Any:
+        return None if parts[0] is None else torch.from_numpy(np.concatenate(parts)).to(dtype)
 
-    segments = torch.tensor(offsets, dtype=torch.int32)
+    def repeated(values: list[float]) -> Tensor:
+        return torch.tensor(values, dtype=torch.float32).repeat_interleave(torch.tensor(lengths))
+
     return PackedBatch(
         sample_ids=[sample.id for sample in samples if real],
         response_lengths=lengths,
         policy_version=version,
         longest=max(len(sample) for sample in samples),
-        tokens=torch.tensor([token for sample in samples for token in (sample.prompt + sample.response)[:-1]]),
-        positions=torch.cat([torch.arange(len(sample)) for sample in samples]),
-        query_offsets=segments,
-        key_offsets=segments,
-        target_rows=torch.cat([torch.arange(end - n, end) for end, n in zip(offsets[1:], lengths, strict=True)]),
-        targets=torch.tensor([token for sample in samples for token in sample.response]),
-        weights=torch.full((sum(lengths),), weight if real else 0.0),
-        advantages=torch.tensor([advantages[s.id] if advantages else 0.0 for s in samples for _ in s.response]),
-        rollout_logprobs=torch.tensor([value for sample in samples for value in sample.rollout_logprobs]),
-        old_logprobs=joined("old_logprobs"),
-        reference_logprobs=joined("reference_logprobs"),
+        tokens=torch.tensor(tokens),
+        positions=joined(positions, torch.long),
+        query_offsets=_offsets([len(each) for each in positions]),
+        key_offsets=_offsets([len(each) for each in keys]),
+        key_rows=joined(keys, torch.long) if sum(map(len, keys)) > len(tokens) else None,
+        target_rows=joined(target_rows, torch.long),
+        targets=joined([np.array(sample.response)[sample.predicted] for sample in samples], torch.long),
+        weights=repeated([weight(sample) if real else 0.0 for sample in samples]),
+        advantages=repeated([sample.advantage for sample in samples]),
+        rollout_logprobs=joined([sample.rollout_logprobs for sample in samples]),
+        old_logprobs=joined([sample.old_logprobs for sample in samples]),
+        reference_logprobs=joined([sample.reference_logprobs for sample in samples]),
+        teacher_tokens=joined([sample.teacher and sample.teacher.tokens for sample in samples], torch.long),
+        teacher_logits=joined([sample.teacher and sample.teacher.logits for sample in samples]),
     )
+
+
+def _offsets(lengths: Sequence[int]) -> Tensor:
+    return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)

@@ -23,3 +23,9 @@ class StorageError(FatalError):
     """The run directory cannot be read or written."""
 
     cause = "storage"
+
+
+class NoSignalError(FatalError):
+    """Dynamic sampling found nothing to learn from."""
+
+    cause = "no_signal"

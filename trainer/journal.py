@@ -21,6 +21,7 @@ HEADLINE = {
     "train/reward": ".3f",
     "eval/accuracy": ".3f",
     "train/loss": ".4f",
+    "eval/loss": ".4f",
     "train/prob_error": ".4f",
     "time/step": ".1f",
 }
@@ -41,7 +42,7 @@ class Journal:
         rows = [row for row in files.read_rows(self._metrics) if row["step"] <= last]
         files.write_atomic(self._metrics, "".join(json.dumps(row) + "\n" for row in rows))
         self._samples.mkdir(exist_ok=True)
-        scored = state.underway is not None and state.underway.rewards is not None
+        scored = state.underway.rounds > 0
         newest = {"train": last + scored, "eval": last}
         for path in self._samples.iterdir():
             if (match := SAMPLE_FILE.fullmatch(path.name)) and int(match[2]) > newest[match[1]]:
@@ -68,11 +69,12 @@ class Journal:
         self._plot(row)
         self._report(step)
         shown = "  ".join(f"{key} {metrics[key]:{form}}" for key, form in HEADLINE.items() if key in metrics)
-        self._attempt.say(f"step {step}/{self._config.train.steps}  {shown}")
+        total = "" if self._config.eval.only else f"/{self._config.train.steps}"
+        self._attempt.say(f"step {step}{total}  {shown}")
 
     def samples(self, kind: str, step: int, records: Sequence[dict[str, Any]]) -> None:
         if self._attempt.rank == 0 and records:
-            lines = (json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+            lines = (json.dumps(record, ensure_ascii=False, default=str) + "\n" for record in records)
             files.write_atomic(self._samples / f"{kind}-{step:06}.jsonl", "".join(lines))
 
     def close(self) -> None:
@@ -88,10 +90,7 @@ class Journal:
 
     def _report(self, step: int) -> None:
         progress: dict[str, Any] = {"first_step": self._first_step, "step": step}
-        if trained := [row for row in self._rows if row["step"]]:
+        if trained := [row for row in self._rows if "train/loss" in row]:
             pace = statistics.fmean(row["time/step"] for row in trained)
-            progress |= {
-                "reward": trained[-1]["train/reward"],
-                "seconds_left": pace * (self._config.train.steps - step),
-            }
+            progress["seconds_left"] = pace * (self._config.train.steps - step)
         self._attempt.note("progress", **progress)

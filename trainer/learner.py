@@ -1,79 +1,104 @@
-"""Turns scored samples into optimizer updates."""
+"""Turns samples into optimizer updates."""
 
 import functools
 import math
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from trainer import packing
-from trainer.algorithms.losses import grpo_loss
+import numpy as np
+from torch import Tensor
+
+from trainer.algorithms import losses
 from trainer.batch import PackedBatch, collate
 from trainer.config import Config
 from trainer.control.world import World
+from trainer.dealer import Dealer
 from trainer.policy.megatron import Policy
-from trainer.samples import Sample
+from trainer.policy.teacher import Teacher
+from trainer.samples import Likeliest, Sample
 
 
 class Learner:
-    """Each rank brings the samples that it keeps. They are lent to the ranks of whichever replica has room."""
+    """All ranks call it together, each with the samples that it keeps. Sums are over all of them."""
 
     def __init__(self, config: Config, policy: Policy, world: World, micro_batch_tokens: int) -> None:
-        self._algorithm = config.algorithm
-        self._policy = policy
-        self._world = world
+        self._algorithm, self._policy, self._world = config.algorithm, policy, world
+        self._dealer = Dealer(world, policy.layout)
+        self._loss = functools.partial(losses.loss, algorithm=config.algorithm)
         self._budget = config.train.micro_batch_tokens or micro_batch_tokens * config.train.cp
         self._logprob_budget = config.train.logprob_batch_tokens or 2 * self._budget
 
-    def remember_logprobs(self, samples: Sequence[Sample], version: int) -> None:
-        """Keep the log-probs under the weights that generated, before an earlier update changes them."""
-        logprobs = self._logprobs(samples, version)
-        for sample in samples:
-            sample.old_logprobs = logprobs[sample.id]
-
-    def backward(self, samples: Sequence[Sample], advantages: Sequence[float], version: int) -> dict[str, float]:
-        """Leave one update's gradients in the policy. Returns global sums."""
+    def update(self, samples: Sequence[Sample], version: int, lr: float) -> dict[str, float]:
         if self._algorithm.kl_coef:
             with self._policy.as_reference():
-                logprobs = self._logprobs(samples, version)
+                logprobs = self._read(self._policy.logprobs, samples, version)
             for sample in samples:
-                sample.reference_logprobs = logprobs[sample.id]
-        counts = self._world.sum_by_name(
-            {
-                "response_tokens": sum(len(sample.response) for sample in samples),
-                "prompt_tokens": sum(len(sample.prompt) for sample in samples),
-                "truncated": sum(sample.truncated for sample in samples),
-            }
-        )
-        groups, _ = self._deal(samples, self._budget)
-        batches = [collate(group, advantages, 1 / counts["response_tokens"], version) for group in groups]
-        own = self._policy.backward(batches, functools.partial(grpo_loss, algorithm=self._algorithm))
-        sums = Counter[str]()
-        for reported in self._world.all_gather(dict(own)):
-            sums.update(reported)
-        return counts | {"kl": 0.0} | sums
-
-    def update(
-        self, samples: Sequence[Sample], advantages: Sequence[float], version: int, lr: float
-    ) -> dict[str, float]:
-        sums = self.backward(samples, advantages, version)
+                sample.reference_logprobs = logprobs[sample.id].tolist()
+        sums = self.run(samples, version, self._has_gradient)
         norm = self._policy.optimizer.step(lr)
         applied = math.isfinite(norm)
         return sums | {"grad_norm": norm if applied else 0.0, "skipped_updates": float(not applied)}
 
-    def _logprobs(self, samples: Sequence[Sample], version: int) -> dict[int, list[float]]:
-        groups, keepers = self._deal(samples, self._logprob_budget)
-        batches: list[PackedBatch] = [collate(group, None, 1.0, version) for group in groups]
-        parcels: list[list[tuple[int, list[float]]]] = [[] for _ in range(self._world.size)]
-        for id, values in self._policy.logprobs(batches).items():
-            parcels[keepers[id]].append((id, values))
-        return dict(self._world.exchange(parcels))
+    def run(
+        self, samples: Sequence[Sample], version: int, learned: Callable[[Sample], bool] | None = None
+    ) -> dict[str, float]:
+        """Measure all samples, and leave the gradient of those that are `learned` in the policy."""
+        backward = [sample for sample in samples if learned and learned(sample)]
+        forward = [sample for sample in samples if not (learned and learned(sample))]
+        counts = self._world.sum_by_name(self._counts(samples) | {"forward_only": len(forward)})
+        weight, own = functools.partial(self._weight, counts), dict.fromkeys(losses.MEASURES, 0.0)
+        passes = [(forward, self._logprob_budget, False)] if counts["forward_only"] else []
+        for members, budget, train in passes + ([(backward, self._budget, True)] if learned else []):
+            batches = [collate(batch, weight, version) for batch in self._dealer.deal(members, budget).batches]
+            for name, value in self._policy.run(batches, self._loss, train).items():
+                own[name] += value
+        return counts | self._world.sum_by_name(own)
 
-    def _deal(self, samples: Sequence[Sample], budget: int) -> tuple[list[list[Sample]], dict[int, int]]:
-        """The micro-batches of this rank's replica, and the rank that keeps each sample."""
-        world, layout, own = self._world, self._policy.layout, {sample.id: sample for sample in samples}
-        kept = world.all_gather({id: len(sample) for id, sample in own.items()})
-        plan = packing.balance({id: n for lengths in kept for id, n in lengths.items()}, layout.replicas, budget)
-        parcels = [[own[id] for group in groups for id in group if id in own] for groups in plan]
-        lent = {sample.id: sample for sample in world.exchange([parcels[layout.replica(r)] for r in range(world.size)])}
-        groups = [[lent[id] for id in group] for group in plan[layout.replica(world.rank)]]
-        return groups, {id: rank for rank, lengths in enumerate(kept) for id in lengths}
+    def remember_logprobs(self, samples: Sequence[Sample], version: int) -> None:
+        """Keep the log-probs under the weights that generated, before an earlier update changes them."""
+        logprobs = self._read(self._policy.logprobs, samples, version)
+        for sample in samples:
+            sample.old_logprobs = logprobs[sample.id].tolist()
+
+    def consult(self, teacher: Teacher, samples: Sequence[Sample], version: int) -> None:
+        found = self._read(teacher.likeliest, samples, version)
+        for sample in samples:
+            sample.teacher = Likeliest(*found[sample.id].transpose(1, 0, 2))
+
+    def _read(
+        self, network: Callable[[list[PackedBatch]], list[Tensor]], samples: Sequence[Sample], version: int
+    ) -> dict[int, np.ndarray]:
+        """By sample id, an array with a row for each of its targets."""
+        hand = self._dealer.deal(samples, self._logprob_budget)
+        batches = [collate(batch, lambda _: 0.0, version) for batch in hand.batches]
+        results = {
+            id: rows.numpy()
+            for batch, result in zip(batches, network(batches), strict=False)
+            for id, rows in zip(batch.sample_ids, result.cpu().split(batch.response_lengths), strict=False)
+        }
+        return self._dealer.give_back(hand, results)
+
+    def _counted(self, sample: Sample) -> bool:
+        return not (sample.truncated and self._algorithm.mask_truncated)
+
+    def _has_gradient(self, sample: Sample) -> bool:
+        algorithm = self._algorithm
+        return self._counted(sample) and bool(sample.advantage or algorithm.kl_coef or not algorithm.rewarded)
+
+    def _counts(self, samples: Sequence[Sample]) -> dict[str, float]:
+        counted = [sample for sample in samples if self._counted(sample)]
+        return {
+            "samples": len(samples),
+            "response_tokens": sum(len(sample.predicted) for sample in samples),
+            "prompt_tokens": sum(len(sample) + 1 - len(sample.predicted) for sample in samples),
+            "truncated": sum(sample.truncated for sample in samples),
+            "zero_advantage": sum(not sample.advantage for sample in samples),
+            "counted_samples": len(counted),
+            "counted_tokens": sum(len(sample.predicted) for sample in counted),
+        }
+
+    def _weight(self, counts: dict[str, float], sample: Sample) -> float:
+        if not self._counted(sample):
+            return 0.0
+        if self._algorithm.average == "sequence":
+            return 1 / (counts["counted_samples"] * len(sample.predicted))
+        return 1 / counts["counted_tokens"]

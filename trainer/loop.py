@@ -1,24 +1,19 @@
 """The whole algorithm.
 
-A step is generate, score, update, evaluate. Each stage is skipped if a checkpoint already holds its result, and after
-each the ranks agree whether to save or stop.
+A step is collect, update, evaluate. Whatever a checkpoint already holds is skipped, and after each piece of work the
+ranks agree whether to save or stop.
 """
 
-from trainer import metrics
-from trainer.algorithms.advantages import group_advantages
+from trainer import metrics, rounds
 from trainer.algorithms.schedule import learning_rate
-from trainer.errors import MismatchError
-from trainer.export.writer import Exporter
-from trainer.rollout.answers import Answers
-from trainer.samples import split
+from trainer.control.monitor import Stop
+from trainer.errors import MismatchError, NoSignalError
+from trainer.evaluation import evaluate
+from trainer.export.gathered import Exporter
 from trainer.session import Session
 from trainer.state import Underway
 
 MISMATCHED_STEPS = 3
-
-
-class Stop(Exception):
-    """Raised on all ranks at the same point, where the state can be saved."""
 
 
 def train(run: Session) -> bool:
@@ -41,87 +36,69 @@ def train(run: Session) -> bool:
 
 def step(run: Session, number: int) -> None:
     config, state = run.config, run.state
-    answers = generate(run, number)
-    underway = state.underway
-    assert underway is not None
-
-    if underway.rewards is None:
-        with run.monitor.phase("score"):
-            underway.rewards = answers.score()
-        if underway.rewards is None:
-            raise Stop
-        run.journal.samples("train", number, answers.readable(underway.rewards, config.log.samples))
+    while not state.underway.full:
+        if config.generates:
+            collect(run, number)
+        else:
+            rounds.read(run)
         pause(run)
 
-    advantages = group_advantages(underway.rewards, config.algorithm.samples_per_prompt)
     lr = learning_rate(config.train, number)
-    update(run, underway, advantages, lr)
-    figures = metrics.of_training(config, underway, advantages, lr)
+    update(run, lr)
+    figures, evaluation = metrics.of_training(config, state.underway, lr), {}
 
     if run.held_out and (number % config.eval.every_steps == 0 or number == config.train.steps):
         pause(run)
-        figures |= evaluate(run, number)
+        evaluation = evaluate(run, number)
 
-    run.journal.step(number, figures | metrics.of_time(run.monitor.seconds, run.world.size))
+    run.journal.step(number, figures | evaluation | metrics.of_time(run.monitor.seconds, run.world.size))
     log_phases(run)
     run.monitor.seconds.clear()
-    state.step, state.underway, run.samples = number, None, []
-    check_agreement(run, figures["train/prob_error"])
-    if config.checkpoint.every_steps and number % config.checkpoint.every_steps == 0:
+    state.step, state.evaluation, state.underway, run.samples = number, evaluation, Underway(), []
+    check_agreement(run, figures.get("train/prob_error", 1.0))
+    due = config.checkpoint.every_steps and number % config.checkpoint.every_steps == 0
+    if due or (evaluation and config.checkpoint.keep_best):
         save(run)
 
 
-def generate(run: Session, number: int) -> Answers:
-    algorithm, state = run.config.algorithm, run.state
-    if state.underway:
-        prompts = [run.prompts[index] for index in state.underway.prompts]
-        return Answers(run.tools, ("train", number), prompts, algorithm.samples_per_prompt, run.samples)
+def collect(run: Session, number: int) -> None:
+    """One round of generation."""
+    algorithm, underway = run.config.algorithm, run.state.underway
+    answers, scores = rounds.generate(run), {}
+    if algorithm.rewarded:
+        if not algorithm.dynamic_sampling:  # no round follows, and the rewards have that much longer
+            run.colocation.to_trainer()
+        with run.monitor.phase("score"):
+            scores = answers.score()
+    if not underway.rounds:
+        run.journal.samples("train", number, answers.readable(scores, run.config.log.samples))
+    rounds.keep(run, answers, scores)
+    if not underway.full and rounds.exhausted(algorithm, underway):
+        give_up(run)
 
-    prompts, position = run.prompts.draw(state.position, algorithm.prompts_per_step)
-    answers = Answers(run.tools, ("train", number), prompts, algorithm.samples_per_prompt)
-    with run.colocation.generating() as engine, run.monitor.phase("generate"):
-        finished = answers.generate(engine, run.sample_ids, run.config.rollout.temperature)
-    if not finished:
-        raise Stop
-    state.underway = Underway([prompt.index for prompt in prompts], position - state.position - len(prompts))
-    state.position, run.samples = position, answers.samples
-    return answers
 
-
-def update(run: Session, underway: Underway, advantages: list[float], lr: float) -> None:
-    state = run.state
-    parts = [[sample for sample in run.samples if sample.id in share] for share in run.shares]
+def update(run: Session, lr: float) -> None:
+    config, state, underway = run.config, run.state, run.state.underway
+    shares = rounds.batch_shares(run.world, config.algorithm, underway).by_update(run.world.rank)
+    parts = [[sample for sample in run.samples if sample.id in share] for share in shares]
+    if config.teacher.path and parts[underway.updates :]:
+        teacher = run.colocation.to_teacher()
+        with run.monitor.phase("teach"):
+            for samples in parts[underway.updates :]:  # apart, so that a resume finds the same numbers
+                run.learner.consult(teacher, samples, state.step)
+    run.colocation.to_trainer()
     for index in range(underway.updates, len(parts)):
         if index:
             pause(run)
         with run.monitor.phase("train"):
-            if index == 0:  # the first update's own forward pass is under the weights that generated
+            if index == 0 and config.generates:  # the first update's own pass is under the weights that generated
                 for later in parts[1:]:
                     run.learner.remember_logprobs(later, state.step)
-            sums = run.learner.update(parts[index], advantages, state.step, lr)
+            sums = run.learner.update(parts[index], state.step, lr)
             run.colocation.measure("train")
-        underway.sums = {name: underway.sums.get(name, 0.0) + value for name, value in sums.items()}
+        underway.add(sums)
         underway.updates += 1
         state.optimizer_updates += not sums["skipped_updates"]
-
-
-def evaluate(run: Session, number: int) -> dict[str, float]:
-    assert run.held_out is not None
-    config, prompts = run.config, run.held_out.everything()
-    count, temperature = config.eval.samples_per_prompt, config.eval.temperature
-    if temperature is None:
-        temperature = config.rollout.temperature if count > 1 else 0.0
-    answers = Answers(run.tools, ("eval", number), prompts, count)
-    ids = split(range(len(prompts) * count), run.world.size)[run.world.rank]
-    with run.colocation.generating() as engine, run.monitor.phase("evaluate"):
-        rewards = answers.score() if answers.generate(engine, ids, temperature) else None
-    if rewards is None:
-        raise Stop
-    run.journal.samples("eval", number, answers.readable(rewards, config.log.samples))
-    tokens, truncated = run.world.sum(
-        [sum(len(sample.response) for sample in answers.samples), sum(sample.truncated for sample in answers.samples)]
-    )
-    return metrics.of_evaluation(rewards, tokens, truncated, len(run.held_out.dataset) - len(prompts))
 
 
 def log_phases(run: Session) -> None:
@@ -130,6 +107,19 @@ def log_phases(run: Session) -> None:
     peaks = zip(used, run.world.max(list(used.values())), strict=True)
     figures = [f"{phase} {seconds.get(phase, 0):.1f} s {peak / 2**30:.2f} GiB" for phase, peak in peaks]
     run.monitor.attempt.log(f"phases: {', '.join(figures)}")
+
+
+def give_up(run: Session) -> None:
+    """A resume goes on with the prompts that follow, and has `algorithm.max_rounds` again."""
+    underway = run.state.underway
+    underway.fruitless_rounds, sums = underway.rounds, underway.sums
+    save(run)
+    run.close()
+    raise NoSignalError(
+        f"algorithm.dynamic_sampling: in {underway.rounds} rounds no prompt's answers differed in reward; of "
+        f"{sums['discarded_prompts']:.0f} prompts, {sums['all_right_prompts']:.0f} were all right and "
+        f"{sums['all_wrong_prompts']:.0f} all wrong. The run is saved; check the reward, or fork it with other data"
+    )
 
 
 def check_agreement(run: Session, prob_error: float) -> None:
@@ -153,7 +143,8 @@ def pause(run: Session) -> None:
 
 
 def save(run: Session, wait: bool = False) -> None:
-    run.state.seconds = dict(run.monitor.seconds) if run.state.underway else {}
+    run.colocation.to_trainer()
+    run.state.seconds = dict(run.monitor.seconds) if run.state.stage else {}
     with run.monitor.phase("save"):
         run.saver.save(run.state, run.samples)
         if wait:

@@ -1,44 +1,92 @@
 """A step's figures, from its sums."""
 
 import statistics
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-from trainer.config import Config
+from trainer.config import Algorithm, Config
+from trainer.rewards import Score
 from trainer.state import Underway
 
-TOKEN_MEANS = ("prob_error", "entropy", "clipped_share")
+
+class Answer(NamedTuple):
+    source: str
+    row: int
+    length: int
+    truncated: bool
+    score: Score | None
 
 
-def of_training(config: Config, step: Underway, advantages: Sequence[float], lr: float) -> dict[str, float]:
-    assert step.rewards is not None
-    sums, samples = step.sums, len(advantages)
-    means = TOKEN_MEANS + (("kl",) if config.algorithm.kl_coef else ())
-    figures = {name: sums[name] / sums["response_tokens"] for name in means} | {
-        "reward": statistics.fmean(reward for reward in step.rewards if reward is not None),
-        "reward_faults": step.rewards.count(None),
-        "zero_advantage_share": advantages.count(0.0) / samples,
+def of_training(config: Config, step: Underway, lr: float) -> dict[str, float]:
+    algorithm, sums = config.algorithm, step.sums
+    means = {
+        "entropy": True,
+        "prob_error": config.generates,
+        "clipped_share": algorithm.rewarded,
+        "kl": algorithm.kl_coef,
+        "capped_share": algorithm.importance_cap,
+    }
+    counts = ["skipped_updates", "response_tokens", "prompt_tokens", "skipped_prompts"]
+    figures = {name: sums[name] / sums["response_tokens"] for name, measured in means.items() if measured} | {
         "loss": sums["loss"] / step.updates,
         "lr": lr,
         "grad_norm": sums["grad_norm"] / max(step.updates - sums["skipped_updates"], 1),
-        "skipped_updates": int(sums["skipped_updates"]),
-        "response_tokens": int(sums["response_tokens"]),
-        "prompt_tokens": int(sums["prompt_tokens"]),
-        "truncated_share": sums["truncated"] / samples,
-        "skipped_prompts": step.skipped_prompts,
     }
-    return {f"train/{name}": value for name, value in figures.items()}
+    if config.generates:
+        figures["truncated_share"] = sums["truncated"] / sums["samples"]
+    if algorithm.rewarded:
+        counts += ["reward_faults", "all_right_prompts", "all_wrong_prompts"]
+        figures |= {"reward": sums["reward"] / sums["scored"]}
+        figures |= {"zero_advantage_share": sums["zero_advantage"] / sums["samples"]}
+        details = [name.removeprefix("sum/") for name in sums if name.startswith("sum/")]
+        figures |= {f"reward/{name}": sums[f"sum/{name}"] / sums[f"count/{name}"] for name in details}
+    if algorithm.overlong_penalty:
+        figures["overlong_penalty"] = sums["overlong_penalty"] / sums["scored"]
+    if algorithm.dynamic_sampling:
+        counts += ["discarded_prompts", "generated_tokens"]
+        figures |= {"rounds": step.rounds, "prompts": step.prompts}
+    return {f"train/{name}": value for name, value in (figures | {name: int(sums[name]) for name in counts}).items()}
 
 
-def of_evaluation(rewards: Sequence[float | None], tokens: float, truncated: float, skipped: int) -> dict[str, float]:
-    scored = [reward for reward in rewards if reward is not None]
-    return {
-        "eval/reward": statistics.fmean(scored),
-        "eval/accuracy": sum(reward > 0 for reward in scored) / len(rewards),
-        "eval/reward_faults": len(rewards) - len(scored),
-        "eval/response_length": tokens / len(rewards),
-        "eval/truncated_share": truncated / len(rewards),
-        "eval/skipped_prompts": skipped,
+def of_evaluation(answers: Sequence[Answer], count: int) -> dict[str, float]:
+    """Over all answers, and over each source's."""
+    sources: dict[str, list[Answer]] = defaultdict(list)
+    for answer in answers:
+        sources[f"eval/{answer.source}"].append(answer)
+    every = {"eval": answers} | sources
+    return {f"{prefix}/{name}": value for prefix, some in every.items() for name, value in _of(some, count).items()}
+
+
+def _of(answers: Sequence[Answer], count: int) -> dict[str, float]:
+    """An answer whose reward failed is not right, and is in neither the mean reward nor the wrong ones' length."""
+    scored = [(answer, answer.score) for answer in answers if answer.score]
+    right = [answer for answer, score in scored if score.right]
+    lengths = [answer.length for answer in answers]
+    means: dict[str, list[float]] = {
+        "reward": [score.reward for _, score in scored],
+        "response_length": list(lengths),
+        "response_length_right": [answer.length for answer in right],
+        "response_length_wrong": [answer.length for answer, score in scored if not score.right],
+        "truncated_share": [answer.truncated for answer in answers],
     }
+    for name, value in (item for _, score in scored for item in score.numbers.items()):
+        means.setdefault(f"reward/{name}", []).append(value)
+    return {name: statistics.fmean(values) for name, values in means.items() if values} | {
+        "accuracy": len(right) / len(answers),
+        f"mean@{count}": len(right) / len(answers),
+        f"pass@{count}": len({answer.row for answer in right}) / len({answer.row for answer in answers}),
+        "response_length_min": min(lengths),
+        "response_length_max": max(lengths),
+        "response_length_std": statistics.pstdev(lengths),
+        "reward_faults": len(answers) - len(scored),
+    }
+
+
+def of_held_out_loss(sources: Mapping[str, Mapping[str, float]], algorithm: Algorithm) -> dict[str, float]:
+    unit = "counted_samples" if algorithm.average == "sequence" else "counted_tokens"
+    overall = statistics.fmean(*zip(*((sums["loss"], sums[unit]) for sums in sources.values()), strict=True))
+    return {"eval/loss": overall} | {f"eval/{source}/loss": sums["loss"] for source, sums in sources.items()}
 
 
 def of_time(seconds: dict[str, float], ranks: int) -> dict[str, float]:

@@ -1,14 +1,55 @@
 """Deals an update's samples out into micro-batches, alike on every rank."""
 
 import heapq
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from itertools import groupby
+from typing import NamedTuple
+
+PROMPT_SHARE = 32  # once a bundle is so many times its prompt, a larger one saves little and is harder to place
 
 
-def balance(lengths: Mapping[int, int], replicas: int, budget: int) -> list[list[list[int]]]:
-    """Sample ids by replica and micro-batch, from each sample's tokens. A sample above the budget goes alone.
+class Size(NamedTuple):
+    id: int
+    key: int  # equal for samples with the same prompt
+    prompt: int
+    tokens: int  # with the prompt
+
+
+@dataclass
+class Bundle:
+    """Samples that go through the model together, with their prompt once."""
+
+    ids: list[int]
+    tokens: int
+
+
+def bundle(sizes: Iterable[Size], replicas: int, budget: int) -> list[Bundle]:
+    """A group is cut where it is above the budget, or would leave other replicas idle."""
+    groups = [list(group) for _, group in groupby(sorted(sizes), lambda size: size.key)]
+    fair = -(-sum(_shared(group) for group in groups) // replicas)
+    bundles = []
+    for group in groups:
+        prompt, total = group[0].prompt, _shared(group)
+        room = max(min(budget, fair + prompt, PROMPT_SHARE * prompt) - prompt, 1)
+        own = {size.id: size.tokens - prompt for size in group}
+        for ids in balance(own, 1, room)[0] if total > prompt + room else [list(own)]:
+            bundles.append(Bundle(ids, prompt + sum(own[id] for id in ids)))
+    return bundles
+
+
+def _shared(group: list[Size]) -> int:
+    return group[0].prompt + sum(size.tokens - size.prompt for size in group)
+
+
+def balance(
+    lengths: Mapping[int, int], replicas: int, budget: int, agree: Callable[[int], int] = lambda rounds: rounds
+) -> list[list[list[int]]]:
+    """Ids by replica and micro-batch, from the tokens of each. One above the budget goes alone.
 
     Every replica has the same number of micro-batches, some perhaps empty, so that none waits in a collective for
-    ever. Those that run at the same moment are of like size, since experts make them wait for each other.
+    ever; `agree` may raise it. Those that run at the same moment are of like size, since experts make them wait for
+    each other.
     """
     ids = sorted(lengths, key=lambda id: (-lengths[id], id))
     fewest = max(1, -(-sum(min(length, budget) for length in lengths.values()) // (budget * replicas)))
@@ -19,7 +60,7 @@ def balance(lengths: Mapping[int, int], replicas: int, budget: int) -> list[list
             enough = rounds
         else:
             fewest = rounds + 1
-    bins = sorted(_fill(ids, lengths, enough * replicas), reverse=True)
+    bins = sorted(_fill(ids, lengths, agree(enough) * replicas), reverse=True)
     dealt: list[list[list[int]]] = [[] for _ in range(replicas)]
     totals = [0] * replicas
     for start in range(0, len(bins), replicas):

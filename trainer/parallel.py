@@ -29,23 +29,37 @@ class TrainLayout:
     experts: int
 
     @classmethod
-    def of(cls, config: Config, model: Architecture, ranks: int) -> Self:
+    def of(cls, config: Config, model: Architecture, ranks: int, teacher: Architecture | None = None) -> Self:
         train = config.train
+        if not model.experts:
+            shared = set() if teacher and teacher.experts else {"ep", "dispatcher"}
+            given = train.model_dump(include={"freeze_router", *shared}, exclude_defaults=True)
+            given |= {f"megatron.{key}": value for key, value in train.megatron.items() if shared and "moe_" in key}
+            for key, value in given.items():
+                raise UserError(f"train.{key}={value}: the model has no experts; drop it")
+        return cls._checked(train, model, ranks)
+
+    @classmethod
+    def of_teacher(cls, config: Config, teacher: Architecture, ranks: int) -> Self:
+        """The student's sizes, with stages of its own."""
+        train = config.train.model_copy(update={"first_stage_layers": None, "last_stage_layers": None})
+        try:
+            return cls._checked(train, teacher, ranks)
+        except UserError as error:
+            raise UserError(f"teacher.path={config.teacher.path}: runs in the training layout, but {error}") from None
+
+    @classmethod
+    def _checked(cls, train: Train, model: Architecture, ranks: int) -> Self:
         _divides(ranks, "ranks", **{"train.tp": train.tp, "train.cp": train.cp, "train.pp": train.pp})
         _divides(model.attention[0].kv_heads, "key-value heads", **{"train.tp": train.tp})
         _widths_divide(model, "train.tp", train.tp)
-        if model.experts:
-            _divides(ranks, "ranks", **{"train.ep": train.ep, "train.pp": train.pp})
-            _divides(model.experts.count, "experts", **{"train.ep": train.ep})
-            if train.tp > 1 and train.sequence_parallel is False:
-                raise UserError("train.sequence_parallel=false: experts need it when train.tp is above 1; drop it")
-        else:
-            given = train.model_dump(include={"ep", "dispatcher", "freeze_router"}, exclude_defaults=True)
-            given |= {f"megatron.{key}": value for key, value in train.megatron.items() if key.startswith("moe_")}
-            for key, value in given.items():
-                raise UserError(f"train.{key}={value}: the model has no experts; drop it")
-        count = model.experts.count if model.experts else 0
-        return cls(ranks, train.tp, train.cp, train.ep, _stages(train, model.layers), count)
+        if not model.experts:
+            return cls(ranks, train.tp, train.cp, 1, _stages(train, model.layers), 0)
+        _divides(ranks, "ranks", **{"train.ep": train.ep, "train.pp": train.pp})
+        _divides(model.experts.count, "experts", **{"train.ep": train.ep})
+        if train.tp > 1 and train.sequence_parallel is False:
+            raise UserError("train.sequence_parallel=false: experts need it when train.tp is above 1; drop it")
+        return cls(ranks, train.tp, train.cp, train.ep, _stages(train, model.layers), model.experts.count)
 
     @property
     def pp(self) -> int:

@@ -1,50 +1,21 @@
 """Builds everything that the loop works with, and puts it where the last attempt stopped."""
 
 import gc
-import os
 
-from trainer import devices, samples
+from trainer import rounds
 from trainer.config import Config
-from trainer.control import lock, world
 from trainer.control.monitor import Monitor
-from trainer.data import open_dataset
-from trainer.data.prompts import Prompts
 from trainer.journal import Journal
-from trainer.models import hub
+from trainer.models import teacher as teaching
 from trainer.parallel import RolloutLayout, TrainLayout
-from trainer.rewards.pool import RewardPool
+from trainer.samples import Sample
+from trainer.setup import Setup
 from trainer.state import State
 
-MAX_REWARD_WORKERS = 8
 
-
-def allocated_cpus() -> int:
-    """This rank's CPUs: what the job was given, not what the host has."""
-    visible = len(os.sched_getaffinity(0))
-    return min(int(os.environ.get("RL_CPUS") or max(1, visible // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))), visible)
-
-
-class Session:
+class Session(Setup):
     def __init__(self, config: Config, device_kind: str, monitor: Monitor) -> None:
-        """Cheap checks come first, so that a mistake costs seconds."""
-        self.config, self.monitor, attempt = config, monitor, monitor.attempt
-        if attempt.rank == 0:
-            config.run_dir.mkdir(parents=True, exist_ok=True)
-            lock.hold(config.run_dir)
-        workers = config.scoring.workers or min(allocated_cpus(), MAX_REWARD_WORKERS)
-        self.pool = RewardPool(config.reward, attempt.reward_snapshot, workers, config.scoring.timeout_seconds)
-        training = open_dataset(config.data.train, "train")
-        held_out = open_dataset(config.data.held_out, "eval") if config.evaluates and config.data.held_out else None
-        self.pool.wait_until_ready()
-
-        self.device = devices.select(device_kind, config.model.dtype, attempt.local_rank, allocated_cpus())
-        monitor.connect(world.connect(attempt, self.device.backend))
-        self.world = world.World(monitor.enter)
-        attempt.say(
-            f"{attempt.ranks} rank(s) on {self.device.description}, {self.device.dtype}, "
-            f"{workers} reward worker(s) each"
-        )
-
+        super().__init__(config, device_kind, monitor)
         # The engines can be imported only now that the device has prepared the process for them.
         from trainer.checkpoints import restore
         from trainer.checkpoints.saver import Saver
@@ -52,40 +23,39 @@ class Session:
         from trainer.colocation.turns import Colocation
         from trainer.learner import Learner
         from trainer.policy.megatron import Policy
-        from trainer.pretrained import Pretrained
-        from trainer.rollout.answers import Tools
-        from trainer.rollout.engine import Engine
+        from trainer.policy.teacher import Teacher
 
-        gc.freeze()  # vLLM collects garbage again and again, and would walk through every imported module each time
-        fetched = hub.fetch(config.model) if attempt.rank == 0 else None  # the others then find it in the cache
-        self.world.barrier()
-        self.base = Pretrained(fetched or hub.fetch(config.model), config.model.path)
-        model = self.base.architecture
-        layout, rollout = TrainLayout.of(config, model, attempt.ranks), RolloutLayout.of(config, model, attempt.ranks)
-        attempt.say(f"training with {layout}; generating with {rollout}")
-        room = model.check_length(config.data.max_prompt_tokens, config.rollout.max_new_tokens)
-        limit = room - config.rollout.max_new_tokens
-        self.prompts = Prompts(training, self.base.tokenizer, limit, config.seed if config.data.shuffle else None)
-        self.held_out = Prompts(held_out, self.base.tokenizer, limit, None) if held_out else None
-        self.tools = Tools(config.seed, config.reward, self.base.tokenizer, self.pool, self.world, monitor)
-        found = restore.find(config, training.fingerprint, self.world, attempt)
+        assert self.training
+        self.prompts, attempt, device, model = self.training, monitor.attempt, self.device, self.base.architecture
+        fingerprint = self.prompts.dataset.fingerprint
+        wiser = config.teacher_model and self.pretrained(config.teacher_model)
+        if wiser:
+            teaching.check(self.base.folder, model, wiser.folder, wiser.architecture)
+        layout = TrainLayout.of(config, model, attempt.ranks, wiser and wiser.architecture)
+        rollout = RolloutLayout.of(config, model, attempt.ranks) if config.generates else None
+        attempt.say(f"training with {layout}" + (f"; generating with {rollout}" if rollout else ""))
+        found = restore.find(config, fingerprint, self.world, attempt)
 
-        # The engine measures the free memory as it starts, so it comes first, and sleeps while the policy is built.
-        engine = Engine(config, self.base, self.device, rollout)
-        self.policy = Policy(config, self.base, layout, self.device, monitor.beat)
-        transfer = Transfer(model.weights, layout, rollout, self.device, config.rollout.bucket_mib)
-        self.colocation = Colocation(self.policy, engine, transfer, self.device, monitor)
-        self.learner = Learner(config, self.policy, self.world, self.device.micro_batch_tokens)
-        self.saver = Saver(config, training.fingerprint, self.policy, self.world, monitor)
+        # The engine measures the free memory as it starts, so it comes first. Each leaves the device to the next.
+        engine = teacher = None
+        if rollout:
+            from trainer.rollout.engine import Engine
 
-        algorithm = config.algorithm
-        self.shares = samples.shares(
-            algorithm.samples_per_step, algorithm.updates_per_step, self.world.rank, self.world.size
-        )
-        self.sample_ids = [id for share in self.shares for id in share]
-        self.state, self.samples = State(), list[samples.Sample]()
+            gc.freeze()  # vLLM collects garbage again and again, and would walk through every module each time
+            transfer = Transfer(model.weights, layout, rollout, device, config.rollout.bucket_mib)
+            engine = Engine(config, self.base, device, rollout), transfer
+        if wiser:
+            its_layout = TrainLayout.of_teacher(config, wiser.architecture, attempt.ranks)
+            teacher = Teacher(config, wiser, model.vocabulary, its_layout, device, monitor.beat)
+        self.policy = Policy(config, self.base, layout, device, monitor.beat)
+        self.colocation = Colocation(self.policy, engine, teacher, device, monitor)
+        self.learner = Learner(config, self.policy, self.world, device.micro_batch_tokens)
+        self.saver = Saver(config, fingerprint, self.policy, self.world, monitor)
+
+        self.state, self.samples = State(), list[Sample]()
         if found:
-            self.state, self.samples = found.load(self.policy, training.fingerprint, set(self.sample_ids))
+            self.state = found.load(self.policy, fingerprint)
+            self.samples = found.samples(rounds.kept_by(self.world, config.algorithm, self.state.underway))
             self.saver.newest = "" if found.forked else found.path.name
             monitor.save_seconds = found.manifest["save_seconds"]
             attempt.say(f"continuing from {found.path}")
@@ -96,9 +66,6 @@ class Session:
         monitor.seconds.update(self.state.seconds)
 
     def close(self) -> None:
-        """No rank leaves before all have finished writing: the first exit ends the others."""
         self.saver.wait()
         self.journal.close()
-        self.pool.close()
-        self.monitor.disconnect()
-        self.world.barrier()
+        super().close()

@@ -3,6 +3,7 @@
 There is no generator state to keep: every random stream is derived from the seed and these counters.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 
@@ -10,11 +11,17 @@ from dataclasses import dataclass, field
 class Underway:
     """The part of the next step that is already done."""
 
-    prompts: list[int]  # rows of the training data, in the order drawn
-    skipped_prompts: int
-    rewards: list[float | None] | None = None  # by sample id, once scored; None for a fault
+    rounds: int = 0  # of generation, scored and sifted
+    fruitless_rounds: int = 0  # of those, before the run last gave up
+    unscored: bool = False  # one more has been generated, and its samples follow the kept ones
+    prompts: int = 0  # kept so far
+    full: bool = False
     updates: int = 0
     sums: dict[str, float] = field(default_factory=dict)  # over all ranks, for the step's metrics
+
+    def add(self, sums: Mapping[str, float]) -> None:
+        for name, value in sums.items():
+            self.sums[name] = self.sums.get(name, 0.0) + value
 
 
 @dataclass
@@ -23,10 +30,11 @@ class State:
     position: int = 0  # in the stream of prompts
     optimizer_updates: int = 0
     mismatched_steps: int = 0  # in a row, above train.max_prob_error
-    underway: Underway | None = None
+    evaluation: dict[str, float] = field(default_factory=dict)  # of the last finished step, if it had one
+    underway: Underway = field(default_factory=Underway)
     seconds: dict[str, float] = field(default_factory=dict)  # by phase, spent on the next step
 
     @property
     def stage(self) -> int:
-        """Within the next step: 0 not begun, 1 generated, 2 scored, and one more for each update."""
-        return 0 if self.underway is None else 1 + (self.underway.rewards is not None) + self.underway.updates
+        """Within the next step: one for each round generated, one for each scored, and one for each update."""
+        return 2 * self.underway.rounds + self.underway.unscored + self.underway.updates

@@ -32,7 +32,10 @@ BARE = SETTINGS | {"train.betas": [0, 0.9], "train.max_grad_norm": 0, "train.mic
 
 def make_samples():
     draw = functools.partial(random.Random(0).choices, range(len(tiny.VOCABULARY)))
-    return [Sample(id, draw(k=5 + id), draw(k=n), [0.0] * n, False) for id, n in enumerate([1, 3, 50, 200])]
+    return [
+        Sample(id, draw(k=5 + id), draw(k=n), [0.0] * n, False, advantage=ADVANTAGES[id])
+        for id, n in enumerate([1, 3, 50, 200])
+    ]
 
 
 def own(session, samples, layout):
@@ -50,12 +53,12 @@ def gradients_after_an_update(session):
     for logprobs in session.world.all_gather({s.id: s.old_logprobs for s in samples if s.old_logprobs}):
         for id, values in logprobs.items():
             samples[id].old_logprobs = values
-    session.learner.update(own(session, samples, layouts[0]), ADVANTAGES, 0, 3e-4)
+    session.learner.update(own(session, samples, layouts[0]), 0, 3e-4)
     cases = []
     for layout in layouts:
         for budget in BUDGETS:
             learner = Learner(session.config, session.policy, session.world, budget)
-            sums = learner.update(own(session, samples, layout), ADVANTAGES, 0, 0.0)
+            sums = learner.update(own(session, samples, layout), 0, 0.0)
             moments = [(box, view.clone().numpy()) for kind, box, view in session.policy.state() if kind == "exp_avg"]
             cases.append((sums, moments))
     return weights_of(session), cases
@@ -129,7 +132,7 @@ ADAMW = {"betas": (0.8, 0.95), "eps": 1e-5, "weight_decay": 0.5}
 
 def three_updates(session):
     samples = own(session, make_samples(), LAYOUTS[session.world.size][0])
-    norms = [session.learner.update(samples, ADVANTAGES, 0, lr)["grad_norm"] for lr in RATES]
+    norms = [session.learner.update(samples, 0, lr)["grad_norm"] for lr in RATES]
     return norms, weights_of(session)
 
 
@@ -160,9 +163,11 @@ def test_updates_equal_torchs_adamw_with_clipping_and_decay(new_run, tmp_path, r
 
 def update_with_an_infinite_advantage(session):
     before = [view.clone() for _, _, view in session.policy.state()]
-    sums = session.learner.update(make_samples(), [float("inf"), 1, 1, 1], 0, 1e-2)
+    samples = make_samples()
+    samples[0].advantage = float("inf")
+    sums = session.learner.update(samples, 0, 1e-2)
     unchanged = all(torch.equal(old, new) for old, (_, _, new) in zip(before, session.policy.state(), strict=True))
-    return sums["skipped_updates"], unchanged, session.learner.update(make_samples(), ADVANTAGES, 0, 1e-2)
+    return sums["skipped_updates"], unchanged, session.learner.update(make_samples(), 0, 1e-2)
 
 
 def test_an_update_with_a_non_finite_gradient_is_skipped(new_run):

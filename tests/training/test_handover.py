@@ -10,16 +10,16 @@ from tests import tiny
 from tests.training import reference
 from tests.training.bare import weights_of
 from tests.training.harness import record, wrap
-from tests.training.test_gradients import ADVANTAGES, LLAMA3, make_samples
+from tests.training.test_gradients import LLAMA3, make_samples
 
 K_PROJ = "model.layers.1.self_attn.k_proj.weight"
 LONG_PROMPT = [4 + n % 40 for n in range(100)]  # three whole blocks of vLLM's prefix cache
 
 
 def answer(engine, temperature=0.6):
-    from trainer.rollout.engine import Request
+    from trainer.rollout.request import Request, Sampling
 
-    return list(engine.generate([Request(n, LONG_PROMPT, n) for n in range(4)], temperature, lambda: True))
+    return list(engine.generate([Request(n, LONG_PROMPT, n) for n in range(4)], Sampling(temperature, 6), lambda: True))
 
 
 def answers_across_a_large_update(session):
@@ -33,7 +33,7 @@ def answers_across_a_large_update(session):
             # Weights replaced with no sleep in between, which would empty the prefix cache itself.
             engine.load((name, torch.as_tensor(tensor)) for name, tensor in rounds[0][0].items())
             rounds.append((rounds[0][0], answer(engine)))
-        session.learner.update(make_samples(), ADVANTAGES, 0, 0.03)
+        session.learner.update(make_samples(), 0, 0.03)
     return rounds
 
 
@@ -97,7 +97,7 @@ def test_a_prob_error_that_stays_high_stops_the_run(new_run):
 def watch_tokens():
     from vllm.v1.engine.llm_engine import LLMEngine
 
-    from trainer import learner
+    from trainer.algorithms import losses
 
     @wrap(LLMEngine, "step")
     def _(step, engine):
@@ -106,15 +106,13 @@ def watch_tokens():
             record("emitted", (int(result.request_id), list(result.outputs[0].token_ids)))
         return results
 
-    @wrap(learner, "grpo_loss")
+    @wrap(losses, "loss")
     def _(loss, stats, batch, **options):
         assert (batch.weights > 0).all()
-        targets, tokens = (
-            batch.targets.split(batch.response_lengths),
-            batch.tokens.tensor_split(batch.query_offsets[1:-1].long()),
-        )
-        for id, answer, read in zip(batch.sample_ids, targets, tokens, strict=True):
-            record("trained", (id, answer.tolist(), read.tolist()))
+        keys = batch.tokens if batch.key_rows is None else batch.tokens[batch.key_rows]
+        record("read", [each.tolist() for each in keys.tensor_split(batch.key_offsets[1:-1].long())])
+        for id, answer in zip(batch.sample_ids, batch.targets.split(batch.response_lengths), strict=True):
+            record("trained", (id, answer.tolist()))
         return loss(stats, batch, **options)
 
 
@@ -133,8 +131,10 @@ def test_sampled_ids_reach_the_loss_unchanged_with_one_bos_and_either_eos(new_ru
     attempt = run.go(hook=watch_tokens)
 
     emitted, trained = dict(attempt.recorded("emitted")), attempt.recorded("trained")
-    assert {id: answer for id, answer, _ in trained} == emitted
-    assert all(read[0] == tiny.BOS and read.count(tiny.BOS) == 1 for _, _, read in trained)
+    assert dict(trained) == emitted
+    assert all(
+        read[0] == tiny.BOS and read.count(tiny.BOS) == 1 for batch in attempt.recorded("read") for read in batch
+    )
     assert any(answer[:2] == [a, b] for answer in emitted.values())
     assert len(tiny.make_tokenizer().encode("ab", add_special_tokens=False)) == 1
 

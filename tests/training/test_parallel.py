@@ -79,7 +79,10 @@ def settings_of(tiny_model, family, layout, folder):
 
 def make_samples():
     draw = functools.partial(random.Random(0).choices, range(len(tiny.VOCABULARY)))
-    return [Sample(id, draw(k=5 + id), draw(k=n), [0.0] * n, False) for id, n in enumerate(LENGTHS)]
+    return [
+        Sample(id, draw(k=5 + id), draw(k=n), [0.0] * n, False, advantage=ADVANTAGES[id])
+        for id, n in enumerate(LENGTHS)
+    ]
 
 
 def gradients_after_an_update(bare):
@@ -90,8 +93,8 @@ def gradients_after_an_update(bare):
     head.CHUNK_LOGITS = 16 * len(tiny.VOCABULARY)  # several chunks, as with a real vocabulary
     samples = make_samples()[bare.world.rank :: bare.world.size]
     bare.learner.remember_logprobs(samples, 0)
-    bare.learner.update(samples, ADVANTAGES, 0, 1e-3 if bare.policy.adapters else 1e-4)
-    sums = bare.learner.update(samples, ADVANTAGES, 0, 0.0)
+    bare.learner.update(samples, 0, 1e-3 if bare.policy.adapters else 1e-4)
+    sums = bare.learner.update(samples, 0, 0.0)
     state = [(kind, box, view.clone()) for kind, box, view in bare.policy.state()]
     assert {view.dtype for _, _, view in state} <= {torch.float32}
     bare.config.run_dir.mkdir(exist_ok=True)

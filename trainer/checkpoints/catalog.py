@@ -3,7 +3,9 @@
 A checkpoint is written under a name that starts with a dot, and takes its real name only when it is whole.
 """
 
+import contextlib
 import json
+import math
 import re
 import shutil
 import zlib
@@ -39,9 +41,21 @@ def listed(folder: Path) -> list[Path]:
     return sorted((path for path in folder.glob("step-*") if NAME.fullmatch(path.name)), key=position_of, reverse=True)
 
 
-def prune(folder: Path, keep: int) -> None:
-    """Remove all but the newest `keep`, and whatever an interrupted save or removal left."""
-    for old in listed(folder)[keep:]:
+def best(folder: Path, metric: str) -> list[Path]:
+    """The checkpoints of steps whose evaluation has that figure, the best first. Of equals, the earlier."""
+    values = {}
+    for path in reversed(listed(folder)):
+        with contextlib.suppress(DamagedError):
+            value = read_manifest(path)["state"]["evaluation"].get(metric, math.nan)
+            if position_of(path)[1] == 0 and not math.isnan(value):
+                values[path] = value if metric.endswith("/loss") else -value
+    return sorted(values, key=values.__getitem__)
+
+
+def prune(folder: Path, config: Config) -> None:
+    """Remove all but the newest and the best, and whatever an interrupted save or removal left."""
+    keep, keep_best = config.checkpoint.keep, config.checkpoint.keep_best
+    for old in set(listed(folder)[keep:]).difference(best(folder, config.best_metric)[:keep_best] if keep_best else ()):
         old.rename(old.with_name(f".{old.name}.old"))
     for leftover in folder.glob(".step-*"):
         shutil.rmtree(leftover, ignore_errors=True)
@@ -98,7 +112,7 @@ def check_continues(manifest: dict[str, Any], config: Config, data_fingerprint: 
         if trained[key] != wanted[key]:
             why = f" (the {config.train.schedule} schedule depends on it)" if key == "train.steps" else ""
             raise UserError(f"{key}={wanted[key]}: the run has trained with {trained[key]}{why}; {fork}")
-    begun = step + (manifest["state"]["underway"] is not None)
+    begun = step + any(manifest["state"]["underway"].values())
     if config.train.steps < begun:
         raise UserError(
             f"train.steps={config.train.steps}: the run has already reached step {begun}; give at least that"

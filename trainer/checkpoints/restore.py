@@ -3,17 +3,18 @@
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from trainer import files
 from trainer.checkpoints import catalog, shards
 from trainer.config import Config
 from trainer.control.attempt import Attempt
 from trainer.control.world import World
 from trainer.errors import StorageError
-from trainer.policy.megatron import Policy
 from trainer.samples import Sample
 from trainer.state import State, Underway
+
+if TYPE_CHECKING:
+    from trainer.policy.megatron import Policy
 
 
 @dataclass(frozen=True)
@@ -23,15 +24,16 @@ class Found:
     index: shards.Index
     forked: bool  # it is another run's, and its settings need not be ours
 
-    def load(self, policy: Policy, data_fingerprint: str, sample_ids: set[int]) -> tuple[State, list[Sample]]:
-        state = State(**self.manifest["state"])
-        if state.underway:
-            state.underway = Underway(**self.manifest["state"]["underway"])
+    def load(self, policy: "Policy", data_fingerprint: str) -> State:
+        state = State(**self.manifest["state"] | {"underway": Underway(**self.manifest["state"]["underway"])})
         if self.forked and self.manifest["data"] != data_fingerprint:
             state.position = 0
-        shards.read_tensors(self.path, self.index, policy.state(copies=True))
+        shards.Reader(self.path, self.index).fill(policy.state(copies=True))
         policy.optimizer.resume(state.optimizer_updates)
-        return state, shards.read_samples(self.path, self.index, sample_ids)
+        return state
+
+    def samples(self, ids: set[int]) -> list[Sample]:
+        return shards.read_samples(self.path, self.index, ids)
 
 
 def find(config: Config, data_fingerprint: str, world: World, attempt: Attempt) -> Found | None:
@@ -58,20 +60,16 @@ def find(config: Config, data_fingerprint: str, world: World, attempt: Attempt) 
         for path, problem in damaged.items():
             aside = path.rename(path.with_name(f"damaged-{path.name}-{int(time.time())}"))
             attempt.notice(f"{problem}. It is now {aside.name}, and the one before it is used")
-        catalog.prune(own, config.checkpoint.keep)
+        catalog.prune(own, config)
     return found
 
 
 def _verified(path: Path, forked: bool, world: World) -> Found:
     manifest: dict[str, Any] = {}
     index: shards.Index = {}
+    problem = None
     try:
-        manifest = catalog.read_manifest(path)
-        problem = shards.first_damaged(path, {"index.json": manifest["index_crc32"]})
-        if problem is None:
-            index = files.read_json(path / "index.json")
-            share = sorted(index, key=lambda name: name.endswith(".json"))[world.rank :: world.size]
-            problem = shards.first_damaged(path, {name: index[name]["crc32"] for name in share})
+        manifest, index = shards.verified(path, world.rank, world.size)
     except catalog.DamagedError as error:
         problem = str(error)
     if problem := world.broadcast(next(filter(None, world.gather(problem)), None)):

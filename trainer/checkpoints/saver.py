@@ -26,7 +26,7 @@ class Saver:
     def __init__(self, config: Config, data_fingerprint: str, policy: Policy, world: World, monitor: Monitor) -> None:
         self._folder = config.run_dir / "checkpoints"
         self._config = config
-        self._header = {"settings": config.identity(), "data": data_fingerprint}
+        self._header = {"settings": config.identity(), "data": data_fingerprint, "dtype": policy.dtype_name}
         self._policy = policy
         self._world = world.sibling()
         self._monitor = monitor
@@ -90,7 +90,7 @@ class Saver:
                 files.sync(draft)
                 draft.rename(self._folder / name)
                 files.sync(self._folder)
-                catalog.prune(self._folder, self._config.checkpoint.keep)
+                catalog.prune(self._folder, self._config)
             except OSError as error:
                 problem = str(error)
         shutil.rmtree(draft, ignore_errors=True)

@@ -44,38 +44,56 @@ def write(folder: Path, rank: int, tensors: dict[str, Tensor], samples: list[dic
 
 
 def records(samples: Sequence[Sample]) -> list[dict[str, Any]]:
-    return [dict(vars(sample)) for sample in samples]
+    """A teacher's logits are large, and are asked for again."""
+    return [vars(sample) | {"teacher": None} for sample in samples]
 
 
-def first_damaged(folder: Path, checksums: dict[str, int]) -> str | None:
-    for name, expected in checksums.items():
-        if not (folder / name).exists():
-            return f"{name} is missing"
-        if catalog.checksum(folder / name) != expected:
-            return f"{name} fails its checksum"
-    return None
+def verified(folder: Path, rank: int, ranks: int) -> tuple[dict[str, Any], Index]:
+    """The manifest and the index, once this rank's part of the files has been found whole."""
+    manifest = catalog.read_manifest(folder)
+    _verify(folder / "index.json", manifest["index_crc32"])
+    index = files.read_json(folder / "index.json")
+    for name in sorted(index, key=lambda name: name.endswith(".json"))[rank::ranks]:
+        _verify(folder / name, index[name]["crc32"])
+    return manifest, index
 
 
-def read_tensors(folder: Path, index: Index, wanted: Iterable[tuple[str, Box, Tensor]]) -> None:
-    """Fill each wanted view from whichever stored boxes overlap it."""
-    stored: dict[str, list[tuple[str, str, Box]]] = defaultdict(list)
-    for file, entry in index.items():
-        for key, shape in entry.get("tensors", {}).items():
-            name, _, offset = key.rpartition("@")
-            stored[name].append((file, key, Box(name, tuple(map(int, offset.split(","))), tuple(shape))))
-    copies: dict[str, list[tuple[str, tuple[slice, ...], Tensor]]] = defaultdict(list)
-    for kind, box, view in wanted:
-        found = 0
-        for file, key, source in stored[f"{kind}/{box.name}"]:
-            if common := box.overlap(source):
-                copies[file].append((key, common.index(source), view[common.index(box)]))
-                found += common.size
-        if found != box.size:
-            raise UserError(f"model.path: {folder} holds another model, without all of {box.name}; use the same one")
-    for file, parts in copies.items():
-        with safe_open(folder / file, "pt") as opened:
-            for key, where, target in parts:
-                target.copy_(opened.get_slice(key)[where])
+def _verify(file: Path, expected: int) -> None:
+    if not file.exists():
+        raise catalog.DamagedError(f"{file.name} is missing")
+    if catalog.checksum(file) != expected:
+        raise catalog.DamagedError(f"{file.name} fails its checksum")
+
+
+class Reader:
+    def __init__(self, folder: Path, index: Index) -> None:
+        self._folder = folder
+        self._stored: dict[str, list[tuple[str, str, Box]]] = defaultdict(list)
+        for file, entry in index.items():
+            for key, shape in entry.get("tensors", {}).items():
+                name, _, offset = key.rpartition("@")
+                self._stored[name].append((file, key, Box(name, tuple(map(int, offset.split(","))), tuple(shape))))
+
+    def holds(self, kind: str, name: str) -> bool:
+        return f"{kind}/{name}" in self._stored
+
+    def fill(self, wanted: Iterable[tuple[str, Box, Tensor]]) -> None:
+        """Each wanted view, from whichever stored boxes overlap it."""
+        copies: dict[str, list[tuple[str, tuple[slice, ...], Tensor]]] = defaultdict(list)
+        for kind, box, view in wanted:
+            found = 0
+            for file, key, source in self._stored.get(f"{kind}/{box.name}", ()):
+                if common := box.overlap(source):
+                    copies[file].append((key, common.index(source), view[common.index(box)]))
+                    found += common.size
+            if found != box.size:
+                raise UserError(
+                    f"model.path: {self._folder} holds another model, without all of {box.name}; use the same one"
+                )
+        for file, parts in copies.items():
+            with safe_open(self._folder / file, "pt") as opened:
+                for key, where, target in parts:
+                    target.copy_(opened.get_slice(key)[where])
 
 
 def read_samples(folder: Path, index: Index, ids: set[int]) -> list[Sample]:

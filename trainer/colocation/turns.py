@@ -1,50 +1,86 @@
-"""The trainer and the engine take turns on one device."""
+"""The trainer, the engine and a teacher take turns on one device."""
 
 import contextlib
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from trainer.colocation.transfer import Transfer, complete
 from trainer.control.monitor import Monitor
 from trainer.devices import Device
 from trainer.policy.megatron import Policy
-from trainer.rollout.engine import Engine
+from trainer.policy.teacher import Teacher
+
+if TYPE_CHECKING:
+    from trainer.rollout.engine import Engine
 
 
 class Colocation:
-    """Outside `generating` the trainer holds the device and the engine sleeps."""
+    """The device stays with whoever asked last, at first the trainer. Meanwhile the others' tensors are void."""
 
-    def __init__(self, policy: Policy, engine: Engine, transfer: Transfer, device: Device, monitor: Monitor) -> None:
-        self._policy = policy
-        self._engine = engine
-        self._transfer = transfer
-        self._device = device
-        self._monitor = monitor
+    def __init__(
+        self,
+        policy: Policy,
+        engine: "tuple[Engine, Transfer] | None",
+        teacher: Teacher | None,
+        device: Device,
+        monitor: Monitor,
+    ) -> None:
+        self._policy, self._teacher, self._device, self._monitor = policy, teacher, device, monitor
+        self._engine, self._transfer = engine or (None, None)
+        self._holder: object = policy
         self.used_bytes: dict[str, int] = {}  # by phase
 
     def measure(self, phase: str) -> None:
         """Call it where the phase holds most. torch keeps what it has freed, so this is near the phase's peak."""
         self.used_bytes[phase] = self._device.used_bytes()
 
-    @contextlib.contextmanager
-    def generating(self) -> Iterator[Engine]:
-        """Only during the copy are both sets of weights on the device, and then nothing else is.
-
-        An exception leaves the trainer's state on the host: it ends the process.
-        """
+    def to_engine(self) -> "Engine":
+        """Only during the copy are both sets of weights on the device, and then nothing else is."""
         policy, engine, transfer = self._policy, self._engine, self._transfer
+        assert engine and transfer
+        if self._holder is not engine:
+            self.to_trainer()
+            with self._monitor.phase("handover"):
+                policy.gradients.offload()
+                policy.optimizer_state.offload()
+                engine.wake("weights")
+                engine.load(complete(transfer.stream(policy.holdings.read, self._monitor.beat), transfer.route.wanted))
+                self.measure("handover")
+                policy.weights.offload()
+                engine.wake("kv_cache")
+            self._holder = engine
+        return engine
+
+    def to_teacher(self) -> Teacher:
+        assert self._teacher
         with self._monitor.phase("handover"):
-            policy.gradients.offload()
-            policy.optimizer_state.offload()
-            engine.wake("weights")
-            engine.load(complete(transfer.stream(policy.holdings.read, self._monitor.beat), transfer.route.wanted))
-            self.measure("handover")
-            policy.weights.offload()
-            engine.wake("kv_cache")
-        yield engine
-        self.measure("generate")
-        with self._monitor.phase("handback"):
-            engine.sleep()
-            policy.weights.restore()
-            policy.optimizer_state.restore()
-            policy.gradients.restore()
-            self.measure("handback")
+            self._vacate()
+            self._teacher.weights.restore()
+        self._holder = self._teacher
+        return self._teacher
+
+    def to_trainer(self) -> None:
+        policy = self._policy
+        if self._holder is not policy:
+            with self._monitor.phase("handback"):
+                self._vacate()
+                for part in (policy.weights, policy.optimizer_state, policy.gradients):
+                    part.restore()
+                self.measure("handback")
+            self._holder = policy
+
+    @contextlib.contextmanager
+    def generating(self) -> "Iterator[Engine]":
+        yield self.to_engine()
+        self.to_trainer()
+
+    def _vacate(self) -> None:
+        if self._engine and self._holder is self._engine:
+            self.measure("generate")
+            self._engine.sleep()
+        elif self._teacher and self._holder is self._teacher:
+            self.measure("teach")
+            self._teacher.weights.offload()
+        else:
+            for part in (self._policy.gradients, self._policy.optimizer_state, self._policy.weights):
+                part.offload()

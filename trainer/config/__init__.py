@@ -11,6 +11,7 @@ from trainer.config.algorithm import Algorithm, Teacher
 from trainer.config.data import BUILTIN, Data
 from trainer.config.engines import Lora, Model, Rollout, Train
 from trainer.config.types import Arguments, Text, only
+from trainer.errors import UserError
 from trainer.schema import Section, flatten
 
 __all__ = ["BUILTIN", "Algorithm", "Base", "Config", "Data", "Lora", "Model", "Rollout", "Text", "Train", "only"]
@@ -23,6 +24,7 @@ OPERATIONAL = (
     "name",
     "runs_dir",
     "from",
+    "algorithm.max_rounds",
     "checkpoint.",
     "data.eval",
     "eval.",
@@ -182,6 +184,26 @@ class Config(Base):
         if self.eval.temperature is not None:
             return self.eval.temperature
         return self.rollout.temperature if self.eval.samples_per_prompt > 1 else 0.0
+
+    def new_tokens(self, split: str) -> int:
+        return (split == "eval" and self.eval.max_new_tokens) or self.rollout.max_new_tokens
+
+    def prompt_room(self, positions: int, split: str) -> int:
+        """The longest row that is used, for a model with so many positions."""
+        if not self.generates:
+            return min(self.data.max_tokens, positions)
+        if (new := self.new_tokens(split)) >= positions:
+            key = "eval" if split == "eval" and self.eval.max_new_tokens else "rollout"
+            raise UserError(
+                f"{key}.max_new_tokens={new}: the model has only {positions} positions, for prompt and answer "
+                "together; lower it"
+            )
+        return min(self.data.max_prompt_tokens, positions - new)
+
+    def longest(self, positions: int) -> int:
+        """The most tokens that a prompt and its answer can have."""
+        splits = ["train"] * (not self.eval.only) + ["eval"] * self.evaluates
+        return max(self.prompt_room(positions, split) + self.new_tokens(split) * self.generates for split in splits)
 
     @property
     def best_metric(self) -> str:

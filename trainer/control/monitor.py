@@ -22,6 +22,10 @@ TICK = 0.25
 DEADLINE_SLACK = 5.0
 
 
+class Stop(Exception):
+    """Raised on all ranks at the same point, where the state can be saved."""
+
+
 class Monitor:
     def __init__(self, attempt: Attempt) -> None:
         self.attempt = attempt

@@ -4,8 +4,10 @@ import ipaddress
 import os
 import pickle
 import socket
-from collections.abc import Callable, Mapping, Sequence
+import zlib
+from collections.abc import Callable, Collection, Mapping, Sequence
 from datetime import timedelta
+from itertools import groupby
 from typing import Any, Self, cast
 
 import psutil
@@ -60,17 +62,22 @@ def _choose_interface(master: str, loopback: bool) -> None:
 
 
 class World:
-    """A gloo group over all ranks. One thread at a time may use it."""
+    """A gloo group, at first over all ranks. One thread at a time may use it."""
 
-    def __init__(self, entering: Callable[[], None] = lambda: None) -> None:
-        self._group = cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=PATIENCE))
-        self._entering = entering
-        self.rank = dist.get_rank(self._group)
-        self.size = dist.get_world_size(self._group)
+    def __init__(self, entering: Callable[[], None] = lambda: None, teams: list[list[int]] | None = None) -> None:
+        """Given `teams` of all ranks, it is over the one that has this rank."""
+        group, _ = dist.new_subgroups_by_enumeration(teams or [list(range(dist.get_world_size()))], PATIENCE, "gloo")
+        self._group, self._entering = cast(dist.ProcessGroup, group), entering
+        self.members = dist.get_process_group_ranks(self._group)
+        self.rank, self.size = dist.get_rank(self._group), len(self.members)
 
     def sibling(self) -> Self:
         """The same ranks, for another thread."""
         return type(self)()
+
+    def divided(self, team: Callable[[int], int]) -> Self:
+        teams = [list(ranks) for _, ranks in groupby(sorted(range(self.size), key=team), team)]
+        return self if len(teams) == 1 else type(self)(self._entering, teams)
 
     def sum(self, values: Sequence[float]) -> list[float]:
         return self._reduce(values, dist.ReduceOp.SUM)
@@ -79,8 +86,33 @@ class World:
         return self._reduce(values, dist.ReduceOp.MAX)
 
     def sum_by_name(self, values: Mapping[str, float]) -> dict[str, float]:
+        """Names are gathered only if the ranks' differ."""
         names = sorted(values)
-        return dict(zip(names, self.sum([values[name] for name in names]), strict=True))
+        digest = zlib.crc32(repr(names).encode())
+        highest, least = self.max([digest, -digest])
+        if highest != -least:
+            names = sorted(set().union(*self.all_gather(names)))
+        return dict(zip(names, self.sum([values.get(name, 0.0) for name in names]), strict=True))
+
+    def flagged(self, own: Collection[int], count: int) -> list[int]:
+        """The numbers below `count` that any rank gives."""
+        if not self.any(bool(own))[0]:
+            return []
+        flags = torch.zeros(count, dtype=torch.uint8, device="cpu")
+        flags[list(own)] = 1
+        dist.all_reduce(flags, dist.ReduceOp.MAX, group=self._group)
+        return flags.nonzero()[:, 0].tolist()
+
+    def swap(self, sent: Mapping[int, Sequence[Sequence[float]]], counts: Mapping[int, int]) -> dict[int, Any]:
+        """Send rows of numbers to some ranks, and receive `counts` rows as wide from the same."""
+        self._entering()
+        outgoing = {rank: torch.tensor(rows, dtype=torch.float64, device="cpu") for rank, rows in sent.items()}
+        incoming = {rank: rows.new_zeros(counts[rank], rows.shape[1]) for rank, rows in outgoing.items()}
+        works = [dist.irecv(rows, group=self._group, group_src=rank) for rank, rows in incoming.items()]
+        works += [dist.isend(rows, group=self._group, group_dst=rank) for rank, rows in outgoing.items()]
+        for work in filter(None, works):
+            work.wait()
+        return {rank: rows.tolist() for rank, rows in incoming.items()}
 
     def any(self, *flags: bool) -> list[bool]:
         return [value > 0 for value in self.max(flags)]

@@ -1,15 +1,21 @@
-"""Rows to token ids, in an order that depends on the seed alone."""
+"""Rows as token ids, in an order that depends on the seed alone. Each rank reads only its own."""
 
 import functools
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from jinja2 import TemplateError
 
 from trainer import seeds
+from trainer.data.chat import Chat
 from trainer.data.rows import Dataset, Row
 from trainer.errors import UserError
+from trainer.samples import Sample
+
+MOST_TRIED = 20_000  # rows, before it is taken that none fits
+
+# From this rank's flagged places among so many, those of all ranks.
+Pool = Callable[[Collection[int], int], list[int]]
 
 
 @dataclass(frozen=True)
@@ -17,71 +23,55 @@ class Prompt:
     index: int  # the row's place in its data set
     row: Row
     tokens: list[int]
+    spoken: list[bool] | None = None  # in a whole conversation, the assistant's tokens
 
-
-def encode(tokenizer: Any, messages: list[dict[str, Any]]) -> list[int]:
-    if tokenizer.chat_template is not None:
-        try:
-            text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-        except TemplateError as error:
-            raise UserError(
-                f"data: the model's chat template refuses the prompt {messages!s:.120} ({error}); change its messages"
-            ) from None
-        # The template writes the special tokens that the model expects; the tokenizer would add a second BOS.
-        return list(tokenizer.encode(text, add_special_tokens=False))
-    if len(messages) > 1:
-        raise UserError("model.path: its tokenizer has no chat template; give each prompt as one text, not messages")
-    return list(tokenizer.encode(messages[0]["content"]))
+    def as_sample(self, id: int) -> Sample:
+        assert self.spoken
+        places = [place for place, spoken in enumerate(self.spoken) if spoken and place]
+        first, spoken = places[0], [place - places[0] for place in places]
+        prompt, response = self.tokens[:first], self.tokens[first : places[-1] + 1]
+        return Sample(id, prompt, response, None, False, row=self.index, spoken=spoken)
 
 
 class Prompts:
     """An endless stream of epochs. The reader's whole state is one number, its position."""
 
-    def __init__(self, dataset: Dataset, tokenizer: Any, max_tokens: int, seed: int | None) -> None:
-        """With no seed, rows come in the order of their files."""
-        self.dataset = dataset
-        self._tokenizer = tokenizer
-        self._max_tokens = max_tokens
-        self._seed = seed
-        self._order = functools.lru_cache(1)(self._shuffle)
+    def __init__(self, dataset: Dataset, chat: Chat, max_tokens: int, seed: int | None, whole: bool = False) -> None:
+        """With no seed, rows come in the order of their files. `whole` rows include the assistant's answers."""
+        self.dataset, self._chat, self._max_tokens, self._seed, self._whole = dataset, chat, max_tokens, seed, whole
+        self._order = functools.lru_cache(2)(self._shuffle)
 
     def __getitem__(self, index: int) -> Prompt:
         row = self.dataset[index]
-        return Prompt(index, row, encode(self._tokenizer, row.messages))
+        return Prompt(index, row, *self._chat.conversation(row) if self._whole else [self._chat.prompt(row)])  # type: ignore[arg-type]
 
-    def draw(self, position: int, count: int) -> tuple[list[Prompt], int]:
-        """The next `count` prompts that fit, and the position after them."""
-        prompts: list[Prompt] = []
-        give_up = position + 2 * len(self.dataset)
-        while len(prompts) < count:
-            if position == give_up and not prompts:
-                raise self._nothing_fits("train")
-            epoch, place = divmod(position, len(self.dataset))
-            prompt = self[int(self._order(epoch)[place])]
-            position += 1
-            if self._fits(prompt):
-                prompts.append(prompt)
-        return prompts, position
+    def at(self, position: int) -> Prompt:
+        epoch, place = divmod(position, len(self.dataset))
+        return self[place if self._seed is None else int(self._order(epoch)[place])]
 
-    def everything(self) -> list[Prompt]:
-        """Each prompt that fits, once."""
-        prompts = [prompt for index in range(len(self.dataset)) if self._fits(prompt := self[index])]
-        if not prompts:
-            raise self._nothing_fits("eval")
-        return prompts
+    def fits(self, prompt: Prompt) -> bool:
+        return 0 < len(prompt.tokens) <= self._max_tokens and (prompt.spoken is None or any(prompt.spoken[1:]))
 
-    def _fits(self, prompt: Prompt) -> bool:
-        return 0 < len(prompt.tokens) <= self._max_tokens
+    def draw(self, position: int, count: int, own: Collection[int], pool: Pool) -> tuple[dict[int, Prompt], int]:
+        """This rank's of the next `count` prompts that fit, by their place among those, and the position after all.
 
-    def _nothing_fits(self, split: str) -> UserError:
-        return UserError(
-            f"data.{split}: no prompt fits in {self._max_tokens} tokens; raise data.max_prompt_tokens, or lower "
-            "rollout.max_new_tokens if the model has no more positions"
-        )
+        The place of one that does not fit goes to the next in the stream.
+        """
+        prompts = {place: self.at(position + place) for place in own}
+        end = position + count
+        while unfit := pool([place for place, prompt in prompts.items() if not self.fits(prompt)], count):
+            if len(unfit) == count and end - position >= min(2 * len(self.dataset), MOST_TRIED):
+                raise self.nothing_fits("train")
+            prompts |= {place: self.at(later) for later, place in enumerate(unfit, end) if place in prompts}
+            end += len(unfit)
+        return prompts, end
+
+    def nothing_fits(self, split: str) -> UserError:
+        remedy = "data.max_prompt_tokens, or lower rollout.max_new_tokens if the model has no more positions"
+        what, remedy = ("conversation", "data.max_tokens") if self._whole else ("prompt", remedy)
+        return UserError(f"data.{split}: no {what} fits in {self._max_tokens} tokens; raise {remedy}")
 
     def _shuffle(self, epoch: int) -> np.ndarray:
-        if self._seed is None:
-            return np.arange(len(self.dataset))
         # RandomState's stream is frozen across NumPy releases; Generator's is not.
-        state = np.random.RandomState(seeds.derive(self._seed, "epoch", epoch) % 2**32)
+        state = np.random.RandomState(seeds.derive(self._seed or 0, "epoch", epoch) % 2**32)
         return state.permutation(len(self.dataset))

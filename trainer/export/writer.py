@@ -2,56 +2,46 @@
 
 import contextlib
 import shutil
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from trainer import files
-from trainer.colocation.transfer import Transfer, complete
 from trainer.config import Config
-from trainer.control.world import World
-from trainer.devices import Device
 from trainer.export import peft
 from trainer.export.files import Entry, TensorFile, shard
+from trainer.models.adapters import describe
 from trainer.models.pieces import Box
 from trainer.models.weights import Weight
-from trainer.policy.megatron import Policy
 from trainer.pretrained import Pretrained
 
 SHARD_BYTES = 4 << 30
 
 
-@dataclass(frozen=True)
-class Writers:
-    """The one rank that wants each tensor, by name."""
+class Ranks(Protocol):
+    rank: int
+    size: int
 
-    ranks: dict[str, int]
-
-    def place(self, weight: Weight) -> int:
-        return self.ranks[weight.name]
-
-    def share(self, weight: Weight, rank: int) -> Box | None:
-        return weight.box if self.place(weight) == rank else None
+    def barrier(self) -> None: ...
 
 
-@dataclass(frozen=True)
-class Exporter:
-    """All ranks call it together."""
+class Writer(ABC):
+    def __init__(
+        self, config: Config, base: Pretrained, dtype: torch.dtype, world: Ranks, beat: Callable[[], None]
+    ) -> None:
+        self.config, self.base, self.dtype, self.world, self.beat = config, base, dtype, world, beat
 
-    config: Config
-    base: Pretrained
-    policy: Policy
-    device: Device
-    world: World
-    beat: Callable[[], None]
+    @abstractmethod
+    def _stream(self, weights: Sequence[Weight], writer: Callable[[str], int]) -> Iterator[tuple[str, Tensor]]:
+        """The whole tensors whose `writer` is this rank."""
 
     def model(self, target: Path) -> None:
         """Like the base model's folder, with adapters merged and nothing quantised."""
-        model, stored, dtype = self.base.architecture, self.base.stored, self.device.dtype
+        model, stored, dtype = self.base.architecture, self.base.stored, self.dtype
         entries = {model.prefix + w.name: Entry(w.shape, torch.float32 if w.float32 else dtype) for w in model.weights}
         entries |= {name: Entry(shape, kind or dtype) for name, (shape, kind) in stored.carried.items()}
         shards = shard(entries, SHARD_BYTES)
@@ -71,13 +61,13 @@ class Exporter:
                 self._describe(draft, shards)
 
     def adapter(self, target: Path) -> None:
-        model, adapters = self.base.architecture, self.policy.adapters
+        model, adapters = self.base.architecture, describe(self.base.architecture, self.config.lora)
         weights = [weight for adapter in adapters for weight in (adapter.down, adapter.up)]
         names = {ours: theirs for adapter in adapters for ours, theirs in peft.names(model, adapter).items()}
         shapes = {names[w.name]: peft.folded(w.name, torch.empty(w.shape, device="meta")).shape for w in weights}
         with self._draft(target) as draft:
             if self.world.rank == 0:
-                entries = {name: Entry(shape, self.device.dtype) for name, shape in shapes.items()}
+                entries = {name: Entry(shape, self.dtype) for name, shape in shapes.items()}
                 file = TensorFile(draft / "adapter_model.safetensors", entries)
             for name, tensor in self._stream(weights, lambda name: 0):
                 file.write(names[name], peft.folded(name, tensor))
@@ -85,18 +75,16 @@ class Exporter:
                 files.sync(file.path)
                 files.write_json(draft / "adapter_config.json", peft.settings(self.config, model, adapters))
 
-    def _stream(self, weights: Sequence[Weight], writer: Callable[[str], int]) -> Iterator[tuple[str, Tensor]]:
-        writers = Writers({weight.name: writer(weight.name) for weight in weights})
-        transfer = Transfer(weights, self.policy.layout, writers, self.device, self.config.rollout.bucket_mib)
-        return complete(transfer.stream(self.policy.holdings.read, self.beat), transfer.route.wanted)
-
     def _describe(self, draft: Path, shards: dict[str, dict[str, Entry]]) -> None:
         folder = self.base.folder
         self.base.tokenizer.save_pretrained(draft)
-        files.write_json(draft / "config.json", _plain(files.read_json(folder / "config.json"), self.device.dtype))
+        files.write_json(draft / "config.json", _plain(files.read_json(folder / "config.json"), self.dtype))
         for name in ("generation_config.json", "preprocessor_config.json", "processor_config.json"):
             if (folder / name).exists():
                 shutil.copyfile(folder / name, draft / name)
+        if self.base.further_stop_tokens:
+            generation = files.read_json(draft / "generation_config.json") | {"eos_token_id": self.base.stop_tokens}
+            files.write_json(draft / "generation_config.json", generation)
         if len(shards) > 1:
             total = sum(entry.nbytes for part in shards.values() for entry in part.values())
             places = {name: file for file, part in shards.items() for name in part}

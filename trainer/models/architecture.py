@@ -4,7 +4,6 @@ import functools
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from trainer.errors import UserError
 from trainer.models.weights import Link, Weight
 
 
@@ -93,12 +92,3 @@ class Architecture:
 
     def routes(self, layer: int) -> bool:
         return self.experts is not None and layer >= self.experts.dense_layers
-
-    def check_length(self, prompt_tokens: int, new_tokens: int) -> int:
-        """The longest sequence that the run can produce."""
-        if new_tokens >= self.max_positions:
-            raise UserError(
-                f"rollout.max_new_tokens={new_tokens}: the model has only {self.max_positions} positions, for prompt "
-                "and answer together; lower it"
-            )
-        return min(prompt_tokens + new_tokens, self.max_positions)

@@ -57,7 +57,9 @@ class SelfAttention(nn.Module):
         query, key, value = self.project(hidden, packed_seq_params.rotations[shape.rope])
         if batch.key_rows is not None:
             every = tensor_parallel.gather_from_sequence_parallel_region(torch.cat([key, value], -1), group=self.cp)
-            key, value = every.index_select(0, batch.key_rows).split([shape.head_size, self.value_size], -1)
+            # Through float32, because a shared prompt's gradient is a sum over its answers.
+            every = every.float().index_select(0, batch.key_rows).type_as(query)
+            key, value = every.split([shape.head_size, self.value_size], -1)
         if self.value_size < shape.head_size:  # flash attention wants them equal
             value = F.pad(value, (0, shape.head_size - self.value_size))
         output = flash.attend(query, key, value, batch, shape.scale, shape.window, self.sinks)

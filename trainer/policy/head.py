@@ -6,21 +6,43 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from trainer.batch import TokenStats
-
 CHUNK_LOGITS = 1 << 26
 
 
 def token_stats(
-    hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, vocabulary: int, group: Any
-) -> TokenStats:
-    """`hidden` is [targets, hidden size], and `weight` this rank's rows of the head, padding included.
+    hidden: Tensor, weight: Tensor, asked: Tensor, group: Any, *, temperature: float, vocabulary: int
+) -> Tensor:
+    """[targets, 1 + k]: the entropy, and the log-probs of the k tokens `asked` about.
 
-    The ranks of `group` exchange three numbers a target, once. The entropy carries no gradient, and the gradient of
-    `hidden` is this rank's part of a sum.
+    `hidden` is [targets, hidden size], and `weight` this rank's rows of the head, padding included. The ranks of
+    `group` exchange 2 + k numbers a target, once. The entropy carries no gradient, and the gradient of `hidden` is this
+    rank's part of a sum.
     """
     first = group.rank() * len(weight)
-    return TokenStats(*_Head.apply(hidden, weight, targets - first, temperature, vocabulary - first, group))
+    return _Head.apply(hidden, weight, asked - first, temperature, vocabulary - first, group)
+
+
+def likeliest(
+    hidden: Tensor, weight: Tensor, _: Tensor, group: Any, *, count: int, temperature: float, vocabulary: int
+) -> Tensor:
+    """[targets, 2 k]: the k likeliest tokens, which float32 holds exactly, and then their logits."""
+    first = group.rank() * len(weight)
+    held, count = weight[: max(vocabulary - first, 0)], min(count, vocabulary)
+    own = hidden.new_full((2, len(hidden), count), -torch.inf, dtype=torch.float32)
+    for rows in _chunks(hidden, weight):
+        logits, tokens = _logits(hidden[rows], held, temperature).topk(min(count, len(held)))
+        own[:, rows, : logits.shape[1]] = torch.stack([tokens + first, logits])
+    tokens, logits = torch.cat(_gathered(own, group), -1)
+    logits, places = logits.topk(count)
+    return torch.cat([tokens.gather(1, places), logits], 1)
+
+
+def _gathered(own: Tensor, group: Any) -> list[Tensor]:
+    if group.size() == 1:
+        return [own]
+    every = [torch.empty_like(own) for _ in range(group.size())]
+    dist.all_gather(every, own, group)
+    return every
 
 
 def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
@@ -41,37 +63,33 @@ class _Head(torch.autograd.Function):
     ) -> Any:
         weight = padded[:tokens]
         held = (targets >= 0) & (targets < len(weight))
-        targets = targets.where(held, 0)[:, None]
-        # Over this rank's tokens alone: the log of the softmax's denominator, its entropy, and the target's log-prob.
-        own = hidden.new_empty(3, len(hidden), dtype=torch.float32)
+        targets = targets.where(held, 0)
+        # Over this rank's tokens alone: the log of the softmax's denominator, its entropy, and the targets' log-probs.
+        own = hidden.new_empty(len(hidden), 2 + targets.shape[1], dtype=torch.float32)
         for rows in _chunks(hidden, weight):
             logits = _logits(hidden[rows], weight, temperature)
-            own[0, rows] = logits.logsumexp(-1)
-            logits.sub_(own[0, rows, None])
-            own[1, rows] = -logits.exp().mul_(logits).sum(-1)
-            own[2, rows] = logits.gather(1, targets[rows])[:, 0]
-        own[2].masked_fill_(~held, -torch.inf)
-        every = [own] if group.size() == 1 else [torch.empty_like(own) for _ in range(group.size())]
-        if group.size() > 1:
-            dist.all_gather(every, own, group)
-        masses, entropies, logprobs = torch.stack(every, 1)
+            own[rows, 0] = logits.logsumexp(-1)
+            logits.sub_(own[rows, :1])
+            own[rows, 1] = -logits.exp().mul_(logits).sum(-1)
+            own[rows, 2:] = logits.gather(1, targets[rows])
+        own[:, 2:].masked_fill_(~held, -torch.inf)
+        masses, entropies, logprobs = torch.stack(_gathered(own, group)).tensor_split([1, 2], -1)
         total = masses.logsumexp(0)
         shares = masses - total
         entropy = (shares.exp() * (entropies - shares)).sum(0)
         context.save_for_backward(hidden, padded, targets, held, total)
         context.temperature, context.tokens, context.main_grad = temperature, tokens, getattr(padded, "main_grad", None)
-        context.mark_non_differentiable(entropy)
-        return (logprobs + shares).amax(0), entropy
+        return torch.cat([entropy, (logprobs + shares).amax(0)], 1)
 
     @staticmethod
     def backward(context: Any, *grads: Tensor) -> Any:
         hidden, padded, targets, held, total = context.saved_tensors
         weight, trained = padded[: context.tokens], context.needs_input_grad[1]
-        scale = grads[0][:, None] / context.temperature
+        scale = grads[0][:, 1:] / context.temperature
         d_hidden = torch.empty_like(hidden)
         for rows in _chunks(hidden, weight):
-            d_logits = _logits(hidden[rows], weight, context.temperature).sub_(total[rows, None]).exp_()
-            d_logits.mul_(-scale[rows]).scatter_add_(1, targets[rows], scale[rows] * held[rows, None])
+            d_logits = _logits(hidden[rows], weight, context.temperature).sub_(total[rows]).exp_()
+            d_logits.mul_(-scale[rows].sum(1, keepdim=True)).scatter_add_(1, targets[rows], scale[rows] * held[rows])
             d_logits = d_logits.to(hidden.dtype)
             d_hidden[rows] = d_logits @ weight
             if trained:  # straight into Megatron's float32 gradient buffer, so that chunks are not summed in bfloat16

@@ -1,5 +1,6 @@
 """One rank's part of Megatron-Core's GPT model, with no Transformer Engine."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,14 +10,17 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from torch import Tensor
 
-from trainer.batch import PackedBatch, TokenStats
+from trainer.batch import PackedBatch
 from trainer.config import Train
 from trainer.devices import Device
 from trainer.models import Architecture
 from trainer.parallel import TrainLayout
-from trainer.policy import head, rope, spec
+from trainer.policy import rope, spec
 from trainer.policy.attention import Packing
 from trainer.policy.layers import Norm, TensorParallel
+
+# From hidden states, this rank's rows of the head, the tokens asked about and the head's group: float32 rows.
+Readout = Callable[[Tensor, Tensor, Tensor, Any], Tensor]
 
 
 class LanguageModel(GPTModel):
@@ -40,15 +44,21 @@ class LanguageModel(GPTModel):
         kinds = {attention.rope for attention in model.attention}
         self.frequencies = {kind: rope.frequencies(kind).to(device.torch_device) for kind in kinds}
 
-    def forward(self, batch: PackedBatch, temperature: float) -> TokenStats | Tensor:
-        """The last stage returns the statistics of all the batch's targets, and the others their hidden states."""
+    def forward(self, batch: PackedBatch, readout: Readout) -> Tensor:
+        """The last stage returns a row for each of the batch's targets, and the others their hidden states."""
 
-        def statistics(hidden_states: Tensor, output_weight: Tensor | None, **unused: Any) -> TokenStats:
+        def head(hidden_states: Tensor, output_weight: Tensor | None, **unused: Any) -> Tensor:
             weight = self.output_layer.weight if output_weight is None else output_weight
             hidden = self.tp.spread(hidden_states).squeeze(1).index_select(0, batch.target_rows)
-            targets = batch.targets if batch.own_targets is None else batch.targets[batch.own_targets]
-            stats = head.token_stats(hidden, weight, targets, temperature, self.architecture.vocabulary, self.tp.group)
-            return stats if batch.own_targets is None else self._joined(stats, batch.own_targets, len(batch.targets))
+            asked = batch.targets[:, None]
+            if batch.teacher_tokens is not None:
+                asked = torch.cat([asked, batch.teacher_tokens], 1)
+            if batch.own_targets is None:
+                return readout(hidden, weight, asked, self.tp.group)
+            # All context-parallel ranks get all rows, so a loss need not know of them. Gradients stay with each.
+            own = readout(hidden, weight, asked[batch.own_targets], self.tp.group)
+            placed = own.new_zeros(len(asked), own.shape[1]).index_copy(0, batch.own_targets, own)
+            return tensor_parallel.reduce_from_tensor_model_parallel_region(placed, self.pg_collection.cp)
 
         rotations = {
             kind: rope.Rotation(kind, frequencies, batch.positions, self.config.params_dtype)
@@ -60,14 +70,8 @@ class LanguageModel(GPTModel):
             attention_mask=None,
             # To Megatron the batch is one sequence.
             packed_seq_params=Packing(qkv_format="sbhd", batch=batch, rotations=rotations),
-            output_processor=statistics,
+            output_processor=head,
         )
-
-    def _joined(self, own: TokenStats, places: Tensor, targets: int) -> TokenStats:
-        """All context-parallel ranks get all statistics, so a loss need not know of them. Gradients stay with each."""
-        placed = own.logprobs.new_zeros(2, targets).index_copy(1, places, torch.stack(own))
-        logprobs, entropy = tensor_parallel.reduce_from_tensor_model_parallel_region(placed, self.pg_collection.cp)
-        return TokenStats(logprobs, entropy.detach())
 
     def _preprocess(self, **arguments: Any) -> tuple[Any, ...]:
         embedded, *rest = super()._preprocess(**arguments)

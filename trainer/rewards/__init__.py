@@ -1,9 +1,13 @@
 """Rewards, with verl's signature. Importing this imports no torch."""
 
 import ast
+import contextlib
 import importlib.util
+import inspect
+import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +19,43 @@ Reward = Callable[..., Any]
 BUILT_IN: dict[str, Reward] = {"math": math_reward}
 ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 DEFAULT_FUNCTION = "compute_score"
+MOST_TEXT = 1000
+
+
+@dataclass(frozen=True)
+class Score:
+    reward: float
+    details: dict[str, float | str] = field(default_factory=dict)  # the other entries of a dict
+
+    @property
+    def numbers(self) -> dict[str, float]:
+        return {name: value for name, value in self.details.items() if not isinstance(value, str)}
+
+    @property
+    def right(self) -> bool:
+        """A reward that also pays for the format can say so with `acc`, as verl's do."""
+        return self.numbers.get("acc", self.reward) > 0
+
+
+def call(reward: Reward, arguments: dict[str, Any]) -> Score:
+    result = reward(**arguments)
+    if inspect.iscoroutine(result):
+        import asyncio
+
+        result = asyncio.run(result)
+    details = {
+        str(key): _detail(value) for key, value in (result if isinstance(result, dict) else {"score": result}).items()
+    }
+    if isinstance(score := details.pop("score", ""), str):
+        raise ValueError(f"returned {result!r:.80}, not a finite number or a dict with `score`")
+    return Score(score, details)
+
+
+def _detail(value: Any) -> float | str:
+    with contextlib.suppress(TypeError, ValueError, OverflowError, RuntimeError):
+        if not isinstance(value, str | bytes) and math.isfinite(number := float(value)):
+            return number
+    return str(value)[:MOST_TEXT]
 
 
 def locate(spec: str) -> tuple[Path, str] | None:
@@ -53,10 +94,15 @@ def load(spec: str, snapshot: Path | None = None) -> Reward:
     return function
 
 
-def check(spec: str) -> None:
+def check(spec: str, extra: Mapping[str, Any] = {}) -> None:
     """Find what mistakes can be found by parsing the file, without running it."""
+    for key in extra.keys() & ARGUMENTS:
+        raise UserError(f"reward_kwargs.{key}={extra[key]}: comes from each row or answer; drop it")
     location = locate(spec)
     if location is None:
+        for key, value in extra.items():
+            if key != "wrong" or type(value) not in (int, float) or value > 0:
+                raise UserError(f"reward_kwargs.{key}={value}: reward={spec} takes only `wrong`, a number up to 0")
         return
     file, name = location
     try:
@@ -68,7 +114,7 @@ def check(spec: str) -> None:
     functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)}
     if name in functions:
         if not functions[name].decorator_list:
-            _check_arguments(spec, functions[name].args)
+            _check_arguments(spec, functions[name].args, (*ARGUMENTS, *extra))
     elif not any(_may_bind(node, name) for node in ast.walk(tree)):
         remedy = suggest(name, functions) or f"it defines {', '.join(functions) or 'none'}"
         raise UserError(f"reward={spec}: {file.name} has no function `{name}`; {remedy}")
@@ -82,13 +128,15 @@ def _may_bind(node: ast.AST, name: str) -> bool:
     return isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and node.name == name
 
 
-def _check_arguments(spec: str, arguments: ast.arguments) -> None:
+def _check_arguments(spec: str, arguments: ast.arguments, given: tuple[str, ...]) -> None:
     positional = arguments.posonlyargs + arguments.args
     required = positional[: len(positional) - len(arguments.defaults)]
     required += [arg for arg, default in zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True) if not default]
     named = {argument.arg for argument in arguments.args + arguments.kwonlyargs}
-    unfilled = [argument.arg for argument in required if argument.arg not in named.intersection(ARGUMENTS)]
-    unwanted = [] if arguments.kwarg else [name for name in ARGUMENTS if name not in named]
+    unfilled = [argument.arg for argument in required if argument.arg not in named.intersection(given)]
+    unwanted = [] if arguments.kwarg else [name for name in given if name not in named]
     if unfilled or unwanted:
         problem = f"needs `{unfilled[0]}`" if unfilled else f"does not take `{unwanted[0]}`"
-        raise UserError(f"reward={spec}: {problem}; it is called by keyword with ({', '.join(ARGUMENTS)})")
+        raise UserError(
+            f"reward={spec}: {problem}; it is called by keyword with ({', '.join(given)}); see reward_kwargs"
+        )

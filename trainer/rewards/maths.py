@@ -13,8 +13,10 @@ WORD = re.compile(r"(?:^|\s)\(?[a-zA-Z]{2,}[.,:;!)]?(?:\s|$)")
 QUANTITY = re.compile(rf"\$?({NUMBER.pattern}(?:/\d+)?)(?=[.,]?(?:\s+\(?[a-zA-Z]{{2}}|$))")
 
 
-def math_reward(data_source: str, solution_str: str, ground_truth: Any, extra_info: Any = None) -> float:
-    r"""1 if math-verify finds the final answer equal to the ground truth, else 0.
+def math_reward(
+    data_source: str, solution_str: str, ground_truth: Any, extra_info: Any = None, wrong: float = 0.0
+) -> float:
+    r"""1 if math-verify finds the final answer equal to the ground truth, else `wrong`.
 
     The final answer is the last `\boxed{}`, or what follows the last `####` or `Answer:`, whichever comes later.
     With no marker it is the last number in the text, or the last expression if the ground truth is no plain number.
@@ -29,7 +31,7 @@ def math_reward(data_source: str, solution_str: str, ground_truth: Any, extra_in
             # math-verify would work out `3 + 4`, and so reward repeating the question.
             final = _as_latex(["", *VALUE.findall(solution_str)][-1])
     answer = parse(final)
-    return float(any(verify(parse(_as_latex(str(truth))), answer) for truth in truths))
+    return 1.0 if any(verify(parse(_as_latex(str(truth))), answer) for truth in truths) else float(wrong)
 
 
 def _as_latex(text: str) -> str:

@@ -17,9 +17,9 @@ import psutil
 import trainer
 from trainer.control.signals import STOP_SIGNALS
 from trainer.errors import UserError
+from trainer.rewards import Score
 
-# A score, or the text of a fault.
-Outcome = float | str
+Outcome = Score | str  # text is a fault
 
 
 class RewardPool:
@@ -30,9 +30,6 @@ class RewardPool:
         self._started: list[Future[None]] = [Future() for _ in range(workers)]
         for started in self._started:
             threading.Thread(target=self._serve, args=(started,), daemon=True, name="reward").start()
-
-    def __len__(self) -> int:
-        return len(self._started)
 
     def wait_until_ready(self) -> None:
         """Raises UserError if the reward does not import."""

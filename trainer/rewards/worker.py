@@ -1,8 +1,5 @@
 """A reward worker: `python -m trainer.rewards.worker SOCKET SPEC [SNAPSHOT]`."""
 
-import asyncio
-import inspect
-import math
 import os
 import random
 import signal
@@ -19,18 +16,12 @@ from trainer.control.signals import STOP_SIGNALS, die_with_parent
 from trainer.errors import UserError
 
 
-def score(reward: rewards.Reward, arguments: dict[str, Any], seed: int) -> float:
+def score(reward: rewards.Reward, arguments: dict[str, Any], seed: int) -> rewards.Score:
     # A reward that draws random numbers must draw the same ones after a resume.
     random.seed(seed)
     if numpy := sys.modules.get("numpy"):
         numpy.random.seed(seed % 2**32)
-    result = reward(**arguments)
-    if inspect.iscoroutine(result):
-        result = asyncio.run(result)
-    value = result.get("score") if isinstance(result, dict) else result
-    if value is None or isinstance(value, str) or not math.isfinite(float(value)):
-        raise ValueError(f"returned {result!r:.80}, not a finite number or a dict with `score`")
-    return float(value)
+    return rewards.call(reward, arguments)
 
 
 class Interruptions:
@@ -67,7 +58,7 @@ def serve(connection: Connection, spec: str, snapshot: Path | None) -> None:
     while True:
         arguments, seed = connection.recv()
         interruptions.calling = True
-        outcome: float | str
+        outcome: rewards.Score | str
         try:
             outcome = score(reward, arguments, seed)
         except Exception as error:

@@ -15,7 +15,7 @@ SPARE_TOKENS = 64  # a sequence's last block is partly empty, and a window may s
 
 def engine_arguments(config: Config, base: Pretrained, device: Device, layout: RolloutLayout) -> dict[str, Any]:
     model = base.architecture
-    length = model.check_length(config.data.max_prompt_tokens, config.rollout.max_new_tokens)
+    length = config.longest(model.max_positions)
     kv_bytes = _cached_numbers(model, layout.tp) * device.dtype.itemsize * (length + SPARE_TOKENS)
     sequences = -(-config.algorithm.samples_per_step // layout.replicas)
     ours = {

@@ -4,7 +4,6 @@ import sys
 import traceback
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -20,14 +19,8 @@ from trainer.parallel import RolloutLayout
 from trainer.pretrained import Pretrained
 from trainer.rollout.arguments import engine_arguments
 from trainer.rollout.replica import Replica
+from trainer.rollout.request import Request, Sampling
 from trainer.samples import Sample
-
-
-@dataclass(frozen=True)
-class Request:
-    id: int
-    prompt: list[int]
-    seed: int
 
 
 def register(name: str) -> None:
@@ -58,7 +51,6 @@ class Engine:
         self._llm = _start(engine_arguments(config, base, device, layout), config.rollout.vllm)
         self._replica = Replica(get_tp_group().cpu_group)
         self._stop_tokens = base.stop_tokens
-        self._max_new_tokens = config.rollout.max_new_tokens
         self.sleep()
 
     def sleep(self) -> None:
@@ -72,20 +64,21 @@ class Engine:
     def load(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
         """Whole tensors in any order. Only this rank's share of each is read, and before the next is asked for."""
         self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": tensors})
-        if not self._llm.reset_prefix_cache():
-            raise RuntimeError("vLLM kept its prefix cache, which holds keys and values of the old weights")
 
-    def generate(self, requests: Sequence[Request], temperature: float, go_on: Callable[[], bool]) -> Iterator[Sample]:
+    def generate(self, requests: Sequence[Request], sampling: Sampling, go_on: Callable[[], bool]) -> Iterator[Sample]:
         """This rank's samples as they finish. Every rank of the replica must read to the end, even with no requests.
 
         Soon after `go_on()` is false on one of them, all drop the rest.
         """
+        # It may be from older weights; and what it saves would make a round's numbers depend on the round before.
+        if not self._llm.reset_prefix_cache():
+            raise RuntimeError("vLLM kept its prefix cache, which holds keys and values of the old weights")
         engine, own = self._llm.llm_engine, {request.id for request in requests}
         pending: dict[str, Request] = {}
         for request in sorted(self._replica.pool(requests), key=lambda request: request.id):
             assert pending.setdefault(str(request.id), request) == request, f"two requests have the id {request.id}"
         for name, request in pending.items():
-            engine.add_request(name, tokens_input(request.prompt), self._sampling(request, temperature))
+            engine.add_request(name, tokens_input(request.prompt), self._options(request, sampling))
         for _ in self._replica.steps(go_on) if pending else ():
             for result in engine.step():
                 request = pending.pop(result.request_id)
@@ -97,12 +90,14 @@ class Engine:
         for name in pending:
             engine.abort_request([name])
 
-    def _sampling(self, request: Request, temperature: float) -> SamplingParams:
+    def _options(self, request: Request, sampling: Sampling) -> SamplingParams:
         # One request a sample: with n > 1, vLLM's child seeds are consecutive and overlap between prompts.
         return SamplingParams(
-            temperature=temperature,
+            temperature=sampling.temperature,
+            top_p=sampling.top_p,
+            top_k=sampling.top_k or 0,
             seed=request.seed,
-            max_tokens=self._max_new_tokens,
+            max_tokens=sampling.max_new_tokens,
             stop_token_ids=self._stop_tokens,
             logprobs=0,
             detokenize=False,

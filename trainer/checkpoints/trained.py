@@ -1,0 +1,49 @@
+"""The model at a checkpoint, read a box at a time without a trainer."""
+
+import torch
+from torch import Tensor
+
+from trainer.checkpoints.shards import Reader
+from trainer.config import Config
+from trainer.models import adapters
+from trainer.models.pieces import Box
+from trainer.pretrained import Pretrained
+
+
+class Trained:
+    """What the checkpoint does not hold was frozen, and comes from the base model."""
+
+    def __init__(self, config: Config, base: Pretrained, checkpoint: Reader | None, dtype: torch.dtype) -> None:
+        self._base, self._checkpoint, self._dtype, self._scale = base, checkpoint, dtype, config.lora.scale
+        self._float32 = {weight.name for weight in base.architecture.weights if weight.float32}
+        self._adapted = {
+            weight.name: (adapter, place)
+            for adapter in (adapters.describe(base.architecture, config.lora) if checkpoint else [])
+            for place, weight in enumerate(adapter.base.parts)
+            if adapter.down.stacked or place == adapter.part
+        }
+
+    def read(self, box: Box) -> Tensor:
+        """With its adapter merged, in the same arithmetic as a run's own export."""
+        values = self._plain(box)
+        if box.name not in self._adapted:
+            return values
+        (adapter, place), index = self._adapted[box.name], box.index()
+        weight, down, up = adapter.base.parts[place], adapter.down.box, adapter.up.box
+        if weight.stacked:
+            left, right = self._plain(down).mT, self._plain(up).mT
+            return torch.baddbmm(values, left[index[:2]], right[index[0], :, index[2]], alpha=self._scale)
+        if weight.expert is not None:  # the expert's matrices lie one below the other in its `up`
+            row = place % (len(adapter.base.parts) // down.shape[0]) * weight.shape[0]
+            down, up = (each.narrow(0, weight.expert, weight.expert + 1) for each in (down, up))
+            up = up.narrow(1, row, row + weight.shape[0])
+        left, right = (self._plain(each).view(each.shape[-2:]) for each in (up, down))
+        return torch.addmm(values, left[index[0]], right[:, index[1]], alpha=self._scale)
+
+    def _plain(self, box: Box) -> Tensor:
+        dtype = torch.float32 if box.name in self._float32 else self._dtype
+        if not (self._checkpoint and self._checkpoint.holds("weight", box.name)):
+            return self._base.stored.read(box).to(dtype)
+        values = torch.empty(box.shape, dtype=dtype, device="cpu")
+        self._checkpoint.fill([("weight", box, values)])
+        return values

@@ -1,0 +1,51 @@
+"""One evaluation of a model or a checkpoint, with no trainer: each rank reads its share straight into vLLM."""
+
+from collections.abc import Iterator
+
+import torch
+
+from trainer import evaluation, metrics
+from trainer.checkpoints import restore, shards
+from trainer.checkpoints.trained import Trained
+from trainer.control.monitor import Stop
+from trainer.journal import Journal
+from trainer.parallel import RolloutLayout
+from trainer.rollout.engine import Engine
+from trainer.setup import Setup
+from trainer.state import State
+
+
+def evaluate(run: Setup) -> bool:
+    """False if it was asked to stop, and needs another attempt."""
+    config, attempt = run.config, run.monitor.attempt
+    layout = RolloutLayout.of(config, run.base.architecture, run.world.size)
+    found = restore.find(config, "", run.world, attempt)
+    step = found.manifest["state"]["step"] if found else 0
+    trained = Trained(config, run.base, found and shards.Reader(found.path, found.index), run.device.dtype)
+    engine = Engine(config, run.base, run.device, layout)
+    engine.wake("weights")
+    engine.load(_shares(run, trained, layout))
+    engine.wake("kv_cache")
+
+    run.monitor.patience = 60 * config.watchdog.minutes
+    journal = Journal(config, attempt, State(), False)
+    try:
+        figures = evaluation.by_answering(run, engine, journal, step)
+        journal.step(step, figures | metrics.of_time(run.monitor.seconds, run.world.size))
+    except Stop:
+        return False
+    finally:
+        journal.close()
+    for name, value in sorted(figures.items()):
+        attempt.say(f"{name} {value:.4g}")
+    return True
+
+
+def _shares(run: Setup, trained: Trained, layout: RolloutLayout) -> Iterator[tuple[str, torch.Tensor]]:
+    for weight in run.base.architecture.weights:
+        if box := layout.share(weight, run.world.rank):
+            values = trained.read(box)
+            whole = torch.empty(weight.shape, dtype=values.dtype, device=run.device.torch_device)
+            whole[box.index()] = values
+            run.monitor.beat()
+            yield weight.name, whole

@@ -1,0 +1,56 @@
+"""`python -m trainer.export CONFIG CHECKPOINT TARGET`: one process, no GPU, and one tensor in memory at a time."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import torch
+
+from trainer import settings
+from trainer.checkpoints import catalog, shards
+from trainer.checkpoints.trained import Trained
+from trainer.config import Config
+from trainer.data.chat import Chat
+from trainer.errors import FatalError, StorageError
+from trainer.export.writer import Writer
+from trainer.models import hub
+from trainer.models.weights import Weight
+from trainer.pretrained import Pretrained
+
+
+class Alone:
+    rank, size = 0, 1
+
+    def barrier(self) -> None:
+        pass
+
+
+class FromCheckpoint(Writer):
+    def __init__(self, config: Config, checkpoint: Path) -> None:
+        try:
+            manifest, index = shards.verified(checkpoint, 0, 1)
+        except catalog.DamagedError as error:
+            raise StorageError(f"checkpoint {checkpoint.name} is damaged: {error}; choose another step") from None
+        base, dtype = Pretrained(hub.fetch(config.model), config.model.path), getattr(torch, manifest["dtype"])
+        base.stop_also(Chat(base.tokenizer, config.data).stop_tokens)
+        super().__init__(config, base, dtype, Alone(), lambda: None)
+        self._trained = Trained(config, base, shards.Reader(checkpoint, index), dtype)
+
+    def _stream(self, weights: Sequence[Weight], writer: Callable[[str], int]) -> Iterator[tuple[str, torch.Tensor]]:
+        return ((weight.name, self._trained.read(weight.box)) for weight in weights)
+
+
+def main(config_file: Path, checkpoint: Path, target: Path) -> None:
+    config, _ = settings.load(config_file)
+    writer = FromCheckpoint(config, checkpoint)
+    writer.model(target)
+    if config.lora.rank:
+        writer.adapter(target / "adapter")
+
+
+if __name__ == "__main__":
+    try:
+        main(*map(Path, sys.argv[1:]))
+    except (FatalError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)

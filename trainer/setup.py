@@ -1,0 +1,72 @@
+"""What a rank has before any engine starts: its device, the other ranks, the reward, the data and the tokenizer."""
+
+import functools
+import os
+from typing import TYPE_CHECKING
+
+from trainer import devices
+from trainer.config import Config, Model
+from trainer.control import lock, world
+from trainer.control.monitor import Monitor
+from trainer.data import open_split
+from trainer.data.chat import Chat
+from trainer.data.prompts import Prompts
+from trainer.models import hub
+from trainer.rewards.pool import RewardPool
+
+if TYPE_CHECKING:
+    from trainer.pretrained import Pretrained
+
+MAX_REWARD_WORKERS = 8
+
+
+def allocated_cpus() -> int:
+    """This rank's CPUs: what the job was given, not what the host has."""
+    visible = len(os.sched_getaffinity(0))
+    return min(int(os.environ.get("RL_CPUS") or max(1, visible // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))), visible)
+
+
+class Setup:
+    def __init__(self, config: Config, device_kind: str, monitor: Monitor) -> None:
+        """Cheap checks come first, so that a mistake costs seconds."""
+        self.config, self.monitor, attempt = config, monitor, monitor.attempt
+        if attempt.rank == 0:
+            config.run_dir.mkdir(parents=True, exist_ok=True)
+            lock.hold(config.run_dir)
+        workers = (config.scoring.workers or min(allocated_cpus(), MAX_REWARD_WORKERS)) * config.scores
+        self.pool = RewardPool(config.reward, attempt.reward_snapshot, workers, config.scoring.timeout_seconds)
+        training = None if config.eval.only else open_split(config, "train")
+        held_out = open_split(config, "eval") if config.evaluates else None
+        self.pool.wait_until_ready()
+
+        self.device = devices.select(device_kind, config.model.dtype, attempt.local_rank, allocated_cpus())
+        monitor.connect(world.connect(attempt, self.device.backend))
+        self.world = world.World(monitor.enter)
+        attempt.say(
+            f"{attempt.ranks} rank(s) on {self.device.description}, {self.device.dtype}, "
+            f"{workers} reward worker(s) each"
+        )
+        for notice in (notice for dataset in (training, held_out) if dataset for notice in dataset.notices):
+            attempt.say(notice)
+
+        self.base = self.pretrained(config.model)
+        chat, whole = Chat(self.base.tokenizer, config.data), not config.generates
+        self.base.stop_also(chat.stop_tokens)
+        room = functools.partial(config.prompt_room, self.base.architecture.max_positions)
+        order = config.seed if config.data.shuffle else None
+        self.training = Prompts(training, chat, room("train"), order, whole) if training else None
+        # In a fixed order that mixes the sources, so that no rank gets all the long answers.
+        self.held_out = Prompts(held_out, chat, room("eval"), 0, whole) if held_out else None
+
+    def pretrained(self, model: Model) -> "Pretrained":
+        from trainer.pretrained import Pretrained
+
+        fetched = hub.fetch(model) if self.world.rank == 0 else None  # the others then find it in the cache
+        self.world.barrier()
+        return Pretrained(fetched or hub.fetch(model), model.path)
+
+    def close(self) -> None:
+        """No rank leaves before all have finished writing: the first exit ends the others."""
+        self.pool.close()
+        self.monitor.disconnect()
+        self.world.barrier()
