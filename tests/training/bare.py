@@ -12,7 +12,7 @@ class Bare:
     def __init__(self, settings, world):
         from trainer import devices, schema
         from trainer.config import Config
-        from trainer.export.writer import Exporter
+        from trainer.export.gathered import Exporter
         from trainer.learner import Learner
         from trainer.parallel import TrainLayout
         from trainer.policy.megatron import Policy

@@ -41,7 +41,7 @@ def _at(phase, step, action, nth):
     def _(original, monitor, name, **options):
         with original(monitor, name, **options):
             state = sessions[0].state
-            finished = name in ("save", "export") and state.underway is None
+            finished = name in ("save", "export") and not state.stage
             if (name, state.step + (not finished)) == (phase, step):
                 seen.append(name)
                 if len(seen) == nth:
@@ -83,13 +83,12 @@ def count_work():
 
     @wrap(Answers, "generate")
     def _(generate, answers, *arguments):
-        if finished := generate(answers, *arguments):
-            record("work", answers.label)
-        return finished
+        generate(answers, *arguments)
+        record("work", answers.label)
 
     @wrap(Learner, "update")
-    def _(update, learner, samples, advantages, version, lr):
-        sums = update(learner, samples, advantages, version, lr)
+    def _(update, learner, samples, version, lr):
+        sums = update(learner, samples, version, lr)
         record("work", ("update", version + 1, samples[0].id))
         return sums
 

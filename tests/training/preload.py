@@ -16,6 +16,7 @@ for name in (
     "trainer.checkpoints.saver",
     "trainer.rollout.engine",
     "trainer.learner",
+    "trainer.eval_only",
     "megatron.core.models.mimo",
     "vllm.v1.executor.uniproc_executor",
     "vllm.v1.worker.cpu.standalone_model_runner",

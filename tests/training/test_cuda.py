@@ -126,30 +126,31 @@ def test_a_turn_makes_calls_that_vllms_gpu_worker_takes(new_run):
 
 def pass_over_fake_gpu_tensors(session):
     """Fake tensors refuse to mix devices, and check shapes and strides, as real ones do."""
-    from trainer.algorithms.losses import grpo_loss
-    from trainer.batch import collate
+    from trainer.algorithms.losses import loss
+    from trainer.batch import TokenStats, collate
     from trainer.policy import experts, flash, head
     from trainer.samples import Sample
 
     def empty(*shape, dtype=torch.bfloat16):
         return torch.empty(shape, device="cuda:0", dtype=dtype)
 
-    samples = [Sample(n, [1, 2, 3], [4] * n, [0.0] * n, False, [0.0] * n, [0.0] * n) for n in (1, 2)]
-    batch = collate(samples, [0.0, 1.0, -1.0], 1 / 3, 0)
+    samples = [Sample(n, [1, 2, 3], [4] * n, [0.0] * n, False, [0.0] * n, [0.0] * n, 1.0) for n in (1, 2)]
+    batch = collate(samples, lambda _: 1 / 3, 0)
     with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
         batch = batch.to(torch.device("cuda", 0))
-        query, key, value = (empty(7, n, 128) for n in (8, 2, 2))
+        query, key, value = (empty(rows, n, 128) for rows, n in ((4, 8), (7, 2), (7, 2)))
         hidden = flash.attend(query, key, value, batch, 0.1) + flash.attend(query, key, value, batch, 0.1, 4, empty(8))
         hidden = experts.grouped(hidden.flatten(1), empty(2, 512, 1024).mT, empty(2, dtype=torch.int32))
         rows, alone = hidden.index_select(0, batch.target_rows), torch.distributed.group.WORLD
-        stats = head.token_stats(rows, empty(50, 512), batch.targets, 0.7, 50, alone)
-        loss, _ = grpo_loss(stats, batch, session.config.algorithm)
-    return [(tuple(each.shape), str(each.dtype), str(each.device)) for each in (hidden, stats.logprobs, loss)]
+        found = head.token_stats(rows, empty(50, 512), batch.targets[:, None], alone, temperature=0.7, vocabulary=50)
+        stats = TokenStats(found.select(1, 1), found.select(1, 0), found)
+        value, _ = loss(stats, batch, session.config.algorithm)
+    return [(tuple(each.shape), str(each.dtype), str(each.device)) for each in (hidden, stats.logprobs, value)]
 
 
 def test_attention_experts_head_and_loss_run_on_fake_gpu_tensors(new_run):
     assert new_run().go(body=pass_over_fake_gpu_tensors).results()[0] == [
-        ((7, 512), "torch.bfloat16", "cuda:0"),
+        ((4, 512), "torch.bfloat16", "cuda:0"),
         ((3,), "torch.float32", "cuda:0"),
         ((), "torch.float32", "cuda:0"),
     ]

@@ -53,6 +53,7 @@ class Rig:
         from trainer.rollout.engine import Engine
 
         config, _ = settings.load(Path(sys.argv[1]))
+        self.config = config
         self.device = devices.select("cpu", config.model.dtype)
         world.connect(monitor.attempt, self.device.backend)
         self.world = world.World()
@@ -85,9 +86,9 @@ class Rig:
         return self.engine._llm.apply_model(lambda model: dict(model.named_parameters()))[0]
 
     def answer(self, ids, go_on=lambda: True):
-        from trainer.rollout.engine import Request
+        from trainer.rollout.request import Request, Sampling
 
-        return list(self.engine.generate([Request(id, prompt(id), id) for id in ids], TEMPERATURE, go_on))
+        return list(self.engine.generate([Request(id, prompt(id), id) for id in ids], Sampling(TEMPERATURE, self.config.rollout.max_new_tokens), go_on))
 
 
 def prompt(id):
@@ -240,7 +241,7 @@ def test_a_replica_stops_together_when_one_rank_is_asked_to_and_the_other_goes_o
 def fill_the_cache(rig):
     from vllm.v1.core.sched.scheduler import Scheduler
 
-    from trainer.rollout.engine import Request
+    from trainer.rollout.request import Request, Sampling
 
     preempted = []
     wrap(Scheduler, "_preempt_request")(lambda preempt, *args, **kwargs: preempted.append(preempt(*args, **kwargs)))

@@ -206,4 +206,4 @@ def test_timed_checkpoints_are_written_within_a_step(new_run):
     run.go()
     assert run.checkpoints() == ["step-000000+2", "step-000000+3", "step-000000+4", "step-000001"]
     state = catalog.read_manifest(run.dir / "checkpoints/step-000000+3")["state"]
-    assert (state["optimizer_updates"], state["position"], len(state["underway"]["rewards"])) == (1, 4, 16)
+    assert (state["optimizer_updates"], state["position"], state["underway"]["prompts"]) == (1, 4, 4)

@@ -7,6 +7,7 @@ import pytest
 from tests import tiny
 from trainer import rewards
 from trainer.errors import UserError
+from trainer.rewards import Score
 from trainer.rewards.pool import RewardPool
 
 RIGHT = [
@@ -122,7 +123,7 @@ def test_faults_are_told_apart_from_scores_and_a_stuck_worker_is_replaced(tmp_pa
         assert call("os._exit(0)") == "the reward's process died"
         for text in ("float('nan')", "'1'", "{'points': 1}"):
             assert "not a finite number" in call(text)
-        assert [call(text) for text in ("True", "{'score': 0.5, 'why': ''}", "later()")] == [1.0, 0.5, 0.25]
+        assert [call(text) for text in ("True", "{'score': 0.5, 'why': ''}", "later()")] == [Score(1.0), Score(0.5, {"why": ""}), Score(0.25)]
         assert call("random.random()", 1) == call("random.random()", 1) != call("random.random()", 2)
     finally:
         pool.close()

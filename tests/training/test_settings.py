@@ -65,7 +65,24 @@ def test_anchors_merge_and_own_keys_win():
         ("rollout.top_p: 0.9", "rollout.top_p=0.9: a cut-off would make sampled and trained probabilities differ"),
         ("train.first_stage_layers: 2", "train.first_stage_layers=2: has no effect unless train.pp is above 1"),
         ("train.sequence_parallel: true", "has no effect unless train.tp is above 1"),
-        ("train.logprob_batch_tokens: 9", "has no effect unless algorithm.kl_coef is above 0"),
+        ("{algorithm.name: sft, train.logprob_batch_tokens: 9}", "has no effect with algorithm.name=sft"),
+        ("{algorithm.name: sft, rollout.tp: 2}", "rollout.tp=2: has no effect with algorithm.name=sft"),
+        ("{algorithm.name: sft, algorithm.samples_per_prompt: 8}", "samples_per_prompt=8: has no effect with"),
+        ("{algorithm.name: sft, reward: a.py}", "reward=a.py: has no effect with algorithm.name=sft; drop it"),
+        ("{algorithm.name: distillation}", "teacher.path: is required"),
+        ("{algorithm.name: distillation, teacher.path: a/b, algorithm.clip: 0.1}", "algorithm.clip=0.1: has no effect"),
+        ("{algorithm.name: distillation, teacher.path: a/b, reward: a.py}", "drop it, or set data.eval"),
+        ("teacher.top_k: 8", "teacher.top_k=8: has no effect with algorithm.name=grpo"),
+        ("data.max_tokens: 8", "data.max_tokens=8: has no effect with algorithm.name=grpo"),
+        ("algorithm.samples_per_prompt: 1", "grpo compares answers; take at least 2"),
+        ("algorithm.max_rounds: 3", "has no effect unless algorithm.dynamic_sampling is true"),
+        ("algorithm.overlong_tokens: 3", "has no effect unless algorithm.overlong_penalty is above 0"),
+        ("{algorithm.name: dapo, algorithm.overlong_tokens: 2000}", "is above rollout.max_new_tokens=1024"),
+        ("{algorithm.name: dapo, algorithm.prompts_per_round: 6}", "cannot fill a step of 64 prompts"),
+        ("{data.eval: e, eval.top_p: 0.7}", "eval.top_p=0.7: has no effect unless eval.temperature is above 0"),
+        ("{data.eval: e, eval.temperature: 0, eval.samples_per_prompt: 2}", "they would all be the same"),
+        ("checkpoint.keep_best: 1", "nothing is evaluated; set data.eval"),
+        ("checkpoint.best_metric: eval/accuracy", "has no effect unless checkpoint.keep_best is above 0"),
         ("lora.alpha: 8", "lora.alpha=8.0: has no effect unless lora.rank is above 0"),
         ("{rollout.tp: 4, rollout.ep: 2}", "make it 1 or equal to rollout.tp=4"),
         ("train.megatron.moe_aux_loss_coeff: 0.1", "it would have no effect, or change the model; these pass: "),
@@ -94,7 +111,7 @@ def test_paths_in_a_file_are_relative_to_it(tmp_path):
 
 
 def manifest_of(text):
-    return {"settings": config(text).identity(), "data": "same", "state": {"step": 5, "underway": None}}
+    return {"settings": config(text).identity(), "data": "same", "state": {"step": 5, "underway": {"rounds": 0}}}
 
 
 @pytest.mark.parametrize(

@@ -73,7 +73,7 @@ def signal_workers_then_go_on(session):
         worker.send_signal(signal.SIGTERM)
         worker.send_signal(signal.SIGUSR2)
     outcome = session.pool.submit({"data_source": "", "solution_str": "1", "ground_truth": "", "extra_info": {}}, 0)
-    return outcome.result(), workers == psutil.Process().children()
+    return outcome.result().reward, workers == psutil.Process().children()
 
 
 def test_reward_workers_outlive_a_signal_to_every_process(new_run):
