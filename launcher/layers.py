@@ -1,5 +1,6 @@
 """Settings as layers: files that extend each other, and `key=value` arguments."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -12,7 +13,8 @@ from trainer.errors import UserError
 Layer = dict[str, Any]
 
 # Their values are text even when they look like a YAML list or mapping.
-TEXT_KEYS = ("name", "runs_dir", "from", "recipe", "reward", "model.path", "data.train", "data.eval")
+TEXT_KEYS = ("name", "runs_dir", "from", "recipe", "reward", "model.path", "teacher.path")
+TEXT_KEYS_OF_DATA = re.compile(r"data\.(\w+_column|\w+_template|system_prompt)")
 TEXT_SECTIONS = ("cluster.env.", "cluster.sbatch.", "cluster.srun.")
 
 
@@ -54,7 +56,9 @@ def from_arguments(arguments: Iterable[str]) -> Layer:
         value: Any = yamlio.scalar(text)
         if key.startswith(TEXT_SECTIONS):
             value = None if text == "null" else text
-        elif text.startswith(("[", "{")) and key not in TEXT_KEYS:
+        elif key in ("data.train", "data.eval"):  # a path or a glob may begin with a bracket too
+            value = yamlio.load(text, argument) if text.startswith("[") and text.endswith("]") else value
+        elif text.startswith(("[", "{")) and key not in TEXT_KEYS and not TEXT_KEYS_OF_DATA.fullmatch(key):
             value = yamlio.load(text, argument)
         if value is None and not text:  # often a shell variable that is not set
             console.notice(f"{argument} has no value, which unsets it")

@@ -13,7 +13,7 @@ from launcher.profiles import VARIABLE
 from launcher.settings import Command, Settings, Training
 from trainer import allocator, models, rewards
 from trainer.config import Model, Rollout
-from trainer.data import open_dataset
+from trainer.data import open_split
 from trainer.errors import UserError
 from trainer.models import adapters, hub
 from trainer.parallel import RolloutLayout, TrainLayout
@@ -97,9 +97,9 @@ def _python(settings: Training, mode: Mode) -> None:
 
 def data(settings: Training) -> str:
     """Reads every row. Returns the training data's fingerprint."""
-    training = open_dataset(settings.data.train, "train")
+    training = open_split(settings, "train")
     held_out = settings.data.held_out
-    for dataset in (training, *([open_dataset(held_out, "eval")] if held_out else [])):
+    for dataset in (training, *([open_split(settings, "eval")] if held_out else [])):
         if settings.reward in rewards.BUILT_IN and dataset.unanswered:
             raise UserError(
                 f"reward={settings.reward}: needs a ground truth, but {dataset.unanswered} has none; "

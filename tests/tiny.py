@@ -11,7 +11,11 @@ SPECIAL = ["<bos>", "<eos>", "<end>", "<unk>"]
 # `ab` is the one merged token, so that text can be split in two ways.
 VOCABULARY = [*SPECIAL, *string.digits, *string.ascii_lowercase, *" +=?.:\n", "ab"]
 BOS, EOS, END = 0, 1, 2
-TEMPLATE = "<bos>{% for m in messages %}{{ m.content }}\n{% endfor %}{% if add_generation_prompt %}={% endif %}"
+# The assistant's turn opens with `=`, and ends with `<end>`.
+TEMPLATE = (
+    "<bos>{% for m in messages %}{{ '=' + m.content + '<end>' if m.role == 'assistant' else m.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}={% endif %}"
+)
 
 REWARD = '''\
 def compute_score(data_source, solution_str, ground_truth, extra_info=None):

@@ -1,17 +1,20 @@
 """Reads a run's settings from a file, with paths made absolute."""
 
 import copy
+import glob
 import os
 from pathlib import Path
 from typing import Any
 
 from trainer import rewards, schema, yamlio
 from trainer.config import BUILTIN, Config
+from trainer.data import hosted, template
 from trainer.errors import UserError
 from trainer.models import hub
 
 # What the launcher adds to a run's config.yaml.
 LAUNCHER_KEYS = ("gpus", "nodes", "time", "retry", "cluster")
+PATHS = ("runs_dir", "reward", "model.path", "teacher.path", "data.train", "data.eval", "data.chat_template")
 
 
 def absolute(path: str, base: Path) -> str:
@@ -21,18 +24,29 @@ def absolute(path: str, base: Path) -> str:
 def anchor(values: dict[str, Any], base: Path) -> dict[str, Any]:
     """`values` with the paths in it taken relative to `base`."""
     values = copy.deepcopy(values)
-    places = [(values, "runs_dir"), (values, "reward"), (values.get("model"), "path")]
-    for section, key in [*places, (values.get("data"), "train"), (values.get("data"), "eval")]:
-        if not isinstance(section, dict) or not isinstance(value := section.get(key), str) or not value:
-            continue
-        if key == "reward":
-            keep = value in rewards.BUILT_IN or ".py" not in value
-        elif key == "path":
-            keep = hub.looks_like_id(value) and not (base / value).exists()
-        else:
-            keep = value.startswith(BUILTIN)
-        section[key] = value if keep else absolute(value, base)
+    for key in PATHS:
+        name, _, leaf = key.rpartition(".")
+        section = values.get(name) if name else values
+        if isinstance(section, dict) and (value := section.get(leaf)):
+            many = isinstance(value, list)
+            section[leaf] = [_anchored(key, item, base) for item in value] if many else _anchored(key, value, base)
     return values
+
+
+def _anchored(key: str, value: Any, base: Path) -> Any:
+    if not isinstance(value, str) or not value:
+        return value
+    path = absolute(value, base)
+    if key == "reward":
+        return value if value in rewards.BUILT_IN or ".py" not in value else path
+    if key == "runs_dir" or os.path.exists(path):  # noqa: PTH110 - false, and no error, for a name that is too long
+        return path
+    if key in ("data.train", "data.eval"):
+        if value.startswith(BUILTIN) or hosted.Spec.parse(value):
+            return value
+        return absolute(value, Path(glob.escape(str(base)))) if glob.has_magic(value) else path
+    on_hub = template.repository(value) if key == "data.chat_template" else hub.looks_like_id(value)
+    return value if on_hub else path
 
 
 def load(path: Path) -> tuple[Config, str]:

@@ -1,81 +1,193 @@
-"""One prompt, from any of the column layouts that are recognised."""
+"""One row, from any of the column layouts that are recognised."""
 
-import math
+import json
 import re
-from dataclasses import dataclass
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-PROMPT_COLUMNS = ("prompt", "messages", "question", "problem")
-ANSWER_COLUMNS = ("ground_truth", "answer", "expected_answer")
-ROLES = ("system", "developer", "user", "assistant", "tool")
+from trainer.config.data import PLACEHOLDER, Data
+from trainer.data import turns
+
+# Each part of a row comes from the first of its columns that has a value.
+COLUMNS = {
+    "prompt": ("prompt", "messages", "question", "problem"),
+    "answer": ("ground_truth", "answer", "expected_answer"),
+    "response": ("response", "completion", "generated_solution", "solution", "answer"),
+}
+MEDIA = ("images", "videos")
+KNOWN = {"system", "tools", "data_source", "reward_model", "extra_info", *MEDIA}.union(*COLUMNS.values())
 WORKED_SOLUTION = re.compile(r".*####(?: |(?=-?\d))(.*)", re.DOTALL)  # as in GSM8K
 THOUSANDS = re.compile(r"-?\d{1,3}(,\d{3})+(\.\d+)?")
-SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-@dataclass(frozen=True)
-class Row:
+class Row(NamedTuple):
     messages: list[dict[str, Any]]
     ground_truth: Any
     data_source: str
     extra_info: dict[str, Any]
+    tools: list[dict[str, Any]] | None = None
 
     @property
     def answered(self) -> bool:
-        """NaN is how pandas holds a missing value."""
-        truth = self.ground_truth.strip() if isinstance(self.ground_truth, str) else self.ground_truth
-        return truth not in (None, "", []) and not (isinstance(truth, float) and math.isnan(truth))
+        truth = self.ground_truth
+        return bool(truth.strip()) if isinstance(truth, str) else truth not in (None, []) and truth == truth
 
 
-class Dataset(Protocol):
-    fingerprint: str  # changes with the content, not with the path
-    unanswered: str | None  # where the first row without a ground truth is
-
-    def __len__(self) -> int: ...
-
-    def __getitem__(self, index: int) -> Row: ...
+def named_columns(data: Data, whole: bool) -> dict[str, str]:
+    """The columns that the user has named, by part."""
+    named = {"prompt": data.prompt_column, "answer": None if whole else data.answer_column}
+    return {part: name for part, name in (named | {"response": data.response_column}).items() if name}
 
 
-def parse(record: Any, default_source: str) -> Row:
-    """Raises ValueError with the remedy. Columns that mean nothing here reach the reward in `extra_info`."""
-    if not isinstance(record, dict):
-        raise ValueError('is not a JSON object; write one {"prompt": ..., "answer": ...} a line')
-    rest = {key: value for key, value in record.items() if value is not None}
-    prompt_column = next((column for column in PROMPT_COLUMNS if column in rest), None)
-    if prompt_column is None:
-        found = ", ".join(rest) or "none"
-        raise ValueError(f"has no prompt (its columns: {found}); name the column one of {', '.join(PROMPT_COLUMNS)}")
-    messages = _messages(prompt_column, rest.pop(prompt_column))
-    if any(SURROGATE.search(message["content"]) for message in messages):  # no tokenizer takes it
-        raise ValueError(f"`{prompt_column}` holds half of a surrogate pair, as from a cut emoji; remove it")
+class Parser:
+    """For the records of one file. Raises ValueError with the remedy."""
 
-    verl = rest.pop("reward_model", {})
-    extra_info = rest.pop("extra_info", {})
-    if not isinstance(verl, dict) or not isinstance(extra_info, dict):
-        raise ValueError("`reward_model` and `extra_info` must be JSON objects; mend or rename the column")
-    truth = verl.get("ground_truth")
-    answer_column = next((column for column in ANSWER_COLUMNS if column in rest), None)
-    if truth is None and answer_column:
-        truth = rest.pop(answer_column)
-        if answer_column == "answer" and isinstance(truth, str) and (worked := WORKED_SOLUTION.match(truth)):
-            truth = worked[1].strip()
-            truth = truth.replace(",", "") if THOUSANDS.fullmatch(truth) else truth
-    source = str(rest.pop("data_source", default_source))
-    return Row(messages, truth, source, rest | extra_info)
+    def __init__(self, data: Data, whole: bool, source: str) -> None:
+        """Rows are `whole` conversations, or else prompts. `source` is for those without a `data_source`."""
+        self._whole, self._source = whole, source
+        self._template, self._system = data.prompt_template, data.system_prompt
+        self._placed = set(PLACEHOLDER.findall(self._template or ""))
+        self._named = named_columns(data, whole)
+        self._spellings: dict[tuple[str, ...], dict[str, str]] = {}
+        # The other `response` columns hold worked solutions, which are no ground truth.
+        self._columns = COLUMNS | ({} if whole else {"response": COLUMNS["response"][:2]})
+        self.found: set[str] | None = None  # the parts whose named column this file has
+
+    def __call__(self, record: Any) -> Row:
+        """Columns that mean nothing here reach the reward in `extra_info`."""
+        if not isinstance(record, dict):
+            raise ValueError('is not a JSON object; write each row as {"prompt": ..., "answer": ...}')
+        # NaN is how pandas holds a missing value.
+        rest = {key: value for key, value in record.items() if value is not None and value == value}
+        if self._named:
+            self._find_named(record, rest)
+        for written, known in self._respelled(tuple(record)).items():
+            if written in rest:
+                rest[known] = rest.pop(written)
+
+        messages = self._messages(record, rest)
+        verl = _structured("reward_model", rest.pop("reward_model"), dict) if "reward_model" in rest else {}
+        extra_info = _structured("extra_info", rest.pop("extra_info"), dict) if "extra_info" in rest else {}
+        tools = _structured("tools", rest.pop("tools"), list) if "tools" in rest else None
+        for column in MEDIA:
+            if rest.get(column):
+                raise ValueError(f"has `{column}`, but only text is trained on; drop the column, or rename it")
+        truth = self._respond(messages, record, rest) if self._whole else self._truth(messages, rest, verl)
+        source = str(rest.pop("data_source", self._source))
+        return Row(messages, truth, source, rest | extra_info, turns.without_nulls(tools) if tools else None)
+
+    def _find_named(self, record: dict[str, Any], rest: dict[str, Any]) -> None:
+        """A file that lacks a named column is read by the recognised ones, so held-out data may have another layout."""
+        values = {part: _look_up(record, name) for part, name in self._named.items()}
+        present = {part for part, value in values.items() if value is not ...}
+        if self.found is None:
+            self.found = present
+            self._columns = self._columns | {part: (self._named[part],) for part in present}
+        for part in present - self.found:
+            raise ValueError(f"has `{self._named[part]}`, which the first row lacks; give every row that column")
+        rest |= {self._named[part]: values[part] for part in present if values[part] is not None}
+
+    def _respelled(self, names: tuple[str, ...]) -> dict[str, str]:
+        """`Question` and `Ground Truth` are recognised too."""
+        if (found := self._spellings.get(names)) is None:
+            plain = {name: re.sub(r"[\s-]+", "_", name.strip().lower()) for name in names}
+            found = {name: known for name, known in plain.items() if known in KNOWN and known not in names}
+            found = {name: known for name, known in found.items() if name not in self._named.values()}
+            if len(self._spellings) < 1000:
+                self._spellings[names] = found
+        return found
+
+    def _column(self, part: str, rest: dict[str, Any]) -> str | None:
+        for column in self._columns[part]:
+            if column in rest:
+                return column
+        return None
+
+    def _missing(self, part: str, record: dict[str, Any]) -> ValueError:
+        columns = ", ".join(name if value is not None else f"{name} (empty)" for name, value in record.items())
+        remedy = f"name the column one of {', '.join(COLUMNS[part])}, or set data.{part}_column"
+        if part in self._named:
+            remedy = f"data.{part}_column={self._named[part]} must name one that has a value"
+        return ValueError(f"has no {part} (its columns: {columns or 'none':.200}); {remedy}")
+
+    def _messages(self, record: dict[str, Any], rest: dict[str, Any]) -> list[dict[str, Any]]:
+        column = self._column("prompt", rest)
+        if column == "prompt" and self._whole and "messages" in rest and not self._column("response", rest):
+            column = "messages"  # as in UltraChat, whose `prompt` only repeats the first of them
+        if column:
+            messages = turns.parse(column, rest.pop(column), "user")
+        elif self._template and "prompt" not in self._placed:
+            messages = [{"role": "user", "content": ""}]
+        else:
+            raise self._missing("prompt", record)
+        if self._template:
+            for message in messages:
+                if message["role"] == "user":
+                    message["content"] = PLACEHOLDER.sub(_filler(record, message["content"]), self._template)
+        own = messages[0]["role"] in ("system", "developer")
+        if self._system:
+            messages[:own] = [{"role": "system", "content": self._system}]
+        elif not own and isinstance(rest.get("system"), str) and (system := rest.pop("system")).strip():
+            messages.insert(0, {"role": "system", "content": system})
+        return messages
+
+    def _truth(self, messages: list[dict[str, Any]], rest: dict[str, Any], verl: dict[str, Any]) -> Any:
+        reply = messages.pop()["content"] if messages[-1]["role"] == "assistant" else None
+        if not messages or (messages[-1]["role"] in ("assistant", "system", "developer") and reply is not None):
+            raise ValueError("ends with the assistant's turn, and nothing before it asks; add the user's message")
+        if (truth := verl.get("ground_truth")) is not None and "answer" not in (self.found or ()):
+            return truth
+        if column := self._column("answer", rest):
+            truth = rest.pop(column)
+            worked = column not in ("ground_truth", "expected_answer") and isinstance(truth, str) and "####" in truth
+            if worked and (final := WORKED_SOLUTION.match(truth)):
+                truth = final[1].strip()
+                truth = truth.replace(",", "") if THOUSANDS.fullmatch(truth) else truth
+            return truth
+        if reply is None and (column := self._column("response", rest)) and isinstance(rest[column], str):
+            reply = rest[column]
+        return None if "answer" in (self.found or ()) else reply
+
+    def _respond(self, messages: list[dict[str, Any]], record: dict[str, Any], rest: dict[str, Any]) -> None:
+        named = "response" in (self.found or ())
+        if messages[-1]["role"] != "assistant" or named:
+            if column := self._column("response", rest):
+                value = rest.pop(column)
+                messages += turns.parse(column, str(value) if type(value) in (int, float) else value, "assistant")
+            elif named or not turns.trained(messages):
+                raise self._missing("response", record)
+        turns.check_conversation(messages)
 
 
-def _messages(column: str, prompt: Any) -> list[dict[str, Any]]:
-    if isinstance(prompt, str) and prompt.strip():
-        return [{"role": "user", "content": prompt}]
-    if not (isinstance(prompt, list) and prompt and all(map(_is_message, prompt))):
-        raise ValueError(f"`{column}` is {prompt!r:.60}; give text, or a list of messages with `role` and `content`")
-    for role in (message["role"] for message in prompt if message["role"] not in ROLES):
-        # Some chat templates leave such a message out without a word.
-        raise ValueError(f"`{column}` has a message whose role is {role!r:.60}; use one of {', '.join(ROLES)}")
-    if prompt[-1]["role"] == "assistant":
-        raise ValueError(f"`{column}` ends with the assistant's turn, so there is nothing to answer; drop that turn")
-    return prompt
+def _look_up(record: dict[str, Any], name: str) -> Any:
+    """`a.b` reaches into a column of objects. `...` if there is no such column."""
+    if name in record:
+        return record[name]
+    outer, _, inner = name.partition(".")
+    return _look_up(record[outer], inner) if inner and isinstance(record.get(outer), dict) else ...
 
 
-def _is_message(value: Any) -> bool:
-    return isinstance(value, dict) and all(isinstance(value.get(key), str) for key in ("role", "content"))
+def _filler(record: dict[str, Any], prompt: str) -> Callable[[re.Match[str]], str]:
+    def fill(match: re.Match[str]) -> str:
+        value = prompt if match[1] == "prompt" else _look_up(record, match[1])
+        if value is ...:
+            columns = ", ".join(record)
+            raise ValueError(f"has no `{match[1]}` for data.prompt_template; use `prompt` or one of {columns:.200}")
+        return "" if value is None or value != value else str(value)
+
+    return fill
+
+
+def _structured[Kind](column: str, value: Any, kind: type[Kind]) -> Kind:
+    """CSV has no other way to hold these than as JSON text, and Parquet files often do the same."""
+    if isinstance(value, str):
+        try:
+            value = json.loads(value or "null") or kind()
+        except (ValueError, RecursionError):
+            value = None
+    if not isinstance(value, kind):
+        raise ValueError(
+            f"has a wrong `{column}`: `reward_model` and `extra_info` must be JSON objects, and `tools` a list; "
+            "mend or rename the column"
+        )
+    return value

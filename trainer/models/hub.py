@@ -1,13 +1,75 @@
 """Finds a model's files, in a folder or on the Hugging Face hub."""
 
+import contextlib
 import re
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from trainer.config import Model
 from trainer.errors import UserError
 from trainer.files import read_json
 
 FILES = ["*.json", "model*.safetensors", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+TOKENIZER_FILES = ["config.json", "tokenizer*", "special_tokens_map.json", "added_tokens.json", "chat_template.*"]
+TOKENIZER_FILES += ["vocab.json", "merges.txt"]
+
+
+class NotCachedError(UserError):
+    pass
+
+
+@dataclass(frozen=True)
+class Repository:
+    key: str  # the setting that names it
+    name: str
+    revision: str | None
+    kind: Literal["model", "dataset"] = "model"
+
+    def __str__(self) -> str:
+        return f"{self.key}={self.name}"
+
+
+@dataclass(frozen=True)
+class Cache:
+    folder: str | None = None  # by default, where this process's HF_HOME says
+    only: bool = False  # download nothing
+    remedy: str = "run `python -m launcher fetch` with the same arguments on a node that reaches the hub"
+    progress: bool = False
+
+    def download(self, repository: Repository, patterns: Sequence[str]) -> Path:
+        """The snapshot, a folder named after its commit. A commit that is in the cache needs no network."""
+        from huggingface_hub import errors, snapshot_download, utils
+
+        at = f" at revision {repository.revision}" if repository.revision else ""
+        try:
+            with contextlib.nullcontext() if self.progress else utils.disable_progress_bars():
+                return Path(
+                    snapshot_download(
+                        repository.name,
+                        repo_type=repository.kind,
+                        revision=repository.revision,
+                        cache_dir=self.folder,
+                        allow_patterns=list(patterns),
+                        local_files_only=self.only,
+                    )
+                )
+        except (errors.HfHubHTTPError, errors.HFValidationError, errors.LocalEntryNotFoundError) as error:
+            if self.only:
+                raise self.lacks(repository) from None
+            raise UserError(
+                f"{repository}: is no folder here, and cannot be fetched from the hub{at} ({type(error).__name__}); "
+                f"check the name, the network and `hf auth login`, or {self.remedy}"
+            ) from None
+
+    def lacks(self, repository: Repository) -> NotCachedError:
+        from huggingface_hub import constants
+
+        return NotCachedError(f"{repository}: is not wholly in {self.folder or constants.HF_HUB_CACHE}; {self.remedy}")
+
+
+DEFAULT = Cache()
 
 
 def looks_like_id(path: str) -> bool:
@@ -15,19 +77,11 @@ def looks_like_id(path: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path))
 
 
-def fetch(model: Model) -> Path:
-    """The model's folder, downloaded if need be. A pinned revision that is in the cache needs no network."""
+def fetch(model: Model, key: str = "model.path", cache: Cache = DEFAULT, patterns: Sequence[str] = FILES) -> Path:
+    """The model's folder, downloaded if need be."""
     if not looks_like_id(model.path):
         return Path(model.path)
-    from huggingface_hub import errors, snapshot_download
-
-    try:
-        return Path(snapshot_download(model.path, revision=model.revision, allow_patterns=FILES))
-    except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.LocalEntryNotFoundError) as error:
-        raise UserError(
-            f"model.path={model.path}: this node cannot fetch it ({type(error).__name__}); run "
-            f"`hf download {model.path}` on a node that can, with the same HF_HOME"
-        ) from error
+    return cache.download(Repository(key, model.path, model.revision), patterns)
 
 
 def weight_files(folder: Path, source: str) -> list[Path]:

@@ -1,0 +1,134 @@
+"""Data sets on the Hugging Face hub: which of a repository's files hold a config and a split."""
+
+import glob
+import re
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+from typing import Any, Self
+
+import yaml
+
+from trainer.data import formats, splits
+from trainer.errors import UserError
+from trainer.files import read_text
+from trainer.models import hub
+
+SPEC = re.compile(r"(\w[\w.-]*/\w[\w.-]*)((?::[\w.+-]+){0,2})(?:@([\w./-]+))?")
+METADATA = ("dataset_infos.json", "dataset_info.json", "dataset_dict.json", "config.json", "state.json")
+
+Splits = dict[str, list[str]]
+
+
+@dataclass(frozen=True)
+class Spec:
+    """`OWNER/NAME:CONFIG:SPLIT@REVISION`. All but the name may be left out."""
+
+    name: str
+    words: tuple[str, ...]
+    revision: str | None
+
+    @classmethod
+    def parse(cls, text: str) -> Self | None:
+        match = SPEC.fullmatch(text)
+        if not match or formats.kind(match[1]) or match[1].endswith(formats.UNREAD):  # a file that is missing
+            return None
+        return cls(match[1], tuple(match[2].split(":")[1:]), match[3])
+
+
+@dataclass(frozen=True)
+class Selection:
+    repository: hub.Repository  # at a commit
+    config: str
+    split: str
+    files: list[str]
+
+    @property
+    def pinned(self) -> str:
+        return f"{self.repository.name}:{self.config}:{self.split}@{self.repository.revision}"
+
+    def download(self, cache: hub.Cache) -> list[Path]:
+        folder = cache.download(self.repository, [glob.escape(name) for name in self.files])
+        shards = [match for name in self.files if (match := splits.SHARD.search(name))]
+        # A cache that an older client has filled has no listing, so only the names tell that some are missing.
+        if not all((folder / name).is_file() for name in self.files) or any(int(m[2]) > len(shards) for m in shards):
+            raise cache.lacks(self.repository)
+        return [folder / name for name in self.files]
+
+
+def select(spec: Spec, split: str, cache: hub.Cache, trained_on: bool = False) -> Selection:
+    """Reads only the card and the listing. `trained_on` says that `data.train` has this data set too."""
+    key = f"data.{split}"
+    folder = cache.download(hub.Repository(key, spec.name, spec.revision, "dataset"), ["README.md", ".gitattributes"])
+    repository = hub.Repository(key, spec.name, folder.name, "dataset")
+    configs, default = _configs(repository, folder, _listing(repository, folder, cache))
+
+    words = list(spec.words)
+    config = words.pop(0) if len(words) == 2 or (words and words[0] in configs) else default
+    if config not in configs:
+        problem = f"has no config `{config}`" if config else "has several configs"
+        raise UserError(f"{repository}: {problem}; write {spec.name}:CONFIG:SPLIT with one of {_some(configs)}")
+    found = configs[config]
+    usual = [name for name in splits.WORDS[split] if name in found]
+    if not usual and len(found) == 1 and split == "eval" and not trained_on:  # AIME has only `train`
+        usual = list(found)
+    chosen = next(iter(words + usual), None)
+    if chosen not in found:
+        problem = f"has no split `{chosen}`" if chosen else f"has no split that is meant for {key}"
+        raise UserError(f"{repository}: {problem}; write {spec.name}:{config}:SPLIT with one of {_some(found)}")
+    if not found[chosen]:
+        raise UserError(f"{repository}: has no JSONL, JSON, CSV or Parquet file for `{chosen}`; convert it to one")
+    return Selection(repository, config, chosen, found[chosen])
+
+
+def _some(names: dict[str, Any]) -> str:
+    return f"{', '.join(names):.300}"
+
+
+def _listing(repository: hub.Repository, folder: Path, cache: hub.Cache) -> list[str]:
+    from huggingface_hub import errors, get_cached_repo_tree
+
+    try:
+        tree = get_cached_repo_tree(repository.name, repo_type="dataset", revision=folder.name, cache_dir=cache.folder)
+        names = [file.path for file in tree]
+    except errors.CachedRepoTreeNotFoundError:
+        names = [str(path.relative_to(folder)) for path in folder.rglob("*")]
+    visible = (name for name in names if "/." not in f"/{name}" and PurePath(name).name not in METADATA)
+    return sorted(name for name in visible if formats.kind(name))
+
+
+def _configs(repository: hub.Repository, folder: Path, names: list[str]) -> tuple[dict[str, Splits], str | None]:
+    """Each config's splits, and the default config."""
+    header = re.match(r"\s*---\s*\n(.*?)\n---", read_text(folder / "README.md"), re.DOTALL)
+    try:
+        listed = ((header and yaml.safe_load(header[1])) or {}).get("configs") or [{}]
+        configs = {str(entry.get("config_name", "default")): _splits(entry, names) for entry in listed}
+        marked = [str(entry.get("config_name", "default")) for entry in listed if entry.get("default")]
+    except (yaml.YAMLError, AttributeError, KeyError, TypeError):
+        raise UserError(f"{repository}: the `configs` of its card are malformed; download it, and name files") from None
+    usual = [name for name in ("default", "main") if name in configs]
+    return configs, next(iter(marked + usual + (list(configs) if len(configs) == 1 else [])), None)
+
+
+def _splits(config: dict[str, Any], names: list[str]) -> Splits:
+    base = config.get("data_dir") or ""
+    if not (given := config.get("data_files")):
+        found: Splits = {}
+        for name in _matching(names, base, "**"):
+            shard = re.fullmatch(r"(?:.*/)?data/(\w+)" + splits.SHARD.pattern, name)
+            found.setdefault(shard[1] if shard else splits.named_in(name.removeprefix(base)) or "", []).append(name)
+        unnamed = found.pop("", [])
+        return found or {"train": unnamed}
+    if isinstance(given, list) and isinstance(given[0], dict):
+        given = {entry["split"]: entry["path"] for entry in given}
+    patterns = given if isinstance(given, dict) else {"train": given}
+    return {str(split): _matching(names, base, paths) for split, paths in patterns.items()}
+
+
+def _matching(names: list[str], base: str, patterns: str | list[str]) -> list[str]:
+    wild = {"**/": "(.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
+    found: list[str] = []
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        parts = re.split(r"(\*\*/|\*\*|\*|\?|\[[\w-]+\])", str(PurePath(base, pattern)))
+        regex = "".join(wild.get(part, part) if index % 2 else re.escape(part) for index, part in enumerate(parts))
+        found += [name for name in names if re.fullmatch(regex, name)]
+    return list(dict.fromkeys(found))
