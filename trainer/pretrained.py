@@ -1,5 +1,6 @@
 """A Hugging Face model on disk: read as it is."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from huggingface_hub.errors import StrictDataclassError
@@ -12,6 +13,8 @@ from trainer.stored import Stored
 
 
 class Pretrained:
+    further_stop_tokens: Sequence[int] = ()
+
     def __init__(self, folder: Path, source: str) -> None:
         self.folder = folder
         self.source = source
@@ -30,6 +33,13 @@ class Pretrained:
         listed = [
             read_json(self.folder / name).get("eos_token_id") for name in ("config.json", "generation_config.json")
         ]
-        groups = [ids if isinstance(ids, list) else [ids] for ids in (*listed, self.tokenizer.eos_token_id)]
+        groups = [
+            ids if isinstance(ids, list) else [ids]
+            for ids in (*listed, self.tokenizer.eos_token_id, *self.further_stop_tokens)
+        ]
         vocabulary = range(self.architecture.vocabulary)
         return sorted({token for ids in groups for token in ids if token is not None and token in vocabulary})
+
+    def stop_also(self, tokens: Sequence[int]) -> None:
+        """A chat template may end turns with a token that a base model's files do not list."""
+        self.further_stop_tokens = sorted(set(tokens).difference(self.stop_tokens))

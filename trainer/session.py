@@ -28,7 +28,7 @@ class Session(Setup):
         assert self.training
         self.prompts, attempt, device, model = self.training, monitor.attempt, self.device, self.base.architecture
         fingerprint = self.prompts.dataset.fingerprint
-        wiser = config.teacher_model and self.pretrained(config.teacher_model)
+        wiser = config.teacher_model and self.pretrained(config.teacher_model, "teacher.path")
         if wiser:
             teaching.check(self.base.folder, model, wiser.folder, wiser.architecture)
         layout = TrainLayout.of(config, model, attempt.ranks, wiser and wiser.architecture)

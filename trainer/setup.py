@@ -49,7 +49,7 @@ class Setup:
         for notice in (notice for dataset in (training, held_out) if dataset for notice in dataset.notices):
             attempt.say(notice)
 
-        self.base = self.pretrained(config.model)
+        self.base = self.pretrained(config.model, "model.path")
         chat, whole = Chat(self.base.tokenizer, config.data), not config.generates
         self.base.stop_also(chat.stop_tokens)
         room = functools.partial(config.prompt_room, self.base.architecture.max_positions)
@@ -58,12 +58,12 @@ class Setup:
         # In a fixed order that mixes the sources, so that no rank gets all the long answers.
         self.held_out = Prompts(held_out, chat, room("eval"), 0, whole) if held_out else None
 
-    def pretrained(self, model: Model) -> "Pretrained":
+    def pretrained(self, model: Model, key: str) -> "Pretrained":
         from trainer.pretrained import Pretrained
 
-        fetched = hub.fetch(model) if self.world.rank == 0 else None  # the others then find it in the cache
+        fetched = hub.fetch(model, key) if self.world.rank == 0 else None  # the others then find it in the cache
         self.world.barrier()
-        return Pretrained(fetched or hub.fetch(model), model.path)
+        return Pretrained(fetched or hub.fetch(model, key), model.path)
 
     def close(self) -> None:
         """No rank leaves before all have finished writing: the first exit ends the others."""

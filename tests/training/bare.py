@@ -21,7 +21,8 @@ class Bare:
         self.config = config = schema.validate(Config, merged({"data": {"train": "unused"}}, settings))
         self.world, self.device = world, devices.select("cpu", config.model.dtype)
         self.base = Pretrained(Path(config.model.path), config.model.path)
-        layout = TrainLayout.of(config, self.base.architecture, world.size)
+        teacher = config.teacher.path and Pretrained(Path(config.teacher.path), "teacher").architecture
+        layout = TrainLayout.of(config, self.base.architecture, world.size, teacher)
         self.policy = Policy(config, self.base, layout, self.device, lambda: None)
         self.learner = Learner(config, self.policy, world, self.device.micro_batch_tokens)
         self.exporter = Exporter(config, self.base, self.policy, self.device, world, lambda: None)

@@ -7,31 +7,55 @@ import random
 import numpy as np
 import pytest
 
-from trainer.algorithms.advantages import group_advantages
+from trainer.algorithms.advantages import group_advantages, overlong_penalty
 from trainer.algorithms.schedule import learning_rate
-from trainer.config import Train
+from trainer.config import Algorithm, Train
 from trainer.models.pieces import Box, Piece
-from trainer.packing import balance
-from trainer.samples import shares
+from trainer.packing import Size, balance, bundle
+from trainer.samples import Shares
+
+GRPO = Algorithm()
 
 
-def test_advantages_are_standardised_within_each_group():
-    half = 0.5 / (math.sqrt(0.5) + 1e-6)
-    assert group_advantages([0, 1, 11, 10], 2) == pytest.approx([-half, half, half, -half])
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, [-2 / (math.sqrt(7) + 1e-6), -1 / (math.sqrt(7) + 1e-6), 3 / (math.sqrt(7) + 1e-6)]),
+        ({"divide_by_std": False}, [0 - 2, 1 - 2, 5 - 2]),
+        ({"divide_by_std": False, "baseline": "leave_one_out"}, [0 - 3, 1 - 2.5, 5 - 0.5]),
+        ({"baseline": "leave_one_out"}, [value / (math.sqrt(7) + 1e-6) for value in (0 - 3, 1 - 2.5, 5 - 0.5)]),
+    ],
+)
+def test_advantages_follow_the_baseline_and_the_deviation(settings, expected):
+    assert group_advantages([0, 1, 5], Algorithm(**settings)) == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("rewards", [[0] * 8 + [1] * 8, [0.35] * 8, [None] * 7 + [1.0], [None] * 8])
+@pytest.mark.parametrize("rewards", [[1] * 8, [0.35] * 8, [None] * 7 + [1.0], [None] * 8])
 def test_a_group_without_a_difference_has_exactly_no_advantage(rewards):
-    assert group_advantages(rewards, 8) == [0.0] * len(rewards)
+    assert group_advantages(rewards, GRPO) == [0.0] * len(rewards)
 
 
 @pytest.mark.parametrize("odd", [0.0, 0.35 + 1e-12, 1e30])
 def test_advantages_stay_bounded(odd):
-    assert 0 < max(map(abs, group_advantages([0.35] * 7 + [odd], 8))) <= 7 / math.sqrt(8) + 1e-9
+    assert 0 < max(map(abs, group_advantages([0.35] * 7 + [odd], GRPO))) <= 7 / math.sqrt(8) + 1e-9
 
 
 def test_a_fault_is_left_out_of_its_group():
-    assert group_advantages([1, None, 0], 3)[::2] == group_advantages([1, 0], 2)
+    assert group_advantages([1, None, 0], GRPO)[::2] == group_advantages([1, 0], GRPO)
+
+
+def test_the_overlong_penalty_grows_over_the_last_tokens():
+    def penalties(**settings):
+        return [overlong_penalty(length, 20, Algorithm(**settings)) for length in (10, 16, 17, 20)]
+
+    assert penalties() == [0, 0, 0, 0]
+    assert penalties(name="dapo") == [0, 0, 0.25, 1]
+    assert penalties(overlong_penalty=2, overlong_tokens=8) == [0, 1, 1.25, 2]
+
+
+def test_dapo_is_a_set_of_defaults():
+    changed = Algorithm(name="dapo", dual_clip=None).model_dump(exclude_defaults=True)
+    assert changed == {"name": "dapo", "clip_high": 0.28, "dynamic_sampling": True, "overlong_penalty": 1.0}
 
 
 @pytest.mark.parametrize(
@@ -49,9 +73,21 @@ def test_a_warm_up_may_outlast_the_run():
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 16])
 def test_an_updates_samples_do_not_depend_on_the_number_of_ranks(ranks):
-    by_rank = [shares(10, 3, rank, ranks) for rank in range(ranks)]
+    shares = Shares(range(5, 15), 3, ranks)
+    assert all(shares.keeper(id) == rank for rank in range(ranks) for id in shares.of(rank))
+    by_rank = [shares.by_update(rank) for rank in range(ranks)]
     updates = [[id for share in update for id in share] for update in zip(*by_rank, strict=True)]
-    assert updates == [[0, 1, 2, 3], [4, 5, 6], [7, 8, 9]]
+    assert updates == [[5, 6, 7, 8], [9, 10, 11], [12, 13, 14]]
+
+
+@pytest.mark.parametrize(
+    ("replicas", "budget", "tokens"), [(1, 999, [180, 30]), (1, 150, [140, 140, 30]), (4, 999, [140, 140, 30])]
+)
+def test_a_group_shares_its_prompt_until_the_budget_or_idle_replicas_part_it(replicas, budget, tokens):
+    sizes = [Size(id, 7, 100, 120) for id in range(4)] + [Size(4, 8, 10, 30)]
+    bundles = bundle(sizes, replicas, budget)
+    assert [each.tokens for each in bundles] == tokens
+    assert sorted(id for each in bundles for id in each.ids) == list(range(5))
 
 
 def test_packing_keeps_to_the_budget_and_a_longer_sample_goes_alone():

@@ -88,7 +88,13 @@ class Rig:
     def answer(self, ids, go_on=lambda: True):
         from trainer.rollout.request import Request, Sampling
 
-        return list(self.engine.generate([Request(id, prompt(id), id) for id in ids], Sampling(TEMPERATURE, self.config.rollout.max_new_tokens), go_on))
+        return list(
+            self.engine.generate(
+                [Request(id, prompt(id), id) for id in ids],
+                Sampling(TEMPERATURE, self.config.rollout.max_new_tokens),
+                go_on,
+            )
+        )
 
 
 def prompt(id):
@@ -255,7 +261,7 @@ def fill_the_cache(rig):
         order.append((len(scheduler.running), pool.get_usage()))
         return True
 
-    samples = list(rig.engine.generate(requests, 1.0, watch))
+    samples = list(rig.engine.generate(requests, Sampling(1.0, rig.config.rollout.max_new_tokens), watch))
     return {len(sample.response) for sample in samples}, len(preempted), *map(max, zip(*order, strict=True))
 
 

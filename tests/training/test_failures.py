@@ -111,6 +111,30 @@ def test_reward_faults_are_counted_and_get_no_advantage(new_run, tmp_path):
     assert row["train/zero_advantage_share"] >= 4 / 16
 
 
+UNRULY = """
+from trainer.rewards import load
+
+def compute_score(data_source, solution_str, ground_truth, extra_info):
+    while extra_info["kind"] == "spins":
+        pass
+    if extra_info["kind"] == "right":
+        return load("math")(data_source, "So it is #### 1,200", ground_truth)
+    return {"nan": float("nan")}[extra_info["kind"]]
+"""
+
+
+def test_rewards_that_spin_raise_or_give_nan_are_counted_beside_a_right_answer(new_run, tmp_path):
+    rows = [{"prompt": kind, "answer": 1200, "kind": kind} for kind in ("spins", "raises", "nan", "right")]
+    changes = {"data": {"train": tiny.make_data(tmp_path / "rows.jsonl", rows), "shuffle": False}, "eval": {}}
+    changes |= {"train.steps": 1, "algorithm.samples_per_prompt": 2, "scoring.timeout_seconds": 10}
+    run = new_run(
+        changes | {"reward": tiny.make_reward(tmp_path / "reward.py", UNRULY), "algorithm.updates_per_step": 1}
+    )
+    run.go(variables={"RL_CPUS": "2"})
+    (row,) = run.metrics()
+    assert (row["train/reward"], row["train/reward_faults"], row["train/all_right_prompts"]) == (1, 6, 1)
+
+
 @pytest.mark.parametrize(
     ("source", "says"),
     [

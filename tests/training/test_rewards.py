@@ -123,7 +123,11 @@ def test_faults_are_told_apart_from_scores_and_a_stuck_worker_is_replaced(tmp_pa
         assert call("os._exit(0)") == "the reward's process died"
         for text in ("float('nan')", "'1'", "{'points': 1}"):
             assert "not a finite number" in call(text)
-        assert [call(text) for text in ("True", "{'score': 0.5, 'why': ''}", "later()")] == [Score(1.0), Score(0.5, {"why": ""}), Score(0.25)]
+        assert [call(text) for text in ("True", "{'score': 0.5, 'why': ''}", "later()")] == [
+            Score(1.0),
+            Score(0.5, {"why": ""}),
+            Score(0.25),
+        ]
         assert call("random.random()", 1) == call("random.random()", 1) != call("random.random()", 2)
     finally:
         pool.close()

@@ -8,7 +8,8 @@ import numpy as np
 
 from trainer import seeds
 from trainer.data.chat import Chat
-from trainer.data.rows import Dataset, Row
+from trainer.data.dataset import Dataset
+from trainer.data.rows import Row
 from trainer.errors import UserError
 from trainer.samples import Sample
 
@@ -43,7 +44,9 @@ class Prompts:
 
     def __getitem__(self, index: int) -> Prompt:
         row = self.dataset[index]
-        return Prompt(index, row, *self._chat.conversation(row) if self._whole else [self._chat.prompt(row)])  # type: ignore[arg-type]
+        if self._whole:
+            return Prompt(index, row, *self._chat.conversation(row))
+        return Prompt(index, row, self._chat.prompt(row))
 
     def at(self, position: int) -> Prompt:
         epoch, place = divmod(position, len(self.dataset))
