@@ -51,7 +51,7 @@ class Learner:
             batches = [collate(batch, weight, version) for batch in self._dealer.deal(members, budget).batches]
             for name, value in self._policy.run(batches, self._loss, train).items():
                 own[name] += value
-        return counts | self._world.sum_by_name(own)
+        return counts | self._world.sum_by_name(own | {"flops": self._policy.spent()})
 
     def remember_logprobs(self, samples: Sequence[Sample], version: int) -> None:
         """Keep the log-probs under the weights that generated, before an earlier update changes them."""

@@ -4,7 +4,7 @@ A step is collect, update, evaluate. Whatever a checkpoint already holds is skip
 ranks agree whether to save or stop.
 """
 
-from trainer import metrics, rounds
+from trainer import metrics, profiling, rounds
 from trainer.algorithms.schedule import learning_rate
 from trainer.control.monitor import Stop
 from trainer.errors import MismatchError, NoSignalError
@@ -24,7 +24,8 @@ def train(run: Session) -> bool:
             run.monitor.seconds.clear()
         while run.state.step < run.config.train.steps:
             pause(run)
-            step(run, run.state.step + 1)
+            with profiling.of_step(run, run.state.step + 1):
+                step(run, run.state.step + 1)
     except Stop:
         run.monitor.attempt.say(f"asked to stop in {run.monitor.current}")
         save(run, wait=True)
@@ -51,7 +52,9 @@ def step(run: Session, number: int) -> None:
         pause(run)
         evaluation = evaluate(run, number)
 
-    run.journal.step(number, figures | evaluation | metrics.of_time(run.monitor.seconds, run.world.size))
+    times = metrics.of_time(run.monitor.seconds, run.world.size)
+    speed = metrics.of_speed(state.underway, times, run.world.size, run.device.flops_per_second)
+    run.journal.step(number, figures | evaluation | times | speed)
     log_phases(run)
     run.monitor.seconds.clear()
     state.step, state.evaluation, state.underway, run.samples = number, evaluation, Underway(), []

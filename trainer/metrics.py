@@ -92,3 +92,13 @@ def of_held_out_loss(sources: Mapping[str, Mapping[str, float]], algorithm: Algo
 def of_time(seconds: dict[str, float], ranks: int) -> dict[str, float]:
     total = sum(seconds.values())
     return {f"time/{name}": value for name, value in (seconds | {"step": total, "gpu_seconds": total * ranks}).items()}
+
+
+def of_speed(step: Underway, times: Mapping[str, float], ranks: int, flops_per_second: float) -> dict[str, float]:
+    """Evaluation's seconds are left out, as its work is."""
+    sums, seconds = step.sums, ranks * (times["time/step"] - times.get("time/evaluate", 0))
+    return {
+        "time/tokens_per_second_per_gpu": (sums["prompt_tokens"] + sums["response_tokens"]) / seconds,
+        "time/mfu": (sums["flops"] + sums.get("generated_flops", 0)) / (seconds * flops_per_second),
+        "time/train_mfu": sums["flops"] / (ranks * times["time/train"] * flops_per_second),
+    }

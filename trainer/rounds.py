@@ -73,10 +73,13 @@ def keep(run: "Session", answers: Answers, scores: Mapping[int, Score | None]) -
     """Give the round's samples their advantages, and add those that are wanted to the batch."""
     world, algorithm, underway = run.world, run.config.algorithm, run.state.underway
     shares, first = round_shares(world, algorithm, underway), underway.prompts
-    alike: set[int] = set()
-    if algorithm.rewarded:
-        alike, sums = groups.compare(run.config, world, shares, answers.samples, scores)
-        underway.add(world.sum_by_name(sums))
+    alike, sums = groups.compare(run.config, world, shares, answers.samples, scores) if algorithm.rewarded else ((), {})
+    # A group's prompt counts once.
+    segments = [
+        (len(s.response) - 1 if s.id % algorithm.samples_per_prompt else len(s), len(s)) for s in answers.samples
+    ]
+    flops = run.policy.flops.forward(segments, sum(len(sample.response) for sample in answers.samples))
+    underway.add(world.sum_by_name(sums | {"generated_flops": flops}))
     underway.rounds, underway.unscored = underway.rounds + 1, False
     if not algorithm.dynamic_sampling:
         underway.prompts, underway.full = algorithm.prompts_per_step, True

@@ -14,7 +14,7 @@ from tests.training.bare import each_case, weights_of
 from trainer.samples import Sample
 
 ADVANTAGES = [1.5, -0.7, 0.4, -1.1, 0.8]
-LENGTHS = [1, 3, 20, 27, 70]  # above and below the windows; the last is above the budget
+LENGTHS = [3, 1, 20, 27, 70]  # above and below the windows; the last is above the budget
 TEMPERATURE, CLIP, KL = 0.7, 0.9, 0.3
 # With no momentum and no clipping, Adam's first moment is the gradient that reached the optimizer.
 SETTINGS = {
@@ -79,9 +79,10 @@ def settings_of(tiny_model, family, layout, folder):
 
 def make_samples():
     draw = functools.partial(random.Random(0).choices, range(len(tiny.VOCABULARY)))
+    shared = draw(k=11)  # longer than the windows
+    prompts = [shared, shared, shared, draw(k=5), draw(k=6)]
     return [
-        Sample(id, draw(k=5 + id), draw(k=n), [0.0] * n, False, advantage=ADVANTAGES[id])
-        for id, n in enumerate(LENGTHS)
+        Sample(id, prompts[id], draw(k=n), [0.0] * n, False, advantage=ADVANTAGES[id]) for id, n in enumerate(LENGTHS)
     ]
 
 

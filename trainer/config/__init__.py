@@ -3,14 +3,22 @@
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
 from pydantic import model_validator as validator
 
 from trainer.config import unused
 from trainer.config.algorithm import Algorithm, Teacher
 from trainer.config.data import BUILTIN, Data
 from trainer.config.engines import Lora, Model, Rollout, Train
-from trainer.config.types import Arguments, Text, only
+from trainer.config.types import Arguments, Text, listed, only
 from trainer.errors import UserError
 from trainer.schema import Section, flatten
 
@@ -88,6 +96,9 @@ class Eval(Section):
 
 class Log(Section):
     samples: NonNegativeInt = Field(16, description="Answers kept in `samples/` for each step and evaluation.")
+    profile_steps: Annotated[list[PositiveInt], BeforeValidator(listed)] = Field(
+        [], description="Steps of which rank 0 writes a torch profile to `profiles/`."
+    )
 
 
 class Watchdog(Section):
@@ -152,6 +163,10 @@ class Config(Base):
             raise ValueError(
                 f"algorithm.overlong_tokens={algorithm.overlong_tokens}: is above rollout.max_new_tokens="
                 f"{self.rollout.max_new_tokens}; lower it"
+            )
+        if max(self.log.profile_steps, default=0) > self.train.steps:
+            raise ValueError(
+                f"log.profile_steps={self.log.profile_steps}: the run has {self.train.steps} steps; lower it"
             )
         if algorithm.round_prompts * algorithm.max_rounds < algorithm.prompts_per_step:
             raise ValueError(

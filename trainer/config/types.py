@@ -16,11 +16,17 @@ def only(allowed: object, reason: str) -> AfterValidator:
     return AfterValidator(check)
 
 
-def _listed(value: Any) -> Any:
-    return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
+def listed(value: Any) -> Any:
+    return (
+        [name.strip() for name in value.split(",")]
+        if isinstance(value, str)
+        else [value]
+        if type(value) is int
+        else value
+    )
 
 
 Text = Annotated[str, Field(min_length=1)]
 Share = Annotated[float, Field(ge=0, lt=1)]
-Names = Annotated[list[Text], BeforeValidator(_listed), Field(min_length=1)]
+Names = Annotated[list[Text], BeforeValidator(listed), Field(min_length=1)]
 Arguments = Annotated[dict[str, Any], AfterValidator(yamlio.infer)]  # for code that is not ours

@@ -11,7 +11,7 @@ import socket
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from trainer.control import hang
@@ -34,6 +34,7 @@ class Monitor:
         self.save_seconds = 0.0
         self.seconds: dict[str, float] = defaultdict(float)  # by phase, since the caller last cleared it
         self.current = "start-up"
+        self.label: Callable[[str], Any] = contextlib.nullcontext  # marks a phase for a profiler
         self.phases = 0  # entered so far; every rank goes through the same ones
         self.beats = 0  # within the current phase
         self._nothing_to_save = True
@@ -72,7 +73,8 @@ class Monitor:
         self.current, self._nothing_to_save = name, nothing_to_save
         self.enter()
         started = time.monotonic()
-        yield
+        with self.label(name):
+            yield
         self.seconds[name] += time.monotonic() - started
 
     def enter(self) -> None:

@@ -1,5 +1,7 @@
 """What the rest of the trainer may ask of a device."""
 
+import functools
+import time
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -14,6 +16,20 @@ class Device(ABC):
     description: str
     backend: str
     micro_batch_tokens: int
+
+    @functools.cached_property
+    def flops_per_second(self) -> float:
+        """What MFU is a share of. Unless a device knows its rating, the best of a few large matrix products."""
+        size, best = self.micro_batch_tokens, 0.0
+        matrix = torch.ones(size, size, dtype=self.dtype, device=self.torch_device)
+        result = torch.empty_like(matrix)
+        for _ in range(6):
+            self.synchronize()
+            started = time.perf_counter()
+            torch.mm(matrix, matrix, out=result)
+            self.synchronize()
+            best = max(best, 2 * size**3 / (time.perf_counter() - started))
+        return best
 
     @abstractmethod
     def engine_options(

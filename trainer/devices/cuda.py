@@ -11,6 +11,9 @@ from trainer.devices.base import Device
 from trainer.errors import UserError
 from trainer.models import Architecture
 
+# Dense bfloat16 FLOPs a second, by the driver's name for the GPU.
+RATINGS = {"NVIDIA H100 80GB HBM3": 989e12, "NVIDIA H200": 989e12, "NVIDIA GB200": 2500e12}
+
 
 class Cuda(Device):
     backend = "nccl"
@@ -35,6 +38,8 @@ class Cuda(Device):
         torch.cuda.set_device(self.torch_device)
         gpu: Any = torch.cuda.get_device_properties(self.torch_device)  # torch's stubs lack the PCI fields
         self.description = gpu.name
+        if gpu.name in RATINGS:
+            self.flops_per_second = RATINGS[gpu.name]
         address = f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
         local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", torch.cuda.device_count()))
         os.sched_setaffinity(0, numa.choose_cpus(address, local_rank, local_ranks, os.sched_getaffinity(0)))

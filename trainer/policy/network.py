@@ -16,6 +16,7 @@ from trainer.config import Config, Train
 from trainer.control.world import PATIENCE
 from trainer.devices import Device
 from trainer.models.adapters import Adapter
+from trainer.models.flops import Flops
 from trainer.parallel import TrainLayout
 from trainer.policy import lora
 from trainer.policy.holdings import Holdings
@@ -59,6 +60,7 @@ class Network:
         self.architecture, self.adapters, self.layout = base.architecture, adapters, layout
         self._device, self._beat, self._temperature = device, beat, config.rollout.temperature
         self.dtype_name = str(device.dtype).removeprefix("torch.")
+        self.flops, self._spent = Flops(base.architecture), 0.0
         groups = process_groups(config.train, layout)
         self._model = LanguageModel(base.architecture, config.train, layout, device, groups)
         if adapters:
@@ -98,7 +100,18 @@ class Network:
                 micro_batch_size=1,
                 forward_only=not train,
             )
-        return results if self.layout.reports(dist.get_rank()) else []
+        if not self.layout.reports(dist.get_rank()):
+            return []
+        passes = 1 if not train else 2 if self.adapters else 3  # frozen weights need no gradient
+        for batch in (batch for batch in batches if batch.sample_ids):
+            segments = zip(batch.query_offsets.diff().tolist(), batch.key_offsets.diff().tolist(), strict=True)
+            self._spent += passes * self.flops.forward(segments, len(batch.targets))
+        return results
+
+    def spent(self) -> float:
+        """The FLOPs of this rank's replica since the last call, on the rank that speaks for it."""
+        spent, self._spent = self._spent, 0.0
+        return spent
 
     def _shares(self, batches: Sequence[PackedBatch]) -> Iterator[PackedBatch]:
         """This rank's tokens of each micro-batch, after padding it to a length that the layout can share out."""

@@ -1,0 +1,31 @@
+"""The multiplications and additions of a forward pass, in matrix products alone."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from trainer.models.architecture import Architecture
+
+
+class Flops:
+    def __init__(self, model: Architecture) -> None:
+        used = model.experts.chosen / model.experts.count if model.experts else 0
+        matrices = (w for w in model.weights if len(w.shape) > 1 and not w.vocabulary and "bias" not in w.name)
+        self._token = 2 * sum(weight.box.size * (used if weight.routed else 1) for weight in matrices)
+        self._target = 2 * model.vocabulary * model.hidden
+        self._pair = Counter[int]()  # of a query and a key, by window
+        for layer in model.attention:
+            value_size = layer.latent.value_size if layer.latent else layer.head_size
+            self._pair[layer.window or model.max_positions] += 2 * layer.heads * (layer.head_size + value_size)
+
+    def forward(self, segments: Iterable[tuple[int, int]], targets: int) -> float:
+        """Each segment is a number of queries, and of keys among which they are the last."""
+        total = float(self._target * targets)
+        for queries, keys in segments:
+            total += self._token * queries
+            total += sum(cost * (_pairs(keys, w) - _pairs(keys - queries, w)) for w, cost in self._pair.items())
+        return total
+
+
+def _pairs(tokens: int, window: int) -> int:
+    early = min(tokens, window)
+    return early * (early + 1) // 2 + (tokens - early) * window
