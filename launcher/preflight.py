@@ -1,21 +1,23 @@
 """Finds before the queue what would otherwise fail in the job."""
 
+import contextlib
 import importlib.util
 import os
 import platform
 import shutil
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
-from launcher import console, slurm
+from launcher import console, fetch, hub_cache, slurm
 from launcher.layout import Layout, Mode
 from launcher.profiles import VARIABLE
 from launcher.settings import Command, Settings, Training
 from trainer import allocator, models, rewards
 from trainer.config import Model, Rollout
-from trainer.data import open_split
+from trainer.data import copies, open_split, sources, template, used_splits
 from trainer.errors import UserError
-from trainer.models import adapters, hub
+from trainer.models import adapters, hub, teacher
 from trainer.parallel import RolloutLayout, TrainLayout
 
 
@@ -95,90 +97,107 @@ def _python(settings: Training, mode: Mode) -> None:
         )
 
 
-def data(settings: Training) -> str:
-    """Reads every row. Returns the training data's fingerprint."""
-    training = open_split(settings, "train")
-    held_out = settings.data.held_out
-    for dataset in (training, *([open_split(settings, "eval")] if held_out else [])):
-        if settings.reward in rewards.BUILT_IN and dataset.unanswered:
-            raise UserError(
-                f"reward={settings.reward}: needs a ground truth, but {dataset.unanswered} has none; "
-                "add an `answer` column, or give a reward of your own"
-            )
-    return training.fingerprint
+def data(settings: Training, *, dry: bool = False) -> str:
+    """Reads every row that the run will. Returns the training data's fingerprint, if it is read."""
+    fingerprint, cache = "", hub_cache.for_submit(settings, dry=dry)
+    for split in used_splits(settings):
+        with _unless_uncached(settings):
+            dataset = open_split(settings, split, cache=cache, keep=not dry)
+            scored = settings.algorithm.rewarded if split == "train" else settings.scores
+            if scored and settings.reward in rewards.BUILT_IN and dataset.unanswered:
+                raise UserError(
+                    f"reward={settings.reward}: needs a ground truth, but {dataset.unanswered} has none; "
+                    "add an `answer` column, set data.answer_column, or give a reward of your own"
+                )
+            for notice in dataset.notices:
+                console.notice(notice)
+            if split == "train":
+                fingerprint = dataset.fingerprint
+    return fingerprint
 
 
 def model(settings: Training, *, dry: bool) -> Training:
-    """Checks the model's config. Returns the settings with a hub model's revision pinned to a commit."""
-    source = settings.model
-    if hub.looks_like_id(source.path):
-        config_file = _hub_config(source, dry)
-        if config_file is None:
-            return settings
-        settings = settings.model_copy(
-            update={"model": source.model_copy(update={"revision": config_file.parent.name})}
-        )
-    else:
-        config_file = Path(source.path) / "config.json"
-        if not config_file.parent.is_dir():
-            raise UserError(
-                f"model.path={source.path}: no such folder; give a model's folder, or a hub id (OWNER/NAME)"
-            )
-        if source.revision:
-            raise UserError(f"model.revision={source.revision}: model.path is a folder, which has none; drop it")
-    architecture = models.describe(config_file, source.path)
-    architecture.check_length(settings.data.max_prompt_tokens, settings.rollout.max_new_tokens)
-    if not hub.looks_like_id(source.path):
-        hub.weight_files(config_file.parent, source.path)
+    """Checks the model, the teacher and the chat template. Returns the settings with the hub's revisions pinned."""
+    cache = hub_cache.for_submit(settings, dry=dry)
+    with contextlib.suppress(hub.NotCachedError):  # it is met again below, or by `data`
+        settings = fetch.pin(settings, cache)
+    with _unless_uncached(settings):
+        student = architecture(settings.model, "model", cache)
+        if settings.generates:
+            student.check_length(settings.data.max_prompt_tokens, settings.rollout.max_new_tokens)
+        for name, source in hub_cache.models(settings).items():
+            if settings.cluster.offline or not hub.looks_like_id(source.path):
+                _weights(source, name, cache)
+        _chat_template(settings, cache)
+        if guide := settings.teacher_model:
+            described = architecture(guide, "teacher", cache)
+            ours = hub.fetch(settings.model, "model.path", cache, ["tokenizer.json"])
+            teacher.check(ours, student, hub.fetch(guide, "teacher.path", cache, ["tokenizer.json"]), described)
     return settings
 
 
-def parallelism(settings: Training, ranks: int) -> None:
-    """Checks both layouts and the adapters against the model, whose config `model` has fetched."""
-    source = settings.model
-    config_file = Path(source.path) / "config.json"
-    if hub.looks_like_id(source.path):
-        from huggingface_hub import try_to_load_from_cache
+def architecture(source: Model, section: str, cache: hub.Cache) -> models.Architecture:
+    key = f"{section}.path"
+    if not hub.looks_like_id(source.path):
+        if not Path(source.path).is_dir():
+            raise UserError(f"{key}={source.path}: no such folder; give a model's folder, or a hub id (OWNER/NAME)")
+        if source.revision:
+            raise UserError(f"{section}.revision={source.revision}: {key} is a folder, which has none; drop it")
+    return models.describe(hub.fetch(source, key, cache, ["config.json"]) / "config.json", source.path, key)
 
-        cached = try_to_load_from_cache(source.path, "config.json", revision=source.revision)
-        if not isinstance(cached, str):  # only in a dry run, which has said so
+
+def _weights(source: Model, section: str, cache: hub.Cache) -> None:
+    key = f"{section}.path"
+    folder = hub.fetch(source, key, cache)
+    if not hub.looks_like_id(source.path):
+        hub.weight_files(folder, source.path, key)
+        return
+    # A cache that an older client has filled has no listing to tell what is missing.
+    with contextlib.suppress(UserError):
+        if hub.weight_files(folder, source.path) and any(folder.glob("tokenizer*")):
             return
-        config_file = Path(cached)
-    architecture = models.describe(config_file, source.path)
-    adapters.describe(architecture, settings.lora)
-    training = TrainLayout.of(settings, architecture, ranks)
-    rollout = RolloutLayout.of(settings, architecture, ranks)
-    if training.replicas < ranks or training.ep > 1 or rollout.replicas < ranks:
-        console.notice(f"training with {training}; generating with {rollout}")
+    raise cache.lacks(hub.Repository(key, source.path, source.revision))
 
 
-def _hub_config(source: Model, dry: bool) -> Path | None:
-    from huggingface_hub import errors, hf_hub_download
+def _chat_template(settings: Training, cache: hub.Cache) -> None:
+    if path := template.locate(settings.data, cache):
+        template.check(template.borrowed(path, settings.data), settings.data)
+    elif settings.data.chat_template_kwargs or settings.data.system_prompt:
+        folder = hub.fetch(settings.model, cache=cache, patterns=["tokenizer_config.json", "chat_template.*"])
+        template.check(template.of_folder(folder), settings.data)
 
+
+@contextlib.contextmanager
+def _unless_uncached(settings: Training) -> Iterator[None]:
+    """A dry run downloads nothing."""
     try:
-        return Path(hf_hub_download(source.path, "config.json", revision=source.revision, local_files_only=dry))
-    except (errors.HfHubHTTPError, errors.EntryNotFoundError, errors.HFValidationError) as error:
-        if dry:
-            console.notice(f"model.path={source.path} is not in the hub's cache, so a dry run does not check it")
-            return None
-        at = f" at model.revision={source.revision}" if source.revision else ""
-        raise UserError(
-            f"model.path={source.path}: is no folder here, and cannot be fetched from the hub{at} "
-            f"({type(error).__name__}); check the name, the network and `hf auth login`"
-        ) from None
+        yield
+    except hub.NotCachedError as error:
+        if settings.cluster.offline:
+            raise
+        console.notice(f"{error.repository} is not in the hub's cache, so a dry run does not check it")
+
+
+def parallelism(settings: Training, ranks: int) -> None:
+    """Checks the layouts and the adapters against the models, whose configs `model` has fetched."""
+    cache = hub_cache.for_submit(settings, dry=True)
+    with contextlib.suppress(hub.NotCachedError):  # only in a dry run, which has said so
+        student = architecture(settings.model, "model", cache)
+        adapters.describe(student, settings.lora)
+        training = TrainLayout.of(settings, student, ranks)
+        rollout = RolloutLayout.of(settings, student, ranks) if settings.generates else None
+        if training.replicas < ranks or training.ep > 1 or (rollout and rollout.replicas < ranks):
+            console.notice(f"training with {training}" + (f"; generating with {rollout}" if rollout else ""))
 
 
 def paths(settings: Training) -> list[Path]:
     """What the ranks read, besides the run directory."""
     location = rewards.locate(settings.reward)
-    named = [settings.data.train, settings.data.eval, settings.model.path, location and location[0].parent]
-    if hub.looks_like_id(settings.model.path) and settings.cluster.container.image:
-        named.append(hub_cache(settings))
-    return [Path(path) for path in named if path and Path(path).is_absolute() and Path(path).exists()]
-
-
-def hub_cache(settings: Training) -> str:
-    from huggingface_hub import constants
-
-    env = settings.cluster.env
-    return env.get("HF_HUB_CACHE") or (f"{env['HF_HOME']}/hub" if "HF_HOME" in env else constants.HF_HUB_CACHE)
+    named = [settings.data.chat_template, copies(settings), location and location[0].parent]
+    named += [source.path for source in hub_cache.models(settings).values()]
+    for split in used_splits(settings):
+        for spec in filter(os.path.isabs, sources.specs(settings.data, split)):
+            named += [spec, *{file.parent for file in sources.local(spec, split) if str(file) != spec}]
+    if hub_cache.environment(settings) and hub_cache.in_job(settings) == hub_cache.here(settings):
+        named.append(hub_cache.in_job(settings))
+    return [Path(path) for path in named if path and Path(path).is_absolute() and os.path.exists(path)]  # noqa: PTH110

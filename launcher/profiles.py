@@ -136,6 +136,7 @@ class Profile(Section):
     env: Annotated[dict[str, str | None], AfterValidator(_variables)] = Field(
         {}, description="Variables for the ranks, as literal text. null removes one."
     )
+    offline: bool = Field(False, description="The nodes cannot reach the hub, so a run must be fetched before.")
     cache_dir: Annotated[Line, AfterValidator(_on_the_node)] = Field(
         "/tmp", description="A node-local folder for compile caches."
     )
@@ -151,6 +152,8 @@ class Profile(Section):
         if not container.image and (given := container.model_dump(exclude_defaults=True)):
             key, value = given.popitem()
             raise ValueError(f"cluster.container.{key}={value}: there is no image; set cluster.container.image")
+        if self.offline and (value := self.env.get("HF_HUB_OFFLINE", "1")) != "1":
+            raise ValueError(f"cluster.env.HF_HUB_OFFLINE={value}: cluster.offline=true sets it to 1; drop either")
         if self.scheduler == "local":
             for key, value in self.model_dump(include=set(SLURM_ONLY), exclude_defaults=True).items():
                 raise ValueError(f"cluster.{key}={value}: cluster={self.name} uses no Slurm; choose one that does")

@@ -2,27 +2,20 @@
 
 from pathlib import Path
 
-from huggingface_hub.errors import StrictDataclassError
-from transformers import AutoTokenizer
-
 from trainer import models
-from trainer.errors import UserError
 from trainer.files import read_json
+from trainer.models import tokenizer
 from trainer.stored import Stored
 
 
 class Pretrained:
-    def __init__(self, folder: Path, source: str) -> None:
+    def __init__(self, folder: Path, source: str, key: str = "model.path") -> None:
+        """`source` is how the user named the model, in the setting `key`."""
         self.folder = folder
         self.source = source
-        self.architecture = models.describe(folder / "config.json", source)
-        self.stored = Stored(folder, source, self.architecture)
-        try:
-            self.tokenizer = AutoTokenizer.from_pretrained(folder)
-        except StrictDataclassError as error:
-            raise UserError(f"model.path={source}: transformers refuses its config.json ({error}); mend it") from error
-        except (OSError, ValueError) as error:
-            raise UserError(f"model.path={source}: its tokenizer does not load ({error}); add its files") from error
+        self.architecture = models.describe(folder / "config.json", source, key)
+        self.stored = Stored(folder, source, self.architecture, key)
+        self.tokenizer = tokenizer.load(folder, f"{key}={source}")
 
     @property
     def stop_tokens(self) -> list[int]:

@@ -43,15 +43,15 @@ class Plain:
 
 
 class Stored:
-    def __init__(self, folder: Path, source: str, architecture: Architecture) -> None:
-        self._source = source
+    def __init__(self, folder: Path, source: str, architecture: Architecture, key: str = "model.path") -> None:
+        self._setting = f"{key}={source}"
         found: dict[str, Plain] = {}
-        for path in hub.weight_files(folder, source):
+        for path in hub.weight_files(folder, source, key):
             found |= self._header(path)
         try:
             stored = quantized.join(found, architecture.quantization)
         except ValueError as error:
-            raise UserError(f"model.path={source}: {error}; mend it or its config.json") from None
+            raise UserError(f"{self._setting}: {error}; mend it or its config.json") from None
         self._tensors = {name: tensor for name, tensor in stored.items() if name.startswith(architecture.carried)}
         # The dtype is None for a tensor that is dequantised as it is read.
         self.carried: dict[str, tuple[tuple[int, ...], torch.dtype | None]] = {
@@ -90,15 +90,15 @@ class Stored:
                 size = int.from_bytes(file.read(8), "little")
                 entries = json.loads(file.read(size))
         except SafetensorError as error:
-            raise UserError(f"model.path={self._source}: {path.name} is damaged ({error}); fetch it again") from None
+            raise UserError(f"{self._setting}: {path.name} is damaged ({error}); fetch it again") from None
         entries.pop("__metadata__", None)
         for name, entry in entries.items():
             if entry["dtype"] not in DTYPES:
-                raise UserError(f"model.path={self._source}: has {name} as {entry['dtype']}; use a model in BF16")
+                raise UserError(f"{self._setting}: has {name} as {entry['dtype']}; use a model in BF16")
         return {
             name: Plain(path, 8 + size + entry["data_offsets"][0], tuple(entry["shape"]), DTYPES[entry["dtype"]])
             for name, entry in entries.items()
         }
 
     def _disagrees(self, found: str, expected: object) -> UserError:
-        return UserError(f"model.path={self._source}: has {found}, but its config.json implies {expected}; mend either")
+        return UserError(f"{self._setting}: has {found}, but its config.json implies {expected}; mend either")

@@ -96,8 +96,10 @@ class Chat:
             if not end:
                 raise self._unclear(row, "ends a turn with no special token, so the model could not learn to stop")
             # Reasoning may be taken out of earlier turns, as it is when the model is used.
-            content = message["content"] if place == places[-1] else message["content"].rpartition("</think>")[2]
-            if "".join(content.split()) not in "".join(piece[:end].split()):
+            said = [message["content"].rpartition("</think>")[2]]
+            if place == places[-1]:
+                said = [str(message.get(key, "")) for key in ("content", "reasoning_content", "thinking")]
+            if not all("".join(part.split()) in "".join(piece[:end].split()) for part in said):
                 raise self._unclear(row, "leaves out some of what the assistant says")
             spans.append((offset + start, offset + end))
         return spans

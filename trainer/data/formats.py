@@ -1,10 +1,12 @@
 """The records of a JSONL, JSON, CSV or Parquet file, each with its line or row number."""
 
 import codecs
+import contextlib
 import csv
 import gzip
 import io
 import itertools
+import json
 import re
 import zlib
 from collections import Counter
@@ -20,6 +22,7 @@ MAX_ROWS = 50_000_000
 MAX_DEPTH = 200  # the JSON parser's own limit
 KINDS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json", ".csv": "csv", ".tsv": "csv", ".parquet": "parquet"}
 UNREAD = (".arrow", ".bz2", ".xls", ".xlsx", ".xz", ".zip", ".zst")
+SURROGATE = re.compile("[\ud800-\udfff]")
 UTF16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 # A line, counted from 1, or minus the row's number in a file without lines. 0 is the whole file.
@@ -111,6 +114,10 @@ def _not_json(text: bytes | bytearray, error: ValueError, remedy: str) -> str:
     if "recursion" in str(error):
         return f"nests deeper than {MAX_DEPTH} levels; flatten it"
     if re.search("surrogate|hex escape|code point", str(error)):  # no tokenizer takes it
+        with contextlib.suppress(ValueError, AttributeError, RecursionError):
+            for name, value in json.loads(text).items():
+                if SURROGATE.search(json.dumps(value, ensure_ascii=False)):
+                    return f"`{name}` holds half of a surrogate pair, as from a cut emoji; remove it"
         return "holds half of a surrogate pair, as from a cut emoji; remove it"
     return f"is not JSON ({re.sub(r'line \d+ ', '', str(error))}); {remedy}"
 
@@ -156,7 +163,7 @@ def _csv(stream: io.BufferedReader) -> Records:
 def _decoded(stream: IO[str]) -> Iterator[str]:
     try:
         for number, line in _lines(stream):
-            if "\0" in line or (not line.isascii() and re.search("[\ud800-\udfff]", line)):
+            if "\0" in line or (not line.isascii() and SURROGATE.search(line)):
                 raise FormatError(number, "is not UTF-8; save the file as CSV UTF-8")
             yield line.removeprefix("\ufeff")
     except UnicodeError:

@@ -1,9 +1,10 @@
 """One row, from any of the column layouts that are recognised."""
 
-import json
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
+
+from pydantic_core import from_json
 
 from trainer.config.data import PLACEHOLDER, Data
 from trainer.data import turns
@@ -182,8 +183,8 @@ def _structured[Kind](column: str, value: Any, kind: type[Kind]) -> Kind:
     """CSV has no other way to hold these than as JSON text, and Parquet files often do the same."""
     if isinstance(value, str):
         try:
-            value = json.loads(value or "null") or kind()
-        except (ValueError, RecursionError):
+            value = from_json(value or "null") or kind()
+        except ValueError:
             value = None
     if not isinstance(value, kind):
         raise ValueError(

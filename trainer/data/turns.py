@@ -1,9 +1,10 @@
 """Chat messages, checked and put in the form that chat templates expect. Raises ValueError with the remedy."""
 
 import contextlib
-import json
 import re
 from typing import Any
+
+from pydantic_core import from_json
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
@@ -17,8 +18,8 @@ def parse(column: str, value: Any, role: str) -> list[Message]:
         if not MESSAGES_AS_TEXT.match(value):
             return [{"role": role, "content": value}]
         try:
-            value = json.loads(value)
-        except (ValueError, RecursionError):
+            value = from_json(value)
+        except ValueError:
             raise ValueError(f"`{column}` holds messages as text that is not JSON; write it with json.dumps") from None
     if not (isinstance(value, list) and value):
         raise _malformed(column, value)
@@ -75,8 +76,8 @@ def _message(column: str, given: Any) -> Message:
             del message["tool_calls"]
         for call in message.get("tool_calls", ()) if isinstance(message.get("tool_calls"), list) else ():
             # OpenAI's files hold the arguments as JSON text, which a template would quote a second time.
-            with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):
-                call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+            with contextlib.suppress(ValueError, TypeError, KeyError):
+                call["function"]["arguments"] = from_json(call["function"]["arguments"])
     return message
 
 

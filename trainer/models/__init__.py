@@ -22,16 +22,16 @@ FAMILIES = {
 }
 
 
-def describe(config_file: Path, source: str) -> Architecture:
-    """Read a model's config.json. `source` is how the user named the model."""
+def describe(config_file: Path, source: str, key: str = "model.path") -> Architecture:
+    """Read a model's config.json. `source` is how the user named the model, in the setting `key`."""
     try:
         values = dict(json.loads(config_file.read_bytes()))
     except (OSError, ValueError, TypeError) as error:
-        raise UserError(f"model.path={source}: has no readable config.json ({error}); give a model's folder") from None
+        raise UserError(f"{key}={source}: has no readable config.json ({error}); give a model's folder") from None
     name = (values.get("architectures") or [values.get("model_type")])[0]
     if name not in FAMILIES:
-        raise UserError(f"model.path={source}: its architecture {name} is not supported; use {', '.join(FAMILIES)}")
+        raise UserError(f"{key}={source}: its architecture {name} is not supported; use {', '.join(FAMILIES)}")
     try:
-        return FAMILIES[name](HubConfig(values, source))
+        return FAMILIES[name](HubConfig(values, f"{key}={source}"))
     except (TypeError, AttributeError, ZeroDivisionError) as error:
-        raise UserError(f"model.path={source}: its config.json has a malformed field ({error}); mend it") from None
+        raise UserError(f"{key}={source}: its config.json has a malformed field ({error}); mend it") from None

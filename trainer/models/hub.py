@@ -16,10 +16,6 @@ TOKENIZER_FILES = ["config.json", "tokenizer*", "special_tokens_map.json", "adde
 TOKENIZER_FILES += ["vocab.json", "merges.txt"]
 
 
-class NotCachedError(UserError):
-    pass
-
-
 @dataclass(frozen=True)
 class Repository:
     key: str  # the setting that names it
@@ -29,6 +25,12 @@ class Repository:
 
     def __str__(self) -> str:
         return f"{self.key}={self.name}"
+
+
+class NotCachedError(UserError):
+    def __init__(self, repository: Repository, problem: str) -> None:
+        super().__init__(f"{repository}: {problem}")
+        self.repository = repository
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ class Cache:
     def lacks(self, repository: Repository) -> NotCachedError:
         from huggingface_hub import constants
 
-        return NotCachedError(f"{repository}: is not wholly in {self.folder or constants.HF_HUB_CACHE}; {self.remedy}")
+        return NotCachedError(repository, f"is not wholly in {self.folder or constants.HF_HUB_CACHE}; {self.remedy}")
 
 
 DEFAULT = Cache()
@@ -84,10 +86,10 @@ def fetch(model: Model, key: str = "model.path", cache: Cache = DEFAULT, pattern
     return cache.download(Repository(key, model.path, model.revision), patterns)
 
 
-def weight_files(folder: Path, source: str) -> list[Path]:
+def weight_files(folder: Path, source: str, key: str = "model.path") -> list[Path]:
     index = read_json(folder / "model.safetensors.index.json")
     files = [folder / name for name in sorted(set(index.get("weight_map", {"": "model.safetensors"}).values()))]
     for file in files:
         if not file.is_file():
-            raise UserError(f"model.path={source}: has no {file.name}; give a folder with the weights as safetensors")
+            raise UserError(f"{key}={source}: has no {file.name}; give a folder with the weights as safetensors")
     return files

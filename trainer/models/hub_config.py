@@ -19,18 +19,18 @@ ROPE_FIELDS = {
 @dataclass(frozen=True)
 class HubConfig:
     values: dict[str, Any]
-    source: str
+    setting: str  # how the user named the model, as in `model.path=NAME`
 
     def __getitem__(self, key: str) -> Any:
         if self.values.get(key) is None:
-            raise UserError(f"model.path={self.source}: its config.json has no `{key}`; add it")
+            raise UserError(f"{self.setting}: its config.json has no `{key}`; add it")
         return self.values[key]
 
     def get(self, key: str, default: Any) -> Any:
         return default if self.values.get(key) is None else self.values[key]
 
     def inner(self, values: dict[str, Any]) -> "HubConfig":
-        return HubConfig(values, self.source)
+        return HubConfig(values, self.setting)
 
     def require(self, **supported: Any) -> None:
         for key, value in supported.items():
@@ -39,7 +39,7 @@ class HubConfig:
 
     def refuse(self, key: str, value: Any, supported: Any) -> UserError:
         return UserError(
-            f"model.path={self.source}: its config.json has {key}={value!s:.60}, which is not supported; "
+            f"{self.setting}: its config.json has {key}={value!s:.60}, which is not supported; "
             f"use a model with {key}={supported}"
         )
 

@@ -1,0 +1,68 @@
+"""The hub cache that a job's ranks will use, as they see it and as the login node does."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from launcher.settings import Training
+from trainer import data
+from trainer.config import Model
+from trainer.data import hosted, sources, template
+from trainer.models import hub
+from trainer.settings import absolute
+
+
+def models(settings: Training) -> dict[str, Model]:
+    """The models that the run loads, by section."""
+    return {"model": settings.model} | ({"teacher": teacher} if (teacher := settings.teacher_model) else {})
+
+
+def is_used(settings: Training) -> bool:
+    specs = (spec for split in data.used_splits(settings) for spec in sources.specs(settings.data, split))
+    return (
+        any(hub.looks_like_id(model.path) for model in models(settings).values())
+        or any(map(hosted.Spec.parse, specs))
+        or template.repository(settings.data.chat_template) is not None
+    )
+
+
+def in_job(settings: Training) -> str:
+    from huggingface_hub import constants
+
+    return _of_profile(settings) or constants.HF_HUB_CACHE
+
+
+def here(settings: Training) -> str:
+    """The same folder outside the container, if the profile mounts it at another path."""
+    folder = Path(in_job(settings))
+    mounts = (mount.split(":")[:2] for mount in settings.cluster.container.mounts if ":" in mount)
+    for source, target in sorted(mounts, key=lambda mount: -len(mount[1])):
+        if folder.is_relative_to(target):
+            return str(source / folder.relative_to(target))
+    return str(folder)
+
+
+def for_submit(settings: Training, *, dry: bool) -> hub.Cache:
+    cluster = settings.cluster
+    if cluster.offline:
+        remedy = f"cluster={cluster.name} is offline, so first run `python -m launcher fetch` with the same arguments"
+        return hub.Cache(here(settings) if is_used(settings) else None, True, remedy)
+    cache = hub.Cache(only=dry)
+    # The profile may name a disk that only the compute nodes have.
+    if _of_profile(settings) and any(
+        os.access(path, os.W_OK) for path in (here(settings), Path(here(settings)).parent)
+    ):
+        return replace(cache, folder=here(settings))
+    return cache
+
+
+def environment(settings: Training) -> dict[str, str]:
+    """An image has a home of its own, and an offline job must look where `submit` has."""
+    needed = (settings.cluster.container.image or settings.cluster.offline) and is_used(settings)
+    return {"HF_HUB_CACHE": in_job(settings)} if needed else {}
+
+
+def _of_profile(settings: Training) -> str | None:
+    env = settings.cluster.env
+    folder = env.get("HF_HUB_CACHE") or (env.get("HF_HOME") and f"{env['HF_HOME']}/hub")
+    return absolute(os.path.expandvars(folder), Path.cwd()) if folder else None

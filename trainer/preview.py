@@ -1,0 +1,106 @@
+"""The part of `launcher preview` that needs the tokenizer and runs the reward. Its request comes on stdin."""
+
+import asyncio
+import inspect
+import itertools
+import json
+import math
+import os
+import random
+import statistics
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+from trainer import data, models, rewards, schema
+from trainer.config import Config
+from trainer.data.chat import Chat
+from trainer.errors import FatalError, UserError
+from trainer.models.tokenizer import load as load_tokenizer
+
+MEASURED_ROWS = 2000
+
+
+def show(config: Config, folder: Path, rows: int, answer: str | None) -> None:
+    tokenizer = load_tokenizer(folder, f"model.path={config.model.path}")
+    chat, model = Chat(tokenizer, config.data), models.describe(folder / "config.json", config.model.path)
+    limit = min(config.data.max_tokens, model.max_positions)
+    if config.generates:
+        new_tokens = config.rollout.max_new_tokens
+        limit = model.check_length(config.data.max_prompt_tokens, new_tokens) - new_tokens
+    reward = rewards.load(config.reward) if config.scores else None
+    for split in data.used_splits(config):
+        dataset = data.open_split(config, split)
+        print(f"data.{split}: {_lengths(dataset, chat, config, limit)}")
+        for index in range(min(rows, len(dataset))):
+            row = dataset[index]
+            tokens, trained = (chat.prompt(row), []) if config.generates else chat.conversation(row)
+            size = f"{len(tokens)} tokens" + f", {sum(trained)} trained on (between ⟦ and ⟧)" * bool(trained)
+            print(f"\n--- row {index + 1} ({row.data_source}): {size}{', too long' * (len(tokens) > limit)}")
+            for learned, run in itertools.groupby(itertools.zip_longest(tokens, trained), lambda pair: pair[1]):
+                text = tokenizer.decode([token for token, _ in run], clean_up_tokenization_spaces=False)
+                print(f"⟦{text}⟧" if learned else text, end="")
+            print(f"\n--- ground truth: {row.ground_truth!r}" if config.generates else "")
+            if reward and (split == "eval" or config.algorithm.rewarded):
+                text = _right_answer(row) if answer is None else answer
+                print(f"--- answer: {text!r}", flush=True)
+                print(f"--- reward: {_score(reward, config, row, text)}")
+        print()
+
+
+def _lengths(dataset: data.Dataset, chat: Chat, config: Config, limit: int) -> str:
+    chosen = random.Random(0).sample(range(len(dataset)), min(len(dataset), MEASURED_ROWS))
+    rows = (dataset[index] for index in chosen)
+    lengths = [len(chat.prompt(row) if config.generates else chat.conversation(row)[0]) for row in rows]
+    long = round(sum(length > limit for length in lengths) * len(dataset) / len(chosen))
+    sampled = len(chosen) < len(dataset)
+    return (
+        f"{len(dataset):,} rows, {dataset.repeats:,} repeated{' and dropped' * config.data.drop_repeats}, "
+        f"{'about ' * sampled}{long:,} too long (over {limit} tokens)\n"
+        f"tokens{f' in a sample of {len(chosen):,}' * sampled}: "
+        f"least {min(lengths)}, median {statistics.median_low(lengths)}, most {max(lengths)}"
+    )
+
+
+def _right_answer(row: data.Row) -> str:
+    """In each of the forms that common rewards look for."""
+    truth = row.ground_truth[0] if isinstance(row.ground_truth, list) and row.ground_truth else row.ground_truth
+    return f"\\boxed{{{truth}}}\n#### {truth}\nAnswer: {truth}" if row.answered else "I do not know."
+
+
+def _score(reward: rewards.Reward, config: Config, row: data.Row, text: str) -> Any:
+    seconds = config.scoring.timeout_seconds
+    late = f"reward={config.reward}: took over {seconds:g} s; make it quicker, or raise scoring.timeout_seconds"
+    timer = threading.Timer(seconds, _fail, [late])
+    timer.start()
+    try:
+        given = {"data_source": row.data_source, "ground_truth": row.ground_truth, "extra_info": row.extra_info}
+        result = reward(solution_str=text, **given, **config.reward_kwargs)
+        result = asyncio.run(_awaited(result)) if inspect.isawaitable(result) else result
+    except (Exception, SystemExit) as error:
+        raise UserError(f"reward={config.reward}: raised {type(error).__name__}: {error}; mend it") from None
+    finally:
+        timer.cancel()
+    score = result.get("score") if isinstance(result, dict) else result
+    if not hasattr(score, "__float__") or not math.isfinite(score):
+        raise UserError(f"reward={config.reward}: returned {result!r:.80}; return a number, or a dict with `score`")
+    return result
+
+
+async def _awaited(result: Any) -> Any:
+    return await result
+
+
+def _fail(message: str) -> None:
+    sys.stdout.flush()
+    print(message, file=sys.stderr, flush=True)
+    os._exit(2)
+
+
+if __name__ == "__main__":
+    request = json.load(sys.stdin)
+    try:
+        show(schema.validate(Config, request["config"]), Path(request["folder"]), request["rows"], request["answer"])
+    except FatalError as error:
+        _fail(str(error))
