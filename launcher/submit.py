@@ -77,7 +77,10 @@ def evaluate(arguments: Sequence[str], *, dry: bool, here: bool) -> Started | No
 
 def submit_instead(settings: Training, arguments: Sequence[str]) -> Started:
     """The job that would train with `settings`, but with other `arguments` for the nodes' Python."""
-    run, job = Run(settings.run_dir), replace(_plan(settings, Path.cwd(), 1, dry=False, here=False), command=arguments)
+    run, job = (
+        Run(settings.run_dir),
+        replace(_plan(settings, Path.cwd(), 1, dry=False, here=False, checked=False), command=arguments),
+    )
     text = script.render(job)
     _create(run)
     try:
@@ -157,7 +160,8 @@ def _code(run: Run, number: int) -> Path:
     return run.folder / "code" / str(number)
 
 
-def _plan(settings: Settings, workdir: Path, code: int, *, dry: bool, here: bool) -> script.Job:
+def _plan(settings: Settings, workdir: Path, code: int, *, dry: bool, here: bool, checked: bool = True) -> script.Job:
+    """The layouts can be `checked` only against a model that exists."""
     cluster, run = settings.cluster, Run(settings.run_dir)
     mode: Mode = "here" if here else "local" if cluster.scheduler == "local" else "batch"
     shape = layout.choose(settings, mode)
@@ -165,7 +169,8 @@ def _plan(settings: Settings, workdir: Path, code: int, *, dry: bool, here: bool
     common = (settings.name, run.folder, mode, cluster, shape, settings.time, settings.retry)
     if isinstance(settings, Command):
         return script.Job(*common, Path(settings.workdir), settings.command, paths=[run.folder])
-    preflight.parallelism(settings, shape.ranks)
+    if checked:
+        preflight.parallelism(settings, shape.ranks)
     env = {"RL_REWARD_SNAPSHOT": str(_code(run, code) / "reward")}
     if cluster.container.image and hub.looks_like_id(settings.model.path):
         env["HF_HUB_CACHE"] = preflight.hub_cache(settings)  # the image has a home of its own

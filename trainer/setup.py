@@ -63,7 +63,7 @@ class Setup:
 
         fetched = hub.fetch(model, key) if self.world.rank == 0 else None  # the others then find it in the cache
         self.world.barrier()
-        return Pretrained(fetched or hub.fetch(model, key), model.path)
+        return Pretrained(fetched or hub.fetch(model, key), model.path, key)
 
     def close(self) -> None:
         """No rank leaves before all have finished writing: the first exit ends the others."""

@@ -94,7 +94,7 @@ def gradients_after_an_update(bare):
     head.CHUNK_LOGITS = 16 * len(tiny.VOCABULARY)  # several chunks, as with a real vocabulary
     samples = make_samples()[bare.world.rank :: bare.world.size]
     bare.learner.remember_logprobs(samples, 0)
-    bare.learner.update(samples, 0, 1e-3 if bare.policy.adapters else 1e-4)
+    bare.learner.update(samples, 0, 2e-3 if bare.policy.adapters else 1e-4)
     sums = bare.learner.update(samples, 0, 0.0)
     state = [(kind, box, view.clone()) for kind, box, view in bare.policy.state()]
     assert {view.dtype for _, _, view in state} <= {torch.float32}
