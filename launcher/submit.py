@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from launcher import console, layers, layout, places, preflight, registry, script, slurm, snapshot, status
+from launcher import console, hub_cache, layers, layout, places, preflight, registry, script, slurm, snapshot, status
 from launcher import settings as run_settings
 from launcher.fork import Fork
 from launcher.layout import Mode
@@ -19,7 +19,6 @@ from launcher.settings import Command, Settings, Training
 from trainer import files, rewards
 from trainer.checkpoints import catalog
 from trainer.errors import UserError
-from trainer.models import hub
 
 
 @dataclass(frozen=True)
@@ -40,8 +39,8 @@ def submit(arguments: Sequence[str], command: Sequence[str], *, dry: bool, here:
             fork = fork or Fork.find(settings.fork)
             settings = fork.apply(settings)
         rewards.check(settings.reward, settings.reward_kwargs)
-        preflight.data(settings)
         settings = preflight.model(settings, dry=dry)
+        preflight.data(settings, dry=dry)
     run = Run(settings.run_dir)
     job = _plan(settings, Path.cwd(), 1, dry=dry, here=here)
     text = script.render(job)
@@ -147,8 +146,8 @@ def _check_training(run: Run, settings: Training, code: Path, *, refresh: bool, 
         rewards.check(settings.reward, settings.reward_kwargs)
     elif snapshot.reward_changed(code, settings.reward):
         console.notice("the reward's files have been edited, but the run keeps its copy; --refresh-code takes them")
-    fingerprint = preflight.data(settings)
     settings = preflight.model(settings, dry=dry)
+    fingerprint = preflight.data(settings, dry=dry)
     for checkpoint in catalog.listed(run.folder / "checkpoints"):
         with contextlib.suppress(catalog.DamagedError):  # the job names it, and uses the one before
             catalog.check_continues(catalog.read_manifest(checkpoint), settings, fingerprint)
@@ -172,8 +171,7 @@ def _plan(settings: Settings, workdir: Path, code: int, *, dry: bool, here: bool
     if checked:
         preflight.parallelism(settings, shape.ranks)
     env = {"RL_REWARD_SNAPSHOT": str(_code(run, code) / "reward")}
-    if cluster.container.image and hub.looks_like_id(settings.model.path):
-        env["HF_HUB_CACHE"] = preflight.hub_cache(settings)  # the image has a home of its own
+    env |= hub_cache.environment(settings)
     arguments = ["-P", "-m", "trainer", str(run.config)]
     paths = [run.folder, *preflight.paths(settings)]
     return script.Job(*common, workdir, arguments, under_python=True, code=_code(run, code), env=env, paths=paths)

@@ -56,7 +56,9 @@ def merged(base, changes):
     base = copy.deepcopy(base)
     for key, value in changes.items():
         *sections, leaf = key.split(".")
-        functools.reduce(lambda section, name: section.setdefault(name, {}), sections, base)[leaf] = value
+        functools.reduce(lambda section, name: section.setdefault(name, {}), sections, base)[leaf] = copy.deepcopy(
+            value
+        )
     return base
 
 

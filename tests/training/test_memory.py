@@ -19,7 +19,10 @@ def bytes_of(tensors):
 def watch_memory():
     """Reads the storages themselves, not the trainer's own account of them."""
     from trainer.colocation.turns import Colocation
+    from trainer.devices.cpu import Cpu
     from trainer.rollout.engine import Engine
+
+    Cpu.on_host = False  # copy and free, as on a GPU
 
     @wrap(Colocation, "__init__")
     def _(build, colocation, policy, *rest):
@@ -53,7 +56,7 @@ def test_turns_keep_their_order_and_nothing_grows_over_steps_and_a_resume(new_ru
         HALF | changes | {"model.path": tiny_model("qwen3_moe", dtype="bfloat16"), "checkpoint.every_steps": 0}
     )
     first = run.go(2, hook=together(watch_memory, at("score", 4, signal_self)), ends=EXIT_STOPPED)
-    second = run.go(2, hook=watch_memory, changes={"train.recompute": True})
+    second = run.go(2, hook=watch_memory)
 
     events = first.recorded("held") + second.recorded("held")
     weights, _, state = events[0][1]
@@ -63,4 +66,7 @@ def test_turns_keep_their_order_and_nothing_grows_over_steps_and_a_resume(new_ru
     # From the second step on, when every host buffer has been made. A leak of the smallest matrix would show.
     totals = first.recorded("all")[1:] + second.recorded("all")
     assert max(totals) - totals[0] < 2048
+    whole = new_run(run.settings)
+    whole.go(2)
+    run.assert_equals(whole)
     assert first.log.count("phases: handover ") == 3

@@ -6,8 +6,9 @@ import sys
 import pytest
 
 from tests import tiny
-from tests.training.harness import record
+from tests.training.harness import record, wrap
 from tests.training.hooks import at, count_work, signal_self, together
+from tests.training.test_stopping import signal_with_scores_outstanding
 from trainer.checkpoints import catalog
 from trainer.control.attempt import EXIT_STOPPED
 
@@ -34,7 +35,6 @@ def dapo(tmp_path_factory):
 
 
 def watch_updates():
-    from tests.training.harness import wrap
     from trainer.learner import Learner
 
     @wrap(Learner, "update")
@@ -52,10 +52,14 @@ def test_dynamic_sampling_fills_the_batch_alike_on_any_ranks_and_across_stops(ne
     whole, broken, alone = (new_run(dapo) for _ in range(3))
     whole.go(2, hook=watch_updates)
     alone.go(1, hook=watch_updates)
-    stops = [(at("score", 1, signal_self, 2), "+4"), (at("generate", 2, signal_self, 3), "+4")]
-    for hook, stage in [*stops, (at("train", 2, signal_self), "+7")]:
+    stops = {
+        "step-000000+3": at("score", 1, signal_with_scores_outstanding, 2),
+        "step-000001+4": at("generate", 2, signal_self, 3),
+        "step-000001+7": at("train", 2, signal_self),
+    }
+    for checkpoint, hook in stops.items():
         broken.go(2, hook=together(count_work, watch_updates, hook), ends=EXIT_STOPPED)
-        assert broken.checkpoints()[-1][-2:] in (stage, "+3")  # the signal may come before the last score
+        assert broken.checkpoints()[-1] == checkpoint
     broken.go(2, hook=together(count_work, watch_updates))
 
     broken.assert_equals(whole)

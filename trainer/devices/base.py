@@ -16,6 +16,7 @@ class Device(ABC):
     description: str
     backend: str
     micro_batch_tokens: int
+    on_host: bool = False  # its memory is the host's, so an offload changes a storage's owner and copies nothing
 
     @functools.cached_property
     def flops_per_second(self) -> float:

@@ -16,6 +16,7 @@ KV_CACHE_BYTES = 2 << 30
 class Cpu(Device):
     backend = "gloo"
     micro_batch_tokens = 1024
+    on_host = True
 
     def __init__(self, dtype: str) -> None:
         os.environ.update(VLLM_TARGET_DEVICE="cpu", TORCHDYNAMO_DISABLE="1")

@@ -20,7 +20,7 @@ def _storages(tensors: Iterable[Tensor]) -> list[Tensor]:
 class Movable:
     """The storages behind some tensors.
 
-    With `keep=False` their content is dropped, and they come back zeroed. Those that are `constant` move with the
+    With `keep=False` their content is dropped. Those that are `constant` move with the
     rest, but are copied to the host only once, and left out of other copies.
     """
 
@@ -31,7 +31,8 @@ class Movable:
         self._device = device
         self._keep = keep
         self._host: list[Tensor] = []
-        self._constant_host = [device.host_buffer(view).copy_(view) for view in self._constant]
+        self._constant_host = [] if device.on_host else [device.host_buffer(v).copy_(v) for v in self._constant]
+        self._parked = [torch.UntypedStorage() for _ in self._bytes + self._constant]
 
     @property
     def resident_bytes(self) -> int:
@@ -58,6 +59,8 @@ class Movable:
         self.copy_in(self._host)
 
     def offload(self) -> None:
+        if self._device.on_host:
+            return self._swap()
         if self._keep:
             self.stash()
         self._device.synchronize()
@@ -66,12 +69,16 @@ class Movable:
         self._device.release()
 
     def restore(self) -> None:
+        if self._device.on_host:
+            return self._swap()
         for view, copy in zip(self._constant, self._constant_host, strict=True):
             view.untyped_storage().resize_(len(view))
             view.copy_(copy, non_blocking=True)
         for view in self._bytes:
             view.untyped_storage().resize_(len(view))
-            if not self._keep:
-                view.zero_()
         if self._keep:
             self.unstash()
+
+    def _swap(self) -> None:
+        for view, parked in zip(self._bytes + self._constant, self._parked, strict=True):
+            view.untyped_storage()._swap_data_ptr_(parked)  # type: ignore[attr-defined]
