@@ -10,7 +10,6 @@ from pathlib import Path
 
 import trainer
 from launcher import console, fetch, hub_cache, preflight
-from trainer import rewards
 from trainer.config import Config
 from trainer.errors import UserError
 from trainer.models import hub
@@ -23,8 +22,6 @@ def preview(arguments: Sequence[str], rows: int, answer: str | None) -> None:
         raise UserError(f"--answer: this {settings.algorithm.name} run scores no answers; drop it")
     if importlib.util.find_spec("transformers") is None:
         raise UserError(f"{sys.executable}: has no transformers, which preview needs; install it and math-verify")
-    if settings.scores:
-        rewards.check(settings.reward)
     cache = hub_cache.for_submit(settings, dry=False)
     settings = fetch.pin(settings, cache)
     preflight.data(settings)
@@ -44,7 +41,8 @@ def preview(arguments: Sequence[str], rows: int, answer: str | None) -> None:
         capture_output=True,
         env=os.environ | env | ({"HF_HUB_OFFLINE": "1"} if cache.only else {}),
     )
-    print(console.plain(done.stdout.decode(errors="replace")), end="", flush=True)
+    shown = console.plain(done.stdout.decode(errors="replace"))
+    print(shown.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding), end="", flush=True)
     messages = done.stderr.decode(errors="replace").strip()
     if done.returncode:
         raise UserError(messages or f"reward={settings.reward}: ended its process with {done.returncode}; mend it")

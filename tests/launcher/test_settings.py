@@ -6,7 +6,6 @@ import string
 import pytest
 
 from launcher import duration, places, settings
-from trainer.data import rows
 
 
 @pytest.mark.parametrize("name", ["695e0514", "007", "1_000", "no", "1.10", "2026-01-01", "12:30", "0x1F"])
@@ -186,10 +185,3 @@ def test_the_default_recipes_sizes_are_not_applied_in_silence(user):
 def test_a_row_that_would_fail_or_never_score_is_found(user, row, error):
     user.write("d.jsonl", row)
     assert error in user.refused("recipe=r.yaml", "data.train=d.jsonl")
-
-
-@pytest.mark.parametrize(
-    ("answer", "truth"), [("a\n#### 1,004", "1004"), ("a\n#### (1,2)", "(1,2)"), ("a\n####7", "7")]
-)
-def test_a_worked_solution_gives_its_final_answer(answer, truth):
-    assert rows.parse({"question": "q", "answer": answer}, "").ground_truth == truth

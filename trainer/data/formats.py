@@ -135,6 +135,7 @@ def _csv(stream: io.BufferedReader) -> Records:
     reader = csv.reader(itertools.chain([first], lines), delimiter=delimiter, strict=True, skipinitialspace=spaced)
     header: list[str] = []
     line = skipped + 1
+    remedy = f"begin the file with the columns' names, and put a cell that holds {delimiter!r} in quotes"
     try:
         for cells in reader:
             if not "".join(cells).strip():
@@ -147,12 +148,12 @@ def _csv(stream: io.BufferedReader) -> Records:
                 raise FormatError(
                     line,
                     f"has {len(cells)} cells, but the header ({delimiter.join(top)!r:.80}) has {len(header)}; "
-                    f"begin the file with the columns' names, and put a cell that holds {delimiter!r} in quotes",
+                    + remedy,
                 )
             elif cells != top:  # files that were joined repeat it
                 record = {name: cell or None for name, cell in zip(header, cells, strict=True)}
-                if "" in record and cells[-1].strip() and not header[-1]:
-                    raise FormatError(line, f"has {cells[-1]!r:.40} in a column without a name; name it, or quote it")
+                if cells[-1].strip() and not header[-1]:
+                    raise FormatError(line, f"has {cells[-1]!r:.40} in a column without a name; {remedy}")
                 record.pop("", None)  # as pandas writes its index
                 yield line, record
             line = skipped + reader.line_num + 1
@@ -163,8 +164,10 @@ def _csv(stream: io.BufferedReader) -> Records:
 def _decoded(stream: IO[str]) -> Iterator[str]:
     try:
         for number, line in _lines(stream):
-            if "\0" in line or (not line.isascii() and SURROGATE.search(line)):
+            if not line.isascii() and SURROGATE.search(line):
                 raise FormatError(number, "is not UTF-8; save the file as CSV UTF-8")
+            if "\0" in line:
+                raise FormatError(number, "holds a NUL, as UTF-16 does; remove it, or save the file as CSV UTF-8")
             yield line.removeprefix("\ufeff")
     except UnicodeError:
         raise FormatError(0, "is damaged UTF-16; save the file as CSV UTF-8") from None

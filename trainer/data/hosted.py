@@ -13,7 +13,7 @@ from trainer.errors import UserError
 from trainer.files import read_text
 from trainer.models import hub
 
-SPEC = re.compile(r"(\w[\w.-]*/\w[\w.-]*)((?::[\w.+-]+){0,2})(?:@([\w./-]+))?")
+SPEC = re.compile(r"(\w[\w.-]*/\w[\w.-]*)((?::[^:@/]+){0,2})(?:@([\w./-]+))?")
 METADATA = ("dataset_infos.json", "dataset_info.json", "dataset_dict.json", "config.json", "state.json")
 
 Splits = dict[str, list[str]]

@@ -40,6 +40,8 @@ class Store:
         self._stream = stream
         end = os.fstat(stream.fileno()).st_size - 8
         (size,) = struct.unpack("Q", self._read(end, 8))
+        if size > end:
+            raise ValueError("the file is cut short")
         self.summary: Summary = json.loads(self._read(end - size, size))
 
     def __getitem__(self, index: int) -> tuple[Any, ...]:
@@ -85,7 +87,7 @@ def existing(path: Path) -> Store | None:
     """None if it is missing or damaged."""
     try:
         return Store(path.open("rb"))
-    except (OSError, ValueError, OverflowError, struct.error):
+    except (OSError, ValueError, struct.error):
         return None
 
 
