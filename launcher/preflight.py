@@ -123,8 +123,7 @@ def model(settings: Training, *, dry: bool) -> Training:
         settings = fetch.pin(settings, cache)
     with _unless_uncached(settings):
         student = architecture(settings.model, "model", cache)
-        if settings.generates:
-            student.check_length(settings.data.max_prompt_tokens, settings.rollout.max_new_tokens)
+        settings.longest(student.max_positions)
         for name, source in hub_cache.models(settings).items():
             if settings.cluster.offline or not hub.looks_like_id(source.path):
                 _weights(source, name, cache)
@@ -184,8 +183,13 @@ def parallelism(settings: Training, ranks: int) -> None:
     with contextlib.suppress(hub.NotCachedError):  # only in a dry run, which has said so
         student = architecture(settings.model, "model", cache)
         adapters.describe(student, settings.lora)
-        training = TrainLayout.of(settings, student, ranks)
         rollout = RolloutLayout.of(settings, student, ranks) if settings.generates else None
+        if settings.eval.only:
+            return
+        guide = architecture(settings.teacher_model, "teacher", cache) if settings.teacher_model else None
+        training = TrainLayout.of(settings, student, ranks, guide)
+        if guide:
+            TrainLayout.of_teacher(settings, guide, ranks)
         if training.replicas < ranks or training.ep > 1 or (rollout and rollout.replicas < ranks):
             console.notice(f"training with {training}" + (f"; generating with {rollout}" if rollout else ""))
 

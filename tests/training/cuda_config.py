@@ -113,6 +113,7 @@ def reload(resolved, base, layout):
     resolved.load_config.device, resolved.compilation_config.mode = "cpu", CompilationMode.NONE
     with (
         mock.patch.multiple(parallel_state, **{name: group(size) for name, size in sizes.items()}),
+        mock.patch("vllm.v1.attention.backends.flashinfer._get_multi_ctas_kv_counter_buffer"),  # on the GPU
         set_current_vllm_config(resolved),
     ):
         model = get_model(vllm_config=resolved)

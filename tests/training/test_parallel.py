@@ -14,7 +14,7 @@ from tests.training.bare import each_case, weights_of
 from trainer.samples import Sample
 
 ADVANTAGES = [1.5, -0.7, 0.4, -1.1, 0.8]
-LENGTHS = [1, 3, 20, 27, 70]  # above and below the windows; the last is above the budget
+LENGTHS = [3, 1, 20, 27, 70]  # above and below the windows; the last is above the budget
 TEMPERATURE, CLIP, KL = 0.7, 0.9, 0.3
 # With no momentum and no clipping, Adam's first moment is the gradient that reached the optimizer.
 SETTINGS = {
@@ -79,7 +79,11 @@ def settings_of(tiny_model, family, layout, folder):
 
 def make_samples():
     draw = functools.partial(random.Random(0).choices, range(len(tiny.VOCABULARY)))
-    return [Sample(id, draw(k=5 + id), draw(k=n), [0.0] * n, False) for id, n in enumerate(LENGTHS)]
+    shared = draw(k=11)  # longer than the windows
+    prompts = [shared, shared, shared, draw(k=5), draw(k=6)]
+    return [
+        Sample(id, prompts[id], draw(k=n), [0.0] * n, False, advantage=ADVANTAGES[id]) for id, n in enumerate(LENGTHS)
+    ]
 
 
 def gradients_after_an_update(bare):
@@ -90,8 +94,8 @@ def gradients_after_an_update(bare):
     head.CHUNK_LOGITS = 16 * len(tiny.VOCABULARY)  # several chunks, as with a real vocabulary
     samples = make_samples()[bare.world.rank :: bare.world.size]
     bare.learner.remember_logprobs(samples, 0)
-    bare.learner.update(samples, ADVANTAGES, 0, 1e-3 if bare.policy.adapters else 1e-4)
-    sums = bare.learner.update(samples, ADVANTAGES, 0, 0.0)
+    bare.learner.update(samples, 0, 2e-3 if bare.policy.adapters else 1e-4)
+    sums = bare.learner.update(samples, 0, 0.0)
     state = [(kind, box, view.clone()) for kind, box, view in bare.policy.state()]
     assert {view.dtype for _, _, view in state} <= {torch.float32}
     bare.config.run_dir.mkdir(exist_ok=True)

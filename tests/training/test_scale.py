@@ -57,4 +57,4 @@ def account(name, ranks):
 def test_it_builds_at_full_size_and_hands_over_every_tensor_once(name):
     gpus, stages = CASES[name].gpus, CASES[name].train["pp"]
     with concurrent.futures.ProcessPoolExecutor(1, fork_server()) as process:
-        assert process.submit(account, name, [1, gpus - gpus // stages]).result() > 100
+        assert process.submit(account, name, [1, gpus - gpus // stages + 1]).result() > 100

@@ -3,14 +3,23 @@
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
 from pydantic import model_validator as validator
 
 from trainer.config import unused
 from trainer.config.algorithm import Algorithm, Teacher
 from trainer.config.data import BUILTIN, Data
 from trainer.config.engines import Lora, Model, Rollout, Train
-from trainer.config.types import Arguments, Text, only
+from trainer.config.types import Arguments, Text, listed, only
+from trainer.errors import UserError
 from trainer.schema import Section, flatten
 
 __all__ = ["BUILTIN", "Algorithm", "Base", "Config", "Data", "Lora", "Model", "Rollout", "Text", "Train", "only"]
@@ -23,6 +32,7 @@ OPERATIONAL = (
     "name",
     "runs_dir",
     "from",
+    "algorithm.max_rounds",
     "checkpoint.",
     "data.eval",
     "eval.",
@@ -86,6 +96,9 @@ class Eval(Section):
 
 class Log(Section):
     samples: NonNegativeInt = Field(16, description="Answers kept in `samples/` for each step and evaluation.")
+    profile_steps: Annotated[list[PositiveInt], BeforeValidator(listed)] = Field(
+        [], description="Steps of which rank 0 writes a torch profile to `profiles/`."
+    )
 
 
 class Watchdog(Section):
@@ -151,6 +164,10 @@ class Config(Base):
                 f"algorithm.overlong_tokens={algorithm.overlong_tokens}: is above rollout.max_new_tokens="
                 f"{self.rollout.max_new_tokens}; lower it"
             )
+        if max(self.log.profile_steps, default=0) > self.train.steps:
+            raise ValueError(
+                f"log.profile_steps={self.log.profile_steps}: the run has {self.train.steps} steps; lower it"
+            )
         if algorithm.round_prompts * algorithm.max_rounds < algorithm.prompts_per_step:
             raise ValueError(
                 f"algorithm.prompts_per_round={algorithm.round_prompts}: algorithm.max_rounds={algorithm.max_rounds} "
@@ -182,6 +199,26 @@ class Config(Base):
         if self.eval.temperature is not None:
             return self.eval.temperature
         return self.rollout.temperature if self.eval.samples_per_prompt > 1 else 0.0
+
+    def new_tokens(self, split: str) -> int:
+        return (split == "eval" and self.eval.max_new_tokens) or self.rollout.max_new_tokens
+
+    def prompt_room(self, positions: int, split: str) -> int:
+        """The longest row that is used, for a model with so many positions."""
+        if not self.generates:
+            return min(self.data.max_tokens, positions)
+        if (new := self.new_tokens(split)) >= positions:
+            key = "eval" if split == "eval" and self.eval.max_new_tokens else "rollout"
+            raise UserError(
+                f"{key}.max_new_tokens={new}: the model has only {positions} positions, for prompt and answer "
+                "together; lower it"
+            )
+        return min(self.data.max_prompt_tokens, positions - new)
+
+    def longest(self, positions: int) -> int:
+        """The most tokens that a prompt and its answer can have."""
+        splits = ["train"] * (not self.eval.only) + ["eval"] * self.evaluates
+        return max(self.prompt_room(positions, split) + self.new_tokens(split) * self.generates for split in splits)
 
     @property
     def best_metric(self) -> str:
