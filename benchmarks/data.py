@@ -22,7 +22,7 @@ def write(path: Path, rows: int) -> None:
     """Parquet in verl's layout, the others with two columns."""
     plain = ({"question": QUESTION.format(n, n % 97), "answer": str(n + n % 97)} for n in range(rows))
     if path.suffix == ".parquet":
-        import pyarrow.parquet
+        import pyarrow.parquet  # type: ignore[import-untyped]
 
         records = [
             {

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import trainer
 from launcher import console, fetch, hub_cache, preflight
+from trainer import rewards
 from trainer.config import Config
 from trainer.errors import UserError
 from trainer.models import hub
@@ -22,6 +23,8 @@ def preview(arguments: Sequence[str], rows: int, answer: str | None) -> None:
         raise UserError(f"--answer: this {settings.algorithm.name} run scores no answers; drop it")
     if importlib.util.find_spec("transformers") is None:
         raise UserError(f"{sys.executable}: has no transformers, which preview needs; install it and math-verify")
+    if settings.scores:
+        rewards.check(settings.reward, settings.reward_kwargs)
     cache = hub_cache.for_submit(settings, dry=False)
     settings = fetch.pin(settings, cache)
     preflight.data(settings)

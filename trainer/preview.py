@@ -1,17 +1,13 @@
 """The part of `launcher preview` that needs the tokenizer and runs the reward. Its request comes on stdin."""
 
-import asyncio
-import inspect
 import itertools
 import json
-import math
 import os
 import random
 import statistics
 import sys
 import threading
 from pathlib import Path
-from typing import Any
 
 from trainer import data, models, rewards, schema
 from trainer.config import Config
@@ -25,13 +21,9 @@ MEASURED_ROWS = 2000
 def show(config: Config, folder: Path, rows: int, answer: str | None) -> None:
     tokenizer = load_tokenizer(folder, f"model.path={config.model.path}")
     chat, model = Chat(tokenizer, config.data), models.describe(folder / "config.json", config.model.path)
-    limit = min(config.data.max_tokens, model.max_positions)
-    if config.generates:
-        new_tokens = config.rollout.max_new_tokens
-        limit = model.check_length(config.data.max_prompt_tokens, new_tokens) - new_tokens
     reward = rewards.load(config.reward) if config.scores else None
     for split in data.used_splits(config):
-        dataset = data.open_split(config, split)
+        dataset, limit = data.open_split(config, split), config.prompt_room(model.max_positions, split)
         print(f"data.{split}: {_lengths(dataset, chat, config, limit)}")
         for index in range(min(rows, len(dataset))):
             row = dataset[index]
@@ -69,27 +61,19 @@ def _right_answer(row: data.Row) -> str:
     return f"\\boxed{{{truth}}}\n#### {truth}\nAnswer: {truth}" if row.answered else "I do not know."
 
 
-def _score(reward: rewards.Reward, config: Config, row: data.Row, text: str) -> Any:
+def _score(reward: rewards.Reward, config: Config, row: data.Row, text: str) -> str:
     seconds = config.scoring.timeout_seconds
     late = f"reward={config.reward}: took over {seconds:g} s; make it quicker, or raise scoring.timeout_seconds"
     timer = threading.Timer(seconds, _fail, [late])
     timer.start()
     try:
         given = {"data_source": row.data_source, "ground_truth": row.ground_truth, "extra_info": row.extra_info}
-        result = reward(solution_str=text, **given, **config.reward_kwargs)
-        result = asyncio.run(_awaited(result)) if inspect.isawaitable(result) else result
+        score = rewards.call(reward, given | {"solution_str": text} | config.reward_kwargs)
     except (Exception, SystemExit) as error:
-        raise UserError(f"reward={config.reward}: raised {type(error).__name__}: {error}; mend it") from None
+        raise UserError(f"reward={config.reward}: failed with {type(error).__name__}: {error}; mend it") from None
     finally:
         timer.cancel()
-    score = result.get("score") if isinstance(result, dict) else result
-    if not hasattr(score, "__float__") or not math.isfinite(score):
-        raise UserError(f"reward={config.reward}: returned {result!r:.80}; return a number, or a dict with `score`")
-    return result
-
-
-async def _awaited(result: Any) -> Any:
-    return await result
+    return ", ".join([str(score.reward), *(f"{name}={value!r}" for name, value in score.details.items())])
 
 
 def _fail(message: str) -> None:

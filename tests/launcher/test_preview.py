@@ -38,7 +38,7 @@ def test_prompts_are_shown_counted_and_scored(capsys):
 def test_the_users_reward_scores_the_users_answer_and_cannot_drive_the_terminal(capsys):
     preview(OWN, 1, "2")
     shown = capsys.readouterr().out
-    assert "--- reward: {'score': 3, 'source': 'data'}" in shown and "\\x1b[2J" in shown and "\x1b" not in shown
+    assert "--- reward: 3.0, source='data'" in shown and "\\x1b[2J" in shown and "\x1b" not in shown
 
 
 def test_a_reward_that_hangs_is_ended():

@@ -83,7 +83,7 @@ class Dataset:
     def _fill(self, writer: store.Writer) -> store.Summary:
         answers: dict[bytes, int | None] = {}  # by prompt; None once two have differed
         rows, conflicts, unanswered, drop = 0, 0, None, self._data.drop_repeats
-        found, lacking = set[str](), {}
+        found, lacking = set[str](), dict[str, int]()
         for number, part in enumerate(self._parts):
             parse, place = Parser(self._data, self._whole, part.source), 0
             try:

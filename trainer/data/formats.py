@@ -174,8 +174,7 @@ def _decoded(stream: IO[str]) -> Iterator[str]:
 
 
 def _parquet(stream: io.BufferedReader) -> Records:
-    import pyarrow
-    import pyarrow.parquet
+    import pyarrow.parquet  # type: ignore[import-untyped]
 
     try:
         file = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)

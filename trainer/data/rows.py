@@ -73,7 +73,9 @@ class Parser:
         for column in MEDIA:
             if rest.get(column):
                 raise ValueError(f"has `{column}`, but only text is trained on; drop the column, or rename it")
-        truth = self._respond(messages, record, rest) if self._whole else self._truth(messages, rest, verl)
+        if self._whole:
+            self._respond(messages, record, rest)
+        truth = None if self._whole else self._truth(messages, rest, verl)
         source = str(rest.pop("data_source", self._source))
         return Row(messages, truth, source, rest | extra_info, turns.without_nulls(tools) if tools else None)
 
