@@ -24,7 +24,7 @@ def preview(arguments: Sequence[str], rows: int, answer: str | None) -> None:
     if importlib.util.find_spec("transformers") is None:
         raise UserError(f"{sys.executable}: has no transformers, which preview needs; install it and math-verify")
     if settings.scores:
-        rewards.check(settings.reward)
+        rewards.check(settings.reward, settings.reward_kwargs)
     cache = hub_cache.for_submit(settings, dry=False)
     settings = fetch.pin(settings, cache)
     preflight.data(settings)
@@ -44,7 +44,8 @@ def preview(arguments: Sequence[str], rows: int, answer: str | None) -> None:
         capture_output=True,
         env=os.environ | env | ({"HF_HUB_OFFLINE": "1"} if cache.only else {}),
     )
-    print(console.plain(done.stdout.decode(errors="replace")), end="", flush=True)
+    shown = console.plain(done.stdout.decode(errors="replace"))
+    print(shown.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding), end="", flush=True)
     messages = done.stderr.decode(errors="replace").strip()
     if done.returncode:
         raise UserError(messages or f"reward={settings.reward}: ended its process with {done.returncode}; mend it")
