@@ -32,7 +32,15 @@ def export(spec: str, to: Path | None) -> Path:
         tempfile.mkdtemp(prefix=".export-", dir=run.folder if os.access(run.folder, os.W_OK) else target.parent)
     )
     try:
-        command = [sys.executable, "-P", "-m", "trainer.export", run.config, chosen.link_into(held), target]
+        command: list[str | Path] = [
+            sys.executable,
+            "-P",
+            "-m",
+            "trainer.export",
+            run.config,
+            chosen.link_into(held),
+            target,
+        ]
         if code := subprocess.call(command, env=caches | dict(os.environ)):
             sys.exit(code)
     finally:

@@ -134,9 +134,14 @@ def _check_keys(values: Layer, where: str) -> None:
 def _overlay(low: Layer, high: Layer) -> Layer:
     if high.keys() & {"gpus", "nodes"}:  # two ways to say one thing
         low = {key: value for key, value in low.items() if key not in ("gpus", "nodes")}
-    if isinstance(high.get("model"), dict) and "path" in high["model"] and isinstance(low.get("model"), dict):
-        same = high["model"]["path"] == low["model"].get("path")
-        low = low if same else low | {"model": {k: v for k, v in low["model"].items() if k != "revision"}}
+    for name in ("model", "teacher"):  # a revision belongs to its path
+        ours, below = high.get(name), low.get(name)
+        if (
+            isinstance(ours, dict)
+            and isinstance(below, dict)
+            and ours.get("path", below.get("path")) != below.get("path")
+        ):
+            low = low | {name: {key: value for key, value in below.items() if key != "revision"}}
     if isinstance(high.get("algorithm"), dict) and isinstance(below := low.get("algorithm"), dict):
         # A run's config.yaml spells out the defaults of its algorithm, which must not override those of another.
         name = str(below.get("name", "grpo"))

@@ -21,7 +21,7 @@ def evaluate(run: Setup) -> bool:
     layout = RolloutLayout.of(config, run.base.architecture, run.world.size)
     found = restore.find(config, "", run.world, attempt)
     step = found.manifest["state"]["step"] if found else 0
-    trained = Trained(config, run.base, found and shards.Reader(found.path, found.index), run.device.dtype)
+    trained = Trained(config, run.base, shards.Reader(found.path, found.index) if found else None, run.device.dtype)
     engine = Engine(config, run.base, run.device, layout)
     engine.wake("weights")
     engine.load(_shares(run, trained, layout))

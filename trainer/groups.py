@@ -1,7 +1,7 @@
 """Compares the answers to each prompt. A rank talks only to those that keep other answers to its own prompts."""
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from trainer.algorithms.advantages import group_advantages, overlong_penalty
@@ -21,7 +21,7 @@ def compare(
     algorithm, size = config.algorithm, config.algorithm.samples_per_prompt
     sums = dict.fromkeys(("scored", "reward", "reward_faults", "all_right_prompts", "all_wrong_prompts"), 0.0)
     sums |= {"generated_tokens": sum(len(sample.response) for sample in samples), "overlong_penalty": 0.0}
-    details = Counter[str]()
+    details: dict[str, float] = defaultdict(float)
     own: dict[int, Mark] = {}
     for sample in samples:
         penalty = overlong_penalty(len(sample.response), config.rollout.max_new_tokens, algorithm)
@@ -29,13 +29,15 @@ def compare(
             own[sample.id] = (score.reward, penalty, score.right)
             for name, value in {"scored": 1, "reward": score.reward, "overlong_penalty": penalty}.items():
                 sums[name] += value
-            details.update({f"sum/{name}": value for name, value in score.numbers.items()})
-            details.update(f"count/{name}" for name in score.numbers)
+            for name, value in score.numbers.items():
+                details[f"sum/{name}"] += value
+                details[f"count/{name}"] += 1
         else:
             own[sample.id] = (math.nan, penalty, False)
             sums["reward_faults"] += 1
 
-    marks, advantages, alike = own | _of_others(world, shares, own, size), {}, set()
+    marks, alike = own | _of_others(world, shares, own, size), set()
+    advantages: dict[int, float] = {}
     for group in dict.fromkeys(id // size for id in own):
         ids = range(group * size, (group + 1) * size)
         members = [marks[id] for id in ids]

@@ -28,10 +28,10 @@ class Session(Setup):
         assert self.training
         self.prompts, attempt, device, model = self.training, monitor.attempt, self.device, self.base.architecture
         fingerprint = self.prompts.dataset.fingerprint
-        wiser = config.teacher_model and self.pretrained(config.teacher_model, "teacher.path")
+        wiser = self.pretrained(config.teacher_model, "teacher.path") if config.teacher_model else None
         if wiser:
             teaching.check(self.base.folder, model, wiser.folder, wiser.architecture)
-        layout = TrainLayout.of(config, model, attempt.ranks, wiser and wiser.architecture)
+        layout = TrainLayout.of(config, model, attempt.ranks, wiser.architecture if wiser else None)
         rollout = RolloutLayout.of(config, model, attempt.ranks) if config.generates else None
         attempt.say(f"training with {layout}" + (f"; generating with {rollout}" if rollout else ""))
         found = restore.find(config, fingerprint, self.world, attempt)

@@ -55,7 +55,8 @@ def _conditions(config: "Config") -> Iterator[tuple[str, bool, str]]:
         return
     yield POLICY_GRADIENT, algorithm.rewarded, not_in
     yield GENERATION, config.generates, not_in
-    yield "data.max_tokens", not config.generates, not_in
+    yield "data.answer_column", config.generates, not_in
+    yield "data.max_tokens data.response_column", not config.generates, not_in
     yield "teacher.*", algorithm.name == "distillation", not_in
     yield "reward reward_kwargs.* scoring.*", config.scores, not_in + (", or set data.eval" * config.generates)
     yield "algorithm.overlong_tokens", algorithm.overlong_penalty > 0, _unless("algorithm.overlong_penalty is above 0")

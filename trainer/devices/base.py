@@ -21,10 +21,10 @@ class Device(ABC):
     @functools.cached_property
     def flops_per_second(self) -> float:
         """What MFU is a share of. Unless a device knows its rating, the best of a few large matrix products."""
-        size, best = self.micro_batch_tokens, 0.0
+        size, best = 512 if self.on_host else 8192, 0.0
         matrix = torch.ones(size, size, dtype=self.dtype, device=self.torch_device)
         result = torch.empty_like(matrix)
-        for _ in range(6):
+        for _ in range(10):
             self.synchronize()
             started = time.perf_counter()
             torch.mm(matrix, matrix, out=result)

@@ -15,7 +15,7 @@ KV_CACHE_BYTES = 2 << 30
 
 class Cpu(Device):
     backend = "gloo"
-    micro_batch_tokens = 1024
+    micro_batch_tokens = 2048
     on_host = True
 
     def __init__(self, dtype: str) -> None:
@@ -33,7 +33,7 @@ class Cpu(Device):
         wanted = min(kv_bytes_per_sequence * (sequences + 1), KV_CACHE_BYTES)
         return {
             "enforce_eager": True,
-            "block_size": 16 if model.attention[0].latent else 32,
+            "block_size": 16,
             "kv_cache_memory_bytes": max(wanted, 2 * kv_bytes_per_sequence),
             "kernel_config": {"enable_jit_warmup": False},
         }

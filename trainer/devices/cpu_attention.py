@@ -9,28 +9,21 @@ import torch
 from torch import Tensor
 
 MAX_HEAD_SIZE = 256
+FLASH = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+FLASH_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
 
-def visible(queries: int, keys: int, window: int | None) -> Tensor:
-    """[queries, keys]: the causal mask, aligned bottom-right as flash attention's is. `window` counts earlier keys."""
-    behind = torch.arange(keys - queries, keys)[:, None] - torch.arange(keys)
-    return (behind >= 0) if window is None or window < 0 else (behind >= 0) & (behind <= window)
-
-
-def _segments(
-    query: Tensor, key: Tensor, cu_q: Tensor, cu_k: Tensor, causal: bool, scale: float, window: int | None
-) -> Iterator[tuple[slice, slice, Tensor]]:
-    """Each sequence's rows, and its float32 scores as [key heads, heads in a group, queries, keys]."""
+def _segments(cu_q: Tensor, cu_k: Tensor, causal: bool, window: int | None) -> Iterator[tuple[slice, slice, Any]]:
+    """Each sequence's queries, keys and mask, aligned bottom-right as on a GPU. `window` counts earlier keys."""
     for (q0, q1), (k0, k1) in zip(pairwise(cu_q.tolist()), pairwise(cu_k.tolist()), strict=True):
         if q1 > q0:
-            scores = torch.einsum("qgrd,kgd->grqk", _grouped(query[q0:q1], key), key[k0:k1].float()) * scale
-            if causal:
-                scores.masked_fill_(~visible(q1 - q0, k1 - k0, window), -torch.inf)
-            yield slice(q0, q1), slice(k0, k1), scores
+            behind = torch.arange(k1 - k0 - (q1 - q0), k1 - k0)[:, None] - torch.arange(k1 - k0)
+            hidden = (behind < 0) if window is None or window < 0 else (behind < 0) | (behind > window)
+            yield slice(q0, q1), slice(k0, k1), torch.where(hidden, -torch.inf, 0.0) if causal else None
 
 
-def _grouped(rows: Tensor, key: Tensor) -> Tensor:
-    return rows.float().unflatten(1, (key.shape[1], -1))
+def _heads_first(*tensors: Tensor) -> Iterator[Tensor]:
+    return (tensor.float().transpose(0, 1)[None] for tensor in tensors)
 
 
 def _forward(
@@ -58,9 +51,9 @@ def _forward(
     scale, causal = scale or query.shape[-1] ** -0.5, causal or window_size_right == 0
     output = torch.empty_like(query)
     lse = torch.empty(query.shape[1], len(query))
-    for rows, columns, scores in _segments(query, key, cu_q, cu_k, causal, scale, window_size_left):
-        lse[:, rows] = scores.logsumexp(-1).flatten(0, 1)
-        output[rows] = torch.einsum("grqk,kgd->qgrd", scores.softmax(-1), value[columns].float()).flatten(1, 2)
+    for rows, columns, mask in _segments(cu_q, cu_k, causal, window_size_left):
+        result, total = FLASH(*_heads_first(query[rows], key[columns], value[columns]), attn_mask=mask, scale=scale)
+        output[rows], lse[:, rows] = result[0].transpose(0, 1), total[0]
     return output, lse, torch.empty(0), torch.empty(0), torch.empty(0)
 
 
@@ -86,15 +79,10 @@ def _backward(
     """Like flash attention's, this rebuilds the probabilities from the `output` and `lse` that it is given."""
     scale, causal = scale or query.shape[-1] ** -0.5, causal or window_size_right == 0
     d_query, d_key, d_value = (torch.zeros_like(tensor) for tensor in (query, key, value))
-    for rows, columns, scores in _segments(query, key, cu_q, cu_k, causal, scale, window_size_left):
-        probabilities = scores.sub_(lse[:, rows].reshape(*scores.shape[:3], 1)).exp_()
-        d_output = _grouped(grad[rows], key)
-        expected = (d_output * _grouped(output[rows], key)).sum(-1).permute(1, 2, 0)[..., None]
-        d_scores = torch.einsum("qgrd,kgd->grqk", d_output, value[columns].float())
-        d_scores.sub_(expected).mul_(probabilities).mul_(scale)
-        d_query[rows] = torch.einsum("grqk,kgd->qgrd", d_scores, key[columns].float()).flatten(1, 2)
-        d_key[columns] = torch.einsum("grqk,qgrd->kgd", d_scores, _grouped(query[rows], key))
-        d_value[columns] = torch.einsum("grqk,qgrd->kgd", probabilities, d_output)
+    for rows, columns, mask in _segments(cu_q, cu_k, causal, window_size_left):
+        inputs = _heads_first(grad[rows], query[rows], key[columns], value[columns], output[rows])
+        grads = FLASH_BACKWARD(*inputs, lse[None, :, rows], 0.0, False, attn_mask=mask, scale=scale)
+        d_query[rows], d_key[columns], d_value[columns] = (each[0].transpose(0, 1) for each in grads)
     return d_query, d_key, d_value
 
 

@@ -44,11 +44,13 @@ def install() -> torch.library.Library:
     from vllm import _cpu_ops
     from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
     from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding
+    from vllm.v1.sample.ops import topk_topp_sampler
     from vllm.v1.worker.cpu_worker import CPUWorker
 
     for name, kernel in (cpu_vllm_kernels.KERNELS | cpu_vllm_attention.KERNELS).items():
         assert hasattr(_cpu_ops, name), name
         setattr(_cpu_ops, name, kernel)
+    topk_topp_sampler.HAS_TRITON = False
     RotaryEmbedding.forward_cpu = RotaryEmbedding.forward_native
     CPUUnquantizedExperts.apply = cpu_vllm_experts.apply
     CPUUnquantizedExperts.output_alignment = 1

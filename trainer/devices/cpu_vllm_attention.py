@@ -1,13 +1,19 @@
 """Plain-torch bodies for the attention in `vllm._cpu_ops`, which reads and writes a paged cache."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from trainer.devices.cpu_attention import FLASH
 
-def cpu_attn_get_scheduler_metadata(**unused: Any) -> None:
-    return None
+MOST_GATHERED = 1 << 19  # numbers at a time, which then stay in the processor's cache
+
+
+def cpu_attn_get_scheduler_metadata(**unused: Any) -> dict[int, Any]:
+    """One for each step, in which its layers keep their plan by window."""
+    return {}
 
 
 def cpu_attn_reshape_and_cache(
@@ -31,32 +37,44 @@ def cpu_attention_with_kv_cache(
     sliding_window: int,
     block_table: Tensor,
     s_aux: Tensor | None,
+    scheduler_metadata: dict[int, Any],
     **unused: Any,
 ) -> None:
-    """Requests with equally many queries (all that are decoding, for one) go through one batched product."""
     assert unused["causal"] and not unused["softcap"] and unused["alibi_slopes"] is None
-    counts = query_start_loc.diff()
-    heads, block_size = key_cache.shape[1:3]
+    if sliding_window not in scheduler_metadata:
+        plan = _plan(query_start_loc, seq_lens, block_table, sliding_window, key_cache.shape)
+        scheduler_metadata[sliding_window] = list(plan)
+    _, heads, block_size, size = key_cache.shape
+    for rows, pages, mask in scheduler_metadata[sliding_window]:
+        keys, values = (
+            cache.view(-1, block_size, size).index_select(0, pages).view(len(mask), heads, -1, size).float()
+            for cache in (key_cache, value_cache)
+        )
+        queries = query.index_select(0, rows).unflatten(0, (len(mask), -1)).transpose(1, 2).float()
+        if folded := queries.shape[2] == 1:  # the heads that share a key are then rows of one product
+            queries = queries.reshape(len(mask), heads, -1, size)
+        result, total = FLASH(queries, keys, values, attn_mask=mask, scale=scale)
+        if s_aux is not None:  # an attention sink takes probability and gives no value
+            sinks = s_aux.float().view(heads, -1) if folded else s_aux.float()[:, None]
+            result = result * torch.sigmoid(total - sinks)[..., None]
+        result = result if folded else result.transpose(1, 2)
+        output.index_copy_(0, rows, result.reshape(len(rows), -1, size).to(output.dtype))
+
+
+def _plan(
+    starts: Tensor, lengths: Tensor, table: Tensor, window: int, shape: torch.Size
+) -> Iterator[tuple[Tensor, ...]]:
+    """Requests with equally many queries (all that are decoding, for one) go through one call."""
+    counts, (_, heads, block_size, size) = starts.diff(), shape
     for count in counts[counts > 0].unique().tolist():
         members = (counts == count).nonzero()[:, 0]
-        longest = int(seq_lens[members].max())
-        for part in members.split(
-            max(1, (1 << 24) // (longest * max(count * query.shape[1], key_cache[0, :, 0].numel())))
-        ):
-            rows = query_start_loc[part, None] + torch.arange(count)
-            blocks = block_table[part, : -(-longest // block_size)]
-            keys, values = (
-                cache[blocks].transpose(1, 2).flatten(2, 3)[:, :, :longest] for cache in (key_cache, value_cache)
-            )
-            behind = (seq_lens[part, None] - count + torch.arange(count))[:, :, None] - torch.arange(longest)
-            hidden = (behind < 0) | (behind >= sliding_window) if sliding_window > 0 else behind < 0
-            scores = torch.einsum("bqgrd,bgkd->bgrqk", query[rows].unflatten(2, (heads, -1)).float(), keys.float())
-            scores = (scores * scale).masked_fill_(hidden[:, None, None], -torch.inf)
-            if s_aux is not None:  # an attention sink takes probability and gives no value
-                sinks = s_aux.float().view(1, heads, -1, 1, 1).expand(*scores.shape[:-1], 1)
-                scores = torch.cat([scores, sinks], -1)
-            weights = scores.softmax(-1)[..., :longest]
-            output[rows] = torch.einsum("bgrqk,bgkd->bqgrd", weights, values.float()).flatten(2, 3).to(output.dtype)
+        blocks = -(-int(lengths[members].max()) // block_size)
+        for part in members.split(max(1, MOST_GATHERED // (blocks * block_size * max(count, heads * size)))):
+            pages = table[part, None, :blocks] * heads + torch.arange(heads)[:, None]
+            behind = (lengths[part, None] - count + torch.arange(count))[..., None] - torch.arange(blocks * block_size)
+            hidden = (behind < 0) | (behind >= window) if window > 0 else behind < 0
+            rows = starts[part, None] + torch.arange(count)
+            yield rows.flatten(), pages.flatten(), torch.where(hidden, -torch.inf, 0.0)[:, None]
 
 
 def mla_decode_kvcache_cpu(

@@ -51,7 +51,8 @@ def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
 
 
 def _logits(hidden: Tensor, weight: Tensor, temperature: float) -> Tensor:
-    return (hidden @ weight.T).float().div_(temperature)
+    logits = (hidden @ weight.T).float()
+    return logits if temperature == 1 else logits.div_(temperature)
 
 
 class _Head(torch.autograd.Function):
@@ -68,10 +69,12 @@ class _Head(torch.autograd.Function):
         own = hidden.new_empty(len(hidden), 2 + targets.shape[1], dtype=torch.float32)
         for rows in _chunks(hidden, weight):
             logits = _logits(hidden[rows], weight, temperature)
-            own[rows, 0] = logits.logsumexp(-1)
-            logits.sub_(own[rows, :1])
-            own[rows, 1] = -logits.exp().mul_(logits).sum(-1)
-            own[rows, 2:] = logits.gather(1, targets[rows])
+            highest = logits.amax(-1)
+            odds = logits.sub_(highest[:, None]).exp()
+            mass = odds.sum(-1)
+            own[rows, 0] = highest + mass.log()
+            own[rows, 1] = mass.log() - odds.mul_(logits).sum(-1) / mass
+            own[rows, 2:] = logits.gather(1, targets[rows]) - mass.log()[:, None]
         own[:, 2:].masked_fill_(~held, -torch.inf)
         masses, entropies, logprobs = torch.stack(_gathered(own, group)).tensor_split([1, 2], -1)
         total = masses.logsumexp(0)
