@@ -49,7 +49,9 @@ def test_reward_rises_from_chance_and_the_exported_model_has_learned(new_run, ra
 def test_every_metric_is_documented(unbroken):
     page = (ROOT / "docs/training.md").read_text()
     keys = {key for row in files.read_rows(unbroken(1).dir / "metrics.jsonl") for key in row}
-    assert [key for key in sorted(keys) if f"`{key}`" not in page] == []
+    page += (ROOT / "docs/evaluation.md").read_text()
+    names = {key.rpartition("/")[2].replace("@1", "@K") if key.startswith("eval/") else key for key in keys}
+    assert [name for name in sorted(names) if f"`{name}`" not in page] == []
 
 
 def test_samples_depend_on_the_seed_and_not_on_the_number_of_ranks(new_run, unbroken):

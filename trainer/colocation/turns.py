@@ -26,8 +26,8 @@ class Colocation:
         monitor: Monitor,
     ) -> None:
         self._policy, self._teacher, self._device, self._monitor = policy, teacher, device, monitor
-        self._engine, self._transfer = engine or (None, None)
-        self._holder: object = policy
+        self._engine, self._transfer = (engine[0], engine[1]) if engine else (None, None)
+        self._holder = "trainer"
         self.used_bytes: dict[str, int] = {}  # by phase
 
     def measure(self, phase: str) -> None:
@@ -38,7 +38,7 @@ class Colocation:
         """Only during the copy are both sets of weights on the device, and then nothing else is."""
         policy, engine, transfer = self._policy, self._engine, self._transfer
         assert engine and transfer
-        if self._holder is not engine:
+        if self._holder != "engine":
             self.to_trainer()
             with self._monitor.phase("handover"):
                 policy.gradients.offload()
@@ -48,7 +48,7 @@ class Colocation:
                 self.measure("handover")
                 policy.weights.offload()
                 engine.wake("kv_cache")
-            self._holder = engine
+            self._holder = "engine"
         return engine
 
     def to_teacher(self) -> Teacher:
@@ -56,18 +56,18 @@ class Colocation:
         with self._monitor.phase("handover"):
             self._vacate()
             self._teacher.weights.restore()
-        self._holder = self._teacher
+        self._holder = "teacher"
         return self._teacher
 
     def to_trainer(self) -> None:
         policy = self._policy
-        if self._holder is not policy:
+        if self._holder != "trainer":
             with self._monitor.phase("handback"):
                 self._vacate()
                 for part in (policy.weights, policy.optimizer_state, policy.gradients):
                     part.restore()
                 self.measure("handback")
-            self._holder = policy
+            self._holder = "trainer"
 
     @contextlib.contextmanager
     def generating(self) -> "Iterator[Engine]":
@@ -75,10 +75,10 @@ class Colocation:
         self.to_trainer()
 
     def _vacate(self) -> None:
-        if self._engine and self._holder is self._engine:
+        if self._engine and self._holder == "engine":
             self.measure("generate")
             self._engine.sleep()
-        elif self._teacher and self._holder is self._teacher:
+        elif self._teacher and self._holder == "teacher":
             self.measure("teach")
             self._teacher.weights.offload()
         else:

@@ -44,12 +44,15 @@ def install() -> torch.library.Library:
     from vllm import _cpu_ops
     from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
     from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding
+    from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
     from vllm.v1.sample.ops import topk_topp_sampler
     from vllm.v1.worker.cpu_worker import CPUWorker
 
     for name, kernel in (cpu_vllm_kernels.KERNELS | cpu_vllm_attention.KERNELS).items():
         assert hasattr(_cpu_ops, name), name
         setattr(_cpu_ops, name, kernel)
+    # As on a GPU. Answers share their prompt only in whole blocks, and vLLM's own CPU kernels would want 32.
+    CPUAttentionBackend.get_supported_kernel_block_sizes = staticmethod(lambda *_: [16])
     topk_topp_sampler.HAS_TRITON = False
     RotaryEmbedding.forward_cpu = RotaryEmbedding.forward_native
     CPUUnquantizedExperts.apply = cpu_vllm_experts.apply
