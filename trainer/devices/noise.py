@@ -16,7 +16,7 @@ LOGGED = {
     "vllm.config.vllm": ("Enforce eager set", "Inductor compilation was disabled"),
     # It misses what vLLM derives itself, and no part of a fused parameter. The hand-over keeps its own account.
     "vllm.model_executor.model_loader.reload.inplace": ("Following weights were not loaded",),
-    "vllm.platforms.cpu": ("Reset SSM cache type",),
+    "vllm.platforms.cpu": ("Reset SSM cache type", "CPU backend prefers block_size"),
     "torch.utils.cpp_extension": ("No CUDA runtime is found",),
     "vllm.v1.worker.cpu_worker": ("%s is not found in LD_PRELOAD", "CPU backend doesn't allow"),
     "megatron.core.models.gpt.gpt_model": ("GPTModel IS DEPRECATED",),
