@@ -1,25 +1,20 @@
-"""The command line."""
+"""The command line. Each command imports what it needs, since imports are most of its time."""
 
 import json
 import sys
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from launcher import cancel as cancelling
-from launcher import console, display, registry
-from launcher import doctor as examining
-from launcher import export as exporting
-from launcher import fetch as fetching
-from launcher import logs as reading
-from launcher import preview as previewing
-from launcher import status as states
-from launcher import submit as submitting
+from launcher import console
 from launcher.runs import Run
 from trainer.errors import FatalError
+
+if TYPE_CHECKING:
+    from launcher.submit import Started
 
 
 class Commands(click.Group):
@@ -81,6 +76,8 @@ def submit(settings: tuple[str, ...], command: list[str], dry_run: bool, here: b
     submit from=RUN@STEP train.lr=5e-7
     submit cluster=h100 nodes=2 -- python my_program.py
     """
+    from launcher import submit as submitting
+
     _check_flags(dry_run, report)
     if started := submitting.submit(settings, command, dry=dry_run, here=here):
         _report(started, here, **report)
@@ -92,6 +89,9 @@ def submit(settings: tuple[str, ...], command: list[str], dry_run: bool, here: b
 @click.option("--refresh-code", is_flag=True, help="Take the trainer and the reward as they are now.")
 def resume(run: str, settings: tuple[str, ...], refresh_code: bool, dry_run: bool, here: bool, **report: bool) -> None:
     """Continue a run that has stopped, from its newest checkpoint."""
+    from launcher import registry
+    from launcher import submit as submitting
+
     _check_flags(dry_run, report)
     found = registry.find(run, to_change=True)
     if started := submitting.resume(found, settings, refresh=refresh_code, dry=dry_run, here=here):
@@ -107,6 +107,8 @@ def evaluate(settings: tuple[str, ...], dry_run: bool, here: bool, **report: boo
     eval cluster=h100 model.path=Qwen/Qwen3-4B data.eval=aime.parquet eval.samples_per_prompt=32
     eval RUN@STEP gpus=8 --follow
     """
+    from launcher import submit as submitting
+
     _check_flags(dry_run, report)
     if started := submitting.evaluate(settings, dry=dry_run, here=here):
         _report(started, here, **report)
@@ -117,6 +119,8 @@ def evaluate(settings: tuple[str, ...], dry_run: bool, here: bool, **report: boo
 @click.option("--to", type=click.Path(path_type=Path), help="A new folder. Default: exports/step-N in the run's.")
 def export(run: str, to: Path | None) -> None:
     """Write a checkpoint as a model for transformers. It needs no GPU, and the run may go on."""
+    from launcher import export as exporting
+
     print(console.plain(str(exporting.export(run, to))))
 
 
@@ -124,6 +128,8 @@ def export(run: str, to: Path | None) -> None:
 @click.argument("settings", nargs=-1, metavar="[KEY=VALUE]...")
 def fetch(settings: tuple[str, ...]) -> None:
     """Cache the models and data that `submit` with these settings needs, for nodes that are offline."""
+    from launcher import fetch as fetching
+
     fetching.fetch(settings)
 
 
@@ -133,6 +139,8 @@ def fetch(settings: tuple[str, ...]) -> None:
 @click.option("--answer", help="An answer to score. Default: one made from the ground truth.")
 def preview(settings: tuple[str, ...], rows: int, answer: str | None) -> None:
     """Show prompts as the model will see them, and score an answer. It needs no GPU."""
+    from launcher import preview as previewing
+
     previewing.preview(settings, rows, answer)
 
 
@@ -141,7 +149,7 @@ def _check_flags(dry_run: bool, report: dict[str, bool]) -> None:
         raise click.UsageError(f"--{given[0]}: --dry-run only prints the script; drop one of them")
 
 
-def _report(started: submitting.Started, here: bool, wait: bool, follow: bool, as_json: bool) -> None:
+def _report(started: "Started", here: bool, wait: bool, follow: bool, as_json: bool) -> None:
     run = started.run
     if as_json:
         print(json.dumps({"run": run.name, "run_dir": str(run.folder), "job_id": started.job_id}), flush=True)
@@ -150,6 +158,8 @@ def _report(started: submitting.Started, here: bool, wait: bool, follow: bool, a
         write(started.summary)
     if not (wait or follow or here):
         return
+    from launcher import logs as reading
+
     try:
         ended = reading.wait(run, started.attempt, write if follow or not wait else None)
     except KeyboardInterrupt:
@@ -159,6 +169,8 @@ def _report(started: submitting.Started, here: bool, wait: bool, follow: bool, a
 
 
 def _interrupted(run: Run) -> None:
+    from launcher import cancel as cancelling
+
     if run.submissions()[-1].kind == "process":
         cancelling.cancel(run)
     else:
@@ -171,6 +183,9 @@ def _interrupted(run: Run) -> None:
 @click.option("--json", "as_json", is_flag=True, help="Print an object for RUN, or a list of them.")
 def status(run: str | None, as_json: bool) -> None:
     """List runs, or show one with its attempts."""
+    from launcher import display, registry
+    from launcher import status as states
+
     statuses = states.look([registry.find(run)] if run is not None else registry.readable())
     if statuses and statuses[0].source:
         console.notice(f"sacct is off or slow, so this comes from {statuses[0].source}")
@@ -191,6 +206,9 @@ def status(run: str | None, as_json: bool) -> None:
 @click.option("--follow", "-f", is_flag=True, help="Go on, across requeues, until the run ends.")
 def logs(run: str, rank: int | None, attempt: int | None, follow: bool) -> None:
     """Print a run's log, over all its attempts."""
+    from launcher import logs as reading
+    from launcher import registry
+
     reading.show(registry.find(run), rank=rank, attempt=attempt, follow=follow)
 
 
@@ -202,6 +220,8 @@ def doctor(settings: tuple[str, ...]) -> None:
     \b
     doctor cluster=gb200 cluster.account=research nodes=2
     """
+    from launcher import doctor as examining
+
     sys.exit(examining.examine(settings))
 
 
@@ -209,4 +229,7 @@ def doctor(settings: tuple[str, ...]) -> None:
 @click.argument("run")
 def cancel(run: str) -> None:
     """Stop a run. `resume` can continue it."""
+    from launcher import cancel as cancelling
+    from launcher import registry
+
     cancelling.cancel(registry.find(run, to_change=True))

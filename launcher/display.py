@@ -1,27 +1,27 @@
 """Shows runs in a terminal."""
 
+import os
 import sys
 import time
 from collections.abc import Sequence
 
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
+import click
+from rich.cells import cell_len
 
 from launcher import console, duration
 from launcher.status import Failure, Status
 
-COLOURS = {"pending": "yellow", "running": "cyan", "completed": "green", "failed": "red", "cancelled": "dim"}
-UNWRAPPED = 10_000
+COLOURS = {"pending": "yellow", "running": "cyan", "completed": "green", "failed": "red"}
 
 
 def _print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    table = Table(*header, box=None, pad_edge=False)
-    for row in rows:
-        cells = ["-" if cell is None else console.plain(str(cell)) for cell in row]
-        table.add_row(*(Text(cell, COLOURS.get(cell, "")) for cell in cells))
-    # Cut short or folded, a path could not be copied.
-    Console(file=sys.stdout, width=UNWRAPPED).print(table)
+    """No cell is cut short or folded, so a path can be copied."""
+    lines = [header, *(["-" if cell is None else console.plain(str(cell)) for cell in row] for row in rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    for line in lines:
+        cells = [cell + " " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True)]
+        print("  ".join(click.style(cell, COLOURS.get(cell.rstrip())) if coloured else cell for cell in cells).rstrip())
 
 
 def _step(status: Status) -> str | None:

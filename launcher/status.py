@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 
 from launcher import slurm
@@ -202,14 +203,17 @@ def _add_progress(run: Run, status: Status, created: int) -> None:
         return
     attempts = run.attempts()
     progress = next(filter(None, (attempt.note("progress") for attempt in reversed(attempts))), {})
-    rows = files.read_rows(run.folder / "metrics.jsonl")
-    status.step = rows[-1]["step"] if rows else 0
-    status.reward = rows[-1].get("train/reward") if rows else None
+    rows = files.last_rows(run.folder / "metrics.jsonl")
+    last = next(rows, {"step": 0})
+    status.step, status.reward = last["step"], last.get("train/reward")
     if not status.ended and "seconds_left" in progress:
         status.seconds_left = float(progress["seconds_left"])
     # Steps after the last checkpoint count only while the attempt that made them lives.
     saved = max((int(attempt.note("saved").get("step", 0)) for attempt in attempts), default=0)
     kept = status.step if status.state in ("running", "completed") else saved
-    seconds = sum(row.get("time/gpu_seconds", 0) for row in rows if row["step"] <= kept and row["time/unix"] > created)
+    row = next((row for row in chain([last], rows) if row["step"] <= kept), {})
+    seconds = (
+        row.get("time/total_gpu_seconds", 0) if row.get("time/unix", 0) > created else 0
+    )  # or it is a fork's source's
     if status.gpu_hours:
         status.kept_share = min(seconds / 3600 / status.gpu_hours, 1.0)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from launcher import console, hub_cache, layers, layout, places, preflight, registry, script, slurm, snapshot, status
+from launcher import console, hub_cache, layers, layout, places, preflight, registry, script, slurm, snapshot
 from launcher import settings as run_settings
 from launcher.fork import Fork
 from launcher.layout import Mode
@@ -93,6 +93,8 @@ def submit_instead(settings: Training, arguments: Sequence[str]) -> Started:
 
 
 def resume(run: Run, arguments: Sequence[str], *, refresh: bool, dry: bool, here: bool) -> Started | None:
+    from launcher import status
+
     with run.submitting():
         now = status.look([run])[0]
         if now.state in ("pending", "running"):

@@ -3,8 +3,7 @@
 import contextlib
 import json
 import os
-import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,7 @@ def sync(path: Path) -> None:
 
 def write_atomic(path: Path, text: str, *, replace: bool = True) -> None:
     """Write all of `text` or nothing. With `replace=False` the first writer wins."""
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
+    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
         draft.write_text(text, encoding="utf-8", errors="backslashreplace")
         sync(draft)
@@ -41,7 +40,8 @@ def write_json(path: Path, value: Any) -> None:
 def read_text(path: Path) -> str:
     """The file's text, or nothing if it does not exist."""
     try:
-        return path.read_text(encoding="utf-8", errors="replace")
+        with path.open("rb", buffering=0) as stream:
+            return stream.read().decode(errors="replace")
     except (FileNotFoundError, NotADirectoryError):
         return ""
 
@@ -68,3 +68,19 @@ def read_rows(path: Path) -> list[dict[str, Any]]:
         with contextlib.suppress(ValueError):
             rows.append(json.loads(line))
     return rows
+
+
+def last_rows(path: Path) -> Iterator[dict[str, Any]]:
+    """As `read_rows`, but the last first, and reading no more than is asked for."""
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError), path.open("rb", buffering=0) as stream:
+        end, pending, whole = stream.seek(0, os.SEEK_END), b"", False
+        while end:
+            size = min(end, 1 << 14)
+            end = stream.seek(end - size)
+            lines = (stream.read(size) + pending).split(b"\n")
+            pending = lines.pop(0) if end else b""
+            for line in reversed(lines):
+                if whole:
+                    with contextlib.suppress(ValueError):
+                        yield json.loads(line)
+                whole = True

@@ -53,6 +53,8 @@ def step(run: Session, number: int) -> None:
         evaluation = evaluate(run, number)
 
     times = metrics.of_time(run.monitor.seconds, run.world.size)
+    state.gpu_seconds += times["time/gpu_seconds"]
+    times["time/total_gpu_seconds"] = state.gpu_seconds
     speed = metrics.of_speed(state.underway, times, run.world.size, run.device.flops_per_second)
     run.journal.step(number, figures | evaluation | times | speed)
     log_phases(run)

@@ -11,7 +11,9 @@ from trainer.errors import UserError
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, serialize_by_alias=True)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, serialize_by_alias=True, defer_build=True
+    )
 
 
 def validate[S: Section](schema: type[S], values: Mapping[str, Any], prefix: str = "") -> S:

@@ -30,6 +30,7 @@ class State:
     position: int = 0  # in the stream of prompts
     optimizer_updates: int = 0
     mismatched_steps: int = 0  # in a row, above train.max_prob_error
+    gpu_seconds: float = 0.0  # spent on the finished steps, since the start or the fork
     evaluation: dict[str, float] = field(default_factory=dict)  # of the last finished step, if it had one
     underway: Underway = field(default_factory=Underway)
     seconds: dict[str, float] = field(default_factory=dict)  # by phase, spent on the next step

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.training.harness import PATIENCE, ROOT, environment, merged
-from trainer import passthrough, schema, settings, yamlio
+from trainer import files, passthrough, schema, settings, yamlio
 from trainer.checkpoints import catalog
 from trainer.config import Config
 from trainer.errors import UserError
@@ -175,3 +175,10 @@ def test_options_reach_the_engines(new_run):
 def test_a_value_that_an_engine_refuses_is_the_users_mistake(new_run, key, options):
     failure = new_run({key: options, "train.recompute": True}).go(ends=2).note("failure")
     assert failure["error"].startswith(f"{key}={options}: ")
+
+
+@pytest.mark.parametrize("ending", ["", '{"step": 99, "cut'])
+def test_rows_are_read_from_the_end_as_from_the_start(tmp_path, ending):
+    path = tmp_path / "metrics.jsonl"
+    path.write_text("".join(json.dumps({"step": n, "text": "x" * n**3}) + "\n" for n in range(40)) + ending)
+    assert list(files.last_rows(path))[::-1] == files.read_rows(path) and len(files.read_rows(path)) == 40

@@ -1,5 +1,6 @@
 """What is counted and captured about speed. Speed itself is for the benchmarks."""
 
+import concurrent.futures
 import gzip
 import json
 
@@ -8,6 +9,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests.training import reference
+from tests.training.harness import fork_server
 from trainer import files, models
 from trainer.models.flops import Flops
 
@@ -41,3 +43,16 @@ def test_each_step_logs_its_speed_and_chosen_steps_are_profiled(new_run, unbroke
         tokens = row["train/prompt_tokens"] + row["train/response_tokens"]
         assert row["time/tokens_per_second_per_gpu"] == pytest.approx(tokens / seconds)
         assert row["time/mfu"] * seconds > row["time/train_mfu"] * 2 * row["time/train"] > 0
+
+
+def collectives(ranks):
+    from benchmarks import scaling
+
+    scaling.STEPS = 1
+    return scaling.measure(ranks)[2]
+
+
+def test_a_ranks_collectives_do_not_grow_with_the_cluster():
+    with concurrent.futures.ProcessPoolExecutor(1, fork_server()) as process:
+        small, large = process.map(collectives, (8, 1024))
+    assert 5 < small["calls"] == large["calls"] and large["bytes"] < 1.05 * small["bytes"]

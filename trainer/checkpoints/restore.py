@@ -26,6 +26,8 @@ class Found:
 
     def load(self, policy: "Policy", data_fingerprint: str) -> State:
         state = State(**self.manifest["state"] | {"underway": Underway(**self.manifest["state"]["underway"])})
+        if self.forked:
+            state.gpu_seconds = 0.0
         if self.forked and self.manifest["data"] != data_fingerprint:
             state.position = 0
         shards.Reader(self.path, self.index).fill(policy.state(copies=True))

@@ -26,7 +26,8 @@ class Colocation:
         monitor: Monitor,
     ) -> None:
         self._policy, self._teacher, self._device, self._monitor = policy, teacher, device, monitor
-        self._engine, self._transfer = (engine[0], engine[1]) if engine else (None, None)
+        self._engine: Engine | None = engine[0] if engine else None
+        self._transfer: Transfer | None = engine[1] if engine else None
         self._holder = "trainer"
         self.used_bytes: dict[str, int] = {}  # by phase
 

@@ -18,6 +18,7 @@ from trainer.control.attempt import Attempt
 
 # Ranks may rightly wait long for each other. Hangs are the watchdog's business, which can name the culprit.
 PATIENCE = timedelta(days=7)
+BACKEND = "gloo"
 
 
 def connect(attempt: Attempt, backend: str) -> Any:
@@ -66,7 +67,7 @@ class World:
 
     def __init__(self, entering: Callable[[], None] = lambda: None, teams: list[list[int]] | None = None) -> None:
         """Given `teams` of all ranks, it is over the one that has this rank."""
-        group, _ = dist.new_subgroups_by_enumeration(teams or [list(range(dist.get_world_size()))], PATIENCE, "gloo")
+        group, _ = dist.new_subgroups_by_enumeration(teams or [list(range(dist.get_world_size()))], PATIENCE, BACKEND)
         self._group, self._entering = cast(dist.ProcessGroup, group), entering
         self.members = dist.get_process_group_ranks(self._group)
         self.rank, self.size = dist.get_rank(self._group), len(self.members)
