@@ -17,7 +17,7 @@ from trainer import allocator, models, rewards
 from trainer.config import Model, Rollout
 from trainer.data import copies, open_split, sources, template, used_splits
 from trainer.errors import UserError
-from trainer.models import adapters, hub, teacher
+from trainer.models import adapters, hub, teacher, vision
 from trainer.parallel import RolloutLayout, TrainLayout
 
 
@@ -109,6 +109,10 @@ def data(settings: Training, *, dry: bool = False) -> str:
                     f"reward={settings.reward}: needs a ground truth, but {dataset.unanswered} has none; "
                     "add an `answer` column, set data.answer_column, or give a reward of your own"
                 )
+            if dataset.pictured:
+                guide = settings.teacher_model if split == "train" else None
+                student = architecture(settings.model, "model", cache)
+                vision.check_rows(settings, dataset.pictured, student, guide and architecture(guide, "teacher", cache))
             for notice in dataset.notices:
                 console.notice(notice)
             if split == "train":
@@ -124,6 +128,7 @@ def model(settings: Training, *, dry: bool) -> Training:
     with _unless_uncached(settings):
         student = architecture(settings.model, "model", cache)
         settings.longest(student.max_positions)
+        vision.check_settings(settings, student)
         for name, source in hub_cache.models(settings).items():
             if settings.cluster.offline or not hub.looks_like_id(source.path):
                 _weights(source, name, cache)

@@ -31,7 +31,9 @@ def preview(arguments: Sequence[str], rows: int, answer: str | None) -> None:
     preflight.architecture(settings.model, "model", cache)
     request = {
         "config": settings.model_dump(mode="json", include=set(Config.model_fields)),
-        "folder": str(hub.fetch(settings.model, cache=cache, patterns=hub.TOKENIZER_FILES)),
+        "folder": str(
+            hub.fetch(settings.model, cache=cache, patterns=[*hub.TOKENIZER_FILES, "*processor_config.json"])
+        ),
         "rows": rows,
         "answer": answer,
     }

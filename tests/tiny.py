@@ -108,6 +108,20 @@ GEMMA_WRAPPER = {
     "image_token_index": 1002,
 }
 
+VISION_TOKENS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
+VISION_START, VISION_END, IMAGE, VIDEO = range(len(VOCABULARY), len(VOCABULARY) + 4)
+# A token is 4 x 4 pixels, and a window 2 x 2 tokens.
+TOWER = {
+    "depth": 2,
+    "hidden_size": 32,
+    "intermediate_size": 45,
+    "num_heads": 2,
+    "patch_size": 2,
+    "window_size": 8,
+    "fullatt_block_indexes": [1],
+    "initializer_range": 0.1,
+}
+
 
 def make_tokenizer():
     """One token a character. Like many chat models' it adds a BOS that its template also writes, and pads with EOS."""
@@ -137,17 +151,37 @@ def _make_config(family, config):
     return AutoConfig.for_model(family, text_config=text, **copy.deepcopy(GEMMA_WRAPPER), **shared)
 
 
-def make_model(folder, family="qwen3", seed=0, dtype="float32", **config):
-    """Write a model of one of FAMILIES, or Gemma's multimodal `gemma3`, with its tokenizer, laid out as published.
+def _make_vision_model(config):
+    from transformers import AutoConfig, AutoModelForImageTextToText
 
-    `config` overrides fields of its config.json; for `gemma3`, those of the text model.
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 6, 6]}
+    text = SIZES | {"hidden_size": 128, "vocab_size": VIDEO + 1, "rope_parameters": rope} | config
+    del text["head_dim"]
+    tokens = {"vision_start": VISION_START, "vision_end": VISION_END, "image": IMAGE, "video": VIDEO}
+    whole = AutoConfig.for_model(
+        "qwen2_5_vl",
+        tie_word_embeddings=text.pop("tie_word_embeddings"),
+        text_config=text,
+        vision_config=TOWER | {"out_hidden_size": text["hidden_size"]},
+        **{f"{name}_token_id": id for name, id in tokens.items()},
+    )
+    return AutoModelForImageTextToText.from_config(whole)
+
+
+def make_model(folder, family="qwen3", seed=0, dtype="float32", **config):
+    """Write a model of one of FAMILIES, `gemma3` or `qwen2_5_vl`, with its tokenizer, laid out as published.
+
+    `config` overrides fields of its config.json; for the multimodal two, those of the text model.
     """
     import torch
     from transformers import AutoModelForCausalLM
 
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(seed)
-        model = AutoModelForCausalLM.from_config(_make_config(family, config))
+        if family == "qwen2_5_vl":
+            model = _make_vision_model(config)
+        else:
+            model = AutoModelForCausalLM.from_config(_make_config(family, config))
         for name, tensor in model.state_dict().items():
             if name.endswith(("mlp.gate.weight", "mlp.router.weight")):  # far from ties, which rounding could flip
                 tensor.normal_(std=0.2)
@@ -158,7 +192,10 @@ def make_model(folder, family="qwen3", seed=0, dtype="float32", **config):
     model.generation_config.eos_token_id = [EOS, END]
     model.to(getattr(torch, dtype)).save_pretrained(folder)
     _publish(Path(folder), family)
-    make_tokenizer().save_pretrained(folder)
+    tokenizer = make_tokenizer()
+    if family == "qwen2_5_vl":
+        tokenizer.add_tokens(VISION_TOKENS, special_tokens=True)
+    tokenizer.save_pretrained(folder)
     return folder
 
 
@@ -169,6 +206,16 @@ def _publish(folder, family):
     if family == "qwen3_moe":
         text = (folder / "config.json").read_text()
         (folder / "config.json").write_text(text.replace('"num_local_experts"', '"num_experts"'))
+    if family == "qwen2_5_vl":
+        config = json.loads((folder / "config.json").read_text())
+        config = config.pop("text_config") | config
+        rope = config.pop("rope_parameters")
+        config["rope_theta"] = rope["rope_theta"]
+        config["rope_scaling"] = {"type": "mrope", "mrope_section": rope["mrope_section"]}
+        (folder / "config.json").write_text(json.dumps(config))
+        processor = {"min_pixels": 16, "max_pixels": 1024, "patch_size": 2, "temporal_patch_size": 2, "merge_size": 2}
+        processor |= {"image_processor_type": "Qwen2VLImageProcessor", "processor_class": "Qwen2_5_VLProcessor"}
+        (folder / "preprocessor_config.json").write_text(json.dumps(processor))
     if family == "gemma3":
         tensors = load_file(folder / "model.safetensors")
         tower = re.compile(r"^vision_tower\.(?!vision_model)")
@@ -261,6 +308,19 @@ def make_data(path, rows=16):
         rows = [{"prompt": f"{n} + {n * n}?", "answer": str(n + n * n)} for n in range(rows)]
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
+
+
+def make_image(height, width, seed=0, colour=None):
+    """A PNG file's bytes: noise, or a noisy colour."""
+    import io
+
+    import numpy as np
+    from PIL import Image
+
+    noise = np.random.RandomState(seed).randint(0, 256, (height, width, 3))
+    stream = io.BytesIO()
+    Image.fromarray((noise if colour is None else noise // 8 + colour).astype("uint8")).save(stream, "PNG")
+    return stream.getvalue()
 
 
 def make_reward(path, source=REWARD):

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.samples import Sample
+from trainer.samples import Image, Sample
 
 
 class TokenStats(NamedTuple):
@@ -28,7 +28,7 @@ class PackedBatch:
     longest: int
     # [tokens]
     tokens: Tensor
-    positions: Tensor
+    positions: Tensor  # with images, [tokens, 3]: time, row and column
     # [segments + 1]: where each segment's queries and keys begin. Its queries are the last of its keys.
     query_offsets: Tensor
     key_offsets: Tensor
@@ -45,6 +45,8 @@ class PackedBatch:
     teacher_tokens: Tensor | None
     teacher_logits: Tensor | None
     own_targets: Tensor | None = None  # in one context-parallel rank's share: which targets it predicts
+    images: tuple[Image, ...] = ()
+    image_rows: Tensor | None = None  # [tokens]: which of all the images' tokens each is, or -1
 
     def to(self, device: torch.device) -> Self:
         moved: dict[str, Any] = {name: value.to(device) for name, value in vars(self).items() if torch.is_tensor(value)}
@@ -56,11 +58,13 @@ class PackedBatch:
         if length == tokens:
             return self
         extra = torch.arange(length - tokens)
-        ends = _offsets([len(run) for run in extra.split(self.longest)])[1:]
+        ends = offsets([len(run) for run in extra.split(self.longest)])[1:]
+        positions = extra % self.longest
         return replace(
             self,
             tokens=torch.cat([self.tokens, self.tokens[extra % tokens]]),
-            positions=torch.cat([self.positions, extra % self.longest]),
+            positions=torch.cat([self.positions, positions[:, None].expand(-1, 3) if self.images else positions]),
+            image_rows=None if self.image_rows is None else torch.cat([self.image_rows, torch.full_like(extra, -1)]),
             query_offsets=torch.cat([self.query_offsets, tokens + ends]),
             key_offsets=torch.cat([self.key_offsets, self.key_offsets[-1] + ends]),
             key_rows=None if self.key_rows is None else torch.cat([self.key_rows, tokens + extra]),
@@ -87,8 +91,9 @@ class PackedBatch:
             self,
             tokens=self.tokens[held[rank]],
             positions=self.positions[held[rank]],
-            query_offsets=_offsets(queries),
-            key_offsets=_offsets([len(each) for each in keys]),
+            image_rows=None if self.image_rows is None else self.image_rows[held[rank]],
+            query_offsets=offsets(queries),
+            key_offsets=offsets([len(each) for each in keys]),
             key_rows=torch.cat(keys),
             target_rows=rows[own],
             own_targets=own,
@@ -104,7 +109,10 @@ def collate(samples: Sequence[Sample], weight: Callable[[Sample], float], versio
     samples = samples or [Sample(0, [0], [0], None, False)]
     tokens: list[int] = []
     positions, keys, target_rows = [], [], []
-    for prompt, group in groupby(samples, lambda sample: sample.prompt):
+    pictured = any(sample.images for sample in samples)
+    placed: list[tuple[Image, int]] = []  # each with the row of its first token
+    for _, (*group,) in groupby(samples, lambda sample: sample.prompt_key):
+        prompt = group[0].prompt
         shared = np.arange(len(tokens), len(tokens) + len(prompt))
         for index, sample in enumerate(group):
             own = sample.response[:-1] if index else prompt + sample.response[:-1]
@@ -112,7 +120,9 @@ def collate(samples: Sequence[Sample], weight: Callable[[Sample], float], versio
             target_rows.append(rows[len(prompt) - 1 :][sample.predicted])
             if own:
                 tokens += own
-                positions.append(np.arange(len(sample) - len(own), len(sample)))
+                first = len(sample) - len(own)
+                positions.append((_on_three_axes(sample) if pictured else np.arange(len(sample)))[first:])
+                placed += [(image, rows[image.start]) for image in sample.images if image.start >= first]
                 keys.append(rows)
     lengths = [len(sample.predicted) for sample in samples]
 
@@ -129,8 +139,8 @@ def collate(samples: Sequence[Sample], weight: Callable[[Sample], float], versio
         longest=max(len(sample) for sample in samples),
         tokens=torch.tensor(tokens),
         positions=joined(positions, torch.long),
-        query_offsets=_offsets([len(each) for each in positions]),
-        key_offsets=_offsets([len(each) for each in keys]),
+        query_offsets=offsets([len(each) for each in positions]),
+        key_offsets=offsets([len(each) for each in keys]),
         key_rows=joined(keys, torch.long) if sum(map(len, keys)) > len(tokens) else None,
         target_rows=joined(target_rows, torch.long),
         targets=joined([np.array(sample.response)[sample.predicted] for sample in samples], torch.long),
@@ -141,8 +151,28 @@ def collate(samples: Sequence[Sample], weight: Callable[[Sample], float], versio
         reference_logprobs=joined([sample.reference_logprobs for sample in samples]),
         teacher_tokens=joined([sample.teacher and sample.teacher.tokens for sample in samples], torch.long),
         teacher_logits=joined([sample.teacher and sample.teacher.logits for sample in samples]),
+        images=tuple(image for image, _ in placed),
+        image_rows=_image_rows(placed, len(tokens)) if pictured else None,
     )
 
 
-def _offsets(lengths: Sequence[int]) -> Tensor:
+def _on_three_axes(sample: Sample) -> np.ndarray:
+    """An image's tokens share a time, and count rows and columns from it. Text goes on after its longer side."""
+    positions = np.arange(len(sample))[:, None].repeat(3, 1)
+    for image in sample.images:
+        end = image.start + image.tokens
+        positions[image.start : end] = positions[image.start] + np.pad(image.cells, ((0, 0), (1, 0)))
+        positions[end:] -= image.tokens - max(image.height, image.width)
+    return positions
+
+
+def _image_rows(placed: Sequence[tuple[Image, int]], tokens: int) -> Tensor:
+    """By place and not by token, since the model may well sample the token that stands for an image."""
+    covered = torch.zeros(tokens, dtype=torch.bool)
+    for image, row in placed:
+        covered[row : row + image.tokens] = True
+    return (covered.cumsum(0) - 1).where(covered, -1)
+
+
+def offsets(lengths: Sequence[int]) -> Tensor:
     return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)

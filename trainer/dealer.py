@@ -29,7 +29,7 @@ class Dealer:
 
     def deal(self, samples: Sequence[Sample], budget: int) -> Hand:
         team, own, replicas = self._team, {sample.id: sample for sample in samples}, max(self._places) + 1
-        kept = team.all_gather([packing.Size(s.id, hash(tuple(s.prompt)), len(s.prompt), len(s)) for s in samples])
+        kept = team.all_gather([packing.Size(s.id, hash(s.prompt_key), len(s.prompt), len(s)) for s in samples])
         bundles = packing.bundle([size for sizes in kept for size in sizes], replicas, budget)
         lengths = {number: bundle.tokens for number, bundle in enumerate(bundles)}
         plan = [

@@ -24,12 +24,14 @@ VLLM_RESERVED = {
     "enable_expert_parallel": "set rollout.ep",
     "gpu_memory_utilization": "set rollout.gpu_memory_utilization",
     "max_model_len": "set data.max_prompt_tokens and rollout.max_new_tokens",
+    "mm_processor_kwargs": "set data.min_pixels and data.max_pixels",
     "*lora*": "see lora.rank",
     "*generation_config": "set rollout.temperature",
     "*eplb* expert_placement_strategy *elastic_ep* cpu_offload_* offload_* model_impl model_class_overrides "
     "sleep_preserve_parameter_names weight_transfer_config": "the hand-over must know where each weight lies; drop it",
     "*parallel* distributed_executor_backend nnodes node_rank master_* worker_cls load_format logprobs_mode "
     "enable_sleep_mode skip_tokenizer_init quantization* hf_overrides hf_config_path config_format "
+    "mm_device_do_normalize mm_encoder_tp_mode limit_mm_per_prompt language_model_only "
     "speculative_config spec_*": OURS,
 }
 MEGATRON_RESERVED = {

@@ -11,26 +11,36 @@ from pathlib import Path
 
 from trainer import data, models, rewards, schema
 from trainer.config import Config
+from trainer.data import sight
 from trainer.data.chat import Chat
+from trainer.data.prompts import Prompts
 from trainer.errors import FatalError, UserError
 from trainer.models.tokenizer import load as load_tokenizer
 
 MEASURED_ROWS = 2000
+MEASURED_ROWS_WITH_IMAGES = 200
 
 
 def show(config: Config, folder: Path, rows: int, answer: str | None) -> None:
     tokenizer = load_tokenizer(folder, f"model.path={config.model.path}")
     chat, model = Chat(tokenizer, config.data), models.describe(folder / "config.json", config.model.path)
     reward = rewards.load(config.reward) if config.scores else None
+    eyes = sight.of(config, folder, model, tokenizer)
     for split in data.used_splits(config):
         dataset, limit = data.open_split(config, split), config.prompt_room(model.max_positions, split)
-        print(f"data.{split}: {_lengths(dataset, chat, config, limit)}")
+        prompts = Prompts(dataset, chat, limit, None, not config.generates, eyes)
+        print(f"data.{split}: {_lengths(prompts, config, limit)}")
         for index in range(min(rows, len(dataset))):
-            row = dataset[index]
-            tokens, trained = (chat.prompt(row), []) if config.generates else chat.conversation(row)
+            prompt = prompts[index]
+            row, tokens, trained = prompt.row, prompt.tokens, prompt.spoken or []
             size = f"{len(tokens)} tokens" + f", {sum(trained)} trained on (between ⟦ and ⟧)" * bool(trained)
             print(f"\n--- row {index + 1} ({row.data_source}): {size}{', too long' * (len(tokens) > limit)}")
-            for learned, run in itertools.groupby(itertools.zip_longest(tokens, trained), lambda pair: pair[1]):
+            shown = list(itertools.zip_longest(tokens, trained))
+            for image in reversed(prompt.images):
+                del shown[image.start + 1 : image.start + image.tokens]
+            for picture, image in zip(row.images, prompt.images, strict=True):
+                print(f"--- image {picture}: {image.height} x {image.width} tokens, shown as one")
+            for learned, run in itertools.groupby(shown, lambda pair: pair[1]):
                 text = tokenizer.decode([token for token, _ in run], clean_up_tokenization_spaces=False)
                 print(f"⟦{text}⟧" if learned else text, end="")
             print(f"\n--- ground truth: {row.ground_truth!r}" if config.generates else "")
@@ -41,10 +51,11 @@ def show(config: Config, folder: Path, rows: int, answer: str | None) -> None:
         print()
 
 
-def _lengths(dataset: data.Dataset, chat: Chat, config: Config, limit: int) -> str:
-    chosen = random.Random(0).sample(range(len(dataset)), min(len(dataset), MEASURED_ROWS))
-    rows = (dataset[index] for index in chosen)
-    lengths = [len(chat.prompt(row) if config.generates else chat.conversation(row)[0]) for row in rows]
+def _lengths(prompts: Prompts, config: Config, limit: int) -> str:
+    dataset = prompts.dataset
+    most = MEASURED_ROWS_WITH_IMAGES if dataset.pictured else MEASURED_ROWS
+    chosen = random.Random(0).sample(range(len(dataset)), min(len(dataset), most))
+    lengths = [len(prompts[index].tokens) for index in chosen]
     long = round(sum(length > limit for length in lengths) * len(dataset) / len(chosen))
     sampled = len(chosen) < len(dataset)
     return (

@@ -11,6 +11,7 @@ from trainer import groups
 from trainer.config import Algorithm
 from trainer.control.world import World
 from trainer.data.prompts import Prompt
+from trainer.errors import UserError
 from trainer.rewards import Score
 from trainer.rollout.answers import Answers
 from trainer.rollout.request import Sampling
@@ -37,6 +38,21 @@ def kept_by(world: World, algorithm: Algorithm, underway: Underway) -> set[int]:
         return set(batch.of(world.rank))
     waiting = round_shares(world, algorithm, underway).of(world.rank) if underway.unscored else []
     return {*part(batch.ids, world.rank, world.size), *waiting}
+
+
+def restore_images(run: "Session") -> None:
+    """Give this rank's samples that came without pixels those of their rows."""
+    bare = [sample for sample in run.samples if any(image.pixels is None for image in sample.images)]
+    prompts = {row: run.prompts[row] for row in {sample.row for sample in bare}}
+    for sample in bare:
+        prompt = prompts[sample.row]
+        images = prompt.images[: len(sample.images)]
+        if images != sample.images:
+            raise UserError(
+                f"{prompt.row.images[0].where} has another image than when it was drawn "
+                f"({', '.join(map(str, prompt.row.images))}); put the former back"
+            )
+        sample.images = images
 
 
 def read(run: "Session") -> None:

@@ -1,7 +1,9 @@
 """Samples, and which rank and update each belongs to."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
+
+import numpy as np
 
 
 class Likeliest(NamedTuple):
@@ -9,6 +11,26 @@ class Likeliest(NamedTuple):
 
     tokens: Any
     logits: Any
+
+
+@dataclass(frozen=True)
+class Image:
+    """An image in a prompt, where it takes `height` rows of `width` tokens."""
+
+    start: int  # the place of its first token
+    height: int
+    width: int
+    digest: str  # of its file
+    pixels: Any = field(default=None, compare=False, repr=False)  # a float32 array with a row for each patch
+
+    @property
+    def tokens(self) -> int:
+        return self.height * self.width
+
+    @property
+    def cells(self) -> np.ndarray:
+        """[tokens, 2]: the row and column of each."""
+        return np.indices((self.height, self.width)).reshape(2, -1).T
 
 
 @dataclass
@@ -26,10 +48,20 @@ class Sample:
     row: int = 0  # the prompt's place in its data set
     spoken: list[int] | None = None  # in a conversation: the places in `response` that are the assistant's
     teacher: Likeliest | None = None
+    images: tuple[Image, ...] = ()  # in a conversation, some may lie in `response`
 
     def __len__(self) -> int:
         """Tokens that the model reads: the last one is only predicted."""
         return len(self.prompt) + len(self.response) - 1
+
+    @property
+    def prompt_key(self) -> tuple[Any, ...]:
+        """Equal for samples that can share a prompt. Its hash is the same in every process, unlike a string's."""
+        return tuple(self.prompt), *((image.start, int(image.digest, 16)) for image in self.images)
+
+    def without_pixels(self) -> "Sample":
+        """To be stored or sent far. `rounds.restore_images` brings them back."""
+        return replace(self, images=tuple(replace(image, pixels=None) for image in self.images))
 
     @property
     def predicted(self) -> list[int] | range:

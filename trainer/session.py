@@ -7,6 +7,7 @@ from trainer.config import Config
 from trainer.control.monitor import Monitor
 from trainer.journal import Journal
 from trainer.models import teacher as teaching
+from trainer.models import vision
 from trainer.parallel import RolloutLayout, TrainLayout
 from trainer.samples import Sample
 from trainer.setup import Setup
@@ -31,6 +32,8 @@ class Session(Setup):
         wiser = self.pretrained(config.teacher_model, "teacher.path") if config.teacher_model else None
         if wiser:
             teaching.check(self.base.folder, model, wiser.folder, wiser.architecture)
+        if wiser and self.prompts.dataset.pictured:
+            vision.check_rows(config, self.prompts.dataset.pictured, model, wiser.architecture)
         layout = TrainLayout.of(config, model, attempt.ranks, wiser.architecture if wiser else None)
         rollout = RolloutLayout.of(config, model, attempt.ranks) if config.generates else None
         attempt.say(f"training with {layout}" + (f"; generating with {rollout}" if rollout else ""))
@@ -56,6 +59,7 @@ class Session(Setup):
         if found:
             self.state = found.load(self.policy, fingerprint)
             self.samples = found.samples(rounds.kept_by(self.world, config.algorithm, self.state.underway))
+            rounds.restore_images(self)
             self.saver.newest = "" if found.forked else found.path.name
             monitor.save_seconds = found.manifest["save_seconds"]
             attempt.say(f"continuing from {found.path}")

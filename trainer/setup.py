@@ -8,10 +8,10 @@ from trainer import devices
 from trainer.config import Config, Model
 from trainer.control import lock, world
 from trainer.control.monitor import Monitor
-from trainer.data import open_split
+from trainer.data import open_split, sight
 from trainer.data.chat import Chat
 from trainer.data.prompts import Prompts
-from trainer.models import hub
+from trainer.models import hub, vision
 from trainer.rewards.pool import RewardPool
 
 if TYPE_CHECKING:
@@ -54,9 +54,12 @@ class Setup:
         self.base.stop_also(chat.stop_tokens)
         room = functools.partial(config.prompt_room, self.base.architecture.max_positions)
         order = config.seed if config.data.shuffle else None
-        self.training = Prompts(training, chat, room("train"), order, whole) if training else None
+        for where in (dataset.pictured for dataset in (training, held_out) if dataset and dataset.pictured):
+            vision.check_rows(config, where, self.base.architecture)
+        eyes = sight.of(config, self.base.folder, self.base.architecture, self.base.tokenizer)
+        self.training = Prompts(training, chat, room("train"), order, whole, eyes) if training else None
         # In a fixed order that mixes the sources, so that no rank gets all the long answers.
-        self.held_out = Prompts(held_out, chat, room("eval"), 0, whole) if held_out else None
+        self.held_out = Prompts(held_out, chat, room("eval"), 0, whole, eyes) if held_out else None
 
     def pretrained(self, model: Model, key: str) -> "Pretrained":
         from trainer.pretrained import Pretrained

@@ -1,12 +1,13 @@
 """What transformers and a loss written out by hand say. It shares no code with the trainer."""
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 
 def load(folder, weights=None):
     options = {"dtype": torch.float64, "attn_implementation": "eager", "experts_implementation": "eager"}
-    model = AutoModelForCausalLM.from_pretrained(folder, **options)
+    sees = AutoConfig.from_pretrained(folder).model_type == "qwen2_5_vl"
+    model = (AutoModelForImageTextToText if sees else AutoModelForCausalLM).from_pretrained(folder, **options)
     with torch.no_grad():
         for name, tensor in as_published(model, dict(model.named_parameters())).items() if weights else ():
             tensor.copy_(torch.as_tensor(weights[name]))
@@ -17,7 +18,7 @@ def as_published(model, tensors):
     """Views of the text model's tensors under the checkpoint's names. transformers stacks experts as it loads them."""
     views = {}
     for name, tensor in tensors.items():
-        name = name.replace("model.language_model.", "model.")
+        name = name.replace("model.language_model.", "model.").replace("model.visual.", "visual.")
         experts, _, matrix = name.rpartition(".")
         if experts.endswith(".experts") and model.config.model_type != "gpt_oss":
             for index, each in enumerate(tensor):
@@ -33,9 +34,23 @@ def gradients(model):
     return as_published(model, {name: p.grad for name, p in model.named_parameters() if p.grad is not None})
 
 
+def with_images(model, tokens, images):
+    """transformers would take a sampled image token for a part of an image, so it is handed embeddings."""
+    covered = torch.zeros_like(tokens)
+    for image in images:
+        covered[0, image.start : image.start + image.height * image.width] = 1
+    grids = torch.tensor([[1, 2 * image.height, 2 * image.width] for image in images])
+    pixels = torch.cat([torch.as_tensor(image.pixels) for image in images])
+    features = torch.cat(model.model.get_image_features(pixels, grids).pooler_output)
+    embedded = model.get_input_embeddings()(tokens).masked_scatter(covered.bool()[..., None], features)
+    positions, _ = model.model.get_rope_index(tokens, covered, grids)
+    return model(inputs_embeds=embedded, position_ids=positions, attention_mask=torch.ones_like(tokens))
+
+
 def distributions(model, sample, temperature):
     """[response tokens, vocabulary] log-probs."""
-    logits = model(torch.tensor([sample.prompt + sample.response])).logits[0]
+    tokens = torch.tensor([sample.prompt + sample.response])
+    logits = (with_images(model, tokens, sample.images) if sample.images else model(tokens)).logits[0]
     return (logits[len(sample.prompt) - 1 : -1] / temperature).log_softmax(-1)
 
 

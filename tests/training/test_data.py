@@ -148,7 +148,7 @@ def test_the_first_row_without_an_answer_is_noted():
         ("r.jsonl", b'{"prompt": "\xe9"}', "is not UTF-8"),
         ("r.jsonl", '{"prompt": "q"}'.encode("utf-16"), "is UTF-16"),
         ("r.jsonl", b'{"prompt": "q", "x": ' + b"[" * 300 + b"]" * 300 + b"}", "nests deeper than 200"),
-        ("r.jsonl", [{"prompt": "<image>", "images": ["a.png"]}], "has `images`"),
+        ("r.jsonl", [{"prompt": "<video>", "videos": ["a.mp4"]}], "has `videos`"),
         ("r.jsonl", [{"prompt": str(ASK)}], "as text that is not JSON"),
         ("r.json", b'[\n{"prompt": "q"},\n{"prompt" 1}]', "r.json:3 is not JSON"),
         ("r.json", b'[{"prompt": "q"}, {}]', "r.json row 2 has no prompt"),

@@ -93,7 +93,7 @@ def _checksum_of(content: dict[str, Any]) -> int:
 def check_forks(manifest: dict[str, Any], config: Config) -> None:
     """A checkpoint holds only what was trained, so a fork must train the same tensors."""
     trained, wanted = manifest["settings"], config.identity()
-    for key in ("lora.rank", "lora.alpha", "lora.targets", "train.freeze_router"):
+    for key in ("lora.rank", "lora.alpha", "lora.targets", "train.freeze_router", "train.freeze_vision"):
         if trained.get(key, wanted[key]) != wanted[key]:
             raise UserError(
                 f"{key}={wanted[key]}: the checkpoint holds what was trained with {trained[key]}; keep that, or start "

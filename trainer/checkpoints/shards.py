@@ -18,7 +18,7 @@ from trainer import files
 from trainer.checkpoints import catalog
 from trainer.errors import UserError
 from trainer.models.pieces import Box
-from trainer.samples import Sample
+from trainer.samples import Image, Sample
 
 Index = dict[str, dict[str, Any]]  # file -> its checksum, and the tensors or samples in it
 
@@ -44,8 +44,8 @@ def write(folder: Path, rank: int, tensors: dict[str, Tensor], samples: list[dic
 
 
 def records(samples: Sequence[Sample]) -> list[dict[str, Any]]:
-    """A teacher's logits are large, and are asked for again."""
-    return [vars(sample) | {"teacher": None} for sample in samples]
+    """A teacher's logits and the images' pixels are large, and are made again."""
+    return [vars(s) | {"teacher": None, "images": list(map(vars, s.without_pixels().images))} for s in samples]
 
 
 def verified(folder: Path, rank: int, ranks: int) -> tuple[dict[str, Any], Index]:
@@ -99,4 +99,6 @@ class Reader:
 def read_samples(folder: Path, index: Index, ids: set[int]) -> list[Sample]:
     holders = [file for file, entry in index.items() if ids.intersection(entry.get("samples", ()))]
     found = [record for file in holders for record in json.loads((folder / file).read_bytes()) if record["id"] in ids]
+    for record in found:
+        record["images"] = tuple(Image(**image) for image in record.get("images", ()))
     return [Sample(**record) for record in sorted(found, key=lambda record: record["id"])]

@@ -127,7 +127,7 @@ class Config(Base):
     fork: str | None = Field(None, alias="from", description="`RUN@STEP`: start from another run's checkpoint.")
     model: Model
     data: Data
-    reward: Text = Field("math", description="`math`, or `FILE.py:function`.")
+    reward: Text = Field("math", description="`math`, `math_format`, or `FILE.py:function`.")
     reward_kwargs: Arguments = Field({}, description="Further keyword arguments of the reward.")
     scoring: Scoring = Scoring()
     algorithm: Algorithm = Algorithm()

@@ -53,6 +53,8 @@ class Data(Section):
     drop_repeats: bool = Field(False, description="Keep only the first row of each prompt; for `sft`, conversation.")
     max_prompt_tokens: PositiveInt = Field(1024, description="Longer prompts are skipped and counted.")
     max_tokens: PositiveInt = Field(4096, description="For `sft`: longer conversations are skipped and counted.")
+    min_pixels: PositiveInt | None = Field(None, description="Smaller images are enlarged. Default: the model's own.")
+    max_pixels: PositiveInt | None = Field(None, description="Larger images are shrunk. Default: the model's own.")
     shuffle: bool = Field(True, description="Draw each epoch in a new seeded order.")
 
     @property

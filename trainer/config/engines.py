@@ -58,6 +58,7 @@ class Train(Section):
     ep: PositiveInt = Field(1, description="Expert-parallel size.")
     dispatcher: Literal["alltoall", "allgather"] = Field("alltoall", description="How tokens reach their experts.")
     freeze_router: bool = Field(False, description="Do not train the routers. With LoRA they are never trained.")
+    freeze_vision: bool = Field(False, description="Do not train the vision tower. With LoRA it is never trained.")
     megatron: Annotated[dict[str, Any], AfterValidator(passthrough.check_megatron)] = Field(
         {}, description="Passed to Megatron-Core's model, DDP or optimizer config."
     )

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from trainer import files
 from trainer.config import Data
-from trainer.data import builtin, formats, store
+from trainer.data import builtin, formats, pictures, store
 from trainer.data.rows import Parser, Row, named_columns
 from trainer.data.sources import Part
 from trainer.errors import UserError
@@ -39,13 +39,20 @@ class Dataset:
         self.found = set(summary["found"])  # the parts whose named column some file has
         # Where the first row without a ground truth is.
         self.unanswered = self._where(*summary["unanswered"]) if summary["unanswered"] else None
+        self.pictured = self._where(*summary["pictured"]) if summary["pictured"] else None  # the first with images
         self.notices = self._notices(summary)
 
     def __len__(self) -> int:
         return self._store.summary["rows"]
 
     def __getitem__(self, index: int) -> Row:
-        return Row(*self._store[range(len(self))[index]])
+        row = Row(*self._store[range(len(self))[index]])
+        return row._replace(images=[self._picture(*image) for image in row.images]) if row.images else row
+
+    def _picture(self, number: int, place: formats.Place, image: bytes | str) -> pictures.Picture:
+        """The copy holds paths as they are written, so it serves the same file in any folder."""
+        where = f"{self._key}: {self._where(number, place)}"
+        return pictures.Picture(where, pictures.resolve(image, self._parts[number].name))
 
     def _stamp(self, part: Part) -> tuple[int, ...]:
         try:
@@ -83,7 +90,7 @@ class Dataset:
     def _fill(self, writer: store.Writer) -> store.Summary:
         answers: dict[bytes, int | None] = {}  # by prompt; None once two have differed
         rows, conflicts, unanswered, drop = 0, 0, None, self._data.drop_repeats
-        found, lacking = set[str](), dict[str, int]()
+        found, lacking, pictured = set[str](), dict[str, int](), None
         for number, part in enumerate(self._parts):
             parse, place = Parser(self._data, self._whole, part.source), 0
             try:
@@ -92,7 +99,8 @@ class Dataset:
                     rows += 1
                     if rows > formats.MAX_ROWS:
                         raise ValueError(f"is past the limit of {formats.MAX_ROWS:,} rows; take a part of them")
-                    prompt = hashlib.blake2b(store.dumps((row.messages, row.tools)), digest_size=12).digest()
+                    asked = store.dumps((row.messages, row.tools, row.images))
+                    prompt = hashlib.blake2b(asked, digest_size=12).digest()
                     answer = hash(str(row.ground_truth))
                     if prompt not in answers:
                         answers[prompt] = answer
@@ -103,6 +111,11 @@ class Dataset:
                             continue
                     if not unanswered and not row.answered:
                         unanswered = (number, place)
+                    if row.images:
+                        row = row._replace(images=[(number, place, image) for image in row.images])
+                        pictured = pictured or (number, place)
+                        for image in row.images:
+                            pictures.check(self._picture(*image))
                     writer.add(tuple(row))
             except (formats.FormatError, ValueError) as error:
                 place = error.place if isinstance(error, formats.FormatError) else place
@@ -115,7 +128,7 @@ class Dataset:
         if not rows:
             raise UserError(f"{self._key}={self._parts[0].name}: has no rows; add some, or name another file")
         counts = {"read": rows, "repeats": rows - len(answers), "conflicts": conflicts}
-        return counts | {"unanswered": unanswered, "found": sorted(found), "lacking": lacking}
+        return counts | {"unanswered": unanswered, "pictured": pictured, "found": sorted(found), "lacking": lacking}
 
     def _records(self, part: Part) -> formats.Records:
         return formats.read(part.path) if part.path else enumerate(builtin.TASKS[part.name](self._split), 1)

@@ -10,8 +10,9 @@ from trainer import seeds
 from trainer.data.chat import Chat
 from trainer.data.dataset import Dataset
 from trainer.data.rows import Row
+from trainer.data.sight import Sight
 from trainer.errors import UserError
-from trainer.samples import Sample
+from trainer.samples import Image, Sample
 
 MOST_TRIED = 20_000  # rows, before it is taken that none fits
 
@@ -25,28 +26,44 @@ class Prompt:
     row: Row
     tokens: list[int]
     spoken: list[bool] | None = None  # in a whole conversation, the assistant's tokens
+    images: tuple[Image, ...] = ()
 
     def as_sample(self, id: int) -> Sample:
         assert self.spoken
         places = [place for place, spoken in enumerate(self.spoken) if spoken and place]
         first, spoken = places[0], [place - places[0] for place in places]
         prompt, response = self.tokens[:first], self.tokens[first : places[-1] + 1]
-        return Sample(id, prompt, response, None, False, row=self.index, spoken=spoken)
+        images = tuple(image for image in self.images if image.start < places[-1])
+        return Sample(id, prompt, response, None, False, row=self.index, spoken=spoken, images=images)
 
 
 class Prompts:
     """An endless stream of epochs. The reader's whole state is one number, its position."""
 
-    def __init__(self, dataset: Dataset, chat: Chat, max_tokens: int, seed: int | None, whole: bool = False) -> None:
+    def __init__(
+        self,
+        dataset: Dataset,
+        chat: Chat,
+        max_tokens: int,
+        seed: int | None,
+        whole: bool = False,
+        sight: Sight | None = None,
+    ) -> None:
         """With no seed, rows come in the order of their files. `whole` rows include the assistant's answers."""
         self.dataset, self._chat, self._max_tokens, self._seed, self._whole = dataset, chat, max_tokens, seed, whole
-        self._order = functools.lru_cache(2)(self._shuffle)
+        self._sight, self._order = sight, functools.lru_cache(2)(self._shuffle)
 
     def __getitem__(self, index: int) -> Prompt:
         row = self.dataset[index]
-        if self._whole:
-            return Prompt(index, row, *self._chat.conversation(row))
-        return Prompt(index, row, self._chat.prompt(row))
+        if not row.images:
+            return Prompt(index, row, *self._encode(row))
+        assert self._sight
+        tokens, spoken = self._encode(self._sight.marked(row))
+        places, images = self._sight.expand(row, tokens)
+        return Prompt(index, row, [tokens[at] for at in places], spoken and [spoken[at] for at in places], images)
+
+    def _encode(self, row: Row) -> tuple[list[int], list[bool] | None]:
+        return self._chat.conversation(row) if self._whole else (self._chat.prompt(row), None)
 
     def at(self, position: int) -> Prompt:
         epoch, place = divmod(position, len(self.dataset))

@@ -1,13 +1,13 @@
 """One row, from any of the column layouts that are recognised."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from pydantic_core import from_json
 
 from trainer.config.data import PLACEHOLDER, Data
-from trainer.data import turns
+from trainer.data import pictures, turns
 
 # Each part of a row comes from the first of its columns that has a value.
 COLUMNS = {
@@ -15,8 +15,7 @@ COLUMNS = {
     "answer": ("ground_truth", "answer", "expected_answer"),
     "response": ("response", "completion", "generated_solution", "solution", "answer"),
 }
-MEDIA = ("images", "videos")
-KNOWN = {"system", "tools", "data_source", "reward_model", "extra_info", *MEDIA}.union(*COLUMNS.values())
+KNOWN = {"system", "tools", "data_source", "reward_model", "extra_info", "images", "videos"}.union(*COLUMNS.values())
 WORKED_SOLUTION = re.compile(r".*####(?: |(?=-?\d))(.*)", re.DOTALL)  # as in GSM8K
 THOUSANDS = re.compile(r"-?\d{1,3}(,\d{3})+(\.\d+)?")
 
@@ -27,6 +26,7 @@ class Row(NamedTuple):
     data_source: str
     extra_info: dict[str, Any]
     tools: list[dict[str, Any]] | None = None
+    images: Sequence[Any] = ()  # bytes and paths from a Parser, and Pictures from a Dataset
 
     @property
     def answered(self) -> bool:
@@ -70,14 +70,14 @@ class Parser:
         verl = _structured("reward_model", rest.pop("reward_model"), dict) if "reward_model" in rest else {}
         extra_info = _structured("extra_info", rest.pop("extra_info"), dict) if "extra_info" in rest else {}
         tools = _structured("tools", rest.pop("tools"), list) if "tools" in rest else None
-        for column in MEDIA:
-            if rest.get(column):
-                raise ValueError(f"has `{column}`, but only text is trained on; drop the column, or rename it")
+        if rest.get("videos"):
+            raise ValueError("has `videos`, but only text and images are trained on; drop the column, or rename it")
         if self._whole:
             self._respond(messages, record, rest)
         truth = None if self._whole else self._truth(messages, rest, verl)
         source = str(rest.pop("data_source", self._source))
-        return Row(messages, truth, source, rest | extra_info, turns.without_nulls(tools) if tools else None)
+        images = pictures.take(record, rest, messages)
+        return Row(messages, truth, source, rest | extra_info, turns.without_nulls(tools) if tools else None, images)
 
     def _find_named(self, record: dict[str, Any], rest: dict[str, Any]) -> None:
         """A file that lacks a named column is read by the recognised ones, so held-out data may have another layout."""

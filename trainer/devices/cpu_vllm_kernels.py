@@ -64,6 +64,17 @@ def prepare_pos_seq_lens_cpu(
 
 
 @kernel
+def prepare_mrope_positions_cpu(
+    positions: Tensor, prompts: Tensor, shifts: Tensor, requests: Tensor, starts: Tensor, prefill: Tensor, done: Tensor
+) -> None:
+    """`prompts` has a row for each request and axis. After its prompt, a request's axes all count on together."""
+    owners, places = _tokens(requests, starts)
+    places = done[owners].long() + places
+    listed = prompts.unflatten(0, (-1, len(positions)))[owners, :, places].T
+    positions[:, : len(owners)] = listed.where(done[owners] < prefill[owners], places + shifts[owners])
+
+
+@kernel
 def combine_sampled_and_draft_tokens_cpu(
     inputs: Tensor, requests: Tensor, last: Tensor, starts: Tensor, lengths: Tensor, prefill: Tensor, *drafts: Any
 ) -> Tensor:

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from trainer.errors import UserError
-from trainer.models import deepseek_v3, gemma3, gpt_oss, llama, qwen2, qwen3, qwen3_moe
+from trainer.models import deepseek_v3, gemma3, gpt_oss, llama, qwen2, qwen2_5_vl, qwen3, qwen3_moe
 from trainer.models.architecture import Architecture
 from trainer.models.hub_config import HubConfig
 
@@ -13,6 +13,7 @@ __all__ = ["Architecture", "describe"]
 FAMILIES = {
     "LlamaForCausalLM": llama.describe,
     "Qwen2ForCausalLM": qwen2.describe,
+    "Qwen2_5_VLForConditionalGeneration": qwen2_5_vl.describe,
     "Qwen3ForCausalLM": qwen3.describe,
     "Qwen3MoeForCausalLM": qwen3_moe.describe,
     "DeepseekV3ForCausalLM": deepseek_v3.describe,

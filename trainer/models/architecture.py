@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 from trainer.models.weights import Link, Weight
 
+TOWER = "visual."  # before the name of each of a vision tower's tensors
+
 
 @dataclass(frozen=True)
 class Rope:
@@ -15,6 +17,7 @@ class Rope:
     interleaved: bool = False  # neighbours form a pair, instead of the two halves
     magnitude: float = 1.0
     options: dict[str, Any] = field(default_factory=dict, hash=False)  # as in transformers' `rope_parameters`
+    sections: tuple[int, ...] = ()  # where positions have several axes: how many pairs turn with each
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,29 @@ class Experts:
     clamp: float | None = None
 
 
+@dataclass(frozen=True)
+class Tower:
+    """A vision tower. An image is cut into patches, and each square of `merge` by `merge` of them becomes a token."""
+
+    layers: int
+    hidden: int
+    width: int
+    heads: int
+    patch: int  # a side, in pixels
+    frames: int  # a still image is repeated so many times
+    merge: int
+    window: int  # a side, in tokens
+    unwindowed: tuple[int, ...]  # the layers that see a whole image
+    opening_token: int
+    image_token: int
+    closing_token: int
+
+    @property
+    def cutting(self) -> tuple[int, int, int]:
+        """Towers that agree in this take the same pixels."""
+        return self.patch, self.frames, self.merge
+
+
 @dataclass(frozen=True, eq=False)
 class Architecture:
     name: str  # the text model's class in transformers and vLLM
@@ -69,6 +95,7 @@ class Architecture:
     attention: tuple[Attention, ...]  # by layer
     links: tuple[Link, ...]
     experts: Experts | None = None
+    tower: Tower | None = None
     activation: Literal["silu", "gelu"] = "silu"
     zero_centred_norms: bool = False  # the gain is 1 + weight
     post_norms: bool = False  # on the outputs of attention and MLP
@@ -87,7 +114,7 @@ class Architecture:
 
     @property
     def tensors(self) -> dict[str, tuple[int, ...]]:
-        """The name and shape of each tensor of the text model."""
+        """The name and shape of each tensor of the model that is run."""
         return {weight.name: weight.shape for weight in self.weights}
 
     def routes(self, layer: int) -> bool:

@@ -1,4 +1,4 @@
-"""Causal attention over packed sequences, on torch's variable-length flash attention."""
+"""Attention over packed sequences, on torch's variable-length flash attention."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ def attend(
     window: int | None = None,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    """All are [tokens, heads, size]. A sequence with fewer queries than keys has the last ones."""
+    """Causal. All are [tokens, heads, size]. A sequence with fewer queries than keys has the last ones."""
     segments = (batch.query_offsets, batch.key_offsets, batch.longest, batch.longest)
     options: dict[str, Any] = {
         "scale": scale,
@@ -29,6 +29,13 @@ def attend(
     if sinks is not None:
         return _WithSinks.apply(query, key, value, sinks, segments, options)
     output = varlen_attn(query, key, value, *segments, **options)
+    assert isinstance(output, Tensor)
+    return output
+
+
+def attend_within(query: Tensor, key: Tensor, value: Tensor, starts: Tensor, longest: int) -> Tensor:
+    """Not causal: each token sees its whole segment."""
+    output = varlen_attn(query.contiguous(), key.contiguous(), value.contiguous(), starts, starts, longest, longest)
     assert isinstance(output, Tensor)
     return output
 

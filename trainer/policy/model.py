@@ -18,6 +18,7 @@ from trainer.parallel import TrainLayout
 from trainer.policy import rope, spec
 from trainer.policy.attention import Packing
 from trainer.policy.layers import Norm, TensorParallel
+from trainer.policy.tower import VisionTower
 
 # From hidden states, this rank's rows of the head, the tokens asked about and the head's group: float32 rows.
 Readout = Callable[[Tensor, Tensor, Tensor, Any], Tensor]
@@ -41,6 +42,9 @@ class LanguageModel(GPTModel):
                 pg_collection=groups,
             )
         self.architecture, self.tp = model, TensorParallel(config, groups.tp)
+        self.visual = None
+        if model.tower and self.pre_process:
+            self.visual = VisionTower(model.tower, self.tp, device.torch_device).requires_grad_(not train.freeze_vision)
         kinds = {attention.rope for attention in model.attention}
         self.frequencies = {kind: rope.frequencies(kind).to(device.torch_device) for kind in kinds}
 
@@ -78,6 +82,8 @@ class LanguageModel(GPTModel):
         if embedded is not None and self.architecture.embedding_scale != 1:
             # Rounded to the model's precision first, as in transformers and vLLM.
             embedded = embedded * torch.tensor(self.architecture.embedding_scale, dtype=embedded.dtype).item()
+        if self.visual is not None:
+            embedded = self.visual(embedded, arguments["packed_seq_params"].batch)
         if embedded is not None and self.training:
             embedded.requires_grad_()  # after a frozen embedding, recomputed layers would get no backward pass
         return embedded, *rest

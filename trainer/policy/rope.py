@@ -36,7 +36,11 @@ class Rotation:
     """The angles of some tokens."""
 
     def __init__(self, rope: Rope, frequencies: Tensor, positions: Tensor, dtype: torch.dtype) -> None:
-        angles = positions[:, None, None] * frequencies
+        if positions.ndim == 1:
+            angles = positions[:, None, None] * frequencies
+        else:
+            by_axis = zip(positions.unbind(1), frequencies.split(list(rope.sections)), strict=True)
+            angles = torch.cat([axis[:, None, None] * section for axis, section in by_axis], -1)
         self._cos, self._sin = ((rope.magnitude * part).to(dtype) for part in (angles.cos(), angles.sin()))
         self._interleaved = rope.interleaved
 

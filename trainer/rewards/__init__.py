@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from trainer.errors import UserError
-from trainer.rewards.maths import math_reward
+from trainer.rewards.maths import math_format_reward, math_reward
 from trainer.schema import suggest
 
 Reward = Callable[..., Any]
-BUILT_IN: dict[str, Reward] = {"math": math_reward}
+BUILT_IN: dict[str, Reward] = {"math": math_reward, "math_format": math_format_reward}
 ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 DEFAULT_FUNCTION = "compute_score"
 MOST_TEXT = 1000
@@ -64,7 +64,7 @@ def locate(spec: str) -> tuple[Path, str] | None:
         return None
     file, _, function = (spec, "", DEFAULT_FUNCTION) if spec.endswith(".py") else spec.rpartition(":")
     if not file.endswith(".py") or not function.isidentifier():
-        raise UserError(f"reward={spec}: is not a reward; give {' or '.join(BUILT_IN)}, or FILE.py:function")
+        raise UserError(f"reward={spec}: is not a reward; give {', '.join(BUILT_IN)}, or FILE.py:function")
     return Path(file), function
 
 
@@ -101,6 +101,8 @@ def check(spec: str, extra: Mapping[str, Any] = {}) -> None:
     location = locate(spec)
     if location is None:
         for key, value in extra.items():
+            if spec != "math":
+                raise UserError(f"reward_kwargs.{key}={value}: reward={spec} takes none; drop it")
             if key != "wrong" or type(value) not in (int, float) or value > 0:
                 raise UserError(f"reward_kwargs.{key}={value}: reward={spec} takes only `wrong`, a number up to 0")
         return

@@ -1,4 +1,4 @@
-"""The `math` reward."""
+"""The `math` and `math_format` rewards."""
 
 import re
 from typing import Any
@@ -34,6 +34,17 @@ def math_reward(
     return 1.0 if any(verify(parse(_as_latex(str(truth))), answer) for truth in truths) else float(wrong)
 
 
+def math_format_reward(
+    data_source: str, solution_str: str, ground_truth: Any, extra_info: Any = None
+) -> dict[str, float]:
+    r"""0.9 if the last `\boxed{}` is right, and 0.1 for opening with `<think>...</think>` and boxing after it."""
+    boxed = _last_boxed(solution_str)
+    right = math_reward(data_source, boxed, ground_truth) if boxed else 0.0
+    thought, _, rest = solution_str.partition("</think>")
+    formed = float(thought.lstrip().startswith("<think>") and _last_boxed(rest) is not None)
+    return {"score": 0.9 * right + 0.1 * formed, "acc": right, "format": formed}
+
+
 def _as_latex(text: str) -> str:
     text = text.strip()
     if NUMBER.fullmatch(text):
@@ -47,14 +58,19 @@ def _final_answer(text: str) -> str | None:
     marks = list(MARKED.finditer(text))
     if marks and marks[-1].start() > boxed:
         return _after_marker(text[marks[-1].start(1) :])
-    if boxed < 0:
+    return None if boxed < 0 else _last_boxed(text) or text[boxed:]
+
+
+def _last_boxed(text: str) -> str | None:
+    """None unless its braces close."""
+    if (boxed := text.rfind(r"\boxed")) < 0:
         return None
     depth = 0
     for end in range(boxed, len(text)):
         depth += {"{": 1, "}": -1}.get(text[end], 0)
         if text[end] == "}" and depth == 0:
             return text[boxed : end + 1]
-    return text[boxed:]
+    return None
 
 
 def _after_marker(rest: str) -> str:

@@ -33,7 +33,7 @@ class Answers:
 
     def generate(self, engine: "Engine", ids: Sequence[int], sampling: Sampling) -> None:
         """A batch's make-up moves its numbers, so a part of one is worth nothing."""
-        requests = [Request(id, self.prompt(id).tokens, self._seed("sample", id)) for id in ids]
+        requests = [Request(id, self.prompt(id).tokens, self._seed("sample", id), self.prompt(id).images) for id in ids]
         for sample in engine.generate(requests, sampling, self.run.monitor.go_on):
             sample.row = self.prompt(sample.id).index
             self.samples.append(sample)
@@ -76,6 +76,7 @@ class Answers:
         for sample in sorted(chosen, key=lambda sample: sample.id):
             row, score = self.prompt(sample.id).row, scores.get(sample.id)
             where = {"id": sample.id, "row": sample.row, "data_source": row.data_source, "prompt": row.messages}
+            where |= {"images": list(map(str, row.images))} if row.images else {}
             answer = {"response": self._text(sample), "truncated": sample.truncated, "ground_truth": row.ground_truth}
             records.append(where | answer | {"reward": score and score.reward, "details": score and score.details})
         return records

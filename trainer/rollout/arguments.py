@@ -1,4 +1,4 @@
-"""What vLLM is asked to build: the plain text model, in the run's precision and without weights."""
+"""What vLLM is asked to build: the model that is trained, in the run's precision and without weights."""
 
 import functools
 from typing import Any
@@ -7,6 +7,7 @@ from trainer.config import Config
 from trainer.control.world import PATIENCE
 from trainer.devices import Device
 from trainer.models import Architecture
+from trainer.models.architecture import Tower
 from trainer.parallel import RolloutLayout
 from trainer.pretrained import Pretrained
 
@@ -38,8 +39,31 @@ def engine_arguments(config: Config, base: Pretrained, device: Device, layout: R
         "disable_log_stats": True,
         "seed": 0,
     }
+    if model.tower:
+        ours |= _image_arguments(model.tower, model.tied, length)
     options = device.engine_options(model, kv_bytes, sequences, config.rollout.gpu_memory_utilization)
     return ours | options | config.rollout.vllm
+
+
+def _image_arguments(tower: Tower, tied: bool, length: int) -> dict[str, Any]:
+    """Requests bring their pixels. vLLM's processor, which wants the tokenizer, serves only to measure memory."""
+    token_pixels = (tower.patch * tower.merge) ** 2
+    return {
+        "hf_overrides": functools.partial(_whole_config, tied),
+        "skip_tokenizer_init": False,
+        "limit_mm_per_prompt": {"image": length, "video": 0},
+        "mm_processor_kwargs": {"min_pixels": token_pixels, "max_pixels": length * token_pixels},
+        "mm_processor_cache_gb": 0,
+        "mm_device_do_normalize": False,  # they are normalised already
+        "mm_encoder_tp_mode": "data",  # each rank has the whole tower, whose widths few sizes divide
+    }
+
+
+def _whole_config(tied: bool, config: Any) -> Any:
+    for each in (config, config.get_text_config()):
+        vars(each).pop("quantization_config", None)
+        each.tie_word_embeddings = tied
+    return config
 
 
 def _text_config(name: str, tied: bool, config: Any) -> Any:

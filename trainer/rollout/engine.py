@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from vllm import LLM, CompletionOutput, ModelRegistry, SamplingParams
 from vllm.distributed import get_tp_group
-from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind
 
 from trainer.config import Config
@@ -18,6 +17,7 @@ from trainer.errors import UserError
 from trainer.parallel import RolloutLayout
 from trainer.pretrained import Pretrained
 from trainer.rollout.arguments import engine_arguments
+from trainer.rollout.inputs import Inputs
 from trainer.rollout.replica import Replica
 from trainer.rollout.request import Request, Sampling
 from trainer.samples import Sample
@@ -50,7 +50,7 @@ class Engine:
         register(base.architecture.name)
         self._llm = _start(engine_arguments(config, base, device, layout), config.rollout.vllm)
         self._replica = Replica(get_tp_group().cpu_group)
-        self._stop_tokens = base.stop_tokens
+        self._stop_tokens, self._tower = base.stop_tokens, base.architecture.tower
         self.sleep()
 
     def sleep(self) -> None:
@@ -74,11 +74,14 @@ class Engine:
         if not self._llm.reset_prefix_cache():
             raise RuntimeError("vLLM kept its prefix cache, which holds keys and values of the old weights")
         engine, own = self._llm.llm_engine, {request.id for request in requests}
+        if self._tower:
+            engine.reset_encoder_cache()  # the same holds for what the tower has made of an image
+        inputs = Inputs(self._tower)
         pending: dict[str, Request] = {}
         for request in sorted(self._replica.pool(requests), key=lambda request: request.id):
             assert pending.setdefault(str(request.id), request) == request, f"two requests have the id {request.id}"
         for name, request in pending.items():
-            engine.add_request(name, tokens_input(request.prompt), self._options(request, sampling))
+            engine.add_request(name, inputs(request), self._options(request, sampling))
         for _ in self._replica.steps(go_on) if pending else ():
             for result in engine.step():
                 request = pending.pop(result.request_id)
@@ -110,4 +113,4 @@ def _sample(request: Request, answer: CompletionOutput) -> Sample:
         raise RuntimeError(f"vLLM ended sample {request.id} with `{answer.finish_reason}`")
     tokens = list(answer.token_ids)
     logprobs = [top[token].logprob for token, top in zip(tokens, answer.logprobs, strict=True)]
-    return Sample(request.id, request.prompt, tokens, logprobs, answer.finish_reason == "length")
+    return Sample(request.id, request.prompt, tokens, logprobs, answer.finish_reason == "length", images=request.images)

@@ -2,12 +2,15 @@
 
 from dataclasses import dataclass
 
+from trainer.samples import Image
+
 
 @dataclass(frozen=True)
 class Request:
     id: int
     prompt: list[int]
     seed: int
+    images: tuple[Image, ...] = ()
 
 
 @dataclass(frozen=True)
