@@ -69,7 +69,7 @@ def one_rank(case: Case, rank: int) -> Iterator[tuple[Any, Transfer]]:
     device.torch_device = torch.device("meta")
     from megatron.core import parallel_state
 
-    from trainer.policy.megatron import Policy
+    from trainer.policy.megatron import MegatronPolicy
 
     settings = {"train": case.train, "rollout": case.rollout, "lora": {"rank": case.lora_rank}}
     config = schema.validate(Config, {"model": {"path": "none"}, "data": {"train": "none"}} | settings)
@@ -85,7 +85,7 @@ def one_rank(case: Case, rank: int) -> Iterator[tuple[Any, Transfer]]:
             mock.patch.object(torch.nn.Parameter, "type", lambda _: "torch.BFloat16Tensor"),
             mock.patch.object(dist, "all_gather_object", _all_alike),
         ):
-            policy = Policy(config, base, layout, device, lambda: None)
+            policy = MegatronPolicy(config, base, layout, device, lambda: None)
         yield policy, Transfer(model.weights, layout, rollout, device, config.rollout.bucket_mib)
     finally:
         parallel_state.destroy_model_parallel()

@@ -92,6 +92,7 @@ def scored(arguments: dict[str, Any], seed: int) -> Future[Score]:
 
 def session(ranks: int) -> Any:
     from trainer.learner import Learner
+    from trainer.sides import InTurn
 
     algorithm = {"prompts_per_step": PROMPTS * ranks, "samples_per_prompt": SAMPLES}
     settings = {"model": {"path": "none"}, "data": {"train": "none"}, "checkpoint": {"every_steps": 0}}
@@ -99,10 +100,13 @@ def session(ranks: int) -> Any:
     model = FAMILIES[QWEN3_235B["architectures"][0]](HubConfig(QWEN3_235B, "none"))  # type: ignore[index]
     rows: Any = [Row([], n, "none", {}) for n in range(100_000)]
     chat: Any = SimpleNamespace(prompt=lambda row: [row.ground_truth] * PROMPT_TOKENS)
-    policy: Any = SimpleNamespace(layout=TrainLayout.of(config, model, ranks), flops=Flops(model), spent=float)
-    policy.run, policy.optimizer = lambda *_: {}, SimpleNamespace(step=float)
+    policy: Any = SimpleNamespace(layout=TrainLayout.of(config, model, ranks), spent=float, packs=True)
+    policy.run, policy.step = lambda *_: {}, float
     engine, world = SimpleNamespace(generate=answered), Alike()
-    return SimpleNamespace(
+    run: Any = SimpleNamespace(
+        trains=True,
+        flops=Flops(model),
+        everyone=world,
         config=config,
         world=world,
         monitor=Monitor(Attempt(rank=world.rank, ranks=ranks)),
@@ -119,6 +123,8 @@ def session(ranks: int) -> Any:
         saver=SimpleNamespace(overdue=bool),
         journal=SimpleNamespace(step=nothing, samples=nothing),
     )
+    run.sides = InTurn(run)
+    return run
 
 
 def measure(ranks: int) -> tuple[float, int, collections.Counter[str]]:

@@ -122,27 +122,27 @@ def model(settings: Training, *, dry: bool) -> Training:
     with contextlib.suppress(hub.NotCachedError):  # it is met again below, or by `data`
         settings = fetch.pin(settings, cache)
     with _unless_uncached(settings):
-        student = architecture(settings.model, "model", cache)
+        student = architecture(settings.model, "model", cache, settings.train.backend)
         settings.longest(student.max_positions)
         for name, source in hub_cache.models(settings).items():
             if settings.cluster.offline or not hub.looks_like_id(source.path):
                 _weights(source, name, cache)
         _chat_template(settings, cache)
         if guide := settings.teacher_model:
-            described = architecture(guide, "teacher", cache)
+            described = architecture(guide, "teacher", cache, settings.train.backend)
             ours = hub.fetch(settings.model, "model.path", cache, ["tokenizer.json"])
             teacher.check(ours, student, hub.fetch(guide, "teacher.path", cache, ["tokenizer.json"]), described)
     return settings
 
 
-def architecture(source: Model, section: str, cache: hub.Cache) -> models.Architecture:
+def architecture(source: Model, section: str, cache: hub.Cache, backend: str) -> models.Architecture:
     key = f"{section}.path"
     if not hub.looks_like_id(source.path):
         if not Path(source.path).is_dir():
             raise UserError(f"{key}={source.path}: no such folder; give a model's folder, or a hub id (OWNER/NAME)")
         if source.revision:
             raise UserError(f"{section}.revision={source.revision}: {key} is a folder, which has none; drop it")
-    return models.describe(hub.fetch(source, key, cache, ["config.json"]) / "config.json", source.path, key)
+    return models.describe(hub.fetch(source, key, cache, ["config.json"]) / "config.json", source.path, key, backend)
 
 
 def _weights(source: Model, section: str, cache: hub.Cache) -> None:
@@ -181,12 +181,16 @@ def parallelism(settings: Training, ranks: int) -> None:
     """Checks the layouts and the adapters against the models, whose configs `model` has fetched."""
     cache = hub_cache.for_submit(settings, dry=True)
     with contextlib.suppress(hub.NotCachedError):  # only in a dry run, which has said so
-        student = architecture(settings.model, "model", cache)
-        adapters.describe(student, settings.lora)
+        student = architecture(settings.model, "model", cache, settings.train.backend)
+        adapters.for_backend(student, settings)
         rollout = RolloutLayout.of(settings, student, ranks) if settings.generates else None
         if settings.eval.only:
             return
-        guide = architecture(settings.teacher_model, "teacher", cache) if settings.teacher_model else None
+        guide = (
+            architecture(settings.teacher_model, "teacher", cache, settings.train.backend)
+            if settings.teacher_model
+            else None
+        )
         training = TrainLayout.of(settings, student, ranks, guide)
         if guide:
             TrainLayout.of_teacher(settings, guide, ranks)

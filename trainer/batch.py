@@ -46,6 +46,12 @@ class PackedBatch:
     teacher_logits: Tensor | None
     own_targets: Tensor | None = None  # in one context-parallel rank's share: which targets it predicts
 
+    @property
+    def asked(self) -> Tensor:
+        """[targets, 1 + k]: the tokens whose log-probs are wanted."""
+        own = self.targets[:, None]
+        return own if self.teacher_tokens is None else torch.cat([own, self.teacher_tokens], 1)
+
     def to(self, device: torch.device) -> Self:
         moved: dict[str, Any] = {name: value.to(device) for name, value in vars(self).items() if torch.is_tensor(value)}
         return replace(self, **moved)

@@ -32,6 +32,7 @@ class Journal:
         """Steps after `state` were lost with an attempt and will be done again, so their records go."""
         self._config = config
         self._attempt = attempt
+        self._sampler = -config.generators % attempt.ranks  # the first rank that generates
         self._first_step = state.step
         self._metrics = config.run_dir / "metrics.jsonl"
         self._samples = config.run_dir / "samples"
@@ -73,7 +74,7 @@ class Journal:
         self._attempt.say(f"step {step}{total}  {shown}")
 
     def samples(self, kind: str, step: int, records: Sequence[dict[str, Any]]) -> None:
-        if self._attempt.rank == 0 and records:
+        if records and self._attempt.rank == self._sampler:
             lines = (json.dumps(record, ensure_ascii=False, default=str) + "\n" for record in records)
             files.write_atomic(self._samples / f"{kind}-{step:06}.jsonl", "".join(lines))
 

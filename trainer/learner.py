@@ -12,7 +12,7 @@ from trainer.batch import PackedBatch, collate
 from trainer.config import Config
 from trainer.control.world import World
 from trainer.dealer import Dealer
-from trainer.policy.megatron import Policy
+from trainer.policy.base import Policy
 from trainer.policy.teacher import Teacher
 from trainer.samples import Likeliest, Sample
 
@@ -26,6 +26,8 @@ class Learner:
         self._loss = functools.partial(losses.loss, algorithm=config.algorithm)
         self._budget = config.train.micro_batch_tokens or micro_batch_tokens * config.train.cp
         self._logprob_budget = config.train.logprob_batch_tokens or 2 * self._budget
+        if not policy.packs:
+            self._budget = self._logprob_budget = 1
 
     def update(self, samples: Sequence[Sample], version: int, lr: float) -> dict[str, float]:
         if self._algorithm.kl_coef:
@@ -34,7 +36,7 @@ class Learner:
             for sample in samples:
                 sample.reference_logprobs = logprobs[sample.id].tolist()
         sums = self.run(samples, version, self._has_gradient)
-        norm = self._policy.optimizer.step(lr)
+        norm = self._policy.step(lr)
         applied = math.isfinite(norm)
         return sums | {"grad_norm": norm if applied else 0.0, "skipped_updates": float(not applied)}
 
@@ -60,15 +62,19 @@ class Learner:
             sample.old_logprobs = logprobs[sample.id].tolist()
 
     def consult(self, teacher: Teacher, samples: Sequence[Sample], version: int) -> None:
-        found = self._read(teacher.likeliest, samples, version)
+        found = self._read(teacher.likeliest, samples, version, teacher.packs)
         for sample in samples:
             sample.teacher = Likeliest(*found[sample.id].transpose(1, 0, 2))
 
     def _read(
-        self, network: Callable[[list[PackedBatch]], list[Tensor]], samples: Sequence[Sample], version: int
+        self,
+        network: Callable[[list[PackedBatch]], list[Tensor]],
+        samples: Sequence[Sample],
+        version: int,
+        packs: bool = True,
     ) -> dict[int, np.ndarray]:
         """By sample id, an array with a row for each of its targets."""
-        hand = self._dealer.deal(samples, self._logprob_budget)
+        hand = self._dealer.deal(samples, self._logprob_budget if packs else 1)
         batches = [collate(batch, lambda _: 0.0, version) for batch in hand.batches]
         results = {
             id: rows.numpy()

@@ -11,7 +11,6 @@ from trainer.errors import MismatchError, NoSignalError
 from trainer.evaluation import evaluate
 from trainer.export.gathered import Exporter
 from trainer.session import Session
-from trainer.state import Underway
 
 MISMATCHED_STEPS = 3
 
@@ -20,7 +19,7 @@ def train(run: Session) -> bool:
     """True if the run is complete; False if it has saved and needs another attempt."""
     try:
         if run.held_out and not run.resumed:
-            run.journal.step(0, evaluate(run, 0))
+            run.journal.step(0, run.sides.evaluate(lambda: evaluate(run, 0)))
             run.monitor.seconds.clear()
         while run.state.step < run.config.train.steps:
             pause(run)
@@ -31,39 +30,50 @@ def train(run: Session) -> bool:
         save(run, wait=True)
         return False
     save(run, wait=True)
-    export(run)
+    if run.trains:
+        export(run)
     return True
 
 
 def step(run: Session, number: int) -> None:
-    config, state = run.config, run.state
-    while not state.underway.full:
-        if config.generates:
-            collect(run, number)
-        else:
-            rounds.read(run)
-        pause(run)
+    config, state, sides = run.config, run.state, run.sides
+    if not state.underway.full:
+        sides.collect(lambda: fill(run, number))
+    if not state.underway.full:
+        give_up(run)
 
     lr = learning_rate(config.train, number)
-    update(run, lr)
-    figures, evaluation = metrics.of_training(config, state.underway, lr), {}
+    sides.train(lambda: update(run, lr), lambda: fill(run, number + 1))
 
+    evaluation = {}
     if run.held_out and (number % config.eval.every_steps == 0 or number == config.train.steps):
         pause(run)
-        evaluation = evaluate(run, number)
+        evaluation = sides.evaluate(lambda: evaluate(run, number))
 
-    times = metrics.of_time(run.monitor.seconds, run.world.size)
-    state.gpu_seconds += times["time/gpu_seconds"]
-    times["time/total_gpu_seconds"] = state.gpu_seconds
-    speed = metrics.of_speed(state.underway, times, run.world.size, run.device.flops_per_second)
-    run.journal.step(number, figures | evaluation | times | speed)
-    log_phases(run)
+    figures = metrics.of_training(config, state.underway, lr)
+    if run.trains:
+        report(run, number, figures | evaluation)
     run.monitor.seconds.clear()
-    state.step, state.evaluation, state.underway, run.samples = number, evaluation, Underway(), []
+    state.step, state.evaluation = number, evaluation
+    state.underway, run.samples = sides.next_batch()
     check_agreement(run, figures.get("train/prob_error", 1.0))
     due = config.checkpoint.every_steps and number % config.checkpoint.every_steps == 0
     if due or (evaluation and config.checkpoint.keep_best):
         save(run)
+
+
+def fill(run: Session, number: int) -> None:
+    """Collect a step's batch, unless dynamic sampling runs out of rounds."""
+    underway = run.state.underway
+    while not underway.full:
+        if run.config.generates:
+            collect(run, number)
+        else:
+            rounds.read(run)
+        if not underway.full and rounds.exhausted(run.config.algorithm, underway):
+            underway.fruitless_rounds = underway.rounds
+            return
+        pause(run)
 
 
 def collect(run: Session, number: int) -> None:
@@ -78,8 +88,6 @@ def collect(run: Session, number: int) -> None:
     if not underway.rounds:
         run.journal.samples("train", number, answers.readable(scores, run.config.log.samples))
     rounds.keep(run, answers, scores)
-    if not underway.full and rounds.exhausted(algorithm, underway):
-        give_up(run)
 
 
 def update(run: Session, lr: float) -> None:
@@ -106,18 +114,22 @@ def update(run: Session, lr: float) -> None:
         state.optimizer_updates += not sums["skipped_updates"]
 
 
-def log_phases(run: Session) -> None:
-    """Rank 0's seconds, and the memory of whichever rank used most."""
+def report(run: Session, number: int, figures: dict[str, float]) -> None:
+    """The step's row, and a line of rank 0's seconds with the memory of whichever rank used most."""
+    times = metrics.of_time(run.monitor.seconds, run.everyone.size)
+    run.state.gpu_seconds += times["time/gpu_seconds"]
+    times |= metrics.of_speed(run.state.underway, times, run.everyone.size, run.world.size, run.device.flops_per_second)
+    times |= {f"time/{name}": value for name, value in run.sides.seconds.items()}
+    run.journal.step(number, figures | times | {"time/total_gpu_seconds": run.state.gpu_seconds})
     used, seconds = run.colocation.used_bytes, run.monitor.seconds
     peaks = zip(used, run.world.max(list(used.values())), strict=True)
-    figures = [f"{phase} {seconds.get(phase, 0):.1f} s {peak / 2**30:.2f} GiB" for phase, peak in peaks]
-    run.monitor.attempt.log(f"phases: {', '.join(figures)}")
+    shown = [f"{phase} {seconds.get(phase, 0):.1f} s {peak / 2**30:.2f} GiB" for phase, peak in peaks]
+    run.monitor.attempt.log(f"phases: {', '.join(shown)}")
 
 
 def give_up(run: Session) -> None:
     """A resume goes on with the prompts that follow, and has `algorithm.max_rounds` again."""
-    underway = run.state.underway
-    underway.fruitless_rounds, sums = underway.rounds, underway.sums
+    underway, sums = run.state.underway, run.state.underway.sums
     save(run)
     run.close()
     raise NoSignalError(
@@ -140,7 +152,7 @@ def check_agreement(run: Session, prob_error: float) -> None:
 
 
 def pause(run: Session) -> None:
-    stop, overdue = run.world.any(run.monitor.should_stop(), run.saver.overdue())
+    stop, overdue = run.sides.world.any(run.monitor.should_stop(), run.trains and run.saver.overdue())
     if stop:
         raise Stop
     if overdue:
@@ -148,6 +160,8 @@ def pause(run: Session) -> None:
 
 
 def save(run: Session, wait: bool = False) -> None:
+    if not run.trains:
+        return
     run.colocation.to_trainer()
     run.state.seconds = dict(run.monitor.seconds) if run.state.stage else {}
     with run.monitor.phase("save"):

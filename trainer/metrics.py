@@ -33,6 +33,10 @@ def of_training(config: Config, step: Underway, lr: float) -> dict[str, float]:
         "lr": lr,
         "grad_norm": sums["grad_norm"] / max(step.updates - sums["skipped_updates"], 1),
     }
+    if config.generators:
+        figures["lag_error"] = figures["prob_error"]
+        if step.ahead:
+            figures["prob_error"] = sums["checked_error"] / sums["checked_tokens"]
     if config.generates:
         figures["truncated_share"] = sums["truncated"] / sums["samples"]
     if algorithm.rewarded:
@@ -94,11 +98,13 @@ def of_time(seconds: dict[str, float], ranks: int) -> dict[str, float]:
     return {f"time/{name}": value for name, value in (seconds | {"step": total, "gpu_seconds": total * ranks}).items()}
 
 
-def of_speed(step: Underway, times: Mapping[str, float], ranks: int, flops_per_second: float) -> dict[str, float]:
+def of_speed(
+    step: Underway, times: Mapping[str, float], ranks: int, trainers: int, flops_per_second: float
+) -> dict[str, float]:
     """Evaluation's seconds are left out, as its work is."""
     sums, seconds = step.sums, ranks * (times["time/step"] - times.get("time/evaluate", 0))
     return {
         "time/tokens_per_second_per_gpu": (sums["prompt_tokens"] + sums["response_tokens"]) / seconds,
         "time/mfu": (sums["flops"] + sums.get("generated_flops", 0)) / (seconds * flops_per_second),
-        "time/train_mfu": sums["flops"] / (ranks * times["time/train"] * flops_per_second),
+        "time/train_mfu": sums["flops"] / (trainers * times["time/train"] * flops_per_second),
     }

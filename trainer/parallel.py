@@ -37,7 +37,7 @@ class TrainLayout:
             given |= {f"megatron.{key}": value for key, value in train.megatron.items() if shared and "moe_" in key}
             for key, value in given.items():
                 raise UserError(f"train.{key}={value}: the model has no experts; drop it")
-        return cls._checked(train, model, ranks)
+        return cls._checked(train, model, config.training_ranks(ranks))
 
     @classmethod
     def of_teacher(cls, config: Config, teacher: Architecture, ranks: int) -> Self:
@@ -124,7 +124,7 @@ class RolloutLayout:
     @classmethod
     def of(cls, config: Config, model: Architecture, ranks: int) -> Self:
         tp, ep, attention = config.rollout.tp, config.rollout.ep, model.attention[0]
-        size = {"rollout.tp": tp}
+        size, ranks = {"rollout.tp": tp}, config.generators or ranks
         _divides(ranks, "ranks", **size)
         _divides(attention.heads, "attention heads", **size)
         if tp % attention.kv_heads or attention.sinks:  # vLLM copies a head to several ranks, but not gpt-oss's

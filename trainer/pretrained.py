@@ -12,13 +12,17 @@ from trainer.stored import Stored
 class Pretrained:
     further_stop_tokens: Sequence[int] = ()
 
-    def __init__(self, folder: Path, source: str, key: str = "model.path") -> None:
+    def __init__(self, folder: Path, source: str, key: str = "model.path", backend: str = "megatron") -> None:
         """`source` is how the user named the model, in the setting `key`."""
         self.folder = folder
-        self.source = source
-        self.architecture = models.describe(folder / "config.json", source, key)
+        self.setting = f"{key}={source}"
+        self.architecture = models.describe(folder / "config.json", source, key, backend)
+        if not self.architecture.links:
+            from trainer.fsdp import skeleton
+
+            self.architecture = skeleton.completed(self.architecture, folder, self.setting)
         self.stored = Stored(folder, source, self.architecture, key)
-        self.tokenizer = tokenizer.load(folder, f"{key}={source}")
+        self.tokenizer = tokenizer.load(folder, self.setting)
 
     @property
     def stop_tokens(self) -> list[int]:

@@ -20,7 +20,10 @@ MEASURED_ROWS = 2000
 
 def show(config: Config, folder: Path, rows: int, answer: str | None) -> None:
     tokenizer = load_tokenizer(folder, f"model.path={config.model.path}")
-    chat, model = Chat(tokenizer, config.data), models.describe(folder / "config.json", config.model.path)
+    chat, model = (
+        Chat(tokenizer, config.data),
+        models.describe(folder / "config.json", config.model.path, backend=config.train.backend),
+    )
     reward = rewards.load(config.reward) if config.scores else None
     for split in data.used_splits(config):
         dataset, limit = data.open_split(config, split), config.prompt_room(model.max_positions, split)

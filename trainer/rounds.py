@@ -78,7 +78,7 @@ def keep(run: "Session", answers: Answers, scores: Mapping[int, Score | None]) -
     segments = [
         (len(s.response) - 1 if s.id % algorithm.samples_per_prompt else len(s), len(s)) for s in answers.samples
     ]
-    flops = run.policy.flops.forward(segments, sum(len(sample.response) for sample in answers.samples))
+    flops = run.flops.forward(segments, sum(len(sample.response) for sample in answers.samples))
     underway.add(world.sum_by_name(sums | {"generated_flops": flops}))
     underway.rounds, underway.unscored = underway.rounds + 1, False
     if not algorithm.dynamic_sampling:

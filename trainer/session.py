@@ -1,71 +1,103 @@
 """Builds everything that the loop works with, and puts it where the last attempt stopped."""
 
 import gc
+import os
+from typing import TYPE_CHECKING, Any
 
 from trainer import rounds
 from trainer.config import Config
 from trainer.control.monitor import Monitor
 from trainer.journal import Journal
 from trainer.models import teacher as teaching
+from trainer.models.flops import Flops
 from trainer.parallel import RolloutLayout, TrainLayout
 from trainer.samples import Sample
 from trainer.setup import Setup
 from trainer.state import State
 
+if TYPE_CHECKING:
+    from trainer.checkpoints.restore import Found
+    from trainer.rollout.engine import Engine
+
 
 class Session(Setup):
+    """A rank that only generates has no `policy`, `learner` or `saver`."""
+
     def __init__(self, config: Config, device_kind: str, monitor: Monitor) -> None:
         super().__init__(config, device_kind, monitor)
         # The engines can be imported only now that the device has prepared the process for them.
+        from trainer import backends, sides
         from trainer.checkpoints import restore
         from trainer.checkpoints.saver import Saver
-        from trainer.colocation.transfer import Transfer
+        from trainer.colocation.apart import Apart
+        from trainer.colocation.transfer import Shifted, Transfer
         from trainer.colocation.turns import Colocation
         from trainer.learner import Learner
-        from trainer.policy.megatron import Policy
-        from trainer.policy.teacher import Teacher
 
         assert self.training
         self.prompts, attempt, device, model = self.training, monitor.attempt, self.device, self.base.architecture
-        fingerprint = self.prompts.dataset.fingerprint
+        fingerprint, self.flops = self.prompts.dataset.fingerprint, Flops(model)
         wiser = self.pretrained(config.teacher_model, "teacher.path") if config.teacher_model else None
         if wiser:
             teaching.check(self.base.folder, model, wiser.folder, wiser.architecture)
         layout = TrainLayout.of(config, model, attempt.ranks, wiser.architecture if wiser else None)
         rollout = RolloutLayout.of(config, model, attempt.ranks) if config.generates else None
         attempt.say(f"training with {layout}" + (f"; generating with {rollout}" if rollout else ""))
-        found = restore.find(config, fingerprint, self.world, attempt)
+        found = restore.find(config, fingerprint, self.world, attempt) if self.trains else None
 
         # The engine measures the free memory as it starts, so it comes first. Each leaves the device to the next.
-        engine = teacher = None
-        if rollout:
-            from trainer.rollout.engine import Engine
-
-            gc.freeze()  # vLLM collects garbage again and again, and would walk through every module each time
-            transfer = Transfer(model.weights, layout, rollout, device, config.rollout.bucket_mib)
-            engine = Engine(config, self.base, device, rollout), transfer
-        if wiser:
-            its_layout = TrainLayout.of_teacher(config, wiser.architecture, attempt.ranks)
-            teacher = Teacher(config, wiser, model.vocabulary, its_layout, device, monitor.beat)
-        self.policy = Policy(config, self.base, layout, device, monitor.beat)
-        self.colocation = Colocation(self.policy, engine, teacher, device, monitor)
-        self.learner = Learner(config, self.policy, self.world, device.micro_batch_tokens)
-        self.saver = Saver(config, fingerprint, self.policy, self.world, monitor)
+        engine = self._engine(rollout) if rollout and not (config.generators and self.trains) else None
+        teacher = (
+            backends.teacher(config, wiser, model.vocabulary, layout.ranks, device, monitor.beat) if wiser else None
+        )
+        if self.trains:
+            self.policy = backends.policy(config, self.base, layout, device, monitor.beat)
+            self.learner = Learner(config, self.policy, self.world, device.micro_batch_tokens)
+            self.saver = Saver(config, fingerprint, self.policy, self.world, device, monitor)
+        source = self.policy.source if self.trains else backends.source(config, self.base, layout, device)
+        self.colocation: Any
+        self.sides = sides.InTurn(self)
+        if rollout and config.generators:
+            target = Shifted(rollout, layout.ranks)
+            transfer = Transfer(model.weights, source, target, device, config.rollout.bucket_mib, self.bridge)
+            self.colocation = Apart(self.policy if self.trains else None, engine, transfer, device, monitor)
+            self.sides = sides.OneStepOff(self, self.colocation)
+        elif rollout and engine:
+            transfer = Transfer(model.weights, source, rollout, device, config.rollout.bucket_mib)
+            self.colocation = Colocation(self.policy, (engine, transfer), teacher, device, monitor)
+        else:
+            self.colocation = Colocation(self.policy, None, None, device, monitor)
 
         self.state, self.samples = State(), list[Sample]()
         if found:
-            self.state = found.load(self.policy, fingerprint)
-            self.samples = found.samples(rounds.kept_by(self.world, config.algorithm, self.state.underway))
-            self.saver.newest = "" if found.forked else found.path.name
-            monitor.save_seconds = found.manifest["save_seconds"]
-            attempt.say(f"continuing from {found.path}")
-        self.resumed = found is not None
+            self._continue(found, fingerprint)
+        self.state, self.resumed = self.everyone.broadcast((self.state, found is not None))
         self.journal = Journal(config, attempt, self.state, self.resumed)
-        self.world.barrier()
+        monitor.rejoin()
+        self.everyone.barrier()
         monitor.seconds.clear()
         monitor.seconds.update(self.state.seconds)
 
+    def _engine(self, layout: RolloutLayout) -> "Engine":
+        from trainer.rollout.engine import Engine
+
+        gc.freeze()  # vLLM collects garbage again and again, and would walk through every imported module each time
+        place = {"RANK": str(self.world.rank), "WORLD_SIZE": str(self.world.size)}  # among the generating ranks
+        before = {name: os.environ[name] for name in place}
+        os.environ.update(place)
+        engine = Engine(self.config, self.base, self.device, layout)
+        os.environ.update(before)
+        return engine
+
+    def _continue(self, found: "Found", fingerprint: str) -> None:
+        self.state = found.load(self.policy, fingerprint)
+        self.samples = found.samples(rounds.kept_by(self.world, self.config.algorithm, self.state.underway))
+        self.saver.newest = "" if found.forked else found.path.name
+        self.monitor.save_seconds = found.manifest["save_seconds"]
+        self.monitor.attempt.say(f"continuing from {found.path}")
+
     def close(self) -> None:
-        self.saver.wait()
+        if self.trains:
+            self.saver.wait()
         self.journal.close()
         super().close()

@@ -33,15 +33,21 @@ class Setup:
         if attempt.rank == 0:
             config.run_dir.mkdir(parents=True, exist_ok=True)
             lock.hold(config.run_dir)
-        workers = (config.scoring.workers or min(allocated_cpus(), MAX_REWARD_WORKERS)) * config.scores
+        self.trains = attempt.rank < attempt.ranks - config.generators
+        scores = config.scores and not (config.generators and self.trains)
+        workers = (config.scoring.workers or min(allocated_cpus(), MAX_REWARD_WORKERS)) * scores
         self.pool = RewardPool(config.reward, attempt.reward_snapshot, workers, config.scoring.timeout_seconds)
         training = None if config.eval.only else open_split(config, "train")
         held_out = open_split(config, "eval") if config.evaluates else None
         self.pool.wait_until_ready()
 
         self.device = devices.select(device_kind, config.model.dtype, attempt.local_rank, allocated_cpus())
-        monitor.connect(world.connect(attempt, self.device.backend))
-        self.world = world.World(monitor.enter)
+        config.training_ranks(attempt.ranks)
+        monitor.connect(store := world.connect(attempt, self.device.backend, config.generators))
+        self.everyone = self.world = world.World(monitor.enter)
+        if config.generators:
+            self.everyone = world.World(monitor.enter, world.spanning(attempt, world.BACKEND, store, "everyone"))
+            self.bridge = world.spanning(attempt, self.device.backend, store, "bridge")
         attempt.say(
             f"{attempt.ranks} rank(s) on {self.device.description}, {self.device.dtype}, "
             f"{workers} reward worker(s) each"
@@ -61,12 +67,14 @@ class Setup:
     def pretrained(self, model: Model, key: str) -> "Pretrained":
         from trainer.pretrained import Pretrained
 
-        fetched = hub.fetch(model, key) if self.world.rank == 0 else None  # the others then find it in the cache
-        self.world.barrier()
-        return Pretrained(fetched or hub.fetch(model, key), model.path, key)
+        fetched = hub.fetch(model, key) if self.everyone.rank == 0 else None  # the others then find it in the cache
+        self.everyone.barrier()
+        return Pretrained(fetched or hub.fetch(model, key), model.path, key, self.config.train.backend)
 
     def close(self) -> None:
         """No rank leaves before all have finished writing: the first exit ends the others."""
         self.pool.close()
+        self.monitor.rejoin()
+        self.everyone.barrier()  # until here, a rank that waits hears that the others advance
         self.monitor.disconnect()
-        self.world.barrier()
+        self.everyone.barrier()

@@ -16,6 +16,7 @@ class Underway:
     unscored: bool = False  # one more has been generated, and its samples follow the kept ones
     prompts: int = 0  # kept so far
     full: bool = False
+    ahead: bool = False  # it was generated during the step before, and so belongs to that step's end
     updates: int = 0
     sums: dict[str, float] = field(default_factory=dict)  # over all ranks, for the step's metrics
 
@@ -38,4 +39,5 @@ class State:
     @property
     def stage(self) -> int:
         """Within the next step: one for each round generated, one for each scored, and one for each update."""
-        return 2 * self.underway.rounds + self.underway.unscored + self.underway.updates
+        underway = self.underway
+        return underway.updates + (0 if underway.ahead else 2 * underway.rounds + underway.unscored)

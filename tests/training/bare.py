@@ -10,20 +10,19 @@ class Bare:
     """The parts of a session that train."""
 
     def __init__(self, settings, world):
-        from trainer import devices, schema
+        from trainer import backends, devices, schema
         from trainer.config import Config
         from trainer.export.gathered import Exporter
         from trainer.learner import Learner
         from trainer.parallel import TrainLayout
-        from trainer.policy.megatron import Policy
         from trainer.pretrained import Pretrained
 
         self.config = config = schema.validate(Config, merged({"data": {"train": "unused"}}, settings))
         self.world, self.device = world, devices.select("cpu", config.model.dtype)
-        self.base = Pretrained(Path(config.model.path), config.model.path)
+        self.base = Pretrained(Path(config.model.path), config.model.path, backend=config.train.backend)
         teacher = config.teacher.path and Pretrained(Path(config.teacher.path), "teacher").architecture
         layout = TrainLayout.of(config, self.base.architecture, world.size, teacher)
-        self.policy = Policy(config, self.base, layout, self.device, lambda: None)
+        self.policy = backends.policy(config, self.base, layout, self.device, lambda: None)
         self.learner = Learner(config, self.policy, world, self.device.micro_batch_tokens)
         self.exporter = Exporter(config, self.base, self.policy, self.device, world, lambda: None)
 
@@ -35,8 +34,10 @@ def weights_of(session):
 
     model, layout = session.base.architecture, session.policy.layout
     everyone = RolloutLayout(layout.ranks, 1, 1, layout.experts)
-    transfer = Transfer(model.weights, layout, everyone, session.device, session.config.rollout.bucket_mib)
-    stream = transfer.stream(session.policy.holdings.read, lambda: None)
+    transfer = Transfer(
+        model.weights, session.policy.source, everyone, session.device, session.config.rollout.bucket_mib
+    )
+    stream = transfer.stream(session.policy.read, lambda: None)
     return {name: tensor.float().clone().numpy() for name, tensor in stream}
 
 

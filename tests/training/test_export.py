@@ -37,7 +37,7 @@ def hand_over_and_export(bare):
 
     model, sizes = bare.base.architecture, []
     rollout = RolloutLayout.of(bare.config, model, bare.world.size)
-    transfer = Transfer(model.weights, bare.policy.layout, rollout, bare.device, BUCKET / 2**20)
+    transfer = Transfer(model.weights, bare.policy.source, rollout, bare.device, BUCKET / 2**20)
     original = torch.distributed.all_to_all_single
 
     @wrap(torch.distributed, "all_to_all_single")
@@ -45,7 +45,7 @@ def hand_over_and_export(bare):
         sizes.append((inbox.nbytes, outbox.nbytes))
         exchange(inbox, outbox, *rest)
 
-    given = {name: tensor.clone().numpy() for name, tensor in transfer.stream(bare.policy.holdings.read, lambda: None)}
+    given = {name: tensor.clone().numpy() for name, tensor in transfer.stream(bare.policy.read, lambda: None)}
     torch.distributed.all_to_all_single = original
     bare.config.run_dir.mkdir(exist_ok=True)
     for writer.SHARD_BYTES in (2**30, 40_000):  # the second replaces the first

@@ -49,16 +49,14 @@ def make_samples(name):
 
 def second_update(bare):
     """The first moves the policy away from the old one."""
-    from trainer.parallel import TrainLayout
-    from trainer.policy.teacher import Teacher
+    from trainer import backends
     from trainer.pretrained import Pretrained
 
     config, model = bare.config, bare.base.architecture
     samples = make_samples(config.algorithm.name)[bare.world.rank :: bare.world.size]
     if config.teacher.path:
         wiser = Pretrained(bare.base.folder / config.teacher.path, "teacher")
-        layout = TrainLayout.of_teacher(config, wiser.architecture, bare.world.size)
-        teacher = Teacher(config, wiser, model.vocabulary, layout, bare.device, lambda: None)
+        teacher = backends.teacher(config, wiser, model.vocabulary, bare.world.size, bare.device, lambda: None)
         teacher.weights.restore()
         bare.learner.consult(teacher, samples, 0)
     if config.generates:

@@ -14,7 +14,7 @@ from trainer.samples import Sample
 from trainer.state import State, Underway
 
 if TYPE_CHECKING:
-    from trainer.policy.megatron import Policy
+    from trainer.policy.base import Policy
 
 
 @dataclass(frozen=True)
@@ -27,11 +27,11 @@ class Found:
     def load(self, policy: "Policy", data_fingerprint: str) -> State:
         state = State(**self.manifest["state"] | {"underway": Underway(**self.manifest["state"]["underway"])})
         if self.forked:
-            state.gpu_seconds = 0.0
+            state.gpu_seconds, state.underway = 0.0, Underway()
         if self.forked and self.manifest["data"] != data_fingerprint:
             state.position = 0
         shards.Reader(self.path, self.index).fill(policy.state(copies=True))
-        policy.optimizer.resume(state.optimizer_updates)
+        policy.resume(state.optimizer_updates)
         return state
 
     def samples(self, ids: set[int]) -> list[Sample]:

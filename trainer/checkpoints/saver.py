@@ -1,5 +1,6 @@
 """Writes checkpoints in the background."""
 
+import copy
 import shutil
 import time
 from collections.abc import Sequence
@@ -15,7 +16,8 @@ from trainer.checkpoints import catalog, shards
 from trainer.config import Config
 from trainer.control.monitor import Monitor
 from trainer.control.world import World
-from trainer.policy.megatron import Policy
+from trainer.devices import Device
+from trainer.policy.base import Policy
 from trainer.samples import Sample
 from trainer.state import State
 
@@ -23,17 +25,25 @@ ASSUMED_BYTES_PER_SECOND = 200e6  # for one rank, until a save has been timed
 
 
 class Saver:
-    def __init__(self, config: Config, data_fingerprint: str, policy: Policy, world: World, monitor: Monitor) -> None:
+    def __init__(
+        self, config: Config, data_fingerprint: str, policy: Policy, world: World, device: Device, monitor: Monitor
+    ) -> None:
         self._folder = config.run_dir / "checkpoints"
         self._config = config
-        self._header = {"settings": config.identity(), "data": data_fingerprint, "dtype": policy.dtype_name}
+        self._header = {
+            "settings": config.identity(),
+            "data": data_fingerprint,
+            "dtype": str(device.dtype).removeprefix("torch."),
+        }
         self._policy = policy
         self._world = world.sibling()
         self._monitor = monitor
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._pending: Future[None] | None = None
         self._last_started = time.monotonic()
-        self._warned = False
+        self._warned, self._device = False, device
+        self._held: tuple[State, list[dict[str, Any]]] | None = None
+        self._buffers: dict[str, Tensor] = {}
         self.newest = ""  # the name of the newest checkpoint known to be whole
         monitor.save_seconds = sum(view.nbytes for _, _, view in policy.state()) / ASSUMED_BYTES_PER_SECOND
 
@@ -41,17 +51,36 @@ class Saver:
         minutes = self._config.checkpoint.every_minutes
         return minutes > 0 and time.monotonic() - self._last_started > 60 * minutes
 
+    def hold(self, state: State, samples: Sequence[Sample]) -> None:
+        """Until `release`, a save writes the run as it is now."""
+        for kind, box, view in self._policy.state():
+            if (key := shards.key_of(kind, box)) not in self._buffers:
+                self._buffers[key] = self._device.host_buffer(view)
+            self._buffers[key].copy_(view, non_blocking=True)
+        self._device.synchronize()
+        self._held = copy.deepcopy(state), shards.records(samples)
+
+    def release(self) -> None:
+        self._held = None
+
     def save(self, state: State, samples: Sequence[Sample]) -> None:
         """Copy the state to the host, and return while it is written. All ranks call this together."""
         self.wait()
+        state, records = self._held or (state, shards.records(samples))
         name = catalog.name_of(state)
         if name == self.newest or (state.step, state.stage) == (0, 0):
             return
         self._last_started = time.monotonic()
+        views = (
+            self._buffers
+            if self._held
+            else {shards.key_of(kind, box): view for kind, box, view in self._policy.state()}
+        )
         # A copy of its own: training changes the originals, and the next offload frees them.
-        tensors = {shards.key_of(kind, box): view.to("cpu", copy=True) for kind, box, view in self._policy.state()}
-        manifest = self._header | {"state": asdict(state)}
-        self._pending = self._thread.submit(self._write, name, manifest, tensors, shards.records(samples))
+        tensors = {key: view.to("cpu", copy=True) for key, view in views.items()}
+        self._pending = self._thread.submit(
+            self._write, name, self._header | {"state": asdict(state)}, tensors, records
+        )
 
     def wait(self) -> None:
         if self._pending:

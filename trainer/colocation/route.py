@@ -13,9 +13,16 @@ import numpy as np
 
 from trainer.models.pieces import Box
 from trainer.models.weights import Weight
-from trainer.parallel import TrainLayout
 
 ALIGNMENT = 16  # of each message in a bucket, in bytes
+
+
+class Source(Protocol):
+    def sources(self, weight: Weight, rank: int) -> list[tuple[int, Box]]:
+        """The ranks nearest to `rank` that between them hold the whole weight once, with their shares."""
+
+    def place(self, weight: Weight) -> Hashable:
+        """Equal for weights of one shape that the same ranks hold."""
 
 
 class Destination(Protocol):
@@ -50,12 +57,20 @@ class Bucket:
 
 class Route:
     def __init__(
-        self, weights: Sequence[Weight], source: TrainLayout, target: Destination, rank: int, itemsize: int, limit: int
+        self,
+        weights: Sequence[Weight],
+        source: Source,
+        target: Destination,
+        rank: int,
+        ranks: int,
+        itemsize: int,
+        limit: int,
     ) -> None:
         """No rank sends or receives more than `limit` bytes in one bucket."""
         self._source, self._target, self._rank, self._itemsize, self._limit = source, target, rank, itemsize, limit
+        self._ranks = ranks
         self.wanted = {weight.name: box for weight in weights if (box := target.share(weight, rank))}
-        self.buckets = [Bucket(np.zeros((2, source.ranks), int))]
+        self.buckets = [Bucket(np.zeros((2, ranks), int))]
         # Most of a large model's tensors travel like many others, so each kind is worked out once.
         kinds: dict[Hashable, list[tuple[np.ndarray, list[Message], list[Message]]]] = {}
         for weight in self._in_turns(weights):
@@ -77,7 +92,7 @@ class Route:
         return filter(None, chain.from_iterable(zip_longest(*queues.values())))
 
     def _moves(self, weight: Weight) -> Iterator[tuple[int, int, Box]]:
-        for receiver in range(self._source.ranks):
+        for receiver in range(self._ranks):
             if wanted := self._target.share(weight, receiver):
                 for sender, held in self._source.sources(weight, receiver):
                     if common := wanted.overlap(held):
@@ -88,7 +103,7 @@ class Route:
     ) -> Iterator[tuple[np.ndarray, list[Message], list[Message]]]:
         """Halve a tensor until each part fits a bucket. With each part: every rank's load, and this rank's messages."""
         moves = [(sender, receiver, common) for sender, receiver, box in moves if (common := box.overlap(slab))]
-        load, sends, receives = np.zeros((2, self._source.ranks), int), [], []
+        load, sends, receives = np.zeros((2, self._ranks), int), [], []
         for sender, receiver, box in moves:
             nbytes = 0 if sender == receiver else box.size * (4 if float32 else self._itemsize)
             nbytes += -nbytes % ALIGNMENT

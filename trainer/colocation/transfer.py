@@ -1,31 +1,54 @@
 """Streams weights along a route, one bucket at a time."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import accumulate
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from trainer.colocation.route import Bucket, Destination, Message, Route
+from trainer.colocation.route import Bucket, Destination, Message, Route, Source
 from trainer.devices import Device
 from trainer.errors import MismatchError
 from trainer.models.pieces import Box
 from trainer.models.weights import Weight
-from trainer.parallel import TrainLayout
+
+
+@dataclass(frozen=True)
+class Shifted:
+    """A destination whose ranks follow `first` others."""
+
+    target: Destination
+    first: int
+
+    def share(self, weight: Weight, rank: int) -> Box | None:
+        return self.target.share(weight, rank - self.first) if rank >= self.first else None
+
+    def place(self, weight: Weight) -> Hashable:
+        return self.target.place(weight)
 
 
 class Transfer:
     def __init__(
-        self, weights: Sequence[Weight], source: TrainLayout, target: Destination, device: Device, bucket_mib: float
+        self,
+        weights: Sequence[Weight],
+        source: Source,
+        target: Destination,
+        device: Device,
+        bucket_mib: float,
+        group: Any = None,
     ) -> None:
-        self._device, self._rank = device, dist.get_rank()
-        self.route = Route(weights, source, target, self._rank, device.dtype.itemsize, int(bucket_mib * 2**20))
+        self._device, self._group = device, group or dist.group.WORLD
+        rank, ranks = self._group.rank(), self._group.size()
+        self.route = Route(weights, source, target, rank, ranks, device.dtype.itemsize, int(bucket_mib * 2**20))
 
-    def stream(self, read: Callable[[Box], Tensor], beat: Callable[[], None]) -> Iterator[tuple[str, Tensor]]:
+    def stream(self, read: Any, beat: Callable[[], None]) -> Iterator[tuple[str, Tensor]]:
         """Each tensor that this rank wants, valid until the next. All ranks must read their streams to the end.
 
-        vLLM's loaders cut their share out of a tensor of full shape. Only that share is sent; the rest is NaN.
+        `read` gives a box that this rank holds. vLLM's loaders cut their share out of a tensor of full shape. Only that
+        share is sent; the rest is NaN.
         """
         whole, filled = None, 0
         for bucket in self.route.buckets:
@@ -65,7 +88,7 @@ class Transfer:
                 self._view(outbox[starts[message.peer] :], message, slab.weight).copy_(read(message.box))
                 starts[message.peer] += message.nbytes
         if bucket.load.any():
-            dist.all_to_all_single(inbox, outbox, received, sent)
+            dist.all_to_all_single(inbox, outbox, received, sent, self._group)
         return list(inbox.split(received))
 
     def _dtype(self, weight: Weight) -> torch.dtype:

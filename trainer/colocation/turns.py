@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from trainer.colocation.transfer import Transfer, complete
 from trainer.control.monitor import Monitor
 from trainer.devices import Device
-from trainer.policy.megatron import Policy
+from trainer.policy.base import Policy
 from trainer.policy.teacher import Teacher
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ class Colocation:
                 policy.gradients.offload()
                 policy.optimizer_state.offload()
                 engine.wake("weights")
-                engine.load(complete(transfer.stream(policy.holdings.read, self._monitor.beat), transfer.route.wanted))
+                engine.load(complete(transfer.stream(policy.read, self._monitor.beat), transfer.route.wanted))
                 self.measure("handover")
                 policy.weights.offload()
                 engine.wake("kv_cache")

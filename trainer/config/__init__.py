@@ -140,6 +140,15 @@ class Config(Base):
     log: Log = Log()
     watchdog: Watchdog = Watchdog()
 
+    @validator(mode="before")
+    @classmethod
+    def _corrected_for_lag(cls, values: Any) -> Any:
+        rollout, algorithm = values.get("rollout"), values.get("algorithm") or {}
+        ahead = isinstance(rollout, dict) and str(rollout.get("gpus", 0)) != "0" and isinstance(algorithm, dict)
+        if ahead and algorithm.get("importance_cap") is None and algorithm.get("name") in (None, "grpo", "dapo"):
+            return values | {"algorithm": algorithm | {"importance_cap": 2.0}}
+        return values
+
     @validator(mode="after")
     def _consistent(self) -> Self:
         algorithm, evaluation = self.algorithm, self.eval
@@ -191,6 +200,16 @@ class Config(Base):
         return self.algorithm.name != "sft" or self.eval.only
 
     @property
+    def generators(self) -> int:
+        """The ranks that only generate, beside others that train."""
+        return 0 if self.eval.only else self.rollout.gpus
+
+    def training_ranks(self, ranks: int) -> int:
+        if self.generators >= ranks:
+            raise UserError(f"rollout.gpus={self.generators}: leaves none of the {ranks} rank(s) to train; raise gpus")
+        return ranks - self.generators
+
+    @property
     def scores(self) -> bool:
         return self.algorithm.rewarded or (self.generates and self.evaluates)
 
@@ -232,6 +251,7 @@ class Config(Base):
     def identity(self) -> dict[str, Any]:
         """The settings on which trained steps depend. A checkpoint is continued only under the same ones."""
         flat = flatten(self.model_dump(mode="json", include=set(Config.model_fields)))
+        flat["rollout.gpus"] = "some" if self.rollout.gpus else 0
         # The content of the data counts, not its path; a constant rate does not depend on the number of steps.
         free = {"data.train"} | ({"train.steps"} if self.train.schedule == "constant" else set())
         return {key: value for key, value in flat.items() if key not in free and not operational(key)}

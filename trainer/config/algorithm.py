@@ -32,7 +32,9 @@ class Algorithm(Section):
     )
     kl_coef: NonNegativeFloat = Field(0.0, description="Weight of the k3 KL penalty against the base model.")
     importance_cap: float | None = Field(
-        None, ge=1, description="Weigh each token by the trainer's probability over vLLM's, up to this."
+        None,
+        ge=1,
+        description="Weigh each token by the trainer's probability over vLLM's, up to this. With `rollout.gpus`: 2.",
     )
     mask_truncated: bool = Field(False, description="Leave answers that reach the length limit out of the loss.")
     overlong_penalty: NonNegativeFloat = Field(0.0, description="Taken off the longest answer's reward. For `dapo`: 1.")

@@ -21,6 +21,7 @@ class Rollout(Section):
     top_p: Annotated[float, only(1.0, "a cut-off would make sampled and trained probabilities differ")] = Field(
         1.0, description="Must be 1: the loss is over the whole vocabulary."
     )
+    gpus: NonNegativeInt = Field(0, description="Ranks set aside to generate one step ahead. 0: all take turns.")
     tp: PositiveInt = Field(1, description="vLLM's tensor-parallel size. It may span nodes.")
     ep: PositiveInt = Field(1, description="1 cuts each expert over those ranks; `rollout.tp` deals them out whole.")
     bucket_mib: PositiveFloat = Field(512, description="The most that a rank sends or receives at once in a hand-over.")
@@ -31,7 +32,9 @@ class Rollout(Section):
 
 
 class Train(Section):
-    backend: Literal["megatron"] = Field("megatron", description="The training engine.")
+    backend: Literal["megatron", "fsdp"] = Field(
+        "megatron", description="`fsdp` trains any causal model of transformers."
+    )
     steps: PositiveInt = Field(100, description="Rollout batches to train on.")
     lr: NonNegativeFloat = Field(1e-6, description="The peak learning rate.")
     warmup_steps: NonNegativeInt = Field(0, description="Steps of linear warm-up.")

@@ -18,6 +18,10 @@ GENERATION = (
     "rollout.[!b]* algorithm.samples_per_prompt algorithm.mask_truncated data.max_prompt_tokens train.max_prob_error "
     "eval.samples_per_prompt eval.temperature eval.top_* eval.max_new_tokens log.samples"
 )
+MEGATRON = (
+    "train.[cep]p train.*_stage_layers train.sequence_parallel train.dispatcher train.freeze_router "
+    "train.optimizer_on_host train.megatron.*"
+)
 
 
 def check(config: "Config") -> None:
@@ -52,8 +56,15 @@ def _conditions(config: "Config") -> Iterator[tuple[str, bool, str]]:
     yield "eval.* checkpoint.keep_best", config.evaluates, f"nothing is evaluated; {remedy}, or drop this setting"
     yield "eval.top_*", config.eval_temperature > 0, _unless("eval.temperature is above 0")
     if evaluation.only:
+        yield "lora.*", bool(config.fork), "has no effect without a checkpoint; give RUN, or drop it"
         return
     yield POLICY_GRADIENT, algorithm.rewarded, not_in
+    yield "rollout.gpus", algorithm.rewarded, not_in
+    yield (
+        MEGATRON,
+        train.backend == "megatron",
+        f"has no effect with train.backend={train.backend}; drop it, or use megatron",
+    )
     yield GENERATION, config.generates, not_in
     yield "data.answer_column", config.generates, not_in
     yield "data.max_tokens data.response_column", not config.generates, not_in

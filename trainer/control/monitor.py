@@ -19,6 +19,7 @@ from trainer.control.attempt import EXIT_STOPPED, Attempt
 from trainer.control.signals import STOP_SIGNALS
 
 TICK = 0.25
+REJOINED = 1 << 32
 DEADLINE_SLACK = 5.0
 
 
@@ -82,6 +83,10 @@ class Monitor:
         self.phases += 1
         self.beats = -1
         self.beat()
+
+    def rejoin(self) -> None:
+        """Mark a point that every rank passes, though each side has passed others on its way."""
+        self.phases += REJOINED - self.phases % REJOINED
 
     def beat(self) -> None:
         self.beats += 1

@@ -21,8 +21,11 @@ PATIENCE = timedelta(days=7)
 BACKEND = "gloo"
 
 
-def connect(attempt: Attempt, backend: str) -> Any:
-    """Start torch's default process group. Returns a client of its store."""
+def connect(attempt: Attempt, backend: str, generators: int = 0) -> Any:
+    """Start torch's default process group. Returns a client of its store.
+
+    Both engines take that group for the whole job, so the last `generators` ranks get one of their own.
+    """
     master = os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
     port = int(os.environ.setdefault("MASTER_PORT", "0"))
     loopback = _is_loopback(master)
@@ -34,10 +37,26 @@ def connect(attempt: Attempt, backend: str) -> Any:
         port, listener = server.getsockname()[1], server.detach()
     store = dist.TCPStore(master, port, None, serves, PATIENCE, wait_for_workers=False, master_listen_fd=listener)
     prefix = f"trainer/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-    dist.init_process_group(
-        backend, store=dist.PrefixStore(prefix, store), rank=attempt.rank, world_size=attempt.ranks, timeout=PATIENCE
+    trainers = attempt.ranks - generators
+    side, rank, size = (
+        ("train", attempt.rank, trainers)
+        if attempt.rank < trainers
+        else ("rollout", attempt.rank - trainers, generators)
     )
+    own = dist.PrefixStore(f"{prefix}/{side}", store)
+    dist.init_process_group(backend, store=own, rank=rank, world_size=size, timeout=PATIENCE)
     return dist.PrefixStore(f"{prefix}/monitor", store.clone())
+
+
+def spanning(attempt: Attempt, backend: str, store: Any, name: Any) -> Any:
+    """A group over the ranks of both sides. torch has no public way to reach beyond the default group."""
+    own, c10d = dist.PrefixStore(name, store.clone()), dist.distributed_c10d
+    group: Any = c10d._new_process_group_helper(attempt.ranks, attempt.rank, [], backend, own, name, timeout=PATIENCE)[
+        0
+    ]
+    shift = attempt.rank - dist.get_rank()
+    c10d._world.pg_group_ranks[group] = {rank - shift: rank for rank in range(attempt.ranks)}
+    return group
 
 
 def _is_loopback(host: str) -> bool:
@@ -63,11 +82,10 @@ def _choose_interface(master: str, loopback: bool) -> None:
 
 
 class World:
-    """A gloo group, at first over all ranks. One thread at a time may use it."""
+    """A gloo group, by default over all ranks of this side. One thread at a time may use it."""
 
-    def __init__(self, entering: Callable[[], None] = lambda: None, teams: list[list[int]] | None = None) -> None:
-        """Given `teams` of all ranks, it is over the one that has this rank."""
-        group, _ = dist.new_subgroups_by_enumeration(teams or [list(range(dist.get_world_size()))], PATIENCE, BACKEND)
+    def __init__(self, entering: Callable[[], None] = lambda: None, group: Any = None) -> None:
+        group = group or dist.new_group(backend=BACKEND, timeout=PATIENCE)
         self._group, self._entering = cast(dist.ProcessGroup, group), entering
         self.members = dist.get_process_group_ranks(self._group)
         self.rank, self.size = dist.get_rank(self._group), len(self.members)
@@ -78,7 +96,9 @@ class World:
 
     def divided(self, team: Callable[[int], int]) -> Self:
         teams = [list(ranks) for _, ranks in groupby(sorted(range(self.size), key=team), team)]
-        return self if len(teams) == 1 else type(self)(self._entering, teams)
+        if len(teams) == 1:
+            return self
+        return type(self)(self._entering, dist.new_subgroups_by_enumeration(teams, PATIENCE, BACKEND)[0])
 
     def sum(self, values: Sequence[float]) -> list[float]:
         return self._reduce(values, dist.ReduceOp.SUM)
@@ -146,11 +166,10 @@ class World:
         dist.all_to_all_single(inbox, outbox, received.tolist(), sent.tolist(), group=self._group)
         return [item for parcel in inbox.split(received.tolist()) for item in pickle.loads(parcel.numpy().data)]
 
-    def broadcast[T](self, value: T) -> T:
-        """Rank 0's value."""
+    def broadcast[T](self, value: T, source: int = 0) -> T:
         self._entering()
         box = [value]
-        dist.broadcast_object_list(box, group=self._group, group_src=0)
+        dist.broadcast_object_list(box, group=self._group, group_src=source)
         return box[0]
 
     def _reduce(self, values: Sequence[float], operation: Any) -> list[float]:

@@ -31,7 +31,10 @@ class FromCheckpoint(Writer):
             manifest, index = shards.verified(checkpoint, 0, 1)
         except catalog.DamagedError as error:
             raise StorageError(f"checkpoint {checkpoint.name} is damaged: {error}; choose another step") from None
-        base, dtype = Pretrained(hub.fetch(config.model), config.model.path), getattr(torch, manifest["dtype"])
+        base, dtype = (
+            Pretrained(hub.fetch(config.model), config.model.path, backend=config.train.backend),
+            getattr(torch, manifest["dtype"]),
+        )
         base.stop_also(Chat(base.tokenizer, config.data).stop_tokens)
         super().__init__(config, base, dtype, Alone(), lambda: None)
         self._trained = Trained(config, base, shards.Reader(checkpoint, index), dtype)

@@ -12,7 +12,7 @@ from trainer.devices import Device
 from trainer.export.writer import Writer
 from trainer.models.pieces import Box
 from trainer.models.weights import Weight
-from trainer.policy.megatron import Policy
+from trainer.policy.base import Policy
 from trainer.pretrained import Pretrained
 
 
@@ -40,5 +40,5 @@ class Exporter(Writer):
 
     def _stream(self, weights: Sequence[Weight], writer: Callable[[str], int]) -> Iterator[tuple[str, Tensor]]:
         writers = Writers({weight.name: writer(weight.name) for weight in weights})
-        transfer = Transfer(weights, self._policy.layout, writers, self._device, self.config.rollout.bucket_mib)
-        return complete(transfer.stream(self._policy.holdings.read, self.beat), transfer.route.wanted)
+        transfer = Transfer(weights, self._policy.source, writers, self._device, self.config.rollout.bucket_mib)
+        return complete(transfer.stream(self._policy.read, self.beat), transfer.route.wanted)

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from trainer.errors import UserError
-from trainer.models import deepseek_v3, gemma3, gpt_oss, llama, qwen2, qwen3, qwen3_moe
+from trainer.models import deepseek_v3, gemma3, generic, gpt_oss, llama, qwen2, qwen3, qwen3_moe
 from trainer.models.architecture import Architecture
 from trainer.models.hub_config import HubConfig
 
@@ -22,16 +22,25 @@ FAMILIES = {
 }
 
 
-def describe(config_file: Path, source: str, key: str = "model.path") -> Architecture:
+def describe(config_file: Path, source: str, key: str = "model.path", backend: str = "megatron") -> Architecture:
     """Read a model's config.json. `source` is how the user named the model, in the setting `key`."""
     try:
         values = dict(json.loads(config_file.read_bytes()))
     except (OSError, ValueError, TypeError) as error:
         raise UserError(f"{key}={source}: has no readable config.json ({error}); give a model's folder") from None
     name = (values.get("architectures") or [values.get("model_type")])[0]
-    if name not in FAMILIES:
-        raise UserError(f"{key}={source}: its architecture {name} is not supported; use {', '.join(FAMILIES)}")
+    config = HubConfig(values, setting := f"{key}={source}")
     try:
-        return FAMILIES[name](HubConfig(values, f"{key}={source}"))
+        if name not in FAMILIES:
+            raise UserError(
+                f"{setting}: its architecture {name} has no Megatron mapping, as {', '.join(FAMILIES)} have"
+            )
+        return FAMILIES[name](config)
+    except UserError as error:
+        if backend == "fsdp":
+            return generic.describe(config, setting)
+        raise (
+            UserError(f"{error}; or set train.backend=fsdp") if str(name).endswith(generic.CAUSAL) else error
+        ) from None
     except (TypeError, AttributeError, ZeroDivisionError) as error:
         raise UserError(f"{key}={source}: its config.json has a malformed field ({error}); mend it") from None

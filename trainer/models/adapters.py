@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from trainer.config import Lora
+from trainer.config import Config, Lora
 from trainer.errors import UserError
 from trainer.models.architecture import Architecture
 from trainer.models.weights import Link, Weight
@@ -35,13 +35,24 @@ class Adapter:
 
 
 def describe(model: Architecture, lora: Lora) -> list[Adapter]:
+    if not model.links:  # before the job, nothing is known of a model without a family
+        return []
     every = [adapter for link in model.links if link.group and lora.rank for adapter in _of(link, model, lora.rank)]
     known = list(dict.fromkeys(name for adapter in every for name in _names(adapter)))
+    if lora.rank and not every:
+        raise UserError(f"lora.rank={lora.rank}: the model has no linear layer to adapt; drop it")
     for target in lora.targets or ():
         if target not in known:
             remedy = suggest(target, known) or f"choose from {', '.join(known)}"
             raise UserError(f"lora.targets={target}: the model has no such part; {remedy}")
     return [adapter for adapter in every if set(_names(adapter)) & set(lora.targets or known)]
+
+
+def for_backend(model: Architecture, config: Config) -> list[Adapter]:
+    adapters = describe(model, config.lora)
+    if config.train.backend == "fsdp" and any(adapter.down.stacked for adapter in adapters):
+        raise UserError("lora.targets: train.backend=fsdp cannot adapt experts; set lora.targets=attention")
+    return adapters
 
 
 def _names(adapter: Adapter) -> list[str]:

@@ -10,7 +10,7 @@ class Flops:
     def __init__(self, model: Architecture) -> None:
         used = model.experts.chosen / model.experts.count if model.experts else 0
         matrices = (w for w in model.weights if len(w.shape) > 1 and not w.vocabulary and "bias" not in w.name)
-        self._token = 2 * sum(weight.box.size * (used if weight.routed else 1) for weight in matrices)
+        self._token = 2 * sum(weight.box.size * (used if ".experts." in weight.name else 1) for weight in matrices)
         self._target = 2 * model.vocabulary * model.hidden
         self._pair = Counter[int]()  # of a query and a key, by window
         for layer in model.attention:

@@ -1,5 +1,6 @@
 """Per-token statistics from hidden states, without ever holding tokens x vocabulary logits."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,9 +9,13 @@ from torch import Tensor
 
 CHUNK_LOGITS = 1 << 26
 
+# From hidden states, this rank's rows of the head, the tokens asked about and the head's group: float32 rows.
+# With no rows, the first are the logits themselves; with no group, this rank has the whole head.
+Readout = Callable[[Tensor, Tensor | None, Tensor, Any], Tensor]
+
 
 def token_stats(
-    hidden: Tensor, weight: Tensor, asked: Tensor, group: Any, *, temperature: float, vocabulary: int
+    hidden: Tensor, weight: Tensor | None, asked: Tensor, group: Any, *, temperature: float, vocabulary: int
 ) -> Tensor:
     """[targets, 1 + k]: the entropy, and the log-probs of the k tokens `asked` about.
 
@@ -18,15 +23,21 @@ def token_stats(
     `group` exchange 2 + k numbers a target, once. The entropy carries no gradient, and the gradient of `hidden` is this
     rank's part of a sum.
     """
-    first = group.rank() * len(weight)
+    if weight is None:
+        logprobs = (hidden.float() / temperature).log_softmax(-1)
+        return torch.cat([-(logprobs.exp() * logprobs).sum(-1, keepdim=True).detach(), logprobs.gather(1, asked)], 1)
+    first = group.rank() * len(weight) if group else 0
     return _Head.apply(hidden, weight, asked - first, temperature, vocabulary - first, group)
 
 
 def likeliest(
-    hidden: Tensor, weight: Tensor, _: Tensor, group: Any, *, count: int, temperature: float, vocabulary: int
+    hidden: Tensor, weight: Tensor | None, _: Tensor, group: Any, *, count: int, temperature: float, vocabulary: int
 ) -> Tensor:
     """[targets, 2 k]: the k likeliest tokens, which float32 holds exactly, and then their logits."""
-    first = group.rank() * len(weight)
+    if weight is None:
+        logits, tokens = (hidden[:, :vocabulary].float() / temperature).topk(min(count, vocabulary))
+        return torch.cat([tokens, logits], 1)
+    first = group.rank() * len(weight) if group else 0
     held, count = weight[: max(vocabulary - first, 0)], min(count, vocabulary)
     own = hidden.new_full((2, len(hidden), count), -torch.inf, dtype=torch.float32)
     for rows in _chunks(hidden, weight):
@@ -38,7 +49,7 @@ def likeliest(
 
 
 def _gathered(own: Tensor, group: Any) -> list[Tensor]:
-    if group.size() == 1:
+    if not group or group.size() == 1:
         return [own]
     every = [torch.empty_like(own) for _ in range(group.size())]
     dist.all_gather(every, own, group)
@@ -89,13 +100,19 @@ class _Head(torch.autograd.Function):
         hidden, padded, targets, held, total = context.saved_tensors
         weight, trained = padded[: context.tokens], context.needs_input_grad[1]
         scale = grads[0][:, 1:] / context.temperature
-        d_hidden = torch.empty_like(hidden)
+        d_hidden, d_weight = torch.empty_like(hidden), context.main_grad
+        if trained and d_weight is None:
+            d_weight = torch.zeros_like(padded, dtype=torch.float32)
         for rows in _chunks(hidden, weight):
             d_logits = _logits(hidden[rows], weight, context.temperature).sub_(total[rows]).exp_()
             d_logits.mul_(-scale[rows].sum(1, keepdim=True)).scatter_add_(1, targets[rows], scale[rows] * held[rows])
             d_logits = d_logits.to(hidden.dtype)
             d_hidden[rows] = d_logits @ weight
-            if trained:  # straight into Megatron's float32 gradient buffer, so that chunks are not summed in bfloat16
-                context.main_grad[: len(weight)].add_(d_logits.T @ hidden[rows])
-        # DDP's hook, which starts the reduction, runs only for a parameter that gets a gradient.
-        return d_hidden, padded.new_zeros(()).expand_as(padded) if trained else None, None, None, None, None
+            if (
+                trained
+            ):  # under Megatron straight into its buffer; in float32, so that chunks are not summed in bfloat16
+                d_weight[: len(weight)].add_(d_logits.T @ hidden[rows])
+        if trained and context.main_grad is not None:
+            # DDP's hook, which starts the reduction, runs only for a parameter that gets a gradient.
+            d_weight = padded.new_zeros(()).expand_as(padded)
+        return d_hidden, d_weight if trained else None, None, None, None, None

@@ -1,6 +1,5 @@
 """One rank's part of Megatron-Core's GPT model, with no Transformer Engine."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,10 +16,8 @@ from trainer.models import Architecture
 from trainer.parallel import TrainLayout
 from trainer.policy import rope, spec
 from trainer.policy.attention import Packing
+from trainer.policy.head import Readout
 from trainer.policy.layers import Norm, TensorParallel
-
-# From hidden states, this rank's rows of the head, the tokens asked about and the head's group: float32 rows.
-Readout = Callable[[Tensor, Tensor, Tensor, Any], Tensor]
 
 
 class LanguageModel(GPTModel):
@@ -50,9 +47,7 @@ class LanguageModel(GPTModel):
         def head(hidden_states: Tensor, output_weight: Tensor | None, **unused: Any) -> Tensor:
             weight = self.output_layer.weight if output_weight is None else output_weight
             hidden = self.tp.spread(hidden_states).squeeze(1).index_select(0, batch.target_rows)
-            asked = batch.targets[:, None]
-            if batch.teacher_tokens is not None:
-                asked = torch.cat([asked, batch.teacher_tokens], 1)
+            asked = batch.asked
             if batch.own_targets is None:
                 return readout(hidden, weight, asked, self.tp.group)
             # All context-parallel ranks get all rows, so a loss need not know of them. Gradients stay with each.

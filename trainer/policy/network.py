@@ -16,15 +16,14 @@ from trainer.config import Config, Train
 from trainer.control.world import PATIENCE
 from trainer.devices import Device
 from trainer.models.adapters import Adapter
-from trainer.models.flops import Flops
+from trainer.models.pieces import Box
 from trainer.parallel import TrainLayout
 from trainer.policy import lora
+from trainer.policy.base import Finish, Network
+from trainer.policy.head import Readout
 from trainer.policy.holdings import Holdings
-from trainer.policy.model import LanguageModel, Readout
+from trainer.policy.model import LanguageModel
 from trainer.pretrained import Pretrained
-
-# From the head's rows and their batch: the value to differentiate, and what to report.
-Finish = Callable[[Tensor, PackedBatch], tuple[Tensor, Any]]
 
 
 def process_groups(train: Train, layout: TrainLayout) -> ProcessGroupCollection:
@@ -46,7 +45,7 @@ def process_groups(train: Train, layout: TrainLayout) -> ProcessGroupCollection:
     return groups
 
 
-class Network:
+class MegatronNetwork(Network):
     def __init__(
         self,
         config: Config,
@@ -56,13 +55,10 @@ class Network:
         device: Device,
         beat: Callable[[], None],
     ) -> None:
-        """`beat` is called after each piece of work, to show that the rank is alive."""
-        self.architecture, self.adapters, self.layout = base.architecture, adapters, layout
-        self._device, self._beat, self._temperature = device, beat, config.rollout.temperature
-        self.dtype_name = str(device.dtype).removeprefix("torch.")
-        self.flops, self._spent = Flops(base.architecture), 0.0
+        super().__init__(config, base, adapters, layout, device, beat)
         groups = process_groups(config.train, layout)
         self._model = LanguageModel(base.architecture, config.train, layout, device, groups)
+        self._runner: torch.nn.Module = self._model
         if adapters:
             self._model.requires_grad_(False)
         self.holdings = Holdings(self._model, adapters, config.lora.scale, layout, dist.get_rank())
@@ -73,11 +69,13 @@ class Network:
             self.holdings.view(piece.name).copy_(values)
             beat()
 
-    def _schedule(
-        self, module: torch.nn.Module, batches: Sequence[PackedBatch], readout: Readout, finish: Finish, train: bool
-    ) -> list[Any]:
-        """What `finish` reported for each batch, on the one rank that speaks for its replica."""
+    def tensors(self) -> list[Tensor]:
+        return [parameter.data for parameter in self.holdings.pieces]
 
+    def read(self, box: Box) -> Tensor:
+        return self.holdings.read(box)
+
+    def _run(self, batches: Sequence[PackedBatch], readout: Readout, finish: Finish, train: bool) -> list[Any]:
         def forward(remaining: Iterator[PackedBatch], model: torch.nn.Module) -> tuple[Tensor, Any]:
             batch = next(remaining)
             output = model(batch, readout)
@@ -90,28 +88,15 @@ class Network:
             return output, finished
 
         self._model.train(train)
-        with torch.set_grad_enabled(train):
-            results = get_forward_backward_func()(
-                forward_step_func=forward,
-                data_iterator=self._shares(batches),
-                model=[module],
-                num_microbatches=len(batches),
-                seq_length=max(len(batch.tokens) for batch in batches),
-                micro_batch_size=1,
-                forward_only=not train,
-            )
-        if not self.layout.reports(dist.get_rank()):
-            return []
-        passes = 1 if not train else 2 if self.adapters else 3  # frozen weights need no gradient
-        for batch in (batch for batch in batches if batch.sample_ids):
-            segments = zip(batch.query_offsets.diff().tolist(), batch.key_offsets.diff().tolist(), strict=True)
-            self._spent += passes * self.flops.forward(segments, len(batch.targets))
-        return results
-
-    def spent(self) -> float:
-        """The FLOPs of this rank's replica since the last call, on the rank that speaks for it."""
-        spent, self._spent = self._spent, 0.0
-        return spent
+        return get_forward_backward_func()(
+            forward_step_func=forward,
+            data_iterator=self._shares(batches),
+            model=[self._runner],
+            num_microbatches=len(batches),
+            seq_length=max(len(batch.tokens) for batch in batches),
+            micro_batch_size=1,
+            forward_only=not train,
+        )
 
     def _shares(self, batches: Sequence[PackedBatch]) -> Iterator[PackedBatch]:
         """This rank's tokens of each micro-batch, after padding it to a length that the layout can share out."""

@@ -1,6 +1,7 @@
 """Moves tensors' memory off the device and back, leaving every view of them valid."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -50,6 +51,13 @@ class Movable:
         for view, copy in zip(self._bytes, copies, strict=True):
             view.copy_(copy, non_blocking=True)
         self._device.synchronize()
+
+    @contextlib.contextmanager
+    def replaced(self, copies: list[Tensor]) -> Iterator[None]:
+        self.stash()
+        self.copy_in(copies)
+        yield
+        self.unstash()
 
     def stash(self) -> None:
         """Copy the content to host buffers that are made once: pinning memory is slow."""

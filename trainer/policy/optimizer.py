@@ -1,11 +1,8 @@
 """Megatron-Core's distributed AdamW, with state that can be named, saved and moved."""
 
-import math
-from collections.abc import Container
 from dataclasses import dataclass
 
 import torch
-import torch.distributed as dist
 from megatron.core.distributed import DistributedDataParallel
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from torch import Tensor
@@ -38,10 +35,7 @@ class Shard:
 class Optimizer:
     """Build it after the weights are loaded: its float32 master weights are copied from them."""
 
-    def __init__(
-        self, model: DistributedDataParallel, originals: Container[torch.nn.Parameter], train: Train, device: Device
-    ) -> None:
-        """Only `originals` count towards the gradient's norm."""
+    def __init__(self, model: DistributedDataParallel, train: Train, device: Device) -> None:
         config = engine_config(
             OptimizerConfig,
             train,
@@ -54,7 +48,7 @@ class Optimizer:
             params_dtype=device.dtype,
             use_distributed_optimizer=True,
         )
-        self._model, self._originals, self._device, self._max_norm = model, originals, device, train.max_grad_norm
+        self._model, self._device, self._max_norm = model, device, train.max_grad_norm
         self._chain = get_megatron_optimizer(config, [model], use_gloo_process_groups=False)
         self._parts = [part for part in self._chain.chained_optimizers if not part.is_stub_optimizer]
         self.shards: list[Shard] = []
@@ -77,11 +71,8 @@ class Optimizer:
         moments = {kind: torch.zeros_like(master) for kind in ("exp_avg", "exp_avg_sq")}
         return Shard(parameter, start, master, moments, self._device.host_buffer(master) if on_host else None)
 
-    def step(self, lr: float) -> float:
-        """Update from the reduced gradients and return their norm. If that is not finite, nothing changes."""
-        norm = self._norm()
-        if not math.isfinite(norm):
-            return norm
+    def step(self, lr: float, norm: float) -> None:
+        """Update from the reduced gradients, which have that norm."""
         for shard in self.shards:
             gradient = shard.gradient
             if 0 < self._max_norm < norm:
@@ -91,14 +82,6 @@ class Optimizer:
             group["lr"] = lr
         self._chain.step_with_ready_grads()
         self._chain.zero_grad()
-        return norm
-
-    def _norm(self) -> float:
-        squares = torch.zeros((), dtype=torch.float64, device=self._device.torch_device)
-        if counted := [shard.gradient for shard in self.shards if shard.parameter in self._originals]:
-            squares += torch.stack(torch._foreach_norm(counted)).double().square().sum()
-        dist.all_reduce(squares)
-        return math.sqrt(squares.item())
 
     def resume(self, updates: int) -> None:
         """After the shards have been filled: set Adam's count, and rebuild the model's weights from the masters."""

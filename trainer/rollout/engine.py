@@ -25,6 +25,8 @@ from trainer.samples import Sample
 
 def register(name: str) -> None:
     """Registered as a class, the model is inspected here and not in a second Python that imports vLLM again."""
+    if name not in ModelRegistry.models:  # vLLM then runs transformers' own model
+        return
     model = ModelRegistry.models[name].load_model_cls()
     ModelRegistry.register_model(name, model)
     if name == "GptOssForCausalLM":

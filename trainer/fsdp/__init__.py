@@ -1,0 +1,1 @@
+"""The FSDP2 back end, over transformers' own models."""

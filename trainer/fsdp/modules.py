@@ -1,0 +1,94 @@
+"""What is put into a transformers model: packed attention, cut and adapted linear layers, and the head."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core import tensor_parallel
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+from trainer.batch import PackedBatch
+from trainer.fsdp.shards import AXES
+from trainer.policy import flash
+from trainer.policy.head import Readout
+
+PACKED = "slurm_rl_packed"
+
+
+class Linear:
+    """The forward pass of an `nn.Linear` that is cut over tensor-parallel ranks, or has an adapter, or both."""
+
+    def __init__(self, module: nn.Linear, style: str, group: Any) -> None:
+        self.module, self.style, self.axis, self.group = module, style, AXES.get(style), group
+        self.factors: tuple[Tensor, Tensor] | None = None  # down and up: whole on every rank, in float32
+        self.scale, self.enabled = 1.0, True
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        module, axis, group = self.module, self.axis, self.group
+        if axis == 0:
+            hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden, group)
+        elif self.style == "rowwise_split_input":
+            hidden = tensor_parallel.scatter_to_tensor_model_parallel_region(hidden, group)
+        output = F.linear(hidden, module.weight, None if axis == 1 else module.bias)
+        if self.factors and self.enabled:
+            down, up = (factor.to(hidden.dtype) for factor in self.factors)
+            down = down.chunk(group.size(), 1)[group.rank()] if axis == 1 else down
+            up = up.chunk(group.size())[group.rank()] if axis == 0 else up
+            output = output + F.linear(F.linear(hidden, down) * self.scale, up)
+        if axis == 1:
+            output = tensor_parallel.reduce_from_tensor_model_parallel_region(output, group)
+            return output if module.bias is None else output + module.bias
+        if self.style == "colwise_gather_output":
+            return tensor_parallel.gather_from_tensor_model_parallel_region(output, group)
+        return output
+
+
+def packs(model: Any, head_size: int) -> bool:
+    """Whether attention, in a form that flash attention has, is the only way from one token to another."""
+    config = model.config
+    kinds = set(getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ())
+    plain = kinds <= {"full_attention", "sliding_attention"} and not getattr(config, "attn_logit_softcapping", None)
+    return plain and model._supports_attention_backend and not model._is_stateful and head_size % 8 == 0
+
+
+class Model(nn.Module):
+    """FSDP's root: from a batch to a row for each of its targets."""
+
+    current: PackedBatch  # not every model hands its arguments down to attention
+
+    def __init__(self, model: Any, packed: bool) -> None:
+        super().__init__()
+        self.model = model
+        AttentionInterface.register(PACKED, _attention)
+        capped = getattr(model.config, "attn_logit_softcapping", None)  # only the eager attention applies it
+        model.set_attn_implementation(PACKED if packed else "sdpa" if model._supports_sdpa and not capped else "eager")
+        self.plain_head: bool | None = None  # whether the logits are one matrix product, and so can be had in chunks
+
+    def forward(self, batch: PackedBatch, readout: Readout) -> Tensor:
+        Model.current, head, seen = batch, self.model.get_output_embeddings(), []
+
+        def only_targets(hidden: Tensor) -> Tensor:
+            hidden = hidden.index_select(1, batch.target_rows)
+            seen.append(hidden if self.plain_head else F.linear(hidden, head.weight, head.bias))
+            return seen[0].clone() if self.plain_head is None else seen[0]
+
+        head.forward = only_targets
+        output = self.model(input_ids=batch.tokens[None], position_ids=batch.positions[None], use_cache=False).logits
+        if self.plain_head is None:
+            self.plain_head = head.bias is None and torch.equal(output, seen[0].to(output.dtype))
+            return output
+        return readout(output[0].type_as(head.weight), head.weight if self.plain_head else None, batch.asked, None)
+
+
+def _attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: None, scaling: float | None = None, **more: Any
+) -> tuple[Tensor, None]:
+    """[1, heads, tokens, size] in, and [1, tokens, heads, size] out."""
+    query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+    batch, size = Model.current, value.shape[-1]
+    if batch.key_rows is not None:
+        key, value = (tensor.float().index_select(0, batch.key_rows).type_as(query) for tensor in (key, value))
+    value, scale = F.pad(value, (0, key.shape[-1] - size)), scaling or query.shape[-1] ** -0.5
+    output = flash.attend(query, key, value, batch, scale, more.get("sliding_window"), more.get("s_aux"))
+    return output[None, ..., :size], None
