@@ -28,7 +28,7 @@ def preview(arguments: Sequence[str], rows: int, answer: str | None) -> None:
     cache = hub_cache.for_submit(settings, dry=False)
     settings = fetch.pin(settings, cache)
     preflight.data(settings)
-    preflight.architecture(settings.model, "model", cache)
+    preflight.architecture(settings.model, "model", cache, settings.train.backend)
     request = {
         "config": settings.model_dump(mode="json", include=set(Config.model_fields)),
         "folder": str(

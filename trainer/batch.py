@@ -48,6 +48,12 @@ class PackedBatch:
     images: tuple[Image, ...] = ()
     image_rows: Tensor | None = None  # [tokens]: which of all the images' tokens each is, or -1
 
+    @property
+    def asked(self) -> Tensor:
+        """[targets, 1 + k]: the tokens whose log-probs are wanted."""
+        own = self.targets[:, None]
+        return own if self.teacher_tokens is None else torch.cat([own, self.teacher_tokens], 1)
+
     def to(self, device: torch.device) -> Self:
         moved: dict[str, Any] = {name: value.to(device) for name, value in vars(self).items() if torch.is_tensor(value)}
         return replace(self, **moved)

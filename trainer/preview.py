@@ -23,7 +23,10 @@ MEASURED_ROWS_WITH_IMAGES = 200
 
 def show(config: Config, folder: Path, rows: int, answer: str | None) -> None:
     tokenizer = load_tokenizer(folder, f"model.path={config.model.path}")
-    chat, model = Chat(tokenizer, config.data), models.describe(folder / "config.json", config.model.path)
+    chat, model = (
+        Chat(tokenizer, config.data),
+        models.describe(folder / "config.json", config.model.path, backend=config.train.backend),
+    )
     reward = rewards.load(config.reward) if config.scores else None
     eyes = sight.of(config, folder, model, tokenizer)
     for split in data.used_splits(config):

@@ -96,6 +96,10 @@ def test_what_a_text_model_cannot_use_is_refused(user, arguments, says):
     assert says in user.refused("recipe=r.yaml", *arguments)
 
 
+def test_only_megatron_trains_a_tower(user):
+    assert "train.backend=fsdp: trains no model with a vision tower" in user.refused(*SEEING, "train.backend=fsdp")
+
+
 def test_a_teacher_must_see_too(user):
     for name in ("model", "seeing"):
         user.write(f"{name}/tokenizer.json", json.dumps({"model": {"vocab": {"a": 0}}}))

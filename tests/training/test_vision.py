@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+from peft import PeftModel
 
 from tests import tiny
 from tests.training import reference, test_parallel
@@ -141,8 +142,8 @@ def test_a_run_learns_what_only_the_image_tells(new_run, colours):
     from transformers import AutoModelForImageTextToText, AutoProcessor
 
     algorithm = {"prompts_per_step": 8, "samples_per_prompt": 8}
-    changes = {"algorithm": algorithm, "train": {"steps": 20, "lr": 2e-3}, "rollout.max_new_tokens": 2}
-    run = new_run(colours | changes | {"eval.every_steps": 20, "checkpoint.every_steps": 0})
+    changes = {"algorithm": algorithm, "train": {"steps": 10, "lr": 2e-3}, "rollout.max_new_tokens": 2}
+    run = new_run(colours | changes | {"eval.every_steps": 10, "checkpoint.every_steps": 0})
     run.go()
     first, *steps = run.metrics()
     print([round(row["train/reward"], 2) for row in steps], max(row["train/prob_error"] for row in steps))
@@ -164,13 +165,28 @@ def test_a_run_learns_what_only_the_image_tells(new_run, colours):
 SHORT = {"train.steps": 2, "train.warmup_steps": 0, "data.eval": None, "eval": {}}
 
 
+@pytest.fixture(scope="module")
+def mixed(colours, tmp_path_factory):
+    """Paths: two images, none, and twice the same tokens, which fill whole blocks of vLLM's prefix cache."""
+    folder = tmp_path_factory.mktemp("mixed")
+    for seed, size in enumerate([(20, 28), (20, 28), (12, 4)]):
+        (folder / f"{seed}.png").write_bytes(tiny.make_image(*size, seed))
+    rows = [("a<image>b<image>?", [2, 0]), ("1 + 1?", []), ("<image>?", [0]), ("<image>?", [1])]
+    rows = [{"prompt": text, "images": [f"{n}.png" for n in images], "answer": "digit"} for text, images in rows]
+    return colours | SHORT | {"data.train": tiny.make_data(folder / "rows.jsonl", rows)}
+
+
 @pytest.mark.parametrize(
     ("ranks", "layout"),
-    [(1, {}), pytest.param(2, {"train.pp": 2, "rollout.tp": 2}, marks=pytest.mark.full)],
-    ids=["one rank", "two"],
+    [
+        (1, {}),
+        pytest.param(2, {"train.pp": 2, "rollout.tp": 2}, marks=pytest.mark.full),
+        pytest.param(2, {"rollout.gpus": 1}, marks=pytest.mark.full),
+    ],
+    ids=["one rank", "two", "one step off"],
 )
-def test_a_run_stopped_between_updates_equals_its_twin(new_run, colours, ranks, layout):
-    whole, broken = (new_run(colours | SHORT | layout) for _ in range(2))
+def test_a_run_stopped_between_updates_equals_its_twin(new_run, mixed, ranks, layout):
+    whole, broken = (new_run(mixed | layout) for _ in range(2))
     whole.go(ranks)
     broken.go(ranks, hook=at("train", 2, signal_self), ends=EXIT_STOPPED)
     files = (broken.dir / "checkpoints" / broken.checkpoints()[-1]).glob("*.samples.json")
@@ -200,3 +216,8 @@ def test_the_tower_is_trained_unless_it_is_frozen(new_run, colours, tiny_model, 
     moved = {name.startswith("visual.") for name in base if not weights[name].equal(base[name])}
     assert moved == {False, tower_moves}
     assert all(1 <= row.get("train/prob_error", 1) < 1.001 for row in run.metrics())
+    if "lora.rank" in changes:
+        adapted = PeftModel.from_pretrained(reference.load(folder), run.dir / "adapter")
+        models = (adapted, reference.load(run.dir / "hf"), reference.load(folder))
+        found, merged, before = (reference.logprobs(model, make_samples()[3], 1.0).detach() for model in models)
+        assert reference.relative_error(found, merged) < 1e-4 < reference.relative_error(before, merged)

@@ -42,4 +42,4 @@ def folded(name: str, factor: Tensor) -> Tensor:
 
 def _path(model: Architecture, adapter: Adapter) -> str:
     """In a multimodal wrapper the text model is one level down."""
-    return adapter.target.replace("model.", f"model.{model.prefix}", 1)
+    return adapter.target.replace("model.", "model.language_model." if model.tower else f"model.{model.prefix}", 1)

@@ -11,7 +11,7 @@ class Flops:
         used = model.experts.chosen / model.experts.count if model.experts else 0
         text = (weight for weight in model.weights if not weight.name.startswith(TOWER))
         matrices = (w for w in text if len(w.shape) > 1 and not w.vocabulary and "bias" not in w.name)
-        self._token = 2 * sum(weight.box.size * (used if weight.routed else 1) for weight in matrices)
+        self._token = 2 * sum(weight.box.size * (used if ".experts." in weight.name else 1) for weight in matrices)
         self._target = 2 * model.vocabulary * model.hidden
         self._pair = Counter[int]()  # of a query and a key, by window
         for layer in model.attention:

@@ -6,6 +6,8 @@ from trainer.models.architecture import Architecture
 
 
 def check_settings(config: Config, model: Architecture) -> None:
+    if model.tower and config.train.backend != "megatron" and not config.eval.only:
+        raise UserError(f"train.backend={config.train.backend}: trains no model with a vision tower; use megatron")
     given = {
         "train.freeze_vision": config.train.freeze_vision,
         "data.min_pixels": config.data.min_pixels,

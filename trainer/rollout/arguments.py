@@ -52,7 +52,7 @@ def _image_arguments(tower: Tower, tied: bool, length: int) -> dict[str, Any]:
         "hf_overrides": functools.partial(_whole_config, tied),
         "skip_tokenizer_init": False,
         "limit_mm_per_prompt": {"image": length, "video": 0},
-        "mm_processor_kwargs": {"min_pixels": token_pixels, "max_pixels": length * token_pixels},
+        "mm_processor_kwargs": {"size": {"shortest_edge": token_pixels, "longest_edge": length * token_pixels}},
         "mm_processor_cache_gb": 0,
         "mm_device_do_normalize": False,  # they are normalised already
         "mm_encoder_tp_mode": "data",  # each rank has the whole tower, whose widths few sizes divide
