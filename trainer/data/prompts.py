@@ -55,9 +55,8 @@ class Prompts:
 
     def __getitem__(self, index: int) -> Prompt:
         row = self.dataset[index]
-        if not row.images:
+        if not (self._sight and row.images):  # without a tower, a data set with images has been refused
             return Prompt(index, row, *self._encode(row))
-        assert self._sight
         tokens, spoken = self._encode(self._sight.marked(row))
         places, images = self._sight.expand(row, tokens)
         return Prompt(index, row, [tokens[at] for at in places], spoken and [spoken[at] for at in places], images)
