@@ -25,7 +25,7 @@ def fetch(arguments: Sequence[str]) -> None:
     remote = {name: model for name, model in hub_cache.models(settings).items() if hub.looks_like_id(model.path)}
     for name, model in remote.items():  # a model that cannot be used is not worth its download
         folder = hub.fetch(model, f"{name}.path", cache, ["config.json"])
-        models.describe(folder / "config.json", model.path, f"{name}.path")
+        models.describe(folder / "config.json", model.path, f"{name}.path", settings.train.backend)
     pins = [f"data.chat_template={settings.data.chat_template}"] * bool(template.repository(given.data.chat_template))
     for split in data.used_splits(settings):
         for notice in data.open_split(settings, split, cache=cache).notices:

@@ -175,7 +175,12 @@ def _lend_sizes(recipe: Layer, given: Layer) -> None:
     theirs = schema.flatten(given)
     if theirs.get("algorithm.name") == "sft":
         del recipe["rollout"], recipe["algorithm"]["samples_per_prompt"]
-    if "data.train" in theirs or ("data.eval" in theirs and "eval.only" in theirs):
+    if "eval.only" in theirs and theirs.keys() & {"data.eval", "data.train"}:
+        for section in recipe.keys() - {"model", "data"}:
+            del recipe[section]
+    elif "data.train" in theirs:
         recipe.pop("eval", None)  # other data brings no held-out prompts of its own
         if kept := [f"{key}={value}" for key, value in schema.flatten(recipe).items() if key not in theirs]:
-            console.notice(f"with no recipe=, these come from recipe={DEFAULT_RECIPE}: {' '.join(kept)}")
+            console.notice(
+                f"with no recipe=, these come from recipe={DEFAULT_RECIPE}: {' '.join(kept)}; recipe=grpo has none"
+            )

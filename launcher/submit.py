@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from launcher import console, hub_cache, layers, layout, places, preflight, registry, script, slurm, snapshot
+from launcher import advice, console, hub_cache, layers, layout, places, preflight, registry, script, slurm, snapshot
 from launcher import settings as run_settings
 from launcher.fork import Fork
 from launcher.layout import Mode
@@ -39,6 +39,7 @@ def submit(arguments: Sequence[str], command: Sequence[str], *, dry: bool, here:
             fork = fork or Fork.find(settings.fork)
             settings = fork.apply(settings)
         rewards.check(settings.reward, settings.reward_kwargs)
+        advice.check(settings)
         settings = preflight.model(settings, dry=dry)
         preflight.data(settings, dry=dry)
     run = Run(settings.run_dir)
@@ -71,6 +72,8 @@ def evaluate(arguments: Sequence[str], *, dry: bool, here: bool) -> Started | No
     keys = [word.partition("=")[0] for word in named]
     if unused := [key for key in keys if key.startswith(("train.", "algorithm.", "checkpoint.", "teacher."))]:
         console.notice(f"an evaluation does not train, so it does not use {', '.join(unused)}")
+    if "rollout.temperature" in keys and not {"eval.temperature", "eval.samples_per_prompt"} & set(keys):
+        console.notice("one sample a prompt is greedy whatever rollout.temperature is; set eval.temperature")
     return submit([*named, "eval.only=true"], (), dry=dry, here=here)
 
 
@@ -149,6 +152,7 @@ def _check_training(run: Run, settings: Training, code: Path, *, refresh: bool, 
     elif snapshot.reward_changed(code, settings.reward):
         console.notice("the reward's files have been edited, but the run keeps its copy; --refresh-code takes them")
     settings = preflight.model(settings, dry=dry)
+    advice.check(settings)
     fingerprint = preflight.data(settings, dry=dry)
     for checkpoint in catalog.listed(run.folder / "checkpoints"):
         with contextlib.suppress(catalog.DamagedError):  # the job names it, and uses the one before

@@ -82,6 +82,16 @@ FAMILIES = {
             "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
         },
     },
+    # These have no family in the trainer.
+    "olmo2": {"pad_token_id": None},
+    "gemma2": {
+        "tie_word_embeddings": True,
+        "pad_token_id": None,
+        "attn_logit_softcapping": 1.0,
+        "final_logit_softcapping": 3.0,
+    },
+    "gpt2": {"hidden_size": 128, "tie_word_embeddings": True, "num_key_value_heads": 4},
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
     "gpt_oss": {
         "intermediate_size": 128,
         "num_local_experts": 8,

@@ -7,6 +7,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 PROMPT_SHARE = 32  # once a bundle is so many times its prompt, a larger one saves little and is harder to place
+KEYS_PER_TOKEN = 8  # each answer has a copy of its prompt's keys, and so many of them weigh as much as a token
 
 
 class Size(NamedTuple):
@@ -32,14 +33,18 @@ def bundle(sizes: Iterable[Size], replicas: int, budget: int) -> list[Bundle]:
     for group in groups:
         prompt, total = group[0].prompt, _shared(group)
         room = max(min(budget, fair + prompt, PROMPT_SHARE * prompt) - prompt, 1)
-        own = {size.id: size.tokens - prompt for size in group}
+        own = {size.id: _added(size) for size in group}
         for ids in balance(own, 1, room)[0] if total > prompt + room else [list(own)]:
             bundles.append(Bundle(ids, prompt + sum(own[id] for id in ids)))
     return bundles
 
 
 def _shared(group: list[Size]) -> int:
-    return group[0].prompt + sum(size.tokens - size.prompt for size in group)
+    return group[0].prompt + sum(map(_added, group))
+
+
+def _added(size: Size) -> int:
+    return max(size.tokens - size.prompt, -(-size.tokens // KEYS_PER_TOKEN))
 
 
 def balance(

@@ -46,7 +46,7 @@ class Session(Setup):
         found = restore.find(config, fingerprint, self.world, attempt) if self.trains else None
 
         # The engine measures the free memory as it starts, so it comes first. Each leaves the device to the next.
-        engine = self._engine(rollout) if rollout and not (config.generators and self.trains) else None
+        engine = self._engine(rollout) if rollout and self.generates else None
         teacher = (
             backends.teacher(config, wiser, model.vocabulary, layout.ranks, device, monitor.beat) if wiser else None
         )

@@ -34,14 +34,18 @@ class Setup:
             config.run_dir.mkdir(parents=True, exist_ok=True)
             lock.hold(config.run_dir)
         self.trains = attempt.rank < attempt.ranks - config.generators
-        scores = config.scores and not (config.generators and self.trains)
-        workers = (config.scoring.workers or min(allocated_cpus(), MAX_REWARD_WORKERS)) * scores
+        self.generates = config.generates and not (config.generators and self.trains)
+        workers = (config.scoring.workers or min(allocated_cpus(), MAX_REWARD_WORKERS)) * (
+            config.scores and self.generates
+        )
         self.pool = RewardPool(config.reward, attempt.reward_snapshot, workers, config.scoring.timeout_seconds)
         training = None if config.eval.only else open_split(config, "train")
         held_out = open_split(config, "eval") if config.evaluates else None
         self.pool.wait_until_ready()
 
-        self.device = devices.select(device_kind, config.model.dtype, attempt.local_rank, allocated_cpus())
+        self.device = devices.select(
+            device_kind, config.model.dtype, attempt.local_rank, allocated_cpus(), self.generates
+        )
         config.training_ranks(attempt.ranks)
         monitor.connect(store := world.connect(attempt, self.device.backend, config.generators))
         self.everyone = self.world = world.World(monitor.enter)

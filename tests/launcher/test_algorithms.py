@@ -7,7 +7,7 @@ from launcher import places, settings
 
 @pytest.mark.parametrize("name", places.names("recipes"))
 def test_every_shipped_recipe_is_valid(user, name):
-    assert user.settings(f"recipe={name}").name.startswith(name[:40])
+    assert user.settings(f"recipe={name}", "model.path=model", "data.train=builtin:addition").name.startswith(name[:40])
 
 
 def test_a_runs_own_config_does_not_override_the_defaults_of_another_algorithm(user):
@@ -33,3 +33,18 @@ def test_reward_arguments_are_checked_against_the_function(user):
     assert "does not take `size`" in user.refused("recipe=r.yaml", "reward=r.py", "reward_kwargs={scale: 2, size: 1}")
     assert user.settings("recipe=r.yaml", "reward=r.py", "reward_kwargs.scale=2").reward_kwargs == {"scale": 2}
     assert "takes only `wrong`" in user.refused("recipe=r.yaml", "reward_kwargs.scale=2")
+
+
+def test_settings_that_would_not_act_are_pointed_out(user):
+    said = user("submit", "--dry-run", "recipe=r.yaml", "algorithm.name=dapo", "train.warmup_steps=500").stderr
+    assert "clip_high, dual_clip never act" in said and "ends at step 100, within it" in said
+    assert not user(
+        "submit", "--dry-run", "recipe=r.yaml", "algorithm.name=dapo", "algorithm.updates_per_step=2"
+    ).stderr
+    best = ("recipe=r.yaml", "data.eval=data.jsonl", "checkpoint.keep_best=1")
+    assert "did you mean eval/accuracy?" in user.refused(*best, "checkpoint.best_metric=eval/acuracy")
+    assert user.script(*best, "checkpoint.best_metric=eval/data/pass@1")
+
+
+def test_an_evaluation_of_other_data_takes_no_sizes_from_the_default_recipe(user):
+    assert user.settings("eval.only=true", "data.eval=data.jsonl").rollout.max_new_tokens == 1024

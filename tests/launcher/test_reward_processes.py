@@ -49,7 +49,7 @@ def child_of(folder):
 
 @pytest.mark.parametrize("name", ["forked", "started"])
 def test_a_reward_can_terminate_its_child(call, name):
-    assert call(name).result(60) == -signal.SIGTERM
+    assert call(name).result(60).reward == -signal.SIGTERM
 
 
 def test_a_call_whose_child_slurm_has_killed_is_made_again(call, tmp_path):
@@ -57,7 +57,7 @@ def test_a_call_whose_child_slurm_has_killed_is_made_again(call, tmp_path):
     child = child_of(tmp_path)
     for process in (child.parent(), child):
         process.terminate()
-    assert outcome.result(60) == 1.0
+    assert outcome.result(60).reward == 1.0
 
 
 def test_a_stuck_worker_takes_its_children_with_it(call, tmp_path):

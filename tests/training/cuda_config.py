@@ -26,6 +26,14 @@ def made_up_gpu(major):
     )
 
 
+class OnTheHost(torch.overrides.TorchFunctionMode):
+    """Blackwell's back ends make their workspaces on the GPU by name."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        on_gpu = str((kwargs or {}).get("device")).startswith("cuda")
+        return function(*args, **(kwargs or {}) | ({"device": "cpu"} if on_gpu else {}))
+
+
 def pretend():
     """A `Cuda` device, with the driver's answers made up."""
     gpu = made_up_gpu(9)
@@ -113,7 +121,7 @@ def reload(resolved, base, layout):
     resolved.load_config.device, resolved.compilation_config.mode = "cpu", CompilationMode.NONE
     with (
         mock.patch.multiple(parallel_state, **{name: group(size) for name, size in sizes.items()}),
-        mock.patch("vllm.v1.attention.backends.flashinfer._get_multi_ctas_kv_counter_buffer"),  # on the GPU
+        OnTheHost(),
         set_current_vllm_config(resolved),
     ):
         model = get_model(vllm_config=resolved)

@@ -21,7 +21,7 @@ from trainer.parallel import RolloutLayout
 
 TEMPERATURE = 0.7
 ROOM = {"data.max_prompt_tokens": 100, "rollout.max_new_tokens": 12}
-FAMILIES = [*tiny.FAMILIES, "gemma3"]
+FAMILIES = ["llama", "qwen2", "qwen3", "qwen3_moe", "deepseek_v3", "gemma3_text", "gemma3", "gpt_oss"]
 ROUTED = ("qwen3_moe", "deepseek_v3", "gpt_oss")
 # Ranks, rollout.tp and rollout.ep. Most tiny models have 2 key-value heads.
 LAYOUTS = {

@@ -1,5 +1,6 @@
 """The `math` reward, users' reward files, and the processes that run them."""
 
+import asyncio
 import sys
 
 import pytest
@@ -39,6 +40,11 @@ RIGHT = [
     ("Answer: 2 + 3", "5"),
     ("Answer: (1, 2)", "(1,2)"),
     ("Answer: Yes", "Yes"),
+    ("\\boxed{42}\nThat is my answer: I am sure.", "42"),
+    ("\\boxed{42}\n#### 4. Check\nfine", "42"),
+    ("#### 1. Setup\nSo we get 42", "42"),
+    ("Answer: 2 and 3", "2, 3"),
+    ("Answer: 2 sqrt(3)", r"\sqrt{12}"),
     ("Answer: -4", "-4"),
     ("Answer: 25", "025"),
     (r"Answer: 3, or rather \boxed{4}", ["5", "4"]),
@@ -57,6 +63,10 @@ WRONG = [
     ("Answer: 2xy", "2"),
     ("Answer: 2 + 3", "2"),
     ("Answer: No", "Yes"),
+    ("#### 1. Setup\nSo we get 42", "1"),
+    ("Answer: 2 sqrt(3)", "2"),
+    ("Answer: 5 million", "5"),
+    ("Answer: 5 or 6", "5"),
     ("Answer: 4", "-4"),
     (r"\boxed{", "7"),
 ]
@@ -131,3 +141,13 @@ def test_faults_are_told_apart_from_scores_and_a_stuck_worker_is_replaced(tmp_pa
         assert call("random.random()", 1) == call("random.random()", 1) != call("random.random()", 2)
     finally:
         pool.close()
+
+
+def test_a_coroutine_keeps_its_event_loop_between_calls():
+    loops = []
+
+    async def remember():
+        loops.append(asyncio.get_running_loop())
+        return 1
+
+    assert rewards.call(remember, {}) == rewards.call(remember, {}) and loops[0] is loops[1]

@@ -72,6 +72,8 @@ def test_anchors_merge_and_own_keys_win():
         ("{algorithm.name: distillation}", "teacher.path: is required"),
         ("{algorithm.name: distillation, teacher.path: a/b, algorithm.clip: 0.1}", "algorithm.clip=0.1: has no effect"),
         ("{algorithm.name: distillation, teacher.path: a/b, reward: a.py}", "drop it, or set data.eval"),
+        ("{train.backend: fsdp, train.cp: 2}", "train.cp=2: has no effect with train.backend=fsdp; drop it, or use"),
+        ("{algorithm.name: sft, rollout.gpus: 1}", "rollout.gpus=1: has no effect with algorithm.name=sft"),
         ("teacher.top_k: 8", "teacher.top_k=8: has no effect with algorithm.name=grpo"),
         ("data.max_tokens: 8", "data.max_tokens=8: has no effect with algorithm.name=grpo"),
         ("algorithm.samples_per_prompt: 1", "grpo compares answers; take at least 2"),
@@ -132,6 +134,18 @@ def test_a_fork_must_train_the_same_tensors():
     catalog.check_forks(manifest_of("lora.rank: 4"), config("{lora.rank: 4, train.lr: 1, seed: 3}"))
     with pytest.raises(UserError, match=r"lora.rank=0: .* trained with 4; keep that, or start a new run with"):
         catalog.check_forks(manifest_of("lora.rank: 4"), config())
+
+
+def test_a_fork_cannot_take_another_model():
+    with pytest.raises(UserError, match="the checkpoint brings the weights of org/model"):
+        catalog.check_forks(manifest_of(""), config("model.path: org/other"))
+
+
+def test_saves_within_steps_do_not_push_out_the_last_steps_end(tmp_path):
+    for name in ("step-000009", "step-000010", "step-000012+2", "step-000015+2"):
+        (tmp_path / name).mkdir()
+    catalog.prune(tmp_path, config())
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["step-000010", "step-000015+2"]
 
 
 def test_steps_paths_and_memory_settings_are_not_part_of_a_runs_identity():

@@ -15,6 +15,7 @@ from typing import Any
 from trainer import files
 from trainer.config import Config
 from trainer.errors import StorageError, UserError
+from trainer.models import hub
 from trainer.state import State
 
 FORMAT = 1
@@ -55,7 +56,11 @@ def best(folder: Path, metric: str) -> list[Path]:
 def prune(folder: Path, config: Config) -> None:
     """Remove all but the newest and the best, and whatever an interrupted save or removal left."""
     keep, keep_best = config.checkpoint.keep, config.checkpoint.keep_best
-    for old in set(listed(folder)[keep:]).difference(best(folder, config.best_metric)[:keep_best] if keep_best else ()):
+    every = listed(folder)
+    kept = every[:keep]
+    if keep > 1 and all(position_of(path)[1] for path in kept):  # only a step's end can be exported or forked
+        kept[-1:] = [path for path in every if not position_of(path)[1]][:1] or kept[-1:]
+    for old in set(every).difference(kept, best(folder, config.best_metric)[:keep_best] if keep_best else ()):
         old.rename(old.with_name(f".{old.name}.old"))
     for leftover in folder.glob(".step-*"):
         shutil.rmtree(leftover, ignore_errors=True)
@@ -93,7 +98,10 @@ def _checksum_of(content: dict[str, Any]) -> int:
 def check_forks(manifest: dict[str, Any], config: Config) -> None:
     """A checkpoint holds only what was trained, so a fork must train the same tensors."""
     trained, wanted = manifest["settings"], config.identity()
-    for key in ("lora.rank", "lora.alpha", "lora.targets", "train.freeze_router"):
+    source = trained["model.path"]
+    if source != config.model.path and (hub.looks_like_id(source) or Path(source).exists()):  # else it was moved
+        raise UserError(f"model.path={config.model.path}: the checkpoint brings the weights of {source}; drop either")
+    for key in ("train.backend", "lora.rank", "lora.alpha", "lora.targets", "train.freeze_router"):
         if trained.get(key, wanted[key]) != wanted[key]:
             raise UserError(
                 f"{key}={wanted[key]}: the checkpoint holds what was trained with {trained[key]}; keep that, or start "

@@ -9,7 +9,7 @@ from trainer.devices.base import Device
 __all__ = ["Device", "select"]
 
 
-def select(kind: str, dtype: str = "auto", local_rank: int = 0, threads: int = 1) -> Device:
+def select(kind: str, dtype: str = "auto", local_rank: int = 0, threads: int = 1, generates: bool = True) -> Device:
     """Prepare this process for `cuda`, `cpu` or whichever there is (`auto`). Call it before importing an engine."""
     import torch
 
@@ -27,4 +27,4 @@ def select(kind: str, dtype: str = "auto", local_rank: int = 0, threads: int = 1
         return Cuda(local_rank, dtype)
     from trainer.devices.cpu import Cpu
 
-    return Cpu(dtype)
+    return Cpu(dtype, generates)

@@ -18,13 +18,14 @@ class Cpu(Device):
     micro_batch_tokens = 2048
     on_host = True
 
-    def __init__(self, dtype: str) -> None:
+    def __init__(self, dtype: str, generates: bool) -> None:
         os.environ.update(VLLM_TARGET_DEVICE="cpu", TORCHDYNAMO_DISABLE="1")
         self.torch_device = torch.device("cpu")
         self.dtype = torch.bfloat16 if dtype == "bfloat16" else torch.float32
         self.description = f"CPU, {torch.get_num_threads()} thread(s)"
         cpu_attention.install()
-        cpu_vllm.install()
+        if generates:  # it imports vLLM
+            cpu_vllm.install()
         cpu_megatron.install()
 
     def engine_options(

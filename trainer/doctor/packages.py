@@ -8,9 +8,10 @@ from trainer.doctor.findings import Finding, failed, passed
 
 PINNED = {"vllm": "0.35.0", "megatron-core": "0.21.0", "torch": "2.14.0"}
 LEAST = {
-    "huggingface-hub": "1.0",
+    "huggingface-hub": "2.8",
     "math-verify": "0.9",
     "psutil": "6",
+    "pyarrow": "21",
     "pydantic": "2.9",
     "pyyaml": "6.0",
     "safetensors": "0.8",

@@ -49,7 +49,9 @@ def packs(model: Any, head_size: int) -> bool:
     config = model.config
     kinds = set(getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ())
     plain = kinds <= {"full_attention", "sliding_attention"} and not getattr(config, "attn_logit_softcapping", None)
-    return plain and model._supports_attention_backend and not model._is_stateful and head_size % 8 == 0
+    return (
+        plain and model._supports_attention_backend and not getattr(model, "_is_stateful", False) and head_size % 8 == 0
+    )
 
 
 class Model(nn.Module):

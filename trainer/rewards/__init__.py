@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import functools
 import importlib.util
 import inspect
 import math
@@ -40,15 +41,21 @@ class Score:
 def call(reward: Reward, arguments: dict[str, Any]) -> Score:
     result = reward(**arguments)
     if inspect.iscoroutine(result):
-        import asyncio
-
-        result = asyncio.run(result)
+        result = _runner().run(result)
     details = {
         str(key): _detail(value) for key, value in (result if isinstance(result, dict) else {"score": result}).items()
     }
     if isinstance(score := details.pop("score", ""), str):
         raise ValueError(f"returned {result!r:.80}, not a finite number or a dict with `score`")
     return Score(score, details)
+
+
+@functools.cache
+def _runner() -> Any:
+    """One event loop for all calls: a reward's clients stay bound to the one that they first used."""
+    import asyncio
+
+    return asyncio.Runner()
 
 
 def _detail(value: Any) -> float | str:

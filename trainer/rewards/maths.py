@@ -3,14 +3,17 @@
 import re
 from typing import Any
 
-# `#### Step 2` is a Markdown heading, not GSM8K's marker.
-MARKED = re.compile(r"(?:####(?![# \t*]*[a-z]{2,}:?\**\s+\S)|\bAnswer\**\s*:)[\s*]*([^\n#][^\n]*)", re.IGNORECASE)
+# `#### Step 2` and `#### 2. Check` are Markdown headings, not GSM8K's marker.
+MARKED = re.compile(
+    r"(?:####(?![# \t*]*(?:[a-z]{2,}:?\**\s+\S|\d+[.)][ *]+[a-z]))|\bAnswer\**\s*:)[\s*]*([^\n#][^\n]*)", re.IGNORECASE
+)
 NUMBER = re.compile(r"-?\d[\d,]*(\.\d+)?")
 VALUE = re.compile(r"(?:(?<![\w)])-)?(?:\\[dt]?frac\{\d+\}\{\d+\}|\d+(?:,\d{3})*(?:\.\d+|/\d+)?)")
 FORMULA = re.compile(r"\$[^$]+\$|\\\(.+?\\\)|\\\[.+?\\\]")
 BRACED = re.compile(r"\{[^{}]*\}")
 WORD = re.compile(r"(?:^|\s)\(?[a-zA-Z]{2,}[.,:;!)]?(?:\s|$)")
-QUANTITY = re.compile(rf"\$?({NUMBER.pattern}(?:/\d+)?)(?=[.,]?(?:\s+\(?[a-zA-Z]{{2}}|$))")
+NO_UNIT = r"(?:sqrt|pi|and|or|to|times|plus|minus|over|hundred|thousand|[mb]illion)\b"
+QUANTITY = re.compile(rf"\$?({NUMBER.pattern}(?:/\d+)?)(?=[.,]?(?:\s+(?!{NO_UNIT})\(?[a-zA-Z]{{2}}|$))")
 
 
 def math_reward(
@@ -45,7 +48,7 @@ def _final_answer(text: str) -> str | None:
     """The marked part of `text`, if there is one."""
     boxed = text.rfind(r"\boxed")
     marks = list(MARKED.finditer(text))
-    if marks and marks[-1].start() > boxed:
+    if marks and marks[-1].start() > boxed and (boxed < 0 or _has_value(marks[-1][1])):
         return _after_marker(text[marks[-1].start(1) :])
     if boxed < 0:
         return None
@@ -57,10 +60,17 @@ def _final_answer(text: str) -> str | None:
     return text[boxed:]
 
 
+def _has_value(line: str) -> bool:
+    """`That is my answer: I am sure` has none."""
+    return bool(NUMBER.search(line) or FORMULA.search(line)) or len(line.split()) == 1
+
+
 def _after_marker(rest: str) -> str:
     line = rest.partition("\n")[0].replace("**", "").strip().removesuffix(".")
     if quantity := QUANTITY.match(line):  # `$18`, or `18 eggs in 2 days`
         return _as_latex(quantity[1].rstrip(","))
+    if re.match(rf"{NUMBER.pattern}\s+{NO_UNIT}", line):  # math-verify would pick one number out of it
+        return _as_latex(re.sub(r"\s+(?:and|or)\s+", ", ", re.sub(r"sqrt\(([^()]*)\)", r"\\sqrt{\1}", line)))
     prose = " " in line and WORD.search(BRACED.sub("", line))
     if not prose and line not in ("$$", r"\["):
         return _as_latex(line)
