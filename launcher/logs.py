@@ -10,7 +10,7 @@ from launcher.status import Status
 from trainer.errors import UserError
 
 LABELLED = re.compile(r" *(\d+): ?(.*)", re.DOTALL)
-TRAINER_SAYS = re.compile(r" *0+: (\d\d:\d\d:\d\d .*)")
+TRAINER_SAYS = re.compile(r" *\d+: (\d\d:\d\d:\d\d .*)")
 TICK_SECONDS = 0.3
 LONGEST_POLL_SECONDS = 60
 ACCOUNTING_LAG_SECONDS = 10

@@ -40,8 +40,9 @@ class Attempt:
             reward_snapshot=path("RL_REWARD_SNAPSHOT"),
         )
 
-    def say(self, text: str) -> None:
-        if self.rank == 0:
+    def say(self, text: str, speaks: bool = False) -> None:
+        """On rank 0, and on one that `speaks` for the generating side."""
+        if self.rank == 0 or speaks:
             print(f"{time.strftime('%H:%M:%S')} {text}", flush=True)
 
     def log(self, text: str) -> None:

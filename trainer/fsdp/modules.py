@@ -48,10 +48,9 @@ def packs(model: Any, head_size: int) -> bool:
     """Whether attention, in a form that flash attention has, is the only way from one token to another."""
     config = model.config
     kinds = set(getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ())
+    recurrent = any(isinstance(module, nn.Conv1d) for module in model.modules())  # all such layers begin with one
     plain = kinds <= {"full_attention", "sliding_attention"} and not getattr(config, "attn_logit_softcapping", None)
-    return (
-        plain and model._supports_attention_backend and not getattr(model, "_is_stateful", False) and head_size % 8 == 0
-    )
+    return plain and model._supports_attention_backend and not recurrent and head_size % 8 == 0
 
 
 class Model(nn.Module):

@@ -66,7 +66,7 @@ class Answers:
             fault = world.broadcast(next(filter(None, world.gather(faults[0] if faults else None)), None))
             if faulted == total:
                 raise UserError(f"reward={self.run.config.reward}: failed on every answer ({fault}); mend it")
-            monitor.attempt.say(f"{faulted:.0f} reward call(s) failed, such as: {fault}")
+            monitor.attempt.say(f"{faulted:.0f} reward call(s) failed, such as: {fault}", world.rank == 0)
         return {id: None if isinstance(outcome, str) else outcome for id, outcome in outcomes.items()}
 
     def readable(self, scores: Mapping[int, Score | None], count: int) -> list[dict[str, Any]]:
