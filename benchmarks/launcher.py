@@ -51,7 +51,8 @@ def with_a_past(run: Run, job: str) -> None:
     for number in (1, 2):
         (folder := run.folder / f"attempts/{number:04}").mkdir(parents=True)
         note = {"job": job, "nodes": "n1", "ranks": 8, "start": now, "end": now + 60, "cause": "preempted"}
-        for name, fields in {"attempt": note, "progress": {"first_step": 0}, "saved": {"step": STEPS - 5}}.items():
+        notes: dict[str, dict] = {"attempt": note, "progress": {"first_step": 0}, "saved": {"step": STEPS - 5}}
+        for name, fields in notes.items():
             (folder / name).write_text("".join(f"{key}={value}\n" for key, value in fields.items()))
     figures = {f"train/{n}": 1 / 3 for n in ("reward", *range(30))} | {
         "time/unix": now + 1,

@@ -14,7 +14,7 @@ from torch import Tensor
 from trainer import rounds
 from trainer.colocation.apart import Apart
 from trainer.control.monitor import Stop
-from trainer.samples import Sample, Shares
+from trainer.samples import Sample
 from trainer.state import Underway
 
 if TYPE_CHECKING:
@@ -98,15 +98,11 @@ class OneStepOff(InTurn):
         finally:
             run.state = state
         with run.monitor.phase("handback"):
-            seconds = {name: run.monitor.seconds[name] for name in ("generate", "score") if name in run.monitor.seconds}
-            underway, state.position, self.seconds = everyone.broadcast(
-                (underway, theirs.position, seconds), self._trainers
-            )
-            ids = rounds.batch_shares(run.world, run.config.algorithm, underway).ids
-            shares, parcels = (
-                Shares(ids, run.config.algorithm.updates_per_step, self._trainers),
-                [[] for _ in everyone.members],
-            )
+            seconds = {name: value for name, value in run.monitor.seconds.items() if name in ("generate", "score")}
+            found = everyone.broadcast((underway, theirs.position, seconds), self._trainers)
+            (underway, state.position, self.seconds), algorithm = found, run.config.algorithm
+            shares = replace(rounds.batch_shares(run.world, algorithm, underway), ranks=self._trainers)
+            parcels: list[list[Sample]] = [[] for _ in everyone.members]
             for sample in [] if run.trains else run.samples:
                 parcels[shares.keeper(sample.id)].append(sample)
             return underway, sorted(everyone.exchange(parcels), key=lambda sample: sample.id)

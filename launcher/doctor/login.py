@@ -87,9 +87,10 @@ def _qos(qos: str | None, account: str | None, enforced: str, held: dict[str, se
     if held is None:
         return not_applicable("sacctmgr does not answer, so it is left to sbatch")
     allowed = sorted(held.get((account or "").lower()) or set().union(*held.values()))
+    if not allowed:
+        return not_applicable("sacctmgr lists none for you, so it is left to sbatch")
     if qos.lower() not in allowed:
-        remedy = f"choose one of {', '.join(allowed)}" if allowed else "drop it"
-        return failed(f"cluster.qos={qos} is not open to you", remedy)
+        return failed(f"cluster.qos={qos} is not open to you", f"choose one of {', '.join(allowed)}")
     return passed(qos)
 
 

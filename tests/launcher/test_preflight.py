@@ -22,7 +22,7 @@ def teacher(user):
     ("name", "change", "says"),
     [
         ("config.json", {"vocab_size": 32}, "has 32 ids, but the student can write 64"),
-        ("config.json", {"architectures": ["Other"]}, "its architecture Other is not supported"),
+        ("config.json", {"architectures": ["Other"]}, "its architecture Other has no Megatron mapping"),
         ("config.json", {"hidden_size": None}, "its config.json has no `hidden_size`"),
         ("tokenizer.json", {"added_tokens": [{"id": 1, "content": "c"}]}, "1 id(s) mean other tokens"),
         ("tokenizer.json", None, "has no readable tokenizer.json"),

@@ -17,7 +17,7 @@ def folder(inputs, tmp_path):
 @pytest.mark.parametrize(
     ("change", "says"),
     [
-        ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel is not supported"),
+        ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel has no Megatron mapping"),
         ({"rope_parameters": {"rope_type": "dynamic"}}, "rope_type=dynamic"),
         ({"rope_parameters": {"rope_type": "yarn", "factor": 4}}, "has no `original_max_position_embeddings`"),
         ({"rope_parameters": {"rope_type": "linear", "factor": 4, "mscale": 2}}, "mscale=2"),

@@ -40,7 +40,8 @@ class Transfer:
         bucket_mib: float,
         group: Any = None,
     ) -> None:
-        self._device, self._group = device, group or dist.group.WORLD
+        self._device = device
+        self._group: Any = group or dist.group.WORLD
         rank, ranks = self._group.rank(), self._group.size()
         self.route = Route(weights, source, target, rank, ranks, device.dtype.itemsize, int(bucket_mib * 2**20))
 

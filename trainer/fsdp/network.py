@@ -80,9 +80,11 @@ class FsdpNetwork(Network):
         for module in model.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(device.torch_device))
-        layers = [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())]
+        layers: list[Any] = [
+            module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())
+        ]
         precision = MixedPrecisionPolicy(device.dtype, torch.float32, cast_forward_inputs=False)
-        for unit in (*reversed(layers), self._model):
+        for unit in reversed([self._model, *layers]):
             for parameter in [parameter for parameter in unit.parameters() if parameter.is_meta]:
                 shape, dtype = self.shards.shapes[names[parameter]], torch.float32 if trained else device.dtype
                 real = nn.Parameter(torch.zeros(shape, dtype=dtype, device=device.torch_device), trained)

@@ -26,7 +26,7 @@ def build(folder: Path, setting: str, dtype: torch.dtype) -> Any:
     def on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
         return parameter if parameter.is_meta else nn.Parameter(parameter.data.to("meta"), parameter.requires_grad)
 
-    hook = nn.modules.module.register_module_parameter_registration_hook(on_meta)
+    hook = nn.modules.module.register_module_parameter_registration_hook(on_meta)  # type: ignore[arg-type]
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config()
         vars(config).pop("quantization_config", None)
