@@ -44,7 +44,7 @@ def signal_rank(run, rank, number=signal.SIGKILL):
     """True if that rank of this run had a process to signal."""
     for process in psutil.process_iter(["cmdline"]):
         with contextlib.suppress(psutil.Error, ProcessLookupError):
-            is_trainer = process.info["cmdline"][-2:] == ["trainer", str(run.folder / "config.yaml")]
+            is_trainer = (process.info["cmdline"] or [])[-2:] == ["trainer", str(run.folder / "config.yaml")]
             if is_trainer and process.environ()["RANK"] == str(rank):
                 os.kill(process.pid, number)
                 return True
