@@ -97,7 +97,7 @@ def session(ranks: int) -> Any:
     algorithm = {"prompts_per_step": PROMPTS * ranks, "samples_per_prompt": SAMPLES}
     settings = {"model": {"path": "none"}, "data": {"train": "none"}, "checkpoint": {"every_steps": 0}}
     config = schema.validate(Config, settings | {"algorithm": algorithm})
-    model = FAMILIES[QWEN3_235B["architectures"][0]](HubConfig(QWEN3_235B, "none"))  # type: ignore[index]
+    model = FAMILIES[QWEN3_235B["architectures"][0]](HubConfig(QWEN3_235B, "none"))
     rows: Any = [Row([], n, "none", {}) for n in range(100_000)]
     chat: Any = SimpleNamespace(prompt=lambda row: [row.ground_truth] * PROMPT_TOKENS)
     policy: Any = SimpleNamespace(layout=TrainLayout.of(config, model, ranks), spent=float, packs=True)

@@ -1,6 +1,7 @@
 # GB200 NVL72: Arm nodes of four GPUs, with 18 nodes in a rack's NVLink domain.
 arch: aarch64
 gpus_per_node: 4
+gpu_memory_gib: 185
 nodes_per_rack: 18
 # These size a job's share of a node only when sinfo cannot.
 cpus_per_node: 144

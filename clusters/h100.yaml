@@ -1,6 +1,7 @@
 # Nodes of eight H100 SXM, joined by NVLink inside a node and by the network between nodes.
 arch: x86_64
 gpus_per_node: 8
+gpu_memory_gib: 79.6
 # A DGX H100. These size a job's share of a node only when sinfo cannot.
 cpus_per_node: 112
 memory_gib_per_node: 1900

@@ -66,9 +66,30 @@ def main() -> None:
     """
 
 
+@main.command()
+@click.argument("settings", nargs=-1, metavar="[KEY=VALUE]...")
+@click.option("--json", "as_json", is_flag=True, help="Print the figures as one object.")
+def plan(settings: tuple[str, ...], as_json: bool) -> None:
+    """Show the layout and memory of what `submit` would run, and what to change if it does not fit."""
+    from launcher.plan import show
+
+    show.plan(settings, as_json)
+
+
+@main.command("list")
+def list_names() -> None:
+    """List the recipes and cluster profiles."""
+    from launcher import listing
+
+    listing.show()
+
+
 @main.command(cls=TakesCommand)
 @start_options
-def submit(settings: tuple[str, ...], command: list[str], dry_run: bool, here: bool, **report: bool) -> None:
+@click.option("--tiny", is_flag=True, help="Try the recipe with a tiny model of its family, on two CPU ranks.")
+def submit(
+    settings: tuple[str, ...], command: list[str], dry_run: bool, here: bool, tiny: bool, **report: bool
+) -> None:
     """Start a run.
 
     \b
@@ -79,6 +100,10 @@ def submit(settings: tuple[str, ...], command: list[str], dry_run: bool, here: b
     from launcher import submit as submitting
 
     _check_flags(dry_run, report)
+    if tiny:
+        from launcher import shrink
+
+        settings = tuple(shrink.shrunk(settings))
     if started := submitting.submit(settings, command, dry=dry_run, here=here):
         _report(started, here, **report)
 

@@ -76,7 +76,7 @@ def _spread(settings: Resources, per_node: int) -> tuple[int, int]:
     return nodes, gpus // nodes
 
 
-def _segment(cluster: Profile, nodes: int) -> int | None:
+def wanted_segment(cluster: Profile, nodes: int) -> int | None:
     fitting = [size for size in range(1, min(nodes, cluster.nodes_per_rack or nodes) + 1) if nodes % size == 0]
     if cluster.segment and cluster.segment not in fitting:
         raise UserError(
@@ -85,7 +85,12 @@ def _segment(cluster: Profile, nodes: int) -> int | None:
         )
     if cluster.segment == 0 or not (cluster.segment or (cluster.nodes_per_rack and nodes > 1)):
         return None
-    segment = cluster.segment or fitting[-1]
+    return cluster.segment or fitting[-1]
+
+
+def _segment(cluster: Profile, nodes: int) -> int | None:
+    if (segment := wanted_segment(cluster, nodes)) is None:
+        return None
     if slurm.installed() and not slurm.has_segment():
         console.notice(f"this Slurm has no --segment, so --segment={segment} is left out and the job may span racks")
         return None

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from launcher import console, fetch, hub_cache, slurm
 from launcher.layout import Layout, Mode
+from launcher.plan.fit import Fit
 from launcher.profiles import VARIABLE
 from launcher.settings import Command, Settings, Training
 from trainer import allocator, models, rewards
@@ -183,9 +184,9 @@ def _unless_uncached(settings: Training) -> Iterator[None]:
         console.notice(f"{error.repository} is not in the hub's cache, so a dry run does not check it")
 
 
-def parallelism(settings: Training, ranks: int) -> None:
+def parallelism(settings: Training, layout: Layout) -> None:
     """Checks the layouts and the adapters against the models, whose configs `model` has fetched."""
-    cache = hub_cache.for_submit(settings, dry=True)
+    cache, ranks = hub_cache.for_submit(settings, dry=True), layout.ranks
     with contextlib.suppress(hub.NotCachedError):  # only in a dry run, which has said so
         student = architecture(settings.model, "model", cache, settings.train.backend)
         adapters.for_backend(student, settings)
@@ -200,6 +201,11 @@ def parallelism(settings: Training, ranks: int) -> None:
         training = TrainLayout.of(settings, student, ranks, guide)
         if guide:
             TrainLayout.of_teacher(settings, guide, ranks)
+        if layout.device == "cuda":
+            for problem in Fit(settings, layout, student, guide).problems().values():
+                console.notice(
+                    f"the run may not fit: by estimate, {problem}; `plan` with these settings proposes a change"
+                )
         if training.replicas < ranks or training.ep > 1 or (rollout and rollout.replicas < ranks):
             console.notice(f"training with {training}" + (f"; generating with {rollout}" if rollout else ""))
 

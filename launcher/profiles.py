@@ -6,7 +6,7 @@ import shlex
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from launcher import layers
 from trainer import schema
@@ -115,6 +115,7 @@ class Profile(Section):
     cpus_per_task: PositiveInt | None = Field(None, description="Default: the rank's share of the node.")
     cpus_per_node: PositiveInt | None = Field(None, description="Sizes a share when sinfo cannot.")
     memory_gib_per_node: PositiveInt | None = Field(None, description="Sizes a share when sinfo cannot.")
+    gpu_memory_gib: PositiveFloat | None = Field(None, description="One GPU's memory, for `plan`.")
     nodes_per_rack: PositiveInt | None = Field(None, description="Nodes in one NVLink domain.")
     segment: NonNegativeInt | None = Field(
         None, description="Nodes kept in one rack. Default: the most that divide the job; 0 leaves it out."

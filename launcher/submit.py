@@ -175,7 +175,7 @@ def _plan(settings: Settings, workdir: Path, code: int, *, dry: bool, here: bool
     if isinstance(settings, Command):
         return script.Job(*common, Path(settings.workdir), settings.command, paths=[run.folder])
     if checked:
-        preflight.parallelism(settings, shape.ranks)
+        preflight.parallelism(settings, shape)
     env = {"RL_REWARD_SNAPSHOT": str(_code(run, code) / "reward")}
     env |= hub_cache.environment(settings)
     arguments = ["-P", "-m", "trainer", str(run.config)]

@@ -224,6 +224,7 @@ class Config(Base):
 
     def prompt_room(self, positions: int, split: str) -> int:
         """The longest row that is used, for a model with so many positions."""
+        positions = self.model.max_positions or positions
         if not self.generates:
             return min(self.data.max_tokens, positions)
         if (new := self.new_tokens(split)) >= positions:

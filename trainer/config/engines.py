@@ -12,6 +12,7 @@ from trainer.schema import Section
 class Model(Section):
     path: Text = Field(description="A Hugging Face hub id or a folder.")
     revision: str | None = Field(None, description="The hub revision. Pinned to a commit at submission.")
+    max_positions: PositiveInt | None = Field(None, description="Allow longer sequences than its config.json does.")
     dtype: Literal["auto", "bfloat16", "float32"] = Field("auto", description="`auto`: bfloat16 on GPUs, else float32.")
 
 

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 from trainer.errors import UserError
 from trainer.models import deepseek_v3, gemma3, generic, gpt_oss, llama, qwen2, qwen2_5_vl, qwen3, qwen3_moe
@@ -25,12 +26,18 @@ FAMILIES = {
 
 def describe(config_file: Path, source: str, key: str = "model.path", backend: str = "megatron") -> Architecture:
     """Read a model's config.json. `source` is how the user named the model, in the setting `key`."""
+    return of_config(read_config(config_file, f"{key}={source}"), f"{key}={source}", backend)
+
+
+def read_config(file: Path, setting: str) -> dict[str, Any]:
     try:
-        values = dict(json.loads(config_file.read_bytes()))
+        return dict(json.loads(file.read_bytes()))
     except (OSError, ValueError, TypeError) as error:
-        raise UserError(f"{key}={source}: has no readable config.json ({error}); give a model's folder") from None
-    name = (values.get("architectures") or [values.get("model_type")])[0]
-    config = HubConfig(values, setting := f"{key}={source}")
+        raise UserError(f"{setting}: has no readable config.json ({error}); give a model's folder") from None
+
+
+def of_config(values: dict[str, Any], setting: str, backend: str = "megatron") -> Architecture:
+    name, config = (values.get("architectures") or [values.get("model_type")])[0], HubConfig(values, setting)
     try:
         if name not in FAMILIES:
             raise UserError(
@@ -44,4 +51,4 @@ def describe(config_file: Path, source: str, key: str = "model.path", backend: s
             UserError(f"{error}; or set train.backend=fsdp") if str(name).endswith(generic.CAUSAL) else error
         ) from None
     except (TypeError, AttributeError, ZeroDivisionError) as error:
-        raise UserError(f"{key}={source}: its config.json has a malformed field ({error}); mend it") from None
+        raise UserError(f"{setting}: its config.json has a malformed field ({error}); mend it") from None

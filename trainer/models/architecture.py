@@ -117,5 +117,15 @@ class Architecture:
         """The name and shape of each tensor of the model that is run."""
         return {weight.name: weight.shape for weight in self.weights}
 
+    def cached_numbers(self, tp: int) -> int:
+        """In vLLM's cache, for one token on one rank, at most: a window saves nothing while the prompt is read."""
+        attention = self.attention[0]
+        if attention.latent:
+            return self.layers * (attention.latent.key_rank + attention.rope.size)
+        # vLLM groups layers of a kind, as many as the rarer kind has, and fills the last group up.
+        windowed = sum(each.window is not None for each in self.attention)
+        layers = self.layers + min(windowed, self.layers - windowed)
+        return layers * 2 * max(attention.kv_heads // tp, 1) * attention.head_size
+
     def routes(self, layer: int) -> bool:
         return self.experts is not None and layer >= self.experts.dense_layers

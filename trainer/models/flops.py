@@ -16,7 +16,7 @@ class Flops:
         self._pair = Counter[int]()  # of a query and a key, by window
         for layer in model.attention:
             value_size = layer.latent.value_size if layer.latent else layer.head_size
-            self._pair[layer.window or model.max_positions] += 2 * layer.heads * (layer.head_size + value_size)
+            self._pair[layer.window or 1 << 30] += 2 * layer.heads * (layer.head_size + value_size)
 
     def forward(self, segments: Iterable[tuple[int, int]], targets: int) -> float:
         """Each segment is a number of queries, and of keys among which they are the last."""

@@ -6,7 +6,6 @@ from typing import Any
 from trainer.config import Config
 from trainer.control.world import PATIENCE
 from trainer.devices import Device
-from trainer.models import Architecture
 from trainer.models.architecture import Tower
 from trainer.parallel import RolloutLayout
 from trainer.pretrained import Pretrained
@@ -17,11 +16,11 @@ SPARE_TOKENS = 64  # a sequence's last block is partly empty, and a window may s
 def engine_arguments(config: Config, base: Pretrained, device: Device, layout: RolloutLayout) -> dict[str, Any]:
     model = base.architecture
     length = config.longest(model.max_positions)
-    kv_bytes = _cached_numbers(model, layout.tp) * device.dtype.itemsize * (length + SPARE_TOKENS)
+    kv_bytes = model.cached_numbers(layout.tp) * device.dtype.itemsize * (length + SPARE_TOKENS)
     sequences = -(-config.algorithm.samples_per_step // layout.replicas)
     ours = {
         "model": str(base.folder),
-        "hf_overrides": functools.partial(_text_config, model.name, model.tied),
+        "hf_overrides": functools.partial(_text_config, model.name, model.tied, config.model.max_positions),
         "dtype": str(device.dtype).removeprefix("torch."),
         "max_model_len": length,
         # vLLM's own data parallelism would spread the experts over all replicas, and make them step together.
@@ -66,20 +65,11 @@ def _whole_config(tied: bool, config: Any) -> Any:
     return config
 
 
-def _text_config(name: str, tied: bool, config: Any) -> Any:
+def _text_config(name: str, tied: bool, positions: int | None, config: Any) -> Any:
     text = config.get_text_config()
     vars(text).pop("quantization_config", None)
     # DeepSeek's router would otherwise round its scores to bfloat16, and choose other experts than the trainer's.
     text.update({"architectures": [name], "tie_word_embeddings": tied, "moe_router_dtype": "float32"})
+    if positions:
+        text.max_position_embeddings = positions
     return text
-
-
-def _cached_numbers(model: Architecture, tp: int) -> int:
-    """For one token on one rank, at most: a window saves nothing while the prompt is read."""
-    attention = model.attention[0]
-    if attention.latent:
-        return model.layers * (attention.latent.key_rank + attention.rope.size)
-    # vLLM groups layers of a kind, as many as the rarer kind has, and fills the last group up.
-    windowed = sum(each.window is not None for each in model.attention)
-    layers = model.layers + min(windowed, model.layers - windowed)
-    return layers * 2 * max(attention.kv_heads // tp, 1) * attention.head_size

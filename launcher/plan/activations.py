@@ -1,0 +1,43 @@
+"""The bytes that a pass through the trainer keeps, counted from what `trainer/policy` saves for the backward pass."""
+
+from trainer.config import Config
+from trainer.models import Architecture
+from trainer.parallel import TrainLayout
+
+CHUNK_LOGITS = 1 << 26  # as in the head
+
+
+def peak(config: Config, model: Architecture, layout: TrainLayout, stage: int, tokens: int, itemsize: int) -> int:
+    """On one rank of a stage, for micro-batches of so many tokens."""
+    tokens //= layout.cp
+    shared = layout.tp if config.train.backend == "megatron" and config.train.sequence_parallel is not False else 1
+    layers = [_layer(model, layer, layout.tp, layout.cp, shared, itemsize) for layer in layout.layers(stage)]
+    kept = len(layers) * model.hidden * itemsize / shared if config.train.recompute else sum(layers)
+    # A stage starts a micro-batch for each stage after it before the first comes back.
+    held = tokens * kept * (layout.pp - stage)
+    # A backward pass makes gradients of a part of one layer's activations at a time.
+    backward = tokens * max(layers) * (0.25 + config.train.recompute)
+    if stage < layout.pp - 1:
+        return int(held + backward)
+    vocabulary = model.vocabulary // (layout.tp if config.train.backend == "megatron" else 1)
+    logits = min(tokens * vocabulary, CHUNK_LOGITS) * 12 + vocabulary * model.hidden * itemsize
+    return int(held + max(backward, logits + 3 * tokens * model.hidden * itemsize))
+
+
+def _layer(model: Architecture, layer: int, tp: int, cp: int, shared: int, itemsize: int) -> float:
+    """For each token. `shared` ranks share out the tokens between layers."""
+    attention, experts, hidden = model.attention[layer], model.experts, model.hidden
+    # Each norm keeps its input, and the next matrix its output.
+    numbers = hidden * (6 if model.post_norms else 4) / shared
+    if model.zero_centred_norms:  # whose inputs are kept in float32
+        numbers += 4 * hidden * (4 / itemsize - 1) / shared
+    queries, keys = attention.heads * attention.head_size / tp, attention.kv_heads * attention.head_size / tp
+    numbers += 2 * queries + 2 * keys * (cp + 1) / 2 + attention.qk_norm * (queries + 2 * keys)
+    if latent := attention.latent:
+        numbers += 2 * (latent.query_rank + latent.key_rank) / shared + attention.heads * latent.value_size / tp
+    if not (experts and model.routes(layer)):
+        return itemsize * (numbers + 4 * model.width / tp)
+    # An expert's rows: in, gate and value, their activation, product and weighted product; the router's in float32.
+    routed = experts.chosen * (hidden * (2 if experts.clamp else 1) + experts.width * (9 if experts.clamp else 5))
+    router = (hidden * (itemsize < 4) + 4 * experts.count) * 4
+    return itemsize * (numbers + 4 * experts.shared_width / tp + routed / shared) + router / shared

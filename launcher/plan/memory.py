@@ -1,0 +1,94 @@
+"""The memory of the fullest rank in each phase."""
+
+from dataclasses import dataclass
+
+from launcher.plan import activations
+from launcher.plan.sizes import Sizes
+from launcher.settings import Training
+from trainer.parallel import RolloutLayout, TrainLayout
+
+GIB = 2**30
+# Assumed, and not measured on a GPU.
+FIXED = 4 * GIB  # CUDA's context, NCCL's buffers, and what vLLM keeps in its sleep
+ENGINE_WORK = 3 * GIB  # vLLM's activations and CUDA graphs
+
+Parts = dict[str, int]
+
+
+@dataclass(frozen=True)
+class Memory:
+    phases: dict[str, Parts]
+    host: int  # for one rank
+    checkpoint: int
+    sequences: int | None  # of full length, that one vLLM replica's cache holds
+    training: TrainLayout | None
+    rollout: RolloutLayout | None
+
+    @property
+    def peak(self) -> int:
+        return max(sum(parts.values()) for parts in self.phases.values())
+
+
+def state(settings: Training, sizes: Sizes, layout: TrainLayout, stage: int, itemsize: int) -> Parts:
+    """One rank's weights, gradients and optimizer state, wherever they lie."""
+    held = sizes.stage(layout, stage)
+    if settings.train.backend == "megatron":
+        own = held.dense // (layout.replicas * layout.cp) + held.routed // (layout.stage_ranks // layout.ep)
+        weights, optimizer = itemsize * (held.frozen + held.trained), (8 if itemsize == 4 else 12) * own
+        return {"weights": weights, "gradients": 4 * held.trained, "optimizer": optimizer}
+    uncut = sizes.tables - sizes.tables // layout.tp  # the embedding and the head
+    if settings.lora.rank:
+        frozen, own = (held.frozen + uncut) // layout.replicas, sizes.trained
+    else:
+        frozen, own = 0, (held.trained + uncut) // layout.replicas
+    return {"weights": itemsize * frozen + 4 * own, "gradients": 4 * own, "optimizer": 8 * own}
+
+
+def estimate(
+    settings: Training, sizes: Sizes, teacher: Sizes | None, ranks: int, capacity: int, on_gpu: bool
+) -> Memory:
+    """Raises UserError for a layout that is impossible."""
+    model, train = sizes.model, settings.train
+    itemsize = 2 if on_gpu or settings.model.dtype == "bfloat16" else 4
+    fixed, longest = {"fixed": FIXED * on_gpu}, settings.longest(model.max_positions)
+    rollout = RolloutLayout.of(settings, model, ranks) if settings.generates else None
+    phases: dict[str, Parts] = {}
+    sequences, engine = None, 0
+    if rollout:
+        engine, sequence = itemsize * sizes.engine(rollout), itemsize * longest * model.cached_numbers(rollout.tp)
+        room = int(settings.rollout.gpu_memory_utilization * capacity) - engine - ENGINE_WORK if on_gpu else 2 * GIB
+        sequences = max(room, 0) // sequence
+        phases["generate"] = {"vLLM": engine + ENGINE_WORK * on_gpu, "cache": max(room, sequence)} | fixed
+    if settings.eval.only:
+        return Memory(phases, 0, 0, sequences, None, rollout)
+
+    layout = TrainLayout.of(settings, model, ranks, teacher.model if teacher else None)
+    tokens = max(train.micro_batch_tokens or (4096 if on_gpu else 2048) * train.cp, longest)
+    stages = [state(settings, sizes, layout, stage, itemsize) for stage in range(layout.pp)]
+    trains = []
+    for stage, parts in enumerate(stages):
+        work = activations.peak(settings, model, layout, stage, tokens, itemsize)
+        if train.backend == "fsdp":  # the tables and two layers are gathered, and a gradient of each waits to be summed
+            work += (itemsize + 4) * (sizes.tables + 2 * (sizes.total - sizes.tables) // (model.layers * layout.tp))
+        trains.append(parts | {"optimizer": parts["optimizer"] * (not train.optimizer_on_host), "activations": work})
+    phases["train"] = max(trains, key=lambda parts: sum(parts.values())) | fixed
+    fullest = max(stages, key=lambda parts: sum(parts.values()))
+    weights, checkpoint = fullest["weights"], 12 * sizes.trained
+    # A save copies its share of the state. Everything else that is not on the GPU waits on the host.
+    host = checkpoint // layout.ranks * (2 if settings.generators else 1)
+    host += weights * ((settings.algorithm.kl_coef > 0 and not settings.lora.rank) + 2 * bool(settings.generators))
+    if rollout:
+        buckets = {"buckets": int(2 * settings.rollout.bucket_mib * 2**20) + 2 * itemsize * sizes.largest}
+        beside = phases["generate"] if settings.generators else {"weights": weights, "vLLM": engine} | fixed
+        phases["hand-over"] = beside | buckets
+    if train.optimizer_on_host:
+        host += fullest["optimizer"] * 4 // 3
+    if rollout and not settings.generators:
+        host += weights + fullest["optimizer"] * (not train.optimizer_on_host)
+    if teacher:
+        its = TrainLayout.of_teacher(settings, teacher.model, ranks)
+        held = max(teacher.stage(its, stage).frozen + teacher.stage(its, stage).trained for stage in range(its.pp))
+        held = itemsize * held // (its.replicas if train.backend == "fsdp" else 1)
+        work = 2 * activations.peak(settings, teacher.model, its, its.pp - 1, tokens, itemsize) // its.stages[-1]
+        phases["teach"], host = {"teacher": held, "activations": work} | fixed, host + held
+    return Memory(phases, host, checkpoint, sequences, layout, rollout)

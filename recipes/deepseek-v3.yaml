@@ -1,0 +1,13 @@
+# GRPO of DeepSeek-V3, read from its FP8 release.
+# Settings from NeMo RL's grpo-deepseek-v3-32n4g. Not yet run on its hardware.
+extends: openmath
+model: {path: deepseek-ai/DeepSeek-V3}
+gpus: 128
+cluster: {env: {NCCL_NVLS_ENABLE: 0}}  # its buffers would not fit
+algorithm: {prompts_per_step: 32, samples_per_prompt: 16, updates_per_step: 1, importance_cap: 1e9}  # in effect uncapped
+rollout: {max_new_tokens: 1024, tp: 32}
+train: {steps: 10, lr: 5e-7, warmup_steps: 2, weight_decay: 0, pp: 8, ep: 16, recompute: true, freeze_router: true}
+gates:
+  - median(train/prob_error) < 1.1
+per_cluster:
+  h100: {gpus: 256, train: {pp: 16}}
