@@ -49,7 +49,7 @@ def start_options[F: Callable[..., Any]](function: F) -> F:
         click.argument("settings", nargs=-1, metavar="[KEY=VALUE]..."),
         click.option("--dry-run", is_flag=True, help="Print the batch script and submit nothing."),
         click.option("--here", is_flag=True, help="Run inside this shell's salloc, and wait."),
-        click.option("--wait", is_flag=True, help="Stay until the run ends; fail unless it completes."),
+        click.option("--wait", is_flag=True, help="Stay until the run ends; fail if it or a gate does."),
         click.option("--follow", is_flag=True, help="Like --wait, showing progress."),
         click.option("--json", "as_json", is_flag=True, help="Print run, run_dir and job_id as JSON."),
     ]
@@ -165,7 +165,7 @@ def _report(started: "Started", here: bool, wait: bool, follow: bool, as_json: b
     except KeyboardInterrupt:
         _interrupted(run)
     else:
-        sys.exit(ended.state != "completed")
+        sys.exit(not ended.passed)
 
 
 def _interrupted(run: Run) -> None:
@@ -186,7 +186,10 @@ def status(run: str | None, as_json: bool) -> None:
     from launcher import display, registry
     from launcher import status as states
 
-    statuses = states.look([registry.find(run)] if run is not None else registry.readable())
+    runs = [registry.find(run)] if run is not None else registry.readable()
+    statuses = states.look(runs)
+    if run is not None:
+        states.judged(runs[0], statuses[0])
     if statuses and statuses[0].source:
         console.notice(f"sacct is off or slow, so this comes from {statuses[0].source}")
     if as_json:

@@ -11,10 +11,10 @@ from rich.cells import cell_len
 from launcher import console, duration
 from launcher.status import Failure, Status
 
-COLOURS = {"pending": "yellow", "running": "cyan", "completed": "green", "failed": "red"}
+COLOURS = {"pending": "yellow", "running": "cyan", "completed": "green", "passed": "green", "failed": "red"}
 
 
-def _print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     """No cell is cut short or folded, so a path can be copied."""
     lines = [header, *(["-" if cell is None else console.plain(str(cell)) for cell in row] for row in rows)]
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
@@ -50,7 +50,7 @@ def overview(statuses: Sequence[Status]) -> None:
         (s.run, s.state, s.job_id, _step(s), _reward(s), _left(s), s.failure.cause if s.failure else s.reason)
         for s in statuses
     ]
-    _print_table(("RUN", "STATE", "JOB", "STEP", "REWARD", "LEFT", "REASON"), rows)
+    print_table(("RUN", "STATE", "JOB", "STEP", "REWARD", "LEFT", "REASON"), rows)
 
 
 def details(status: Status) -> None:
@@ -68,6 +68,9 @@ def details(status: Status) -> None:
     for label, text in lines.items():
         if text:
             print(f"{label:10} {console.plain(text)}")
+    if status.gates:
+        print()
+        print_table(("GATE", "VERDICT", "VALUE"), [(one.gate, one.word, one.finding) for one in status.gates])
     if not status.attempts:
         return
     print()
@@ -75,7 +78,7 @@ def details(status: Status) -> None:
         (a.attempt, a.job_id, a.nodes, _clock(a.start), _clock(a.end), a.cause, a.slurm_state, a.steps_gained, a.log)
         for a in status.attempts
     ]
-    _print_table(("ATTEMPT", "JOB", "NODES", "START", "END", "CAUSE", "SLURM", "STEPS", "LOG"), rows)
+    print_table(("ATTEMPT", "JOB", "NODES", "START", "END", "CAUSE", "SLURM", "STEPS", "LOG"), rows)
     for attempt in status.attempts:
         failure = [explain(attempt.failure)] if attempt.failure and attempt.failure != status.failure else []
         excluded = [f"node {attempt.excluded} is left out from here on"] if attempt.excluded else []

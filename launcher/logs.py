@@ -106,4 +106,6 @@ def wait(run: Run, first_attempt: int, write: Callable[[str], None] | None) -> S
     console.say(f"{now.run}: {now.state}" + (f" ({now.reason})" if now.reason else ""))
     if now.failure:
         console.say(display.explain(now.failure))
+    for verdict in status.judged(run, now).gates or []:
+        console.say(str(verdict))
     return now

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt
 
 from launcher import console, duration, layers, places, profiles
 from launcher.layers import Layer
@@ -27,6 +27,17 @@ class Retry(Section):
     preemptions: NonNegativeInt = Field(10, description="The same for preemptions, requeues and failed nodes.")
 
 
+def _gate(text: str) -> str:
+    from launcher.gates import Gate
+
+    Gate.parse(text)
+    return text
+
+
+def _one_or_more(value: Any) -> Any:
+    return [value] if isinstance(value, str) else [] if value is None else value
+
+
 class Resources(Base):
     gpus: PositiveInt | None = Field(None, description="Ranks in all. Default: one node, or one rank on `local`.")
     nodes: PositiveInt | None = Field(None, description="Whole nodes, instead of `gpus`.")
@@ -34,6 +45,9 @@ class Resources(Base):
         None, description="The limit of each attempt, in any of Slurm's forms. Default: the partition's."
     )
     retry: Retry = Retry()
+    gates: Annotated[list[Annotated[str, AfterValidator(_gate)]], BeforeValidator(_one_or_more)] = Field(
+        [], description="[Conditions](suites.md#gates) on the metrics, judged when the run ends."
+    )
     cluster: Profile
 
 
@@ -49,8 +63,13 @@ class Command(Resources):
 Settings = Training | Command
 
 
-def compose(given: Layer, command: Sequence[str] = (), start: Path | None = None) -> Settings:
-    """`given` is the command line. `start` is a run's config.yaml, which stands in for a recipe, but for its name."""
+def compose(
+    given: Layer, command: Sequence[str] = (), start: Path | None = None, suite: Sequence[tuple[Path, Layer]] = ()
+) -> Settings:
+    """`given` is the command line. `start` is a run's config.yaml, which stands in for a recipe, but for its name.
+
+    A `suite`'s layers, each with the folder that its paths are relative to, lie just below the command line.
+    """
     given, here = dict(given), Path.cwd()
     if "recipe" in given:
         files = layers.chain("recipes", "recipe", given.pop("recipe"), here)
@@ -62,15 +81,13 @@ def compose(given: Layer, command: Sequence[str] = (), start: Path | None = None
         files = layers.chain("recipes", "recipe", DEFAULT_RECIPE, here)
         _lend_sizes(files[-1][1], given)
 
-    stack = [(path.parent, values) for path, values in files] + [(here, given)]
-    cluster = _choose_profile(stack)
-    blocks = [
-        (base, block) for base, values in stack[:-1] for block in _blocks(values.pop("per_cluster", None), cluster)
-    ]
+    recipes, above = [(path.parent, values) for path, values in files], [*suite, (here, given)]
+    cluster = _choose_profile(recipes + above)
+    blocks = [(base, block) for base, values in recipes for block in _blocks(values.pop("per_cluster", None), cluster)]
     evaluates = schema.flatten(given).get("eval.only") == "true"
     label = Path(command[0]).name if command else "eval" if evaluates else "fork" if start else files[-1][0].stem
     merged: Layer = {"name": _fresh_name(label), "runs_dir": str(here / "runs")}
-    for base, values in [*stack[:-1], *blocks, stack[-1]]:
+    for base, values in [*recipes, *blocks, *above]:
         own = trainer_settings.anchor(values, base)
         if isinstance(own.get("workdir"), str):
             own["workdir"] = trainer_settings.absolute(own["workdir"], base)
@@ -82,6 +99,8 @@ def compose(given: Layer, command: Sequence[str] = (), start: Path | None = None
         merged["command"] = list(command)
     if evaluates and isinstance(data := merged.get("data"), dict) and "eval" in data:
         data.setdefault("train", data["eval"])  # required, and never read
+    if evaluates and "gates" not in given and merged.pop("gates", None):
+        console.notice("an evaluation does not take the gates of a training run; give it its own with gates=")
     return _validate(merged | {"cluster": cluster}, bool(command))
 
 

@@ -5,10 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from launcher import slurm
 from launcher.runs import Attempt, Run, Submission
 from trainer import files
+
+if TYPE_CHECKING:
+    from launcher.gates import Verdict
 
 # Slurm's word for an attempt, where the script could not tell or did not live to.
 CAUSES = {
@@ -60,6 +64,7 @@ class Status:
     gpu_hours: float = 0.0
     kept_share: float | None = None
     failure: Failure | None = None
+    gates: "list[Verdict] | None" = None  # None unless `judged`
     attempts: list[AttemptStatus] = field(default_factory=list)
     live_jobs: list[str] = field(default_factory=list)
     source: str | None = None  # set if Slurm did not answer in full
@@ -67,6 +72,21 @@ class Status:
     @property
     def ended(self) -> bool:
         return self.state not in ("pending", "running")
+
+    @property
+    def passed(self) -> bool:
+        assert self.gates is not None
+        return self.state == "completed" and all(verdict.passed for verdict in self.gates)
+
+
+def judged(run: Run, status: Status) -> Status:
+    """With its gates. They take the whole of metrics.jsonl, which is too much to read for a list of all runs."""
+    status.gates = []
+    if run.record().get("gates"):
+        from launcher import gates
+
+        status.gates = gates.judge(run, status.state)
+    return status
 
 
 def look(runs: Sequence[Run], *, accounting: bool = True) -> list[Status]:

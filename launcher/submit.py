@@ -13,6 +13,7 @@ from pathlib import Path
 from launcher import advice, console, hub_cache, layers, layout, places, preflight, registry, script, slurm, snapshot
 from launcher import settings as run_settings
 from launcher.fork import Fork
+from launcher.layers import Layer
 from launcher.layout import Mode
 from launcher.runs import Run, Submission, event
 from launcher.settings import Command, Settings, Training
@@ -29,26 +30,47 @@ class Started:
     summary: str
 
 
+@dataclass(frozen=True)
+class Prepared:
+    """A run that has passed every check, and of which nothing is written yet."""
+
+    arguments: Sequence[str]
+    settings: Settings
+    fork: Fork | None
+    job: script.Job
+    text: str
+
+
 def submit(arguments: Sequence[str], command: Sequence[str], *, dry: bool, here: bool) -> Started | None:
     """A dry run prints the script and changes nothing."""
+    prepared = prepare(arguments, command, dry=dry, here=here)
+    if dry:
+        print(prepared.text, end="")
+        return None
+    return launch(prepared)
+
+
+def prepare(
+    arguments: Sequence[str], command: Sequence[str], *, dry: bool, here: bool, suite: Sequence[tuple[Path, Layer]] = ()
+) -> Prepared:
     given = layers.from_arguments(arguments)
     fork = Fork.find(str(given["from"])) if given.get("from") and not command else None
-    settings = run_settings.compose(given, command, fork.source.config if fork else None)
+    settings = run_settings.compose(given, command, fork.source.config if fork else None, suite)
     if isinstance(settings, Training):
         if settings.fork:
             fork = fork or Fork.find(settings.fork)
             settings = fork.apply(settings)
         rewards.check(settings.reward, settings.reward_kwargs)
         advice.check(settings)
+        _check_gates(settings)
         settings = preflight.model(settings, dry=dry)
         preflight.data(settings, dry=dry)
-    run = Run(settings.run_dir)
     job = _plan(settings, Path.cwd(), 1, dry=dry, here=here)
-    text = script.render(job)
-    if dry:
-        print(text, end="")
-        return None
+    return Prepared(arguments, settings, fork, job, script.render(job))
 
+
+def launch(prepared: Prepared) -> Started:
+    settings, fork, run = prepared.settings, prepared.fork, Run(prepared.settings.run_dir)
     _create(run)
     try:
         if isinstance(settings, Training):
@@ -57,9 +79,9 @@ def submit(arguments: Sequence[str], command: Sequence[str], *, dry: bool, here:
                 fork.link_into(run.folder / "fork")
             if fork and not settings.eval.only:
                 fork.copy_metrics(run)
-        history = [event("submit", arguments=list(arguments))]
+        history = [event("submit", arguments=list(prepared.arguments))]
         run.write_record(_summary(settings) | {"workdir": str(Path.cwd()), "code": 1, "history": history})
-        return _start(run, settings, job, text, new_code=True)
+        return _start(run, settings, prepared.job, prepared.text, new_code=True)
     except (UserError, OSError):
         if not run.submissions():
             shutil.rmtree(run.folder, ignore_errors=True)
@@ -153,12 +175,20 @@ def _check_training(run: Run, settings: Training, code: Path, *, refresh: bool, 
         console.notice("the reward's files have been edited, but the run keeps its copy; --refresh-code takes them")
     settings = preflight.model(settings, dry=dry)
     advice.check(settings)
+    _check_gates(settings)
     fingerprint = preflight.data(settings, dry=dry)
     for checkpoint in catalog.listed(run.folder / "checkpoints"):
         with contextlib.suppress(catalog.DamagedError):  # the job names it, and uses the one before
             catalog.check_continues(catalog.read_manifest(checkpoint), settings, fingerprint)
             break
     return settings
+
+
+def _check_gates(settings: Training) -> None:
+    if settings.gates:
+        from launcher import gates
+
+        gates.check(settings.gates, settings)
 
 
 def _code(run: Run, number: int) -> Path:
@@ -188,7 +218,7 @@ def _summary(settings: Settings) -> dict[str, object]:
     steps = None
     if isinstance(settings, Training):
         steps = int((settings.fork or "0").rpartition("@")[2]) if settings.eval.only else settings.train.steps
-    return {"cluster": settings.cluster.name, "steps": steps}
+    return {"cluster": settings.cluster.name, "steps": steps, "gates": settings.gates}
 
 
 def _create(run: Run) -> None:

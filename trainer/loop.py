@@ -120,10 +120,12 @@ def report(run: Session, number: int, figures: dict[str, float]) -> None:
     run.state.gpu_seconds += times["time/gpu_seconds"]
     times |= metrics.of_speed(run.state.underway, times, run.everyone.size, run.world.size, run.device.flops_per_second)
     times |= {f"time/{name}": value for name, value in run.sides.seconds.items()}
-    run.journal.step(number, figures | times | {"time/total_gpu_seconds": run.state.gpu_seconds})
     used, seconds = run.colocation.used_bytes, run.monitor.seconds
-    peaks = zip(used, run.world.max(list(used.values())), strict=True)
-    shown = [f"{phase} {seconds.get(phase, 0):.1f} s {peak / 2**30:.2f} GiB" for phase, peak in peaks]
+    peaks = {phase: peak / 2**30 for phase, peak in zip(used, run.world.max(list(used.values())), strict=True)}
+    if peaks:  # an attempt that resumed after the step's last update may have measured nothing
+        times["time/peak_gib"] = max(peaks.values())
+    run.journal.step(number, figures | times | {"time/total_gpu_seconds": run.state.gpu_seconds})
+    shown = [f"{phase} {seconds.get(phase, 0):.1f} s {peak:.2f} GiB" for phase, peak in peaks.items()]
     run.monitor.attempt.log(f"phases: {', '.join(shown)}")
 
 

@@ -13,7 +13,7 @@ from trainer.errors import UserError
 from trainer.models import hub
 
 # What the launcher adds to a run's config.yaml.
-LAUNCHER_KEYS = ("gpus", "nodes", "time", "retry", "cluster")
+LAUNCHER_KEYS = ("gpus", "nodes", "time", "retry", "gates", "cluster")
 PATHS = ("runs_dir", "reward", "model.path", "teacher.path", "data.train", "data.eval", "data.chat_template")
 
 

@@ -1,0 +1,160 @@
+"""A recipe's `gates:`: conditions on its metrics, which are parsed at submission and judged when the run has ended."""
+
+import math
+import operator
+import re
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self
+
+from trainer import files
+from trainer.errors import UserError
+
+if TYPE_CHECKING:
+    from launcher.runs import Run
+    from trainer.config import Config
+
+FUNCTIONS: dict[str, Callable[[list[float]], float]] = {
+    "mean": statistics.fmean,
+    "median": statistics.median,
+    "min": min,
+    "max": max,
+}
+OPERATORS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+METRIC, STEP = r"([^\s(),<>=](?:[^(),<>]*?[^\s(),<>=])?)", r"(last|0|-?[1-9][0-9]{0,8})"
+COMPARISON = r"([^<>]*)([<>]=?)\s*([-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]{1,2})?)"
+FORMS = "write `METRIC@STEP < 1.1`, `mean(METRIC) >= 0.5` or `max(METRIC, FIRST..LAST) < 300`"
+
+
+@dataclass(frozen=True)
+class Gate:
+    metric: str
+    function: str | None
+    span: tuple[int, int] | None  # both ends count, and -1 is the last step; None is the whole run
+    comparison: str
+    limit: float
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        if text.count("(") != text.count(")"):
+            raise ValueError("has an unmatched bracket; inside `[...]`, put quotes around a gate that has a comma")
+        if not (whole := re.fullmatch(COMPARISON, text.strip())):
+            raise ValueError(f"must end with <, <=, > or >= and a number; {FORMS}")
+        left, rest = whole[1].strip(), (whole[2], float(whole[3]))
+        if at := re.fullmatch(f"{METRIC}@{STEP}", left):
+            return cls(at[1], None, (_step(at[2]), _step(at[2])), *rest)
+        if not (call := re.fullmatch(rf"(\w+)\s*\(\s*{METRIC}\s*(?:,\s*{STEP}\s*\.\.\s*{STEP}\s*)?\)", left)):
+            raise ValueError(f"is not a gate; {FORMS}, where a step is a number, `last`, or negative from the end")
+        if call[1] not in FUNCTIONS:
+            raise ValueError(f"has no function `{call[1]}`; choose from {', '.join(FUNCTIONS)}")
+        first, last = _step(call[3] or "0"), _step(call[4] or "last")
+        if first > last and (first < 0) == (last < 0):
+            raise ValueError("has a range that runs backwards; give the earlier step first")
+        return cls(call[2], call[1], (first, last) if call[3] else None, *rest)
+
+    def steps(self, last: int) -> range:
+        """In a run that ends at step `last`."""
+        first, final = (step if step >= 0 else last + 1 + step for step in self.span or (0, -1))
+        return range(first, final + 1)
+
+
+def _step(word: str) -> int:
+    return -1 if word == "last" else int(word)
+
+
+def check(texts: Sequence[str], config: "Config") -> None:
+    """Refuses the gates that this training run could not pass, whatever it learned."""
+    problems = [f"gates={text}: {problem}" for text in texts if (problem := _impossible(Gate.parse(text), config))]
+    if problems:
+        raise UserError("\n".join(problems))
+
+
+def _impossible(gate: Gate, config: "Config") -> str | None:
+    section, name = gate.metric.partition("/")[0], gate.metric.rpartition("/")[2]
+    sections = ["eval"] * config.evaluates + ["train", "time"] * (not config.eval.only)
+    if section == "eval" and not config.evaluates:
+        return "the run does not evaluate; set data.eval and eval.every_steps, or drop the gate"
+    if section not in sections:
+        return f"the run has no such metric; begin its name with {' or '.join(f'{one}/' for one in sections)}"
+    count = config.eval.samples_per_prompt
+    if section == "eval" and re.fullmatch(r"eval/(mean|pass)", gate.metric):
+        return f"needs both the samples and a step; write {gate.metric}@{count}@last"
+    if section == "eval" and re.fullmatch(r"(mean|pass)@\d+", name) and not name.endswith(f"@{count}"):
+        return f"the run has eval.samples_per_prompt={count}; change that or the gate"
+    tail = (config.fork or "0").rpartition("@")[2]
+    forked = int(tail) if tail.isdecimal() else 0
+    first, last = (forked, forked) if config.eval.only else (int(section != "eval"), config.train.steps)
+    steps = gate.steps(last)
+    if gate.span and not first <= steps.start < steps.stop <= last + 1:
+        return f"the run has {gate.metric} for steps {first} to {last}; change it or train.steps, or set gates=[]"
+    every = config.eval.every_steps
+    # A fork's earlier steps were evaluated as its source chose.
+    if section == "eval" and steps.start > forked and last not in steps and steps[-1] // every * every not in steps:
+        return f"with eval.every_steps={every} there is no evaluation then; choose a multiple of it, or `last`"
+    return None
+
+
+@dataclass(frozen=True)
+class Verdict:
+    gate: str
+    passed: bool | None  # None until the run has ended
+    value: float | None = None
+    reason: str | None = None  # why there is no value
+
+    @property
+    def word(self) -> str:
+        return "waiting" if self.passed is None else "passed" if self.passed else "failed"
+
+    @property
+    def finding(self) -> str | None:
+        return self.reason if self.value is None else f"{self.value:.6g}"
+
+    def __str__(self) -> str:
+        return f"gate {self.word}: {self.gate}" + (f" ({self.finding})" if self.finding else "")
+
+
+def judge(run: "Run", state: str) -> list[Verdict]:
+    record = run.record()
+    texts, planned = record["gates"], record["steps"]
+    if state in ("pending", "running"):
+        return [Verdict(text, None) for text in texts]
+    rows = read_metrics(run)
+    last = max(rows, default=0)
+    if state != "completed" or last < (planned or 0):
+        reason = f"the run stopped short, at step {last}" + (f" of {planned}" if planned else "")
+        return [Verdict(text, False, reason=reason) for text in texts]
+    return [_verdict(text, rows, last) for text in texts]
+
+
+def read_metrics(run: "Run") -> dict[int, dict[str, Any]]:
+    """The rows by step. A command writes its own, and may repeat a step after an interruption: the later row counts."""
+    rows: dict[int, dict[str, Any]] = {}
+    for row in files.read_rows(run.folder / "metrics.jsonl"):
+        if isinstance(row, dict) and isinstance(row.get("step"), int):
+            rows.setdefault(row["step"], {}).update(row)
+    return dict(sorted(rows.items()))
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)
+
+
+def _verdict(text: str, rows: dict[int, dict[str, Any]], last: int) -> Verdict:
+    gate = Gate.parse(text)
+    steps = gate.steps(last)
+    values = {step: row[gate.metric] for step, row in rows.items() if step in steps and gate.metric in row}
+    if gate.metric not in (names := {name for row in rows.values() for name in row}):
+        from trainer.schema import suggest
+
+        reason = f"metrics.jsonl has no {gate.metric}; {suggest(gate.metric, sorted(names))}".removesuffix("; ")
+    elif gate.span and not min(rows) <= steps.start < steps.stop <= last + 1:
+        reason = f"the run has only steps {min(rows)} to {last}"
+    elif not values:
+        reason = f"{gate.metric} is missing at step {steps.start}" + f" to {steps[-1]}" * (len(steps) > 1)
+    elif broken := [step for step, value in values.items() if not is_number(value)]:
+        reason = f"{gate.metric} is not a finite number at step {broken[0]}"
+    else:
+        value = FUNCTIONS[gate.function or "min"](list(values.values()))
+        return Verdict(text, OPERATORS[gate.comparison](value, gate.limit), value)
+    return Verdict(text, False, reason=reason)
