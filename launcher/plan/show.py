@@ -64,16 +64,16 @@ def _within_nvlink(fit: Fit) -> dict[str, bool]:
 def _lines(fit: Fit, figures: dict[str, Any]) -> list[str]:
     settings, memory, algorithm = fit.settings, fit.memory, fit.settings.algorithm
     samples, longest = algorithm.samples_per_step, settings.longest(fit.sizes.model.max_positions)
+    total, trained, updates = fit.sizes.total / 1e9, fit.sizes.trained / 1e9, algorithm.updates_per_step
     rows = {
-        "model": f"{settings.model.path}: {fit.sizes.total / 1e9:.3g}B parameters, {fit.sizes.trained / 1e9:.3g}B trained",
+        "model": f"{settings.model.path}: {total:.3g}B parameters, {trained:.3g}B trained",
         "job": f"{fit.layout} (cluster={settings.cluster.name})",
         "training": memory.training and f"{memory.training.ranks} ranks: {memory.training} ({settings.train.backend})",
         "generation": memory.rollout
         and f"{memory.rollout.ranks} ranks: {memory.rollout}; a replica caches {memory.sequences} full sequences",
         "batch": memory.training
-        and f"{algorithm.prompts_per_step} x {algorithm.samples_per_prompt} = {samples} samples of up to {longest} tokens, "
-        f"in {algorithm.updates_per_step} update(s) of {samples / algorithm.updates_per_step / memory.training.replicas:.4g} "
-        "a replica",
+        and f"{algorithm.prompts_per_step} x {algorithm.samples_per_prompt} = {samples} samples of up to {longest} "
+        f"tokens, in {updates} update(s) of {samples / updates / memory.training.replicas:.4g} a replica",
         "NVLink": ", ".join(
             f"{key} {'stays in' if inside else 'LEAVES'} a domain of {_domain(fit)}"
             for key, inside in figures["within_nvlink"].items()
