@@ -43,10 +43,14 @@ def test_login_failures_name_the_choices_and_queue_nothing(user):
 @pytest.mark.parametrize("slurm", ["AccountingStorageEnforce=associations,qos"], indirect=True)
 def test_accounts_and_qos_are_checked_where_slurm_enforces_them(user, slurm):
     slurm("sacctmgr", "-i", "add", "qos", "urgent")
-    slurm("sacctmgr", "-i", "add", "account", "research", "qos=normal")
+    slurm("sacctmgr", "-i", "add", "account", "research")
     slurm("sacctmgr", "-i", "add", "user", getpass.getuser(), "account=research", "qos=normal")
     assert "research" in doctor(user, *TWO_NODES, "cluster.account=nope").only_failure("account")
-    printed = doctor(user, *TWO_NODES, "cluster.account=research", "cluster.qos=urgent")
+    urgent = (*TWO_NODES, "cluster.account=research", "cluster.qos=urgent")
+    # The private Slurm's sacctmgr lists no user's QOS, so its sbatch is the one to refuse.
+    assert "Invalid qos" in doctor(user, *urgent).only_failure("job")
+    user.on_path("sacctmgr", "echo 'research|normal'")
+    printed = doctor(user, *urgent)
     assert "choose one of normal" in printed.only_failure("QOS") and printed.verdicts["account"] == "pass"
 
 

@@ -12,6 +12,7 @@ import multiprocessing
 import multiprocessing.forkserver
 import os
 import pickle
+import random
 import socket
 import sys
 import time
@@ -39,8 +40,11 @@ def fork_server():
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    """Below the range from which the kernel gives ports to other sockets meanwhile."""
+    while True:
+        port = random.SystemRandom().randrange(10000, 20000)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def until(condition, patience=PATIENCE):

@@ -129,7 +129,7 @@ def test_a_checkpoint_alone_exports_and_evaluates_as_its_run_did(new_run, tiny_m
         assert found.keys() == expected.keys() and found
         assert [name for name in found if not found[name].equal(expected[name])] == []
 
-    alone = new_run(changes | {"eval.only": True})
+    alone = new_run(changes | {"eval.only": True, "from": f"{run.dir}@2"})
     shutil.copytree(checkpoint, alone.dir / "fork" / checkpoint.name)
     alone.go(2)
     assert alone.metrics() == [{key: value for key, value in run.metrics()[-1].items() if "train/" not in key}]
