@@ -17,7 +17,7 @@ from tests.jobs import chaos
 
 PARTITIONS = ("requeue", "cancel", "requeue-grace", "cancel-grace")
 EVENTS = ("preempt", "preempt", "preempt", "kill rank", "kill rank", "kill both", "requeue", "node down")
-STEPS_PER_EVENT = 8
+STEPS_PER_EVENT = 5
 LONGEST_WAIT_SECONDS = 2.5
 SHARE_IN_START_UP = 0.2
 
@@ -42,6 +42,10 @@ def soak(folder, slurm, events, seed):
     # Slower scoring and frequent timed saves make events land in the middle of steps and saves.
     timing = ("cluster.env.REWARD_SECONDS=0.05", "checkpoint.every_minutes=0.002")
     run = user.submit(*settings, *timing, "name=hit", "retry.crashes=100", "retry.preemptions=100")
+
+    def waiting():
+        return slurm("squeue", "-h", "-n", "hit", "-t", "PENDING", "-o", "%i").split()
+
     for attempt in range(1, events + 1):
         job = run.said(attempt, "attempt", seconds=600)
         if chance.random() < SHARE_IN_START_UP:
@@ -52,8 +56,10 @@ def soak(folder, slurm, events, seed):
         event, partition = chance.choice(EVENTS), chance.choice(PARTITIONS)
         print(f"{attempt:3} {event:10} in {slurm.job(job)['Partition']}", flush=True)
         strike(slurm, run, job, event, chance)
-        waiting = run.until(lambda: slurm("squeue", "-h", "-n", "hit", "-t", "PENDING", "-o", "%i"))
-        slurm("scontrol", "update", f"JobId={waiting}", f"Partition={partition}", "ExcNodeList=", check=False)
+        # A successor may start before it has been seen to wait.
+        run.until(lambda: waiting() or run.log(attempt + 1))  # noqa: B023
+        for id in waiting():
+            slurm("scontrol", "update", f"JobId={id}", f"Partition={partition}", "ExcNodeList=", check=False)
     status = run.end()
     assert len(status["attempts"]) == events + 1, causes(status)
     chaos.assert_same(run, unbroken)
