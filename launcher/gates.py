@@ -71,17 +71,11 @@ def check(texts: Sequence[str], config: "Config") -> None:
 
 
 def _impossible(gate: Gate, config: "Config") -> str | None:
-    section, name = gate.metric.partition("/")[0], gate.metric.rpartition("/")[2]
-    sections = ["eval"] * config.evaluates + ["train", "time"] * (not config.eval.only)
+    section = gate.metric.partition("/")[0]
     if section == "eval" and not config.evaluates:
         return "the run does not evaluate; set data.eval and eval.every_steps, or drop the gate"
-    if section not in sections:
-        return f"the run has no such metric; begin its name with {' or '.join(f'{one}/' for one in sections)}"
-    count = config.eval.samples_per_prompt
-    if section == "eval" and re.fullmatch(r"eval/(mean|pass)", gate.metric):
-        return f"needs both the samples and a step; write {gate.metric}@{count}@last"
-    if section == "eval" and re.fullmatch(r"(mean|pass)@\d+", name) and not name.endswith(f"@{count}"):
-        return f"the run has eval.samples_per_prompt={count}; change that or the gate"
+    if problem := _unknown(gate.metric, config):
+        return problem
     tail = (config.fork or "0").rpartition("@")[2]
     forked = int(tail) if tail.isdecimal() else 0
     first, last = (forked, forked) if config.eval.only else (int(section != "eval"), config.train.steps)
@@ -93,6 +87,22 @@ def _impossible(gate: Gate, config: "Config") -> str | None:
     if section == "eval" and steps.start > forked and last not in steps and steps[-1] // every * every not in steps:
         return f"with eval.every_steps={every} there is no evaluation then; choose a multiple of it, or `last`"
     return None
+
+
+def _unknown(metric: str, config: "Config") -> str | None:
+    from trainer import metrics, schema
+
+    known, count = metrics.names(config), config.eval.samples_per_prompt
+    section, name = metric.partition("/")[0], metric.rpartition("/")[2]
+    overall = f"eval/{name}" if section == "eval" else metric  # a source has the same figures as all rows together
+    if overall in known or ("/reward/" in metric and f"{section}/reward" in known):
+        return None
+    if f"{overall}@{count}" in known:
+        return f"needs both the samples and a step; write {metric}@{count}@last"
+    if re.fullmatch(r"eval/(mean|pass)@\d+", overall) and config.generates:
+        return f"the run has eval.samples_per_prompt={count}; change that or the gate"
+    remedy = schema.suggest(overall, sorted(known)) or "docs/training.md lists the metrics"
+    return f"with these settings the run has no {metric}; {remedy}"
 
 
 @dataclass(frozen=True)

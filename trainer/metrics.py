@@ -9,6 +9,8 @@ from trainer.config import Algorithm, Config
 from trainer.rewards import Score
 from trainer.state import Underway
 
+PHASES = ("read", "handover", "generate", "handback", "score", "teach", "train", "check", "wait", "evaluate", "save")
+
 
 class Answer(NamedTuple):
     source: str
@@ -91,6 +93,22 @@ def of_held_out_loss(sources: Mapping[str, Mapping[str, float]], algorithm: Algo
     unit = "counted_samples" if algorithm.average == "sequence" else "counted_tokens"
     overall = statistics.fmean(*zip(*((sums["loss"], sums[unit]) for sums in sources.values()), strict=True))
     return {"eval/loss": overall} | {f"eval/{source}/loss": sums["loss"] for source, sums in sources.items()}
+
+
+def names(config: Config) -> set[str]:
+    """What a run can report, but for each source's figures and those of a reward's dict, which only the job knows."""
+    found = set()
+    if config.evaluates and config.generates:
+        answers = [Answer("", 0, 1, False, Score(reward)) for reward in (0, 1)]
+        found |= {f"eval/{name}" for name in _of(answers, config.eval.samples_per_prompt)}
+    if config.evaluates:
+        found |= {"eval/skipped_prompts"} | (set() if config.generates else {"eval/loss"})
+    if not config.eval.only:
+        step, times = Underway(updates=1), of_time(dict.fromkeys(PHASES, 1.0) | {"evaluate": 0.0}, 1)
+        step.sums = defaultdict(lambda: 1.0)
+        found |= {*of_training(config, step, 0), *times, *of_speed(step, times, 1, 1, 1)}
+        found |= {"time/peak_gib", "time/total_gpu_seconds", "time/unix"}
+    return found
 
 
 def of_time(seconds: dict[str, float], ranks: int) -> dict[str, float]:

@@ -42,6 +42,7 @@ def test_each_step_logs_its_speed_and_chosen_steps_are_profiled(new_run, unbroke
         seconds = 2 * (row["time/step"] - row.get("time/evaluate", 0))
         tokens = row["train/prompt_tokens"] + row["train/response_tokens"]
         assert row["time/tokens_per_second_per_gpu"] == pytest.approx(tokens / seconds)
+        assert 0.1 < row["time/peak_gib"] < 16
         assert row["time/mfu"] * seconds > row["time/train_mfu"] * 2 * row["time/train"] > 0
 
 
