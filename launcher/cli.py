@@ -68,17 +68,28 @@ def main() -> None:
 
 @main.command(cls=TakesCommand)
 @start_options
-def submit(settings: tuple[str, ...], command: list[str], dry_run: bool, here: bool, **report: bool) -> None:
+@click.option("--sweep", multiple=True, metavar="KEY=A,B,...", help="A run for each value. Several multiply.")
+def submit(
+    settings: tuple[str, ...], command: list[str], sweep: tuple[str, ...], dry_run: bool, here: bool, **report: bool
+) -> None:
     """Start a run.
 
     \b
     submit cluster=gb200 recipe=mine.yaml gpus=64 time=4:00:00
     submit from=RUN@STEP train.lr=5e-7
+    submit recipe=mine.yaml --sweep train.lr=1e-6,3e-6 --sweep seed=0,1
     submit cluster=h100 nodes=2 -- python my_program.py
     """
     from launcher import submit as submitting
 
     _check_flags(dry_run, report)
+    if sweep:
+        from launcher import suite as suites
+
+        if here:
+            raise click.UsageError("--here: an allocation takes one run, and --sweep makes several; drop one of them")
+        stay = report["wait"] or report["follow"]
+        sys.exit(suites.sweep(sweep, settings, command, dry=dry_run, wait=stay, as_json=report["as_json"]))
     if started := submitting.submit(settings, command, dry=dry_run, here=here):
         _report(started, here, **report)
 
@@ -142,6 +153,53 @@ def preview(settings: tuple[str, ...], rows: int, answer: str | None) -> None:
     from launcher import preview as previewing
 
     previewing.preview(settings, rows, answer)
+
+
+@main.command()
+@click.argument("spec", metavar="NAME|FILE")
+@click.argument("settings", nargs=-1, metavar="[KEY=VALUE]...")
+@click.option("--only", multiple=True, metavar="LABEL", help="Only this run of the suite. It can be repeated.")
+@click.option("--dry-run", is_flag=True, help="Check every recipe, print the GPU-hours and submit nothing.")
+@click.option("--wait/--no-wait", default=None, help="Stay for the verdicts. Default: yes, except with --show.")
+@click.option("--show", is_flag=True, help="Print the table of its latest submission, and submit nothing.")
+@click.option("--rerun", is_flag=True, help="Submit the failures of its latest submission again.")
+@click.option("--json", "as_json", is_flag=True, help="Print the verdicts as JSON.")
+def suite(
+    spec: str,
+    settings: tuple[str, ...],
+    only: tuple[str, ...],
+    dry_run: bool,
+    wait: bool | None,
+    show: bool,
+    rerun: bool,
+    as_json: bool,
+) -> None:
+    """Run many recipes and judge them. Exits with 0 if all pass, 1 if one fails, 3 if --show finds some unfinished.
+
+    \b
+    suite release cluster=gb200 cluster.account=research
+    suite release --show
+    suite release --rerun
+    """
+    from launcher import suite as suites
+
+    _check_flags(dry_run, {"wait": bool(wait), "as_json": as_json, "show": show})
+    if show and (extra := [*settings, *["--only"] * bool(only), *["--rerun"] * rerun]):
+        raise click.UsageError(f"{extra[0]}: --show only looks at what was submitted; drop one of them")
+    if show:
+        sys.exit(suites.show(spec, wait=bool(wait), as_json=as_json))
+    start = suites.rerun if rerun else suites.start
+    sys.exit(start(spec, settings, only, dry=dry_run, wait=wait is not False, as_json=as_json))
+
+
+@main.command("report")
+@click.argument("runs", nargs=-1, required=True, metavar="RUN...")
+@click.option("--to", type=click.Path(path_type=Path), help="Default: report.html; for one run, in its folder.")
+def write_report(runs: tuple[str, ...], to: Path | None) -> None:
+    """Write one HTML page about runs: curves, phases, attempts, gates, answers and tuning advice."""
+    from launcher import report as reporting
+
+    print(console.plain(str(reporting.write(runs, to))))
 
 
 def _check_flags(dry_run: bool, report: dict[str, bool]) -> None:

@@ -11,7 +11,7 @@ SUFFIXES = (".yaml", ".yml")
 
 
 def shipped(kind: str) -> Path:
-    """`clusters`, `recipes` or `templates`: inside the package when installed, beside it in a checkout."""
+    """`clusters`, `recipes`, `suites` or `templates`: inside the package when installed, beside it in a checkout."""
     package = Path(__file__).parent
     return package / kind if (package / kind).is_dir() else package.parent / kind
 

@@ -86,7 +86,7 @@ def compose(
     blocks = [(base, block) for base, values in recipes for block in _blocks(values.pop("per_cluster", None), cluster)]
     evaluates = schema.flatten(given).get("eval.only") == "true"
     label = Path(command[0]).name if command else "eval" if evaluates else "fork" if start else files[-1][0].stem
-    merged: Layer = {"name": _fresh_name(label), "runs_dir": str(here / "runs")}
+    merged: Layer = {"name": fresh_name(label), "runs_dir": str(here / "runs")}
     for base, values in [*recipes, *blocks, *above]:
         own = trainer_settings.anchor(values, base)
         if isinstance(own.get("workdir"), str):
@@ -184,7 +184,7 @@ def _validate(values: Layer, from_line: bool) -> Settings:
     return schema.validate(Command, {"workdir": str(Path.cwd())} | values)
 
 
-def _fresh_name(label: str) -> str:
+def fresh_name(label: str) -> str:
     safe = "".join(letter if letter.isalnum() or letter in "_-" else "-" for letter in label).strip("-")[:40]
     return f"{safe or 'run'}-{time.strftime('%m%d-%H%M%S')}-{os.urandom(2).hex()}"
 
