@@ -104,5 +104,5 @@ def _conclude(record: Record, *, wait: bool, as_json: bool) -> int:
 
 
 def _interrupted(record: Record) -> int:
-    console.say(f"\nSlurm's jobs go on; `python -m launcher suite {record.name} --show` gives their verdicts")
+    console.say(f"\nruns in Slurm's queue go on; `python -m launcher suite {record.name} --show` gives the verdicts")
     return 130

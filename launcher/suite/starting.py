@@ -12,8 +12,7 @@ from launcher.suite.cases import Case
 from launcher.suite.record import Member, Record
 from trainer.errors import UserError
 
-# `sbatch --test-only` also fails for these, with which a real job would only wait.
-PASSING = re.compile(r"down, drained or reserved|nodes are busy|temporarily", re.IGNORECASE)
+FOR_EVER = {"BadConstraints", "PartitionConfig", "PartitionNodeLimit", "PartitionTimeLimit"}
 
 
 def prepare(record: Record, cases: Sequence[Case], arguments: Sequence[str], *, dry: bool) -> dict[str, Prepared]:
@@ -45,15 +44,33 @@ def prepare(record: Record, cases: Sequence[Case], arguments: Sequence[str], *, 
 
 
 def _ask_slurm(prepared: Prepared) -> None:
-    dropped = slurm.leaking_variables(script.directives(prepared.job))
-    env = {name: value for name, value in os.environ.items() if name not in dropped}
-    done = subprocess.run(["sbatch", "--test-only"], input=prepared.text, env=env, capture_output=True, text=True)
-    if done.returncode and not PASSING.search(done.stderr):
-        complaint = "; ".join(re.sub("^(sbatch: )?(error: )?", "", line) for line in done.stderr.strip().splitlines())
+    if complaint := _complaint(prepared):
         raise UserError(
-            f"cluster={prepared.job.cluster.name}: sbatch would refuse {prepared.job.layout} ({complaint}); "
+            f"cluster={prepared.job.cluster.name}: Slurm would not run {prepared.job.layout} ({complaint}); "
             "change gpus, time or the profile's keys, such as cluster.partition and cluster.account"
         )
+
+
+def _complaint(prepared: Prepared) -> str | None:
+    """`--test-only` also fails while nodes are down, for which a job would only wait. An empty job tells which."""
+    dropped = slurm.leaking_variables(script.directives(prepared.job))
+    env = {name: value for name, value in os.environ.items() if name not in dropped}
+    empty = "#!/bin/sh\n" + "".join(re.findall(r"^#SBATCH.*\n", prepared.text, re.MULTILINE)) + "true\n"
+
+    def sbatch(option: str) -> subprocess.CompletedProcess[str]:
+        command = ["sbatch", option, "--job-name=slurm-rl-probe", "--chdir=/", "--output=/dev/null"]
+        return subprocess.run(command, input=empty, env=env, capture_output=True, text=True)
+
+    if sbatch("--test-only").returncode == 0:
+        return None
+    if (probe := sbatch("--parsable")).returncode:
+        said = (re.sub("^(sbatch: )?(error: )?", "", line) for line in probe.stderr.strip().splitlines())
+        return "; ".join(said) or "sbatch failed"
+    job_id = probe.stdout.strip().rpartition("\n")[2].partition(";")[0]
+    reasons = {row.reason for row in slurm.queue(f"--jobs={job_id}") or []} & FOR_EVER
+    if slurm.ask("scancel", "--quiet", job_id) is None:
+        console.notice(f"job {job_id} was queued as a check, and could not be removed; scancel it")
+    return f"it would wait for ever, as {reasons.pop()}" if reasons else None
 
 
 def cost(ready: dict[str, Prepared]) -> list[str]:

@@ -7,7 +7,7 @@ import pytest
 
 from launcher import gates
 from launcher.runs import Run
-from trainer import settings
+from trainer import metrics, settings
 
 REPORTER = Path(__file__).parents[1] / "reporter.sh"
 ROWS = [
@@ -117,3 +117,18 @@ def test_wait_and_status_give_the_verdicts(user):
     found = json.loads(user("status", "weak", "--json").stdout)["gates"]
     assert [(gate["passed"], gate["value"]) for gate in found] == [(False, 0.2), (True, 0.2)]
     assert "train/reward@last > 0.5  failed   0.2" in user("status", "weak").stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "metric"),
+    [
+        ("algorithm.name=sft", "eval/loss"),
+        ("algorithm.name=dapo", "train/discarded_prompts"),
+        ("algorithm.name=distillation teacher.path=model", "time/teach"),
+        ("rollout.gpus=1", "train/lag_error"),
+    ],
+)
+def test_each_algorithm_has_its_own_metrics(user, arguments, metric):
+    config = user.settings("recipe=r.yaml", "data.eval=data.jsonl", *arguments.split())
+    gates.check([f"{metric}@last < 1", "train/loss@1 < 1"], config)
+    assert ("train/reward" in metrics.names(config)) == config.algorithm.rewarded

@@ -40,9 +40,12 @@ def test_a_passing_run_a_failing_gate_and_a_preempted_run(user, slurm):
 
 
 def test_a_job_that_slurm_would_refuse_stops_the_suite(user, slurm):
-    write(user, [("good", "0.7", {}), ("lost", "0.7", {"cluster.partition": "nowhere"})])
+    lost, greedy = {"cluster.partition": "nowhere"}, {"cluster.cpus_per_task": 999}
+    huge = {"cluster.sbatch.mem": "999T"}
+    write(user, [("good", "0.7", {}), ("lost", "0.7", lost), ("greedy", "0.7", greedy), ("huge", "0.7", huge)])
     error = user("suite", "suite.yaml", *SHAPE, code=2).stderr
-    assert "lost: cluster=gb200: sbatch would refuse" in error and "partition" in error
+    refused = re.findall(r"error: (\w+): cluster=gb200: Slurm would not run", error)
+    assert refused == ["lost", "greedy", "huge"] and "for ever, as PartitionConfig" in error
     assert not slurm.queued() and not (user.folder / "runs").exists()
 
 
@@ -51,4 +54,5 @@ def test_a_suite_waits_for_a_node_that_is_down(user, slurm):
     with slurm.down("n4"):
         user("suite", "suite.yaml", *SHAPE, "--no-wait")
         assert "nightly: 1 pending" in user("suite", "nightly", "--show", code=3).stdout
+        assert slurm.queued() == [user.find("nightly-good").job_id]
     user("suite", "nightly", "--show", "--wait")
