@@ -74,3 +74,9 @@ def test_groups_that_leave_an_nvlink_domain_are_marked(user):
     found = {name: plan(user, "recipe=qwen3-235b", f"cluster={name}")["within_nvlink"] for name in ("h100", "gb200")}
     assert found["h100"] == {"train.tp": True, "train.ep": False, "rollout.tp": False}
     assert found["gb200"] == {"train.tp": True, "train.ep": True, "rollout.tp": True}
+
+
+@pytest.mark.parametrize(("suite", "cluster"), [("release", "gb200"), ("performance", "h100")])
+def test_the_shipped_suites_are_valid(user, suite, cluster):
+    done = user("suite", suite, f"cluster={cluster}", "--dry-run")
+    assert "GPU-hours" in done.stdout + done.stderr and "deepseek-v3" in done.stdout + done.stderr

@@ -21,7 +21,7 @@ class Device(ABC):
     @functools.cached_property
     def flops_per_second(self) -> float:
         """What MFU is a share of. Unless a device knows its rating, the best of a few large matrix products."""
-        size, best = 512 if self.on_host else 8192, 0.0
+        size, best = 512 if self.torch_device.type == "cpu" else 8192, 0.0
         matrix = torch.ones(size, size, dtype=self.dtype, device=self.torch_device)
         result = torch.empty_like(matrix)
         for _ in range(10):
