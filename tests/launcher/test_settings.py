@@ -6,6 +6,7 @@ import string
 import pytest
 
 from launcher import duration, places, settings
+from tests.launcher.test_plan import LIBRARY
 
 
 @pytest.mark.parametrize("name", ["695e0514", "007", "1_000", "no", "1.10", "2026-01-01", "12:30", "0x1F"])
@@ -73,7 +74,9 @@ def test_stored_settings_serve_as_a_recipe_on_any_cluster(user):
 def test_every_shipped_file_loads(user, kind):
     assert places.names(kind)
     for name in places.names(kind):
-        assert user.script(f"{kind[:-1]}={name}").startswith("#!/bin/bash")
+        if name not in LIBRARY:  # those need a cluster, and test_plan.py renders them for both
+            lacking = ("model.path=model", "data.train=data.jsonl") if name in ("grpo", "openmath") else ()
+            assert user.script(f"{kind[:-1]}={name}", *lacking).startswith("#!/bin/bash")
 
 
 def test_time_forms():
