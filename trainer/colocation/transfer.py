@@ -40,9 +40,8 @@ class Transfer:
         bucket_mib: float,
         group: Any = None,
     ) -> None:
-        self._device = device
-        self._group: Any = group or dist.group.WORLD
-        rank, ranks = self._group.rank(), self._group.size()
+        self._device, self._group = device, group
+        rank, ranks = (group.rank(), group.size()) if group else (dist.get_rank(), dist.get_world_size())
         self.route = Route(weights, source, target, rank, ranks, device.dtype.itemsize, int(bucket_mib * 2**20))
 
     def stream(self, read: Any, beat: Callable[[], None]) -> Iterator[tuple[str, Tensor]]:
