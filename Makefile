@@ -1,11 +1,10 @@
 BIN := .venv/bin
 # Python 3.12 as the Arm nodes see it.
 NODE_PYTHON ?= /usr/bin/python3.12
-# These mostly wait for Slurm, so several run at once, each worker with a cluster of its own.
-SCHEDULER_TESTS := $(BIN)/python -m pytest tests/slurm --numprocesses 6 --dist worksteal
-OTHER_TESTS := $(BIN)/python -m pytest --ignore tests/slurm
+PYTEST := $(BIN)/python -m pytest
+MARKS ?= not full and not gpu
 
-.PHONY: setup setup-arm lock run lint test test-full test-gpu soak
+.PHONY: setup setup-arm lock run lint test test-full test-gpu test-trainer test-launcher soak
 
 setup: .venv/.ready
 
@@ -28,13 +27,21 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/shellcheck .ci/run scripts/*.sh tests/minislurm
 
+# Side by side, since one half mostly waits for Slurm.
 test: lint
-	$(SCHEDULER_TESTS) -m 'not full'
-	$(OTHER_TESTS) -m 'not full and not gpu'
+	$(MAKE) --jobs 2 --output-sync test-trainer test-launcher
 
+# One after the other, since some of these tests must start a run within its time limit.
 test-full: lint
-	$(SCHEDULER_TESTS)
-	$(OTHER_TESTS)
+	$(MAKE) --jobs 1 test-trainer test-launcher MARKS='not gpu'
+
+test-trainer: setup
+	$(PYTEST) tests/training -m '$(MARKS)'
+
+# Each worker has a cluster of its own.
+test-launcher: setup
+	$(PYTEST) tests/slurm -m '$(MARKS)' --numprocesses 6 --dist worksteal
+	$(PYTEST) --ignore tests/slurm --ignore tests/training -m '$(MARKS)'
 
 test-gpu: setup
 	$(BIN)/python -m pytest -m gpu

@@ -1,5 +1,7 @@
 """One-step-off across two nodes, with a real preemption."""
 
+import pytest
+
 from tests import tiny
 from tests.cluster import causes
 from tests.jobs import chaos
@@ -8,6 +10,7 @@ from tests.jobs.test_unbroken import Victim
 LEARNS = ("rollout.gpus=1", "algorithm.samples_per_prompt=8", "algorithm.kl_coef=0", "train.schedule=constant")
 
 
+@pytest.mark.full
 def test_it_learns_overlaps_and_equals_its_unbroken_twin(slurm, user, model):
     settings = (*LEARNS, *tiny.overrides({"rollout": {"max_new_tokens": 4}, "train": {"lr": 5e-3, "steps": 24}}))
     whole = user.submit(*chaos.settings(user.folder, model, 24), *settings, "--wait")

@@ -11,6 +11,7 @@ from tests.cluster import User, causes
 from tests.jobs.test_main_job import TWO_NODES, task
 
 
+@pytest.mark.full
 def test_dapo_learns_and_a_kept_checkpoint_is_exported_and_evaluated(tmp_path, model):
     user = User(tmp_path)
     dapo = ("algorithm.name=dapo", "algorithm.overlong_penalty=0.05", "train.steps=10", "data.eval=data.jsonl")
@@ -42,6 +43,7 @@ def test_sft_learns_without_importing_vllm(tmp_path, model):
     assert "megatron" in run.log(1) and "vllm.v1" not in run.log(1)
 
 
+@pytest.mark.full
 def test_a_student_takes_on_its_teachers_taste(tmp_path, model):
     # A constant channel acts as a bias, which makes this teacher write digits.
     teacher = tiny.make_model(tmp_path / "teacher", seed=1, num_hidden_layers=3, hidden_size=96)

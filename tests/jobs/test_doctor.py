@@ -1,8 +1,11 @@
 """`doctor` on a cluster that is ready."""
 
+import pytest
+
 from tests.doctor.report import GPU_ONLY, TWO_NODES, doctor
 
 
+@pytest.mark.full
 def test_two_nodes_pass_under_the_profiles_own_environment(user, slurm):
     user.on_path("wrapped", 'echo "wrapped $FLAVOUR"; exec "$@"')
     ours = ("cluster.wrapper=wrapped", "cluster.setup=export FLAVOUR=ours", "cluster.env.HF_HUB_OFFLINE=1")

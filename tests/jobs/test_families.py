@@ -17,9 +17,8 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize(
-    "family", [pytest.param(family, marks=() if family == "deepseek_v3" else pytest.mark.full) for family in LAYOUTS]
-)
+@pytest.mark.full
+@pytest.mark.parametrize("family", LAYOUTS)
 def test_the_engines_agree_after_updates_in_different_layouts(slurm, user, family):
     model = tiny.make_model(user.folder / "model", family)
     run = user.submit(*TWO_NODES, *task(user, model), *LAYOUTS[family].split(), "train.steps=4", "--wait")

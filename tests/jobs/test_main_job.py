@@ -40,6 +40,7 @@ def test_it_learns_across_two_nodes(slurm, user, model, temperature):
     assert all(re.match(r"\d\d:|slurm-rl: |x: |log: |waiting", line) for line in printed.stdout.splitlines())
 
 
+@pytest.mark.full
 def test_two_jobs_share_a_node_and_keep_to_their_cpus(slurm, user, model):
     share = ("cluster=gb200", "cluster.device=cpu", "gpus=2", "cluster.cpus_per_task=1", "cluster.sbatch.nodelist=n1")
     runs = [user.submit(*share, *task(user, model), f"seed={seed}") for seed in (0, 1)]

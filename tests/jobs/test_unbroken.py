@@ -110,6 +110,7 @@ def test_resume_refuses_by_name_what_would_change_the_past(unbroken):
         assert error in user("resume", unbroken.name, change, code=2).stderr
 
 
+@pytest.mark.full
 def test_a_fork_starts_at_the_checkpoint_with_any_settings(unbroken):
     user = unbroken.user
     assert "choose step 16 or 18" in user("submit", f"from={unbroken.name}@3", code=2).stderr

@@ -7,7 +7,9 @@ from launcher import places, settings
 
 @pytest.mark.parametrize("name", places.names("recipes"))
 def test_every_shipped_recipe_is_valid(user, name):
-    assert user.settings(f"recipe={name}", "model.path=model", "data.train=builtin:addition").name.startswith(name[:40])
+    assert user.settings(f"recipe={name}", "model.path=model", "data.train=builtin:addition").name.startswith(
+        name.replace(".", "-")
+    )
 
 
 def test_a_runs_own_config_does_not_override_the_defaults_of_another_algorithm(user):

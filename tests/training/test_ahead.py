@@ -83,6 +83,7 @@ def test_each_side_has_a_layout_of_its_own(new_run, whole, layout):
     assert run.metrics() == [pytest.approx(row, rel=2e-3, abs=1e-4) for row in whole.metrics()]
 
 
+@pytest.mark.full
 def test_dynamic_sampling_runs_ahead_too_and_can_give_up(new_run, dapo, tmp_path):  # noqa: F811
     run = new_run(dapo | AHEAD)
     run.go(2)
@@ -96,6 +97,7 @@ def block(session):
     until(lambda: False)
 
 
+@pytest.mark.full
 def test_the_watchdog_names_a_stuck_generator(new_run):
     failure = new_run(AHEAD | {"watchdog.minutes": 0.1}).go(2, hook=at("generate", 2, block), ends=1).note("failure")
     assert (failure["cause"], failure["rank"], failure["phase"]) == ("hang", "1", "generate")

@@ -54,6 +54,7 @@ def test_every_metric_is_documented(unbroken):
     assert [name for name in sorted(names) if f"`{name}`" not in page] == []
 
 
+@pytest.mark.full
 def test_samples_depend_on_the_seed_and_not_on_the_number_of_ranks(new_run, unbroken):
     one, two = (unbroken(ranks).samples()["train-000001.jsonl"] for ranks in (1, 2))
     assert len(two) == 8
@@ -81,6 +82,7 @@ def test_thread_and_reward_pools_follow_the_allocation(new_run, ranks, cpus):
     assert attempt.results() == [(share, min(share, 8))] * ranks
 
 
+@pytest.mark.full
 def test_torchrun_starts_the_same_run_and_ray_is_never_imported(new_run, unbroken, tmp_path):
     (tmp_path / "ray.py").write_text(f"open({str(tmp_path / 'imported')!r}, 'w')\nraise ImportError\n")
     variables = environment()

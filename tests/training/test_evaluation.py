@@ -73,6 +73,7 @@ def test_sampled_evaluation_has_its_own_settings_and_leaves_training_as_it_was(n
 
 
 @pytest.mark.parametrize("narrow", [{"top_k": 1}, {"top_p": 1e-6}])
+@pytest.mark.full
 def test_evaluations_cut_offs_reach_the_engine(new_run, unbroken, narrow):
     run = new_run({"eval": {"only": True, "temperature": 2.0, **narrow}})
     run.go()

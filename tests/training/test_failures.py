@@ -55,6 +55,7 @@ def be_impatient():
     lock.WAIT_SECONDS = 0.5
 
 
+@pytest.mark.full
 def test_a_second_trainer_cannot_write_the_same_run(new_run, unbroken):
     run = new_run()
     first = run.start(hook=at("train", 2, wait_for_the_rival))

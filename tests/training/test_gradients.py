@@ -93,11 +93,7 @@ def check_gradients(run, ranks, tolerance):
 
 MODELS = {"llama": ("llama", {}), "llama3": ("llama", {"rope_parameters": LLAMA3})}
 MODELS |= {"qwen2": ("qwen2", {}), "qwen3": ("qwen3", {})}
-# Each model is tied and untied, on one rank and on two, with and without recompute. `full` has the other combinations.
-EVERYDAY = [
-    *((model, tied, 1 + tied, tied) for model in ("llama", "qwen2") for tied in (False, True)),
-    *((model, tied, 2 - tied, not tied) for model in ("llama3", "qwen3") for tied in (False, True)),
-]
+EVERYDAY = [("llama3", False, 1, False), ("qwen2", True, 2, True)]
 EVERY = [(m, t, r, c) for m in MODELS for t in (False, True) for r in (1, 2) for c in (False, True)]
 
 
@@ -114,12 +110,14 @@ def test_gradients_equal_transformers_however_samples_are_shared_out(new_run, tm
     assert sums["kl"] / 254 > 1e-3
 
 
+@pytest.mark.full
 def test_overlapping_the_reduction_leaves_gradients_unchanged(new_run, tmp_path):
     folder = tiny.make_model(tmp_path / "model", tie_word_embeddings=True)
     megatron = {"overlap_grad_reduce": True, "bucket_size": 10000}
     check_gradients(new_run(BARE | {"model.path": folder, "train.megatron": megatron}), 2, 2e-5)
 
 
+@pytest.mark.full
 def test_bfloat16_gradients_are_near_transformers(new_run, tmp_path):
     # Rounding would move tokens across the edge of the clipping range, so the range is wide.
     folder = tiny.make_model(tmp_path / "model", dtype="bfloat16", tie_word_embeddings=True)

@@ -48,7 +48,13 @@ def watch_memory():
 
 @pytest.mark.parametrize(
     "changes",
-    [{}, {"lora.rank": 2}, {"train.freeze_router": True, "train.optimizer_on_host": True, "train.ep": 2}],
+    [
+        {},
+        {"lora.rank": 2},
+        pytest.param(
+            {"train.freeze_router": True, "train.optimizer_on_host": True, "train.ep": 2}, marks=pytest.mark.full
+        ),
+    ],
     ids=["with a reference", "frozen under adapters", "optimizer on the host"],
 )
 def test_turns_keep_their_order_and_nothing_grows_over_steps_and_a_resume(new_run, tiny_model, changes):

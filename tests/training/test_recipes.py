@@ -74,6 +74,7 @@ def test_dynamic_sampling_fills_the_batch_alike_on_any_ranks_and_across_stops(ne
         assert 0 < row["train/overlong_penalty"] < 1 and 1 <= row["train/prob_error"] < 1.001
 
 
+@pytest.mark.full
 def test_at_the_last_round_a_step_trains_on_what_it_has(new_run, dapo):
     run = new_run(dapo | {"algorithm.max_rounds": 2, "algorithm.prompts_per_round": 2, "train.steps": 1})
     run.go(2, hook=watch_updates)
@@ -155,6 +156,7 @@ def test_distillation_takes_turns_and_resumes_exactly(new_run, tiny_model):
 @pytest.mark.parametrize(
     "changes", [{"algorithm.updates_per_step": 1}, {"algorithm.prompts_per_step": 3, "algorithm.updates_per_step": 5}]
 )
+@pytest.mark.full
 def test_the_rate_that_is_logged_is_that_of_every_update_whatever_the_batch(new_run, unbroken, changes):
     run = new_run(NO_EVAL | changes)
     rates = run.go(hook=watch_rates).recorded("rates")

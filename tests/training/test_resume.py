@@ -62,6 +62,7 @@ def test_steps_lost_to_a_kill_are_redone_and_recorded_once(new_run, unbroken):
     assert [row["train/lr"] for row in rows[1:]] == pytest.approx([0.75e-3, 1.5e-3, 2.25e-3, 3e-3, 3e-3, 1.5e-3])
 
 
+@pytest.mark.full
 def test_a_bfloat16_run_resumes_exactly_from_its_float32_weights(new_run, tmp_path):
     changes = {"model.path": tiny.make_model(tmp_path / "model", tie_word_embeddings=True), "model.dtype": "bfloat16"}
     whole, broken = (new_run(changes | {"train.steps": 3}) for _ in range(2))
@@ -128,6 +129,7 @@ def test_damaged_checkpoints_are_named_and_the_one_before_is_used(new_run, unbro
     run.assert_equals(unbroken(2))
 
 
+@pytest.mark.full
 def test_a_run_whose_only_checkpoint_is_damaged_does_not_start_over(new_run, unbroken):
     run = new_run()
     copy_checkpoints(unbroken(2), run, "step-000002")
@@ -162,6 +164,7 @@ def test_a_checkpoint_of_two_ranks_continues_on_another_number(new_run, unbroken
         assert reference.relative_error(weights[name] - base[name], expected - base[name]) < 1e-3, name
 
 
+@pytest.mark.full
 def test_a_fork_takes_the_weights_and_any_settings(new_run, unbroken):
     run = new_run({"train.lr": 0, "seed": 5, "train.steps": 7})
     copy_checkpoints(unbroken(2), run, "step-000006", folder="fork")
@@ -171,6 +174,7 @@ def test_a_fork_takes_the_weights_and_any_settings(new_run, unbroken):
     assert all(tensor.equal(expected[name]) for name, tensor in run.weights().items())
 
 
+@pytest.mark.full
 def test_a_finished_run_can_be_given_more_steps_but_no_other_rate(new_run):
     whole, extended = (new_run({"train.schedule": "constant", "train.steps": 4}) for _ in range(2))
     whole.go()

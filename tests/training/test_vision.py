@@ -185,6 +185,7 @@ def mixed(colours, tmp_path_factory):
     ],
     ids=["one rank", "two", "one step off"],
 )
+@pytest.mark.full
 def test_a_run_stopped_between_updates_equals_its_twin(new_run, mixed, ranks, layout):
     whole, broken = (new_run(mixed | layout) for _ in range(2))
     whole.go(ranks)
@@ -207,6 +208,7 @@ def test_a_run_stopped_between_updates_equals_its_twin(new_run, mixed, ranks, la
     ],
     ids=["lora", "frozen", "sft"],
 )
+@pytest.mark.full
 def test_the_tower_is_trained_unless_it_is_frozen(new_run, colours, tiny_model, changes, tower_moves):
     folder = tiny_model(FAMILY, tie_word_embeddings=True)
     run = new_run(colours | SHORT | changes | {"model.path": folder})
