@@ -34,12 +34,12 @@ TOPICS = ("the sea", "a city", "the moon", "a forest", "a dragon", "an old clock
 @dataclass(frozen=True)
 class Workload:
     new_tokens: int
-    trl: dict[str, Any]  # the fastest of those that docs/speed.md lists
+    trl: dict[str, Any]  # the fastest of those tried
 
 
 WORKLOADS = {
-    "gsm8k": Workload(32, {"per_device_train_batch_size": 4}),
-    "stories": Workload(256, {"per_device_train_batch_size": 4}),
+    "gsm8k": Workload(32, {"per_device_train_batch_size": 16}),
+    "stories": Workload(256, {"per_device_train_batch_size": 16}),
 }
 
 
