@@ -21,13 +21,17 @@ def compare(
     algorithm, size = config.algorithm, config.algorithm.samples_per_prompt
     sums = dict.fromkeys(("scored", "reward", "reward_faults", "all_right_prompts", "all_wrong_prompts"), 0.0)
     sums |= {"generated_tokens": sum(len(sample.response) for sample in samples), "overlong_penalty": 0.0}
+    sums["fine_reward"] = 0.0
     details: dict[str, float] = defaultdict(float)
     own: dict[int, Mark] = {}
     for sample in samples:
         penalty = overlong_penalty(len(sample.response), config.rollout.max_new_tokens, algorithm)
         if score := scores[sample.id]:
             own[sample.id] = (score.reward, penalty, score.right)
-            for name, value in {"scored": 1, "reward": score.reward, "overlong_penalty": penalty}.items():
+            # In two parts, each of which adds up without rounding, so that the mean does not depend on the ranks.
+            fine = math.remainder(score.reward, 2.0**-26)
+            added = {"scored": 1, "reward": score.reward - fine, "fine_reward": fine, "overlong_penalty": penalty}
+            for name, value in added.items():
                 sums[name] += value
             for name, value in score.numbers.items():
                 details[f"sum/{name}"] += value

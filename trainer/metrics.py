@@ -43,7 +43,7 @@ def of_training(config: Config, step: Underway, lr: float) -> dict[str, float]:
         figures["truncated_share"] = sums["truncated"] / sums["samples"]
     if algorithm.rewarded:
         counts += ["reward_faults", "all_right_prompts", "all_wrong_prompts"]
-        figures |= {"reward": sums["reward"] / sums["scored"]}
+        figures |= {"reward": (sums["reward"] + sums["fine_reward"]) / sums["scored"]}
         figures |= {"zero_advantage_share": sums["zero_advantage"] / sums["samples"]}
         details = [name.removeprefix("sum/") for name in sums if name.startswith("sum/")]
         figures |= {f"reward/{name}": sums[f"sum/{name}"] / sums[f"count/{name}"] for name in details}
