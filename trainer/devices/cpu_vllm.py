@@ -26,12 +26,18 @@ def _wake_up(worker: Any, tags: list[str] | None = None) -> None:
                 raise MismatchError(f"the hand-over left vLLM's {name} unwritten, or the trained weights hold NaN")
 
 
+def _gelu_new(out: torch.Tensor, x: torch.Tensor) -> None:
+    out.copy_(torch.nn.functional.gelu(x, approximate="tanh"))
+
+
 @functools.cache
 def install() -> torch.library.Library:
     assert "vllm" not in sys.modules, "select the device before importing vLLM"
     library = torch.library.Library("_C", "FRAGMENT")
     library.define("init_cpu_memory_env(int[] nodes) -> ()")
     library.impl("init_cpu_memory_env", lambda nodes: None, "CompositeExplicitAutograd")
+    library.define("gelu_new(Tensor(a!) out, Tensor x) -> ()")
+    library.impl("gelu_new", _gelu_new, "CPU")
 
     from vllm.platforms.cpu import CpuPlatform
     from vllm.platforms.interface import CpuArchEnum
