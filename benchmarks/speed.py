@@ -38,8 +38,8 @@ class Workload:
 
 
 WORKLOADS = {
-    "gsm8k": Workload(32, {"per_device_train_batch_size": 16}),
-    "stories": Workload(256, {"per_device_train_batch_size": 16}),
+    "gsm8k": Workload(32, {"per_device_train_batch_size": 8}),
+    "stories": Workload(256, {"per_device_train_batch_size": 4}),
 }
 
 

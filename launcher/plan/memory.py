@@ -63,7 +63,7 @@ def estimate(
         return Memory(phases, 0, 0, sequences, None, rollout)
 
     layout = TrainLayout.of(settings, model, ranks, teacher.model if teacher else None)
-    tokens = max(train.micro_batch_tokens or (4096 if on_gpu else 2048) * train.cp, longest)
+    tokens = max(train.micro_batch_tokens or (4096 if on_gpu else 1024) * train.cp, longest)
     stages = [state(settings, sizes, layout, stage, itemsize) for stage in range(layout.pp)]
     trains = []
     for stage, parts in enumerate(stages):

@@ -45,7 +45,7 @@ class Train(Section):
     weight_decay: NonNegativeFloat = Field(0.01, description="Not applied to norms and biases.")
     max_grad_norm: NonNegativeFloat = Field(1.0, description="Gradients are clipped to this norm; 0 turns it off.")
     micro_batch_tokens: PositiveInt | None = Field(
-        None, description="Tokens packed into one pass. Default: 4096 on GPUs and 2048 on CPU, times `train.cp`."
+        None, description="Tokens packed into one pass. Default: 4096 on GPUs and 1024 on CPU, times `train.cp`."
     )
     logprob_batch_tokens: PositiveInt | None = Field(
         None, description="The same for passes without gradients. Default: twice `train.micro_batch_tokens`."

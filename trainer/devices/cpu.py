@@ -15,7 +15,7 @@ KV_CACHE_BYTES = 2 << 30
 
 class Cpu(Device):
     backend = "gloo"
-    micro_batch_tokens = 2048
+    micro_batch_tokens = 1024
     on_host = True
 
     def __init__(self, dtype: str, generates: bool) -> None:

@@ -1,6 +1,7 @@
 """Switches on the CPU platform that vLLM's CUDA wheel holds without its compiled kernels."""
 
 import functools
+import mmap
 import sys
 from typing import Any
 
@@ -9,14 +10,33 @@ import torch
 from trainer.devices import cpu_vllm_attention, cpu_vllm_experts, cpu_vllm_kernels
 from trainer.errors import MismatchError
 
+FEW_ROWS = range(4, 129)
+_caches: list[mmap.mmap] = []
+
+
+def _cache(size: int, device: torch.device) -> torch.Tensor:
+    """Zeros that take memory only where they are written."""
+    _caches.append(mmap.mmap(-1, size, mmap.MAP_PRIVATE))
+    return torch.frombuffer(_caches[-1], dtype=torch.int8)
+
+
+def _linear(layer: Any, rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    """BLAS repacks a product's right side in every call, which while decoding should not be the weight."""
+    if rows.dim() != 2 or len(rows) not in FEW_ROWS:
+        return torch.nn.functional.linear(rows, weight, bias)
+    output = (weight @ rows.T.contiguous()).T.contiguous()
+    return output if bias is None else output.add_(bias)
+
 
 def _sleep(worker: Any, level: int = 1) -> None:
-    """Nothing can be freed here, so spoil what a GPU would lose: an incomplete hand-over then cannot pass.
+    """Frees the KV cache, and spoils the weights, which a GPU would lose: an incomplete hand-over then cannot pass.
 
     What vLLM derives from the weights, such as MLA's absorbed matrices, is among the parameters.
     """
     for parameter in worker.get_model().parameters():
         parameter.data.fill_(torch.nan)
+    for cache in _caches:
+        cache.madvise(mmap.MADV_DONTNEED)
 
 
 def _wake_up(worker: Any, tags: list[str] | None = None) -> None:
@@ -48,10 +68,12 @@ def install() -> torch.library.Library:
     CpuPlatform.uses_standalone_cpu_model_runner = classmethod(lambda cls: True)
 
     from vllm import _cpu_ops
+    from vllm.model_executor.layers import utils as layers
     from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
     from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding
     from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
     from vllm.v1.sample.ops import topk_topp_sampler
+    from vllm.v1.worker import utils as workers
     from vllm.v1.worker.cpu_worker import CPUWorker
 
     for name, kernel in (cpu_vllm_kernels.KERNELS | cpu_vllm_attention.KERNELS).items():
@@ -64,5 +86,6 @@ def install() -> torch.library.Library:
     CPUUnquantizedExperts.apply = cpu_vllm_experts.apply
     CPUUnquantizedExperts.output_alignment = 1
     CPUUnquantizedExperts.process_weights_after_loading = lambda experts, layer: None
+    layers.cpu_unquantized_gemm, workers._allocate_kv_cache_buffer = _linear, _cache
     CPUWorker.sleep, CPUWorker.wake_up = _sleep, _wake_up
     return library

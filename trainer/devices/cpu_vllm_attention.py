@@ -1,14 +1,19 @@
 """Plain-torch bodies for the attention in `vllm._cpu_ops`, which reads and writes a paged cache."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from trainer.devices.cpu_attention import FLASH
 
 MOST_GATHERED = 1 << 19  # numbers at a time, which then stay in the processor's cache
+
+# From queries, the two caches and a scale: the output, and the log of each softmax's denominator.
+Attend = Callable[[Tensor, Tensor, Tensor, float], tuple[Tensor, Tensor]]
 
 
 def cpu_attn_get_scheduler_metadata(**unused: Any) -> dict[int, Any]:
@@ -42,39 +47,68 @@ def cpu_attention_with_kv_cache(
 ) -> None:
     assert unused["causal"] and not unused["softcap"] and unused["alibi_slopes"] is None
     if sliding_window not in scheduler_metadata:
-        plan = _plan(query_start_loc, seq_lens, block_table, sliding_window, key_cache.shape)
+        plan = _plan(query_start_loc, seq_lens, block_table, sliding_window, key_cache, query.shape[1])
         scheduler_metadata[sliding_window] = list(plan)
-    _, heads, block_size, size = key_cache.shape
-    for rows, pages, mask in scheduler_metadata[sliding_window]:
-        keys, values = (
-            cache.view(-1, block_size, size).index_select(0, pages).view(len(mask), heads, -1, size).float()
-            for cache in (key_cache, value_cache)
-        )
-        queries = query.index_select(0, rows).unflatten(0, (len(mask), -1)).transpose(1, 2).float()
-        if folded := queries.shape[2] == 1:  # the heads that share a key are then rows of one product
-            queries = queries.reshape(len(mask), heads, -1, size)
-        result, total = FLASH(queries, keys, values, attn_mask=mask, scale=scale)
+    for rows, attend in scheduler_metadata[sliding_window]:
+        result, total = attend(query.index_select(0, rows).float(), key_cache, value_cache, scale)
         if s_aux is not None:  # an attention sink takes probability and gives no value
-            sinks = s_aux.float().view(heads, -1) if folded else s_aux.float()[:, None]
-            result = result * torch.sigmoid(total - sinks)[..., None]
-        result = result if folded else result.transpose(1, 2)
-        output.index_copy_(0, rows, result.reshape(len(rows), -1, size).to(output.dtype))
+            result = result * torch.sigmoid(total - s_aux.float())[..., None]
+        output.index_copy_(0, rows, result.to(output.dtype))
 
 
 def _plan(
-    starts: Tensor, lengths: Tensor, table: Tensor, window: int, shape: torch.Size
-) -> Iterator[tuple[Tensor, ...]]:
+    starts: Tensor, lengths: Tensor, table: Tensor, window: int, cache: Tensor, query_heads: int
+) -> Iterator[tuple[Tensor, Attend]]:
     """Requests with equally many queries (all that are decoding, for one) go through one call."""
-    counts, (_, heads, block_size, size) = starts.diff(), shape
+    counts, (_, heads, block_size, size) = starts.diff(), cache.shape
     for count in counts[counts > 0].unique().tolist():
         members = (counts == count).nonzero()[:, 0]
         blocks = -(-int(lengths[members].max()) // block_size)
-        for part in members.split(max(1, MOST_GATHERED // (blocks * block_size * max(count, heads * size)))):
+        in_place = count == 1 and cache.dtype == torch.float32
+        width = query_heads if in_place else max(count, heads * size)
+        for part in members.split(max(1, MOST_GATHERED // (blocks * block_size * width))):
             pages = table[part, None, :blocks] * heads + torch.arange(heads)[:, None]
             behind = (lengths[part, None] - count + torch.arange(count))[..., None] - torch.arange(blocks * block_size)
             hidden = (behind < 0) | (behind >= window) if window > 0 else behind < 0
-            rows = starts[part, None] + torch.arange(count)
-            yield rows.flatten(), pages.flatten(), torch.where(hidden, -torch.inf, 0.0)[:, None]
+            rows, mask = (starts[part, None] + torch.arange(count)).flatten(), torch.where(hidden, -torch.inf, 0.0)
+            if in_place:
+                slots = (pages[..., None] * _page_rows(cache) + torch.arange(block_size)).flatten(2)
+                slots = slots.repeat_interleave(query_heads // heads, 1).flatten(0, 1)
+                ends, added = torch.arange(len(slots) + 1) * slots.shape[1], mask.expand(-1, query_heads, -1)
+                shape = len(slots), len(_rows(cache))
+                seen = torch.sparse_csr_tensor(ends, slots.flatten(), added.flatten(), shape, check_invariants=False)
+                yield rows, functools.partial(_in_place, seen)
+            else:
+                yield rows, functools.partial(_gathered, pages.flatten(), mask[:, None])
+
+
+def _gathered(pages: Tensor, mask: Tensor, query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Any:
+    _, heads, block_size, size = keys.shape
+    keys, values = (
+        cache.view(-1, block_size, size).index_select(0, pages).view(len(mask), heads, -1, size).float()
+        for cache in (keys, values)
+    )
+    results = FLASH(query.unflatten(0, (len(mask), -1)).transpose(1, 2), keys, values, attn_mask=mask, scale=scale)
+    return tuple(each.transpose(1, 2).flatten(0, 1) for each in results)
+
+
+def _page_rows(cache: Tensor) -> int:
+    return cache.flatten(0, 1).stride(0) // cache.shape[3]
+
+
+def _rows(cache: Tensor) -> Tensor:
+    """A row for each head of each token. Between its pages lie those of the other cache."""
+    blocks, heads, block_size, size = cache.shape
+    return cache.as_strided(((blocks * heads - 1) * _page_rows(cache) + block_size, size), (size, 1))
+
+
+def _in_place(seen: Tensor, query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Any:
+    """One query a request, and no copy of its keys: `seen` is the mask as a sparse matrix over the cache's rows."""
+    scores = torch.sparse.sampled_addmm(seen, query.flatten(0, 1), _rows(keys).T, alpha=scale).values()
+    scores = scores.view(len(seen), -1)
+    shares = scores.softmax(-1)
+    result = F.embedding_bag(seen.col_indices().view_as(shares), _rows(values), mode="sum", per_sample_weights=shares)
+    return result.view_as(query), (scores.amax(-1) - shares.amax(-1).log()).view(query.shape[:2])
 
 
 def mla_decode_kvcache_cpu(

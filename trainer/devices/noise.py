@@ -6,6 +6,7 @@ import warnings
 
 WARNINGS = (
     "(Transformer Engine|Apex|absl.logging).* not installed",
+    "Sparse CSR tensor support is in beta",
     "full scope is deprecated",
     "MimoModelConfig is experimental",
     "torch.distributed.(reduce_scatter_tensor|all_gather_into_tensor)` is deprecated",
