@@ -120,7 +120,7 @@ def report(run: Session, number: int, figures: dict[str, float]) -> None:
     run.state.gpu_seconds += times["time/gpu_seconds"]
     times |= metrics.of_speed(run.state.underway, times, run.everyone.size, run.world.size, run.device.flops_per_second)
     times |= {f"time/{name}": value for name, value in run.sides.seconds.items()}
-    used, seconds = run.colocation.used_bytes, run.monitor.seconds
+    used, seconds = run.colocation.used_bytes, run.monitor.seconds | run.sides.seconds
     peaks = {phase: peak / 2**30 for phase, peak in zip(used, run.world.max(list(used.values())), strict=True)}
     if peaks:  # an attempt that resumed after the step's last update may have measured nothing
         times["time/peak_gib"] = max(peaks.values())

@@ -8,7 +8,7 @@ from trainer.setup import Setup
 
 @contextlib.contextmanager
 def of_step(run: Setup, step: int) -> Iterator[None]:
-    if run.world.rank or step not in run.config.log.profile_steps:
+    if run.everyone.rank or step not in run.config.log.profile_steps:
         yield
         return
     from torch import profiler

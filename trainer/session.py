@@ -76,7 +76,6 @@ class Session(Setup):
             self._continue(found, fingerprint)
         self.state, self.resumed = self.everyone.broadcast((self.state, found is not None))
         self.journal = Journal(config, attempt, self.state, self.resumed)
-        monitor.rejoin()
         self.everyone.barrier()
         monitor.seconds.clear()
         monitor.seconds.update(self.state.seconds)

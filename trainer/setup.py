@@ -50,7 +50,7 @@ class Setup:
         monitor.connect(store := world.connect(attempt, self.device.backend, config.generators))
         self.everyone = self.world = world.World(monitor.enter)
         if config.generators:
-            self.everyone = world.World(monitor.enter, world.spanning(attempt, world.BACKEND, store, "everyone"))
+            self.everyone = world.World(monitor.rejoin, world.spanning(attempt, world.BACKEND, store, "everyone"))
             self.bridge = world.spanning(attempt, self.device.backend, store, "bridge")
         attempt.say(
             f"{attempt.ranks} rank(s) on {self.device.description}, {self.device.dtype}, "
@@ -81,7 +81,6 @@ class Setup:
     def close(self) -> None:
         """No rank leaves before all have finished writing: the first exit ends the others."""
         self.pool.close()
-        self.monitor.rejoin()
         self.everyone.barrier()  # until here, a rank that waits hears that the others advance
         self.monitor.disconnect()
         self.everyone.barrier()

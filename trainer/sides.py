@@ -99,9 +99,10 @@ class OneStepOff(InTurn):
             run.state = state
         with run.monitor.phase("handback"):
             seconds = {name: value for name, value in run.monitor.seconds.items() if name in ("generate", "score")}
-            found = everyone.broadcast((underway, theirs.position, seconds), self._trainers)
-            (underway, state.position, self.seconds), algorithm = found, run.config.algorithm
-            shares = replace(rounds.batch_shares(run.world, algorithm, underway), ranks=self._trainers)
+            used = 0 if run.trains else int(run.world.max([run.device.used_bytes()])[0])
+            found = everyone.broadcast((underway, theirs.position, seconds, used), self._trainers)
+            underway, state.position, self.seconds, self._apart.used_bytes["generate"] = found
+            shares = replace(rounds.batch_shares(run.world, run.config.algorithm, underway), ranks=self._trainers)
             parcels: list[list[Sample]] = [[] for _ in everyone.members]
             for sample in [] if run.trains else run.samples:
                 parcels[shares.keeper(sample.id)].append(sample)
@@ -116,8 +117,7 @@ class OneStepOff(InTurn):
         except Stop:
             stopped = True
         self.world = run.everyone
-        run.monitor.rejoin()
-        with run.monitor.phase(waiting):
+        with run.monitor.waiting(waiting):
             if run.everyone.any(stopped)[0]:
                 raise Stop
         return result

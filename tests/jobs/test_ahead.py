@@ -8,6 +8,7 @@ from tests.jobs import chaos
 from tests.jobs.test_unbroken import Victim
 
 LEARNS = ("rollout.gpus=1", "algorithm.samples_per_prompt=8", "algorithm.kl_coef=0", "train.schedule=constant")
+GENERATING = ("generate", "score")
 
 
 @pytest.mark.full
@@ -16,9 +17,9 @@ def test_it_learns_overlaps_and_equals_its_unbroken_twin(slurm, user, model):
     whole = user.submit(*chaos.settings(user.folder, model, 24), *settings, "--wait")
     rows = whole.metrics()[1:]
     assert rows[0]["train/reward"] < 0.45 and rows[-1]["train/reward"] > 0.9
-    own = ("handover", "save", "train", "wait", "handback", "check", "evaluate")
-    for row in rows[:-1]:  # the generators' seconds lie within the trainers'
-        assert row["time/generate"] > 0 and abs(row["time/step"] - sum(row.get(f"time/{n}", 0) for n in own)) < 1e-6
+    # In turns, the trainers would wait for as long as the generators work. They do so only for the first batch.
+    waited, worked = (sum(row[f"time/{n}"] for row in rows[1:-1] for n in names) for names in (["wait"], GENERATING))
+    assert 0 < waited < worked
 
     victim = Victim(user, slurm, model, *settings)
     slurm("scontrol", "release", victim.run.job_id)

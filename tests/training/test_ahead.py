@@ -1,5 +1,7 @@
 """One-step-off: some ranks generate the next batch while the others train."""
 
+import re
+
 import pytest
 
 from tests import tiny
@@ -8,6 +10,7 @@ from tests.training.bare import weights_of
 from tests.training.harness import record, until, wrap
 from tests.training.hooks import at, die, signal_self
 from tests.training.test_recipes import dapo  # noqa: F401
+from trainer import files
 from trainer.control.attempt import EXIT_STOPPED
 
 AHEAD = {"rollout.gpus": 1, "train.lr": 0.01}
@@ -54,6 +57,15 @@ def test_each_batch_comes_from_the_weights_of_one_step_before_and_is_corrected(w
     assert all(row["train/lag_error"] > 1.01 and "train/capped_share" in row for row in rows[1:])
 
 
+def test_the_log_has_both_sides_seconds_and_memory(whole):
+    line = next(line for line in whole.attempts[0].log.splitlines() if "phases: " in line)
+    shown = {phase: float(used) for phase, used in re.findall(r"(\w+) [\d.]+ s ([\d.]+) GiB", line)}
+    assert shown.keys() == {"handover", "generate", "train"} and min(shown.values()) > 0
+    assert files.read_rows(whole.dir / "metrics.jsonl")[1]["time/peak_gib"] == pytest.approx(
+        max(shown.values()), abs=0.01
+    )
+
+
 def test_a_stop_on_either_side_or_a_kill_changes_nothing(new_run, whole):
     run = new_run(AHEAD)
     stops = [
@@ -98,6 +110,7 @@ def block(session):
 
 
 @pytest.mark.full
-def test_the_watchdog_names_a_stuck_generator(new_run):
-    failure = new_run(AHEAD | {"watchdog.minutes": 0.1}).go(2, hook=at("generate", 2, block), ends=1).note("failure")
-    assert (failure["cause"], failure["rank"], failure["phase"]) == ("hang", "1", "generate")
+@pytest.mark.parametrize(("rank", "phase"), [("1", "generate"), ("0", "check")])
+def test_the_watchdog_names_the_stuck_side(new_run, rank, phase):
+    failure = new_run(AHEAD | {"watchdog.minutes": 0.1}).go(2, hook=at(phase, 2, block), ends=1).note("failure")
+    assert (failure["cause"], failure["rank"], failure["phase"]) == ("hang", rank, phase)

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+import types
 
 import psutil
 import pytest
@@ -14,6 +15,7 @@ from tests.training import hooks
 from tests.training.harness import Attempt, environment, rank, until, wrap
 from tests.training.hooks import at, count_work, signal_every_process, signal_rank_1, signal_self, together
 from trainer.control.attempt import EXIT_STOPPED
+from trainer.control.monitor import Monitor
 
 
 def signal_after_two_tokens(session):
@@ -132,3 +134,14 @@ def test_all_ranks_save_and_stop_before_the_time_limit(new_run):
     attempt = run.go(2, hook=at("train", 2, shorten_the_limit), ends=EXIT_STOPPED)
     assert attempt.note("stopped") == {"cause": "time_limit"}
     assert run.checkpoints() == ["step-000001+3"]
+
+
+def test_a_long_wait_for_the_generators_does_not_bring_the_stop_forward(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr("trainer.control.monitor.time", types.SimpleNamespace(monotonic=lambda: now[0]))
+    monitor = Monitor(None)
+    for phase, seconds in ((monitor.phase("train"), 10), (monitor.waiting("evaluate"), 1800)):
+        with phase:
+            now[0] += seconds
+    monitor.should_stop()
+    assert monitor.margin == 1.5 * 10 + 5

@@ -17,13 +17,8 @@ class Apart:
     def __init__(
         self, policy: Policy | None, engine: "Engine | None", transfer: Transfer, device: Device, monitor: Monitor
     ) -> None:
-        self._policy, self._engine, self._transfer, self._device, self._monitor = (
-            policy,
-            engine,
-            transfer,
-            device,
-            monitor,
-        )
+        self._policy, self._engine, self._transfer = policy, engine, transfer
+        self._device, self._monitor = device, monitor
         self._version: int | None = None
         self.used_bytes: dict[str, int] = {}
 
@@ -31,6 +26,7 @@ class Apart:
         """All ranks of both sides call it together. Nothing is done if the engine has that version."""
         if version == self._version:
             return
+        self._monitor.rejoin()
         with self._monitor.phase("handover"):
             stream = self._transfer.stream(self._policy.read if self._policy else None, self._monitor.beat)
             tensors = complete(stream, self._transfer.route.wanted)

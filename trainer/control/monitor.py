@@ -87,6 +87,15 @@ class Monitor:
     def rejoin(self) -> None:
         """Mark a point that every rank passes, though each side has passed others on its way."""
         self.phases += REJOINED - self.phases % REJOINED
+        self.enter()
+
+    @contextlib.contextmanager
+    def waiting(self, name: str) -> Iterator[None]:
+        """A phase spent waiting for ranks that listen for a stop. However long it is, it does not delay one."""
+        self.should_stop()
+        with self.phase(name):
+            yield
+        self._last_poll = time.monotonic()
 
     def beat(self) -> None:
         self.beats += 1
@@ -104,6 +113,11 @@ class Monitor:
         self.beat()
         return not self.should_stop()
 
+    @property
+    def margin(self) -> float:
+        """The seconds that a stop may take."""
+        return 1.5 * (self.save_seconds + self._longest_deafness) + DEADLINE_SLACK
+
     def _watch(self) -> None:
         end_time, next_look = math.inf, 0.0
         while True:
@@ -116,9 +130,8 @@ class Monitor:
                 hang.arm_backstop(self.patience)
                 if self.attempt.rank == 0:
                     end_time = self.attempt.limits().get("end_time", end_time)
-            margin = 1.5 * (self.save_seconds + self._longest_deafness) + DEADLINE_SLACK
-            if time.time() + margin > end_time and not self.stop_requested:
-                self.attempt.say(f"the time limit is near, and stopping may take {margin:.0f} s")
+            if time.time() + self.margin > end_time and not self.stop_requested:
+                self.attempt.say(f"the time limit is near, and stopping may take {self.margin:.0f} s")
                 self.attempt.note("stopped", cause="time_limit")
                 self.stop_requested = True
             if self.stop_requested and self._nothing_to_save:
