@@ -27,7 +27,7 @@ executor = submitit.SlurmExecutor("bare")
 executor.update_parameters(time=5, additional_parameters={"hold": True})
 print(executor.submit(print).job_id)
 """
-MODEL = {"architectures": ["LlamaForCausalLM"], "num_attention_heads": 4, "num_hidden_layers": 2}
+MODEL = {"architectures": ["LlamaForCausalLM"], "num_attention_heads": 16, "num_hidden_layers": 2}
 MODEL |= dict.fromkeys(("hidden_size", "intermediate_size", "vocab_size", "max_position_embeddings"), 2048)
 
 
@@ -38,10 +38,11 @@ def timed(commands: dict[str, list[str]]) -> tuple[list[float], list[str]]:
     for _ in range(REPEATS):
         for name, command in commands.items():
             started = time.monotonic()
-            printed.append(
-                subprocess.run([sys.executable, *command], capture_output=True, check=True, text=True).stdout
-            )
+            done = subprocess.run([sys.executable, *command], capture_output=True, text=True)
             seconds[name].append(time.monotonic() - started)
+            if done.returncode:
+                sys.exit(done.stderr)
+            printed.append(done.stdout)
     return [statistics.median(each) for each in seconds.values()], printed
 
 
@@ -67,7 +68,7 @@ def measure(settings: list[str], jobs: list[str]) -> None:
     Path("model/model.safetensors").touch()
     Path("data.jsonl").write_text("".join(json.dumps({"prompt": f"{n}?", "answer": n}) + "\n" for n in range(500)))
     Path("r.yaml").write_text("model: {path: model}\ndata: {train: data.jsonl}")
-    settings = ["recipe=r.yaml", "cluster=h100", "cluster.sbatch.hold=true", *settings]
+    settings = ["recipe=r.yaml", "cluster=h100", "gpus=1", "cluster.sbatch.hold=true", *settings]
 
     ours = ["-m", "launcher", "submit", "--json", *settings]
     (bare, seconds), printed = timed({"bare": ["-c", BARE], "ours": ours})

@@ -1,7 +1,6 @@
 """Settings that are valid, but will not do what they seem to."""
 
 from launcher import console
-from trainer import metrics
 from trainer.config import Config
 from trainer.errors import UserError
 from trainer.rewards import Score
@@ -26,6 +25,8 @@ def check(config: Config) -> None:
 
 def _best_metric(config: Config) -> None:
     """Sources, and the numbers in a reward's dict, are known only to the job."""
+    from trainer import metrics
+
     answers = [metrics.Answer("source", 0, 1, False, Score(reward)) for reward in (0, 1)]
     figures = metrics.of_evaluation(answers, config.eval.samples_per_prompt) if config.generates else ["eval/loss"]
     known, name = [figure.rpartition("/")[2] for figure in figures], config.best_metric

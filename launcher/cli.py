@@ -3,7 +3,6 @@
 import json
 import sys
 from collections.abc import Callable
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -279,8 +278,10 @@ def status(run: str | None, as_json: bool) -> None:
         states.judged(runs[0], statuses[0])
     if statuses and statuses[0].source:
         console.notice(f"sacct is off or slow, so this comes from {statuses[0].source}")
-    if as_json:
-        print(json.dumps(asdict(statuses[0]) if run is not None else [asdict(one) for one in statuses], indent=1))
+    if as_json and run is not None:
+        print(json.dumps(statuses[0], default=vars, indent=1))
+    elif as_json:  # a run a line
+        print("[" + ",\n ".join(json.dumps(one, default=vars) for one in statuses) + "]")
     elif run is not None:
         display.details(statuses[0])
     elif statuses:

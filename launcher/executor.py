@@ -3,28 +3,35 @@
 import contextlib
 import io
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import submitit
 from submitit.core.utils import FailedJobError
 
-from launcher import script, slurm
+from launcher import slurm
 from trainer.errors import UserError
+
+if TYPE_CHECKING:
+    from launcher.script import Job
 
 
 class ScriptExecutor(submitit.SlurmExecutor):
     """submitit has no public way to supply a script, which is why its version is pinned."""
 
-    job: script.Job
+    job: "Job"
     text: str
+    _asked: dict[str, object]
 
-    def send(self, job: script.Job, text: str) -> submitit.Job:
-        self.job, self.text = job, text
+    def send(self, job: "Job", text: str) -> submitit.Job:
+        from launcher.script import directives  # late, because every AutoExecutor imports this module
+
+        self.job, self.text, self._asked = job, text, directives(job)
         try:
             with contextlib.redirect_stderr(io.StringIO()):  # submitit would print sbatch's complaint before we do
                 return self._submit_command("")
         except FailedJobError as error:
-            asked = script.directives(job)
-            asked = {name: asked[name] for name in asked if name not in ("job-name", "chdir", "output", "open-mode")}
+            ours = ("job-name", "chdir", "output", "open-mode")
+            asked = {name: value for name, value in self._asked.items() if name not in ours}
             options = " ".join(f"--{name}" if value is True else f"--{name}={value}" for name, value in asked.items())
             complaint = "; ".join(
                 line.removeprefix("sbatch: ").removeprefix("error: ") for line in str(error).split("\n")
@@ -38,7 +45,7 @@ class ScriptExecutor(submitit.SlurmExecutor):
         return self.text
 
     def _make_submission_command(self, submission_file_path: Path) -> list[str]:
-        dropped = [f"--unset={name}" for name in slurm.leaking_variables(script.directives(self.job))]
+        dropped = [f"--unset={name}" for name in slurm.leaking_variables(self._asked)]
         return ["env", *dropped, "sbatch", str(submission_file_path)]
 
     def _num_tasks(self) -> int:

@@ -1,4 +1,7 @@
-"""`submitit.AutoExecutor(folder, cluster="profile")`: submitit programs under our profiles and resubmission."""
+"""`submitit.AutoExecutor(folder, cluster="profile")`: submitit programs under our profiles and resubmission.
+
+Every AutoExecutor imports this module, so what needs pydantic or Jinja is imported only when a profile is used.
+"""
 
 import math
 import os
@@ -6,17 +9,18 @@ import uuid
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from submitit.core import core, utils
 from submitit.slurm.slurm import SlurmJob
 
-from launcher import layers, layout, profiles, script
 from launcher.executor import ScriptExecutor
 from launcher.plugin_job import can_checkpoint
 from launcher.runs import Run
-from launcher.settings import Retry
 from trainer.errors import UserError
+
+if TYPE_CHECKING:
+    from launcher import profiles, script
 
 # submitit's own executors never give up on a preempted job.
 PREEMPTIONS = 1000
@@ -95,6 +99,8 @@ class ProfileExecutor(ScriptExecutor):
         self.parameters.update(kwargs)
 
     def _internal_process_submissions(self, delayed_submissions: list[utils.DelayedSubmission]) -> list[core.Job[Any]]:
+        from launcher import script
+
         job = self._job(delayed_submissions)
         text = script.render(job, "submitit.sbatch.j2", merge_output=self.parameters.get("stderr_to_stdout", False))
         folder = utils.JobPaths.get_first_id_independent_folder(self.folder)
@@ -117,7 +123,10 @@ class ProfileExecutor(ScriptExecutor):
             for path in pickles:
                 path.unlink(missing_ok=True)
 
-    def _job(self, submissions: Sequence[utils.DelayedSubmission]) -> script.Job:
+    def _job(self, submissions: Sequence[utils.DelayedSubmission]) -> "script.Job":
+        from launcher import layout, script
+        from launcher.settings import Retry
+
         given, cluster = self.parameters, _profile(self.parameters)
         gpus = given.get("gpus_per_node", 0)
         if gpus > (cluster.gpus_per_node or 0):
@@ -149,7 +158,9 @@ class ProfileExecutor(ScriptExecutor):
         )
 
 
-def _profile(parameters: dict[str, Any]) -> profiles.Profile:
+def _profile(parameters: dict[str, Any]) -> "profiles.Profile":
+    from launcher import layers, profiles
+
     if "cluster" not in parameters:
         raise ValueError('no profile is chosen; call update_parameters(profile_cluster="h100")')
     try:

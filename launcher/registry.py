@@ -27,8 +27,12 @@ def remember(run: Run) -> None:
 
 def everything() -> list[Run]:
     """The runs in ./runs and those that this user has submitted, the latest last."""
-    folders = [*sorted(Path.cwd().glob("runs/*")), *(Path(row["run_dir"]) for row in files.read_rows(_index()))]
-    unique = {folder.resolve(): _at(folder) for folder in reversed(folders) if Run(folder).exists()}
+    nearby = sorted(map(str, Path.cwd().glob("runs/*")))
+    unique: dict[tuple[int, int], Run] = {}
+    for folder in dict.fromkeys(reversed([*nearby, *(row["run_dir"] for row in files.read_rows(_index()))])):
+        if (run := Run(Path(folder))).exists():
+            found = run.folder.stat()
+            unique[found.st_dev, found.st_ino] = _at(run.folder)
     return list(reversed(unique.values()))
 
 

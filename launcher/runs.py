@@ -1,4 +1,7 @@
-"""A run directory's own record. The batch script writes most of it; docs/runs.md gives the format."""
+"""A run directory's own record. The batch script writes most of it; docs/runs.md gives the format.
+
+`status` reads a dozen files of each run, so their paths are joined as text: pathlib would take longer than the reading.
+"""
 
 import contextlib
 import fcntl
@@ -36,13 +39,18 @@ class Attempt:
 
     @property
     def log(self) -> Path:
-        return self.folder.parents[1] / "logs" / f"attempt-{self.folder.name}.log"
+        return Path(self.log_name)
+
+    @property
+    def log_name(self) -> str:
+        run, _, number = str(self.folder).rsplit("/", 2)
+        return f"{run}/logs/attempt-{number}.log"
 
     def note(self, name: str = "attempt") -> dict[str, str]:
-        return files.read_note(self.folder / name)
+        return files.read_note(f"{self.folder}/{name}")
 
     def notices(self) -> list[str]:
-        return files.read_text(self.folder / "notices").splitlines()
+        return files.read_text(f"{self.folder}/notices").splitlines()
 
 
 @dataclass(frozen=True)
@@ -66,10 +74,10 @@ class Run:
         return self.folder / "completed"
 
     def exists(self) -> bool:
-        return os.path.isfile(self.folder / "run.json")  # noqa: PTH113 - false, and no error, where we may not look
+        return os.path.isfile(f"{self.folder}/run.json")  # noqa: PTH113 - false, and no error, where we may not look
 
     def record(self) -> dict[str, Any]:
-        path = self.folder / "run.json"
+        path = f"{self.folder}/run.json"
         try:
             record = files.read_json(path)
             version = record["version"]
@@ -83,7 +91,7 @@ class Run:
         files.write_json(self.folder / "run.json", {"version": FORMAT} | record)
 
     def submissions(self) -> list[Submission]:
-        lines = dict.fromkeys(files.read_text(self.folder / "jobs").splitlines())
+        lines = dict.fromkeys(files.read_text(f"{self.folder}/jobs").splitlines())
         return [Submission(*words) for line in lines if len(words := line.split()) in (2, 4)]
 
     def add(self, submission: Submission) -> None:
@@ -95,7 +103,11 @@ class Run:
             stream.write(line + "\n")
 
     def attempts(self) -> list[Attempt]:
-        return [Attempt(path) for path in sorted((self.folder / "attempts").glob("[0-9]*")) if path.name.isdigit()]
+        try:
+            names = os.listdir(f"{self.folder}/attempts")  # noqa: PTH208
+        except OSError:
+            return []
+        return [Attempt(Path(f"{self.folder}/attempts/{name}")) for name in sorted(names) if name.isdigit()]
 
     def next_attempt(self) -> Attempt:
         last = max((attempt.number for attempt in self.attempts()), default=0)

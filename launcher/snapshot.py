@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,24 +13,26 @@ from trainer import rewards
 
 def take(target: Path, reward: str) -> None:
     shutil.rmtree(target, ignore_errors=True)
-    for source, name in _files(reward):
-        (target / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(source, target / name)
+    package = Path(trainer.__file__).parent
+    for folder, _, names in os.walk(package):
+        if wanted := [name for name in names if name.endswith((".py", ".json"))]:
+            (copy := target / os.path.relpath(folder, package.parent)).mkdir(parents=True, exist_ok=True)
+            for name in wanted:
+                shutil.copyfile(f"{folder}/{name}", f"{copy}/{name}")
+    for source, copy in _reward_files(target, reward):
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, copy)
 
 
 def reward_changed(target: Path, reward: str) -> bool:
-    pairs = [(source, target / name) for source, name in _files(reward) if name.parts[0] == "reward"]
+    pairs = _reward_files(target, reward)
     return any(not copy.exists() or source.read_bytes() != copy.read_bytes() for source, copy in pairs)
 
 
-def _files(reward: str) -> Iterator[tuple[Path, Path]]:
-    package = Path(trainer.__file__).parent
-    for path in package.rglob("*"):
-        if path.suffix in (".py", ".json"):
-            yield path, "trainer" / path.relative_to(package)
+def _reward_files(target: Path, reward: str) -> Iterator[tuple[Path, Path]]:
     if (location := rewards.locate(reward)) and location[0].is_file():
         for path in _with_local_imports(location[0]):
-            yield path, "reward" / path.relative_to(location[0].parent)
+            yield path, target / "reward" / path.relative_to(location[0].parent)
 
 
 def _with_local_imports(file: Path) -> set[Path]:

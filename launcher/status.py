@@ -1,11 +1,13 @@
 """Where runs stand, from their own records and one call each to squeue and sacct."""
 
+import os
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from launcher import slurm
 from launcher.runs import Attempt, Run, Submission
@@ -79,6 +81,18 @@ class Status:
         return self.state == "completed" and all(verdict.passed for verdict in self.gates)
 
 
+class _Notes(NamedTuple):
+    attempt: Attempt
+    own: dict[str, str]
+    failure: dict[str, str]
+    progress: dict[str, str]
+    saved: dict[str, str]
+
+    @classmethod
+    def of(cls, attempt: Attempt) -> Self:
+        return cls(attempt, *map(attempt.note, ("attempt", "failure", "progress", "saved")))
+
+
 def judged(run: Run, status: Status) -> Status:
     """With its gates. They take the whole of metrics.jsonl, which is too much to read for a list of all runs."""
     status.gates = []
@@ -91,34 +105,41 @@ def judged(run: Run, status: Status) -> Status:
 
 def look(runs: Sequence[Run], *, accounting: bool = True) -> list[Status]:
     # Slurm is asked first: a job that ends in between has written its record by the time that is read.
-    batch = {entry.job_id for run in runs for entry in run.submissions() if entry.kind != "process"}
+    jobs = [run.submissions() for run in runs]
+    batch = {entry.job_id for entries in jobs for entry in entries if entry.kind != "process"}
     queue, accounts, source = None, None, None
-    if any(entry.job_id.isdigit() for run in runs for entry in run.submissions()):
-        owners = ",".join({str((run.folder / "jobs").stat().st_uid) for run in runs if run.submissions()})
-        queue = slurm.queue(f"--user={owners}")
+    if any(entry.job_id.isdigit() for entries in jobs for entry in entries):
+        lists = (f"{run.folder}/jobs" for run, entries in zip(runs, jobs, strict=True) if entries)
+        queue = slurm.queue("--user=" + ",".join({str(os.stat(path).st_uid) for path in lists}))  # noqa: PTH116
     if batch:
         accounts = slurm.accounts(batch) if accounting or queue is None else {}
         if accounts is None:
             source = "the runs' own records" if queue is None else "squeue and the runs' own records"
     live = None if queue is None else {row.job_id for row in queue if row.live}
-    statuses = []
+    statuses, named, asked = [], defaultdict(list), queue is not None or accounts is not None
+    for row in queue or []:
+        named[row.name].append(row)
     for run in runs:
         # Job ids are reused, and other jobs may be started in a run's directory.
-        ids = {entry.job_id for entry in run.submissions()}
+        submissions = run.submissions()  # again: a job may have queued its successor
+        ids = {entry.job_id for entry in submissions}
         rows = {id: [row for row in (accounts or {}).get(id, []) if _is_of(run, row)] for id in ids}
-        queued = None if queue is None else [row for row in queue if _is_of(run, row)]
+        queued = None if queue is None else [row for row in named[run.name] if _is_of(run, row)]
         gone = {id for id in ids if id.isdigit() and live is not None and id not in live}
-        statuses.append(_status(run, queued, rows, gone, asked=queue is not None or accounts is not None, known=batch))
+        statuses.append(_status(run, submissions, queued, rows, gone, asked=asked, known=batch))
         statuses[-1].source = source
     return statuses
 
 
 def _is_of(run: Run, row: slurm.Row) -> bool:
-    return row.name == run.name and Path(row.workdir).resolve() == run.folder.resolve()
+    if row.name != run.name:
+        return False
+    return row.workdir == str(run.folder) or Path(row.workdir).resolve() == run.folder.resolve()
 
 
 def _status(
     run: Run,
+    submissions: list[Submission],
     queue: list[slurm.Row] | None,
     accounts: dict[str, list[slurm.Row]],
     gone: set[str],
@@ -126,12 +147,12 @@ def _status(
     asked: bool,
     known: set[str],
 ) -> Status:
-    record, submissions, attempts = run.record(), run.submissions(), run.attempts()
+    record, attempts = run.record(), [_Notes.of(attempt) for attempt in run.attempts()]
     first = max((index for index, entry in enumerate(submissions) if entry.kind != "successor"), default=0)
     current = submissions[first:]
     rows = {id: found[-1] for id, found in accounts.items() if found} | {row.job_id: row for row in queue or []}
     live = [row for row in (rows.values() if queue is None else queue) if row.live]
-    last = attempts[-1].note() if attempts else {}
+    last = attempts[-1].own if attempts else {}
     if not any((entry.job_id, entry.pid) == (last.get("job"), last.get("pid", "")) for entry in current):
         last = {}  # it is from before the run was resumed
 
@@ -153,11 +174,11 @@ def _status(
         status.state = ""
 
     for attempt in attempts:
-        running_now = status.state == "running" and bool(last) and attempt == attempts[-1]
+        running_now = status.state == "running" and bool(last) and attempt is attempts[-1]
         status.attempts.append(_attempt(attempt, accounts, running_now))
     if not status.state:
         _conclude(run, status, current, last, rows)
-    _add_progress(run, status, record["history"][0]["time"])
+    _add_progress(run, status, attempts, record["history"][0]["time"])
     return status
 
 
@@ -187,8 +208,8 @@ def _conclude(
         status.state, status.failure = "failed", (final and final.failure) or Failure("lost", error)
 
 
-def _attempt(attempt: Attempt, accounts: dict[str, list[slurm.Row]], running: bool) -> AttemptStatus:
-    note, failure, progress = attempt.note(), attempt.note("failure"), attempt.note("progress")
+def _attempt(notes: _Notes, accounts: dict[str, list[slurm.Row]], running: bool) -> AttemptStatus:
+    attempt, note, failure, progress, saved = notes
     rows, restart = accounts.get(note["job"], []), int(note.get("restart", 0))
     row = rows[restart] if restart < len(rows) else None
     cause = note.get("cause") or (None if running else "lost")
@@ -197,7 +218,7 @@ def _attempt(attempt: Attempt, accounts: dict[str, list[slurm.Row]], running: bo
     start, end = int(note["start"]), int(note["end"]) if "end" in note else None
     if end is None and not running:
         end = (row and row.end) or int(attempt.log.stat().st_mtime if attempt.log.exists() else start)
-    reached = progress.get("step") if end is None else attempt.note("saved").get("step")
+    reached = progress.get("step") if end is None else saved.get("step")
     failed = bool(failure) and cause not in ("completed", "cancelled", "preempted", "requeued", "node_failure")
     rank = int(failure["rank"]) if failure.get("rank", "").isdigit() else None
     return AttemptStatus(
@@ -210,26 +231,25 @@ def _attempt(attempt: Attempt, accounts: dict[str, list[slurm.Row]], running: bo
         slurm_state=row.state if row else None,
         steps_gained=max(int(reached or 0) - int(progress.get("first_step", 0)), 0),
         gpu_hours=((end or time.time()) - start) * int(note["ranks"]) / 3600,
-        log=str(attempt.log),
+        log=attempt.log_name,
         failure=Failure(failure["cause"], failure["error"], rank, failure.get("node") or None) if failed else None,
         excluded=note.get("excluded"),
         notices=attempt.notices(),
     )
 
 
-def _add_progress(run: Run, status: Status, created: int) -> None:
+def _add_progress(run: Run, status: Status, attempts: list[_Notes], created: int) -> None:
     status.gpu_hours = sum(attempt.gpu_hours for attempt in status.attempts)
     if status.steps is None:
         return
-    attempts = run.attempts()
-    progress = next(filter(None, (attempt.note("progress") for attempt in reversed(attempts))), {})
-    rows = files.last_rows(run.folder / "metrics.jsonl")
+    progress = next(filter(None, (attempt.progress for attempt in reversed(attempts))), {})
+    rows = files.last_rows(f"{run.folder}/metrics.jsonl")
     last = next(rows, {"step": 0})
     status.step, status.reward = last["step"], last.get("train/reward")
     if not status.ended and "seconds_left" in progress:
         status.seconds_left = float(progress["seconds_left"])
     # Steps after the last checkpoint count only while the attempt that made them lives.
-    saved = max((int(attempt.note("saved").get("step", 0)) for attempt in attempts), default=0)
+    saved = max((int(attempt.saved.get("step", 0)) for attempt in attempts), default=0)
     kept = status.step if status.state in ("running", "completed") else saved
     row = next((row for row in chain([last], rows) if row["step"] <= kept), {})
     seconds = (

@@ -26,6 +26,7 @@ native)
     # Without bytecode, importing the engines takes twice as long in every rank.
     "$UV" pip install --quiet --python .venv/bin/python --compile-bytecode -r requirements.lock
     "$UV" pip install --quiet --python .venv/bin/python --no-deps --editable .
+    .venv/bin/python -m compileall -q launcher trainer
     ;;
 arm)
     # Nothing here runs Arm code: the wheels are only unpacked, and the nodes' own Python is linked in.

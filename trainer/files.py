@@ -1,6 +1,7 @@
 """Plain files that a kill cannot leave half-written."""
 
 import contextlib
+import io
 import json
 import os
 from collections.abc import Iterator, Mapping
@@ -37,16 +38,16 @@ def write_json(path: Path, value: Any) -> None:
     write_atomic(path, json.dumps(value, indent=1) + "\n")
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path | str) -> str:
     """The file's text, or nothing if it does not exist."""
     try:
-        with path.open("rb", buffering=0) as stream:
+        with io.FileIO(path) as stream:
             return stream.read().decode(errors="replace")
     except (FileNotFoundError, NotADirectoryError):
         return ""
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path | str) -> dict[str, Any]:
     return json.loads(read_text(path) or "{}")
 
 
@@ -56,7 +57,7 @@ def write_note(path: Path, fields: Mapping[str, object], *, replace: bool = True
     write_atomic(path, "".join(lines), replace=replace)
 
 
-def read_note(path: Path) -> dict[str, str]:
+def read_note(path: Path | str) -> dict[str, str]:
     """The last value of each key."""
     return dict(line.split("=", 1) for line in read_text(path).split("\n") if "=" in line)
 
@@ -70,12 +71,12 @@ def read_rows(path: Path) -> list[dict[str, Any]]:
     return rows
 
 
-def last_rows(path: Path) -> Iterator[dict[str, Any]]:
+def last_rows(path: Path | str) -> Iterator[dict[str, Any]]:
     """As `read_rows`, but the last first, and reading no more than is asked for."""
-    with contextlib.suppress(FileNotFoundError, NotADirectoryError), path.open("rb", buffering=0) as stream:
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError), io.FileIO(path) as stream:
         end, pending, whole = stream.seek(0, os.SEEK_END), b"", False
         while end:
-            size = min(end, 1 << 14)
+            size = min(end, 1 << 13)
             end = stream.seek(end - size)
             lines = (stream.read(size) + pending).split(b"\n")
             pending = lines.pop(0) if end else b""
