@@ -1,12 +1,14 @@
 """A recipe's `gates:`: conditions on its metrics, which are parsed at submission and judged when the run has ended."""
 
+import contextlib
+import json
 import math
 import operator
 import re
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeGuard
 
 from trainer import files
 from trainer.errors import UserError
@@ -25,6 +27,7 @@ OPERATORS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operat
 METRIC, STEP = r"([^\s(),<>=](?:[^(),<>]*?[^\s(),<>=])?)", r"(last|0|-?[1-9][0-9]{0,8})"
 COMPARISON = r"([^<>]*)([<>]=?)\s*([-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]{1,2})?)"
 FORMS = "write `METRIC@STEP < 1.1`, `mean(METRIC) >= 0.5` or `max(METRIC, FIRST..LAST) < 300`"
+SPEED = "time/tokens_per_second_per_gpu"
 
 
 @dataclass(frozen=True)
@@ -140,21 +143,30 @@ def judge(run: "Run", state: str) -> list[Verdict]:
 def read_metrics(run: "Run") -> dict[int, dict[str, Any]]:
     """The rows by step. A command writes its own, and may repeat a step after an interruption: the later row counts."""
     rows: dict[int, dict[str, Any]] = {}
-    for row in files.read_rows(run.folder / "metrics.jsonl"):
-        if isinstance(row, dict) and isinstance(row.get("step"), int):
-            rows.setdefault(row["step"], {}).update(row)
+    for line in files.read_text(run.folder / "metrics.jsonl").split("\n"):  # the last one counts even without its end
+        with contextlib.suppress(ValueError):  # a kill has cut it short
+            if isinstance(row := json.loads(line), dict) and is_number(step := row.get("step")) and step == int(step):
+                rows.setdefault(int(step), {}).update(row)
     return dict(sorted(rows.items()))
 
 
-def is_number(value: Any) -> bool:
+def is_number(value: Any) -> TypeGuard[float]:
     return isinstance(value, int | float) and math.isfinite(value)
+
+
+def speed(rows: dict[int, dict[str, Any]]) -> float | None:
+    """The mean of the last five steps. The first is left out if there are others, as it compiles and warms up."""
+    figures = [row[SPEED] for row in rows.values() if is_number(row.get(SPEED))]
+    return statistics.fmean((figures[1:] or figures)[-5:]) if figures else None
 
 
 def _verdict(text: str, rows: dict[int, dict[str, Any]], last: int) -> Verdict:
     gate = Gate.parse(text)
     steps = gate.steps(last)
     values = {step: row[gate.metric] for step, row in rows.items() if step in steps and gate.metric in row}
-    if gate.metric not in (names := {name for row in rows.values() for name in row}):
+    if not rows:
+        reason = 'metrics.jsonl has no line such as {"step": 1, "loss": 0.3}'
+    elif gate.metric not in (names := {name for row in rows.values() for name in row}):
         from trainer.schema import suggest
 
         reason = f"metrics.jsonl has no {gate.metric}; {suggest(gate.metric, sorted(names))}".removesuffix("; ")

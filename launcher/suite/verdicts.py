@@ -1,7 +1,6 @@
 """Where a suite's runs stand: one table, or the same as JSON."""
 
 import json
-import statistics
 import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -10,8 +9,6 @@ from launcher import console, display, gates, logs, status
 from launcher.status import Status
 from launcher.suite.record import Member, Record
 
-SPEED = "time/tokens_per_second_per_gpu"
-SPEED_STEPS = 5
 NOT_STARTED = "not started"
 TO_RERUN = {"failed", NOT_STARTED}
 
@@ -33,10 +30,7 @@ class Outcome:
 
     @property
     def speed(self) -> float | None:
-        """The mean of the last steps. The first is left out if there are others, as it compiles and warms up."""
-        rows = gates.read_metrics(run).values() if (run := self.member.run) else []
-        figures = [row[SPEED] for row in rows if gates.is_number(row.get(SPEED))]
-        return statistics.fmean((figures[1:] or figures)[-SPEED_STEPS:]) if figures else None
+        return gates.speed(gates.read_metrics(run)) if (run := self.member.run) else None
 
     def reasons(self) -> list[str]:
         if self.status is None or self.verdict != "failed":

@@ -65,6 +65,22 @@ def test_no_value_is_a_failure(tmp_path, gate, options, reason):
     assert found.passed is False and reason in found.reason
 
 
+@pytest.mark.parametrize(
+    ("text", "finding"),
+    [
+        ('{"step": 1, "loss": 0.5}\n{"step": 2, "loss": 9}', "9"),
+        ('{"step": 1.0, "loss": 0.5}\r\n{"step": 2.0, "loss": 9}\r\n', "9"),
+        ('{"step": 1, "loss": 9}\n{"step": 2, "loss": 0.', "9"),
+        ('{"step": "1", "loss": 0.5}\n', 'metrics.jsonl has no line such as {"step": 1, "loss": 0.3}'),
+    ],
+)
+def test_metrics_as_a_command_may_write_them(tmp_path, text, finding):
+    run = Run(tmp_path)
+    run.write_record({"gates": ["loss@last < 1"], "steps": None})
+    (tmp_path / "metrics.jsonl").write_text(text)
+    assert [(one.passed, one.finding) for one in gates.judge(run, "completed")] == [(False, finding)]
+
+
 def test_there_is_no_verdict_before_the_end(tmp_path):
     assert verdict(tmp_path, "time/step@1 > 0", "running").passed is None
 
