@@ -7,7 +7,7 @@ from typing import Any
 
 from launcher.layout import Layout
 from launcher.plan import memory
-from launcher.plan.memory import GIB, Memory
+from launcher.plan.memory import GIB, GPU_TOKENS, Memory
 from launcher.plan.sizes import Sizes
 from launcher.settings import Training
 from trainer.config import Lora
@@ -53,13 +53,18 @@ class Fit:
             if gpus > per_node and (gpus % per_node or self.settings.cluster.scheduler == "local"):
                 continue
             size: Changes = {"gpus": gpus, "rollout.gpus": self.settings.generators * gpus // ranks}
+            if self.settings.nodes:  # which would contradict the new number
+                size["nodes"] = -(-gpus // per_node)
             engines = [size | change for change in self._engine_changes()]
             engines = [
                 each for each in engines if (found := self._problems_with(each)) is not None and "generate" not in found
             ]
-            for change, engine in product(self._trainer_changes(), engines[:4]):
-                if self._problems_with(engine | change) == {}:
-                    return {key: value for key, value in (engine | change).items() if value != self._value(key)}
+            for change in self._trainer_changes():
+                for engine in engines[:4]:
+                    if (found := self._problems_with(engine | change)) == {}:
+                        return {key: value for key, value in (engine | change).items() if value != self._value(key)}
+                    if found is None or found.keys() - {"hand-over"}:  # no other engine would mend it
+                        break
         return None
 
     def _engine_changes(self) -> Iterator[Changes]:
@@ -76,28 +81,34 @@ class Fit:
         """In order of cost: state on the host, smaller micro-batches, more parallelism, and recomputing last."""
         train, model, megatron = self.settings.train, self.sizes.model, self.settings.train.backend == "megatron"
         longest = self.settings.longest(model.max_positions)
-        budgets = [train.micro_batch_tokens] + [longest] * (longest < (train.micro_batch_tokens or 4096 * train.cp))
-        options: list[list[Any]] = [
-            [train.recompute, True],
-            [train.pp << n for n in range(5 if megatron else 1)],
-            [train.tp << n for n in range(4) if n == 0 or train.tp << n <= 8],
-            [train.ep << n for n in range(7 if model.experts and megatron else 1)],
-            budgets,
-            [train.optimizer_on_host, megatron],
-        ]
+        tokens = train.micro_batch_tokens or GPU_TOKENS * train.cp
+        halves = (max(tokens >> n, longest) for n in range(1, 13) if tokens > longest)
+        budgets = [train.micro_batch_tokens, *dict.fromkeys(halves)]
+        options: dict[str, list[Any]] = {
+            "train.recompute": [train.recompute, True],
+            "train.pp": [train.pp << n for n in range(5 if megatron else 1)],
+            "train.cp": [
+                train.cp << n for n in range(4) if n == 0 or (megatron and GPU_TOKENS * train.cp << n <= longest)
+            ],
+            "train.tp": [train.tp << n for n in range(4) if n == 0 or train.tp << n <= 8],
+            "train.ep": [train.ep << n for n in range(7 if model.experts and megatron else 1)],
+            "train.micro_batch_tokens": budgets,
+            "train.optimizer_on_host": [train.optimizer_on_host, megatron],
+        }
 
         def cost(values: tuple[Any, ...]) -> tuple[Any, ...]:
-            recompute, pp, tp, ep, budget, on_host = values
-            return recompute, pp * tp * ep, pp, tp, budget != train.micro_batch_tokens, on_host
+            recompute, pp, cp, tp, ep, budget, on_host = values
+            return recompute, pp * cp * tp * ep, pp, cp, tp, budgets.index(budget), on_host
 
-        keys = [f"train.{key}" for key in ("recompute", "pp", "tp", "ep", "micro_batch_tokens", "optimizer_on_host")]
-        changes = [dict(zip(keys, values, strict=True)) for values in sorted(set(product(*options)), key=cost)]
+        changes = [dict(zip(options, one, strict=True)) for one in sorted(set(product(*options.values())), key=cost)]
         chosen = dict.fromkeys(("train.first_stage_layers", "train.last_stage_layers"))  # for other stages, anew
         return [change | (chosen if change["train.pp"] != train.pp else {}) for change in changes]
 
     def _value(self, key: str) -> Any:
         section, _, name = key.partition(".")
-        return getattr(getattr(self.settings, section), name) if name else self.layout.ranks
+        if not name:
+            return self.layout.nodes if key == "nodes" else self.layout.ranks
+        return getattr(getattr(self.settings, section), name)
 
     def _problems_with(self, changes: Changes) -> dict[str, str] | None:
         """None for a layout that is impossible."""

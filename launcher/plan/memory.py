@@ -8,6 +8,7 @@ from launcher.settings import Training
 from trainer.parallel import RolloutLayout, TrainLayout
 
 GIB = 2**30
+GPU_TOKENS, CPU_TOKENS = 4096, 2048  # the default micro-batch, before `train.cp`
 # Assumed, and not measured on a GPU.
 FIXED = 4 * GIB  # CUDA's context, NCCL's buffers, and what vLLM keeps in its sleep
 ENGINE_WORK = 3 * GIB  # vLLM's activations and CUDA graphs
@@ -63,7 +64,7 @@ def estimate(
         return Memory(phases, 0, 0, sequences, None, rollout)
 
     layout = TrainLayout.of(settings, model, ranks, teacher.model if teacher else None)
-    tokens = max(train.micro_batch_tokens or (4096 if on_gpu else 2048) * train.cp, longest)
+    tokens = max(train.micro_batch_tokens or (GPU_TOKENS if on_gpu else CPU_TOKENS) * train.cp, longest)
     stages = [state(settings, sizes, layout, stage, itemsize) for stage in range(layout.pp)]
     trains = []
     for stage, parts in enumerate(stages):

@@ -48,38 +48,40 @@ def _figures(fit: Fit) -> dict[str, Any]:
 
 def _domain(fit: Fit) -> int:
     """The GPUs that NVLink joins, of those that the job is sure to get together."""
-    rack = fit.settings.cluster.nodes_per_rack
-    return fit.layout.tasks_per_node * (
-        layout.wanted_segment(fit.settings.cluster, fit.layout.nodes) or 1 if rack else 1
-    )
+    return fit.layout.tasks_per_node * ((fit.settings.cluster.nodes_per_rack and fit.layout.segment) or 1)
 
 
 def _within_nvlink(fit: Fit) -> dict[str, bool]:
     """A group's ranks are adjacent."""
-    train, sizes = fit.settings.train, {"rollout.tp": fit.settings.rollout.tp}
-    sizes = {"train.tp": train.tp, "train.ep": train.ep} | sizes
-    return {key: _domain(fit) % size == 0 for key, size in sizes.items() if size > 1 and fit.on_gpu}
+    training, rollout, domain = fit.memory.training, fit.memory.rollout, _domain(fit)
+    groups = {"train.tp": (training.tp, training.ranks), "train.ep": (training.ep, training.ranks)} if training else {}
+    groups |= {"rollout.tp": (rollout.tp, rollout.ranks)} if rollout else {}
+    return {
+        key: domain % size == 0 or ranks <= domain for key, (size, ranks) in groups.items() if size > 1 and fit.on_gpu
+    }
 
 
 def _lines(fit: Fit, figures: dict[str, Any]) -> list[str]:
     settings, memory, algorithm = fit.settings, fit.memory, fit.settings.algorithm
     samples, longest = algorithm.samples_per_step, settings.longest(fit.sizes.model.max_positions)
     total, trained, updates = fit.sizes.total / 1e9, fit.sizes.trained / 1e9, algorithm.updates_per_step
+    leaves = "MAY LEAVE" if settings.cluster.nodes_per_rack else "LEAVES"  # its nodes might share a rack by luck
     rows = {
         "model": f"{settings.model.path}: {total:.3g}B parameters, {trained:.3g}B trained",
         "job": f"{fit.layout} (cluster={settings.cluster.name})",
-        "training": memory.training and f"{memory.training.ranks} ranks: {memory.training} ({settings.train.backend})",
+        "training": memory.training
+        and f"{memory.training.ranks} rank(s): {memory.training} ({settings.train.backend})",
         "generation": memory.rollout
-        and f"{memory.rollout.ranks} ranks: {memory.rollout}; a replica caches {memory.sequences} full sequences",
+        and f"{memory.rollout.ranks} rank(s): {memory.rollout}; a replica caches {memory.sequences} full sequences",
         "batch": memory.training
         and f"{algorithm.prompts_per_step} x {algorithm.samples_per_prompt} = {samples} samples of up to {longest} "
         f"tokens, in {updates} update(s) of {samples / updates / memory.training.replicas:.4g} a replica",
         "NVLink": ", ".join(
-            f"{key} {'stays in' if inside else 'LEAVES'} a domain of {_domain(fit)}"
+            f"{key} {'stays in' if inside else leaves} a domain of {_domain(fit)}"
             for key, inside in figures["within_nvlink"].items()
         ),
     }
-    for phase, parts in figures["phases_gib"].items():
+    for phase, parts in sorted(figures["phases_gib"].items()):  # which is also the order in a step
         terms = " + ".join(f"{size:.1f} {name}" for name, size in parts.items() if size)
         rows[phase] = f"{sum(parts.values()):5.1f} GiB = {terms}"
     rows["host"] = f"{figures['host_gib_per_node']:.0f} GiB a node"

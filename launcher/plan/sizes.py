@@ -41,15 +41,16 @@ class Sizes:
         self.largest = max(weight.box.size for weight in self._base)
         self.tables = sum(weight.box.size for weight in self._base if weight.vocabulary)
         self._layers = functools.cache(self._by_layer)
+        self.stage, self.engine = functools.cache(self._stage), functools.cache(self._engine)
 
-    def stage(self, layout: TrainLayout, stage: int) -> Held:
+    def _stage(self, layout: TrainLayout, stage: int) -> Held:
         own = [self._layers(layout.tp, layout.ep)[layer] for layer in layout.layers(stage)]
         if self.model.tied and stage == layout.pp - 1 > 0:  # the head is a copy of the embedding
             kind = "dense" if any(weight.vocabulary for weight in self._kinds[True]) else "frozen"
             own.append(Counter({kind: self.tables // layout.tp}))
         return Held(**sum(own, Counter()))
 
-    def engine(self, layout: RolloutLayout) -> int:
+    def _engine(self, layout: RolloutLayout) -> int:
         return sum(
             weight.box.size * count // layout.tp if weight.routed else weight.tensor_share(0, layout.tp).size * count
             for weight, count in self._base.items()
