@@ -16,7 +16,7 @@ algorithm:
   samples_per_prompt: 16
   updates_per_step: 16
   overlong_tokens: 2048
-rollout: {max_new_tokens: 14336, tp: 2, gpu_memory_utilization: 0.7}
+rollout: {max_new_tokens: 14336, tp: 2, gpu_memory_utilization: 0.7, vllm: {enforce_eager: true}}
 train: {steps: 20, lr: 1e-6, warmup_steps: 10, weight_decay: 0.1, cp: 2}
 eval: {every_steps: 20, samples_per_prompt: 32}
 gates:

@@ -8,12 +8,13 @@ data:
   max_prompt_tokens: 2048
   prompt_template: null  # the rows bring their instruction
 rollout: {max_new_tokens: 14336}
-train: {warmup_steps: 13, tp: 4, cp: 4}
+train: {warmup_steps: 13, weight_decay: 0.01, tp: 4, cp: 4}
 eval: {samples_per_prompt: 32}
 gates:
   - min(train/prob_error) < 1.05
   - max(train/reward) > 0.4
 per_cluster:
+  h100: {rollout: {gpu_memory_utilization: 0.8}}  # or a replica would cache only three full answers
   gb200:  # with the source's limits for this hardware
     gates:
       - min(train/prob_error) < 1.05

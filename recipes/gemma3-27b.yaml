@@ -8,3 +8,5 @@ train: {backend: fsdp, steps: 20, lr: 3e-7, warmup_steps: 50, tp: 4, recompute: 
 gates:
   - median(train/prob_error) < 1.1
   - train/prob_error@20 < 1.1
+per_cluster:
+  h100: {rollout: {tp: 4}}  # or a replica would cache only four full answers

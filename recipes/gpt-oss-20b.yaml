@@ -4,7 +4,6 @@ extends: openmath
 model: {path: openai/gpt-oss-20b}
 gpus: 32
 algorithm: {importance_cap: 1e9}  # in effect uncapped
-rollout: {vllm: {attention_backend: TRITON_ATTN}}  # Blackwell's default disagreed with the trainer
 train: {steps: 60, lr: 5e-6, warmup_steps: 13, ep: 8, freeze_router: true}
 gates:
   - median(train/prob_error) < 1.1
@@ -12,6 +11,7 @@ gates:
 per_cluster:
   h100: {rollout: {tp: 2}}
   gb200:  # with the source's limits for this hardware
+    rollout: {vllm: {attention_backend: TRITON_ATTN}}  # Blackwell's default disagreed with the trainer
     gates:
       - median(train/prob_error) < 1.1
       - train/reward@60 > 0.60

@@ -4,8 +4,5 @@ extends: qwen3-235b
 gpus: 128
 rollout: {gpus: 64, gpu_memory_utilization: 0.8}
 train: {tp: 4, cp: 1}
-gates:
-  - median(train/prob_error) < 1.1
-  - train/prob_error@10 < 1.1
 per_cluster:
   h100: {gpus: 256, rollout: {gpus: 128, tp: 8}}
