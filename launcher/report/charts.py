@@ -1,6 +1,7 @@
 """The geometry of a report's curves and timelines. The template draws them."""
 
 import math
+import re
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ CURVES = {
     "eval/reward": "Evaluation: reward",
     "eval/loss": "Evaluation: loss",
     "train/response_length": "Tokens an answer",
+    "eval/response_length": "Evaluation: tokens an answer",
     "train/prob_error": "vLLM against the trainer",
     "train/lr": "Learning rate",
     "train/loss": "Loss",
@@ -48,11 +50,12 @@ class Chart:
 
 
 def curves(runs: Sequence[Facts]) -> list[Chart]:
-    """Those of `CURVES` that any run has, and each source's accuracy if there are several."""
+    """Those of `CURVES` that any run has, each source's accuracy if there are several, and pass@K."""
     names = {name for facts in runs for row in facts.rows.values() for name in row}
     sources = sorted(name for name in names if name.startswith("eval/") and name[5:].endswith("/accuracy"))
     sources = [name for name in sources if "/reward/" not in name]
     titles = CURVES | {name: f"Evaluation: {name[5:].rpartition('/')[0]}" for name in sources if len(sources) > 1}
+    titles |= {name: f"Evaluation: {name[5:]}" for name in sorted(names) if re.fullmatch(r"eval/pass@(?!1$)\d+", name)}
     return [_chart(title, name, runs) for name, title in titles.items() if any(facts.points(name) for facts in runs)]
 
 

@@ -66,6 +66,14 @@ class Facts:
         values = [value for _, value in self.points(metric)[-count:]]
         return statistics.fmean(values) if values else None
 
+    @property
+    def speed(self) -> float | None:
+        return gates.speed(self.rows)
+
+    @property
+    def trains(self) -> bool:
+        return isinstance(self.settings, Training) and not self.settings.eval.only
+
     @cached_property
     def memory(self) -> dict[str, float]:
         """Each phase's most GiB on any rank, from the logs' `phases:` lines."""

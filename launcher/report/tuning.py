@@ -2,26 +2,33 @@
 
 from collections.abc import Iterator
 
+from launcher.plan.memory import GPU_TOKENS
 from launcher.report.facts import Facts
 from launcher.settings import Training
-
-GPU_MICRO_BATCH_TOKENS = 4096  # the default, before `train.cp`
 
 
 def advise(facts: Facts) -> list[str]:
     if not isinstance(config := facts.settings, Training) or config.eval.only:
         return []
-    return [*_attempts(facts, config), *_learning(facts, config), *_time(facts, config), *_memory(facts, config)]
+    full = facts.status.failure and facts.status.failure.cause == "out_of_memory"
+    memory = [_out_of_memory(config)] if full else _memory(facts, config)
+    return [*memory, *_attempts(facts, config), *_learning(facts, config), *_time(facts, config)]
+
+
+def _out_of_memory(config: Training) -> str:
+    train, megatron = config.train, config.train.backend == "megatron"
+    options = ["set train.optimizer_on_host=true"] * (megatron and not train.optimizer_on_host)
+    options += ["lower train.micro_batch_tokens", "raise train.tp or train.pp" if megatron else "raise train.tp"]
+    options += ["set train.recompute=true"] * (not train.recompute) + ["raise gpus"]
+    engine = " For generation, lower rollout.gpu_memory_utilization or raise rollout.tp." * config.generates
+    return (
+        "The run ran out of memory; its failure names the phase. "
+        f"For training, in order of cost: {'; '.join(options)}.{engine}"
+    )
 
 
 def _attempts(facts: Facts, config: Training) -> Iterator[str]:
     status = facts.status
-    if status.failure and status.failure.cause == "out_of_memory":
-        yield (
-            "The run ran out of memory; its failure names the phase. For training, in order of cost: lower "
-            "train.micro_batch_tokens, set train.optimizer_on_host=true, raise train.tp or train.pp, and last set "
-            "train.recompute=true. For generation, lower rollout.gpu_memory_utilization or raise rollout.tp."
-        )
     if len(status.attempts) > 1 and status.kept_share is not None and status.kept_share < 0.7:
         timed_out = any(attempt.cause == "time_limit" for attempt in status.attempts)
         yield (
@@ -89,7 +96,9 @@ def _time(facts: Facts, config: Training) -> Iterator[str]:
             options += [f"raise rollout.gpu_memory_utilization (now {rollout.gpu_memory_utilization}) for more cache"]
         if rollout.tp > 1:
             options += [f"lower rollout.tp (now {rollout.tp}) if the model fits, for more replicas"]
-        options += ["set rollout.gpus to generate while training goes on"]
+        if config.algorithm.rewarded:
+            options += ["set rollout.gpus to generate while training goes on"]
+        options = options or [f"lower rollout.max_new_tokens (now {rollout.max_new_tokens})"]
         yield f"Generation takes {share['generate']:.0%} of a step. You can {'; or '.join(options)}."
     if (turns := share.get("handover", 0) + share.get("handback", 0)) > 0.2:
         yield (
@@ -112,7 +121,7 @@ def _memory(facts: Facts, config: Training) -> Iterator[str]:
     if config.cluster.device != "cuda" or "train" not in memory:
         return
     fullest = max(memory, key=memory.__getitem__)
-    tokens = train.micro_batch_tokens or GPU_MICRO_BATCH_TOKENS * train.cp
+    tokens = train.micro_batch_tokens or GPU_TOKENS * train.cp
     if memory["train"] < 0.75 * memory[fullest]:
         options = ["set train.recompute=false, which saves a forward pass"] * train.recompute
         options += [f"raise train.micro_batch_tokens (now {tokens})"]

@@ -99,6 +99,40 @@ def test_advice_follows_the_figures_and_names_real_settings(user, arguments, opt
     assert set(re.findall(r"\b[a-z]+\.[a-z_]+", text)) <= set(schema.keys(settings.Training))
 
 
+def test_advice_names_only_what_the_run_could_use(user):
+    make(user, "pupil", "algorithm.name=distillation", "teacher.path=model", figures={"time/generate": 80})
+    text = Page(user, "pupil").section("Tuning")
+    assert "Generation takes 80%" in text and "rollout.gpus" not in text
+
+    for backend in ("megatron", "fsdp"):
+        make(user, backend, f"train.backend={backend}", train_gib=30, causes=("out_of_memory",))
+        user.write(f"runs/{backend}/attempts/0001/failure", "cause=out_of_memory\nerror=in train\n")
+        (user.folder / f"runs/{backend}/completed").unlink()
+        user.write(f"runs/{backend}/jobs", "7 submitted\n")
+        with (user.folder / f"runs/{backend}/attempts/0001/attempt").open("a") as note:
+            note.write("next=none\n")
+        text = Page(user, backend).section("Tuning")
+        assert "ran out of memory" in text and "there is room" not in text
+        assert ("cost: set train.optimizer_on_host" in text) == ("train.pp" in text) == (backend == "megatron")
+
+
+def test_the_speed_leaves_out_the_first_step_as_a_suite_does(user):
+    make(user, "run")
+    rows = ({"step": step, "time/tokens_per_second_per_gpu": 100 * step} for step in (1, 2, 3))
+    user.write("runs/run/metrics.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
+    assert " 250.0 " in Page(user, "run").section("Kept", "Curves")
+
+
+def test_an_evaluation_has_its_own_figures_and_none_of_training(user):
+    make(user, "exam", "eval.only=true", "data.eval=data.jsonl")
+    row = {"step": 0, "eval/accuracy": 0.4, "eval/pass@32": 0.7, "eval/response_length": 900, "time/step": 5}
+    user.write("runs/exam/metrics.jsonl", json.dumps(row) + "\n")
+    page = Page(user, "exam")
+    assert page.section("Kept", "Curves").endswith("40.0% - 0.56 -")
+    assert "<title>step 0: 0.7</title>" in page.source and "<title>step 0: 900</title>" in page.source
+    assert page.section("Tuning") == "It has no training step to go by."
+
+
 def test_a_run_without_metrics_and_a_bad_target(user):
     user("submit", "name=bare", "--wait", "--", "true")
     assert "There are no metrics to draw" in Page(user, "bare").source
