@@ -6,6 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from launcher import settings
+from trainer import schema
+
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -36,3 +39,26 @@ def test_the_example_recipe_and_profile_render(user):
         user.write(name, (user.folder / "data.jsonl").read_text())
     script = user.script(f"recipe={user.write('example.yaml', recipe)}", "cluster=ours")
     assert "--nodes=1" in script and "--account=" in script and "export NCCL_NVLS_ENABLE=0" in script
+
+
+def test_the_guide_can_be_followed_up_to_the_queue(user, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(user.folder / "hub"))
+    text = (ROOT / "docs/guide.md").read_text()
+    profile, *written = re.findall(r"```(?:yaml|python)\n(.*?)```", text, re.DOTALL)
+    user.profile("ours", profile)
+    for name, content in zip(("reward.py", "mine.yaml", "large.yaml"), written, strict=True):
+        user.write(name, content)
+    for name in ("train.jsonl", "test.jsonl"):
+        user.write(name, re.search(r'`({"prompt".*?})`', text)[1] + "\n")
+    commands = re.findall(r"^python -m launcher (plan|submit) (.*?)(?: --follow)?$", text, re.MULTILINE)
+    assert len(commands) == 5
+    for command, arguments in commands:
+        words = arguments.split()
+        assert "\nfits " in user("plan", *words).stdout if command == "plan" else user.script(*words)
+
+
+@pytest.mark.parametrize(("page", "pattern"), [("tuning.md", r".+"), ("migrating.md", r"(?m)^\|[^|]*|^[- ] .*")])
+def test_advice_names_real_settings(page, pattern):
+    ours = " ".join(re.findall(pattern, (ROOT / "docs" / page).read_text()))
+    named = set(re.findall(r"`([a-z]+\.[a-z_]+)", ours))
+    assert len(named) > 15 and named <= set(schema.keys(settings.Training))
