@@ -1,10 +1,9 @@
 """The bytes that a pass through the trainer keeps, counted from what `trainer/policy` saves for the backward pass."""
 
+from trainer.budgets import CHUNK_LOGITS
 from trainer.config import Config
 from trainer.models import Architecture
 from trainer.parallel import TrainLayout
-
-CHUNK_LOGITS = 1 << 26  # as in the head
 
 
 def peak(config: Config, model: Architecture, layout: TrainLayout, stage: int, tokens: int, itemsize: int) -> int:
@@ -15,8 +14,9 @@ def peak(config: Config, model: Architecture, layout: TrainLayout, stage: int, t
     kept = len(layers) * model.hidden * itemsize / shared if config.train.recompute else sum(layers)
     # A stage starts a micro-batch for each stage after it before the first comes back.
     held = tokens * kept * (layout.pp - stage)
-    # A backward pass makes gradients of a part of one layer's activations at a time.
-    backward = tokens * max(layers) * (0.25 + config.train.recompute)
+    # A backward pass holds the gradients of one MLP's activations at a time.
+    widest = max(_width(model, layer, layout.tp, shared) for layer in layout.layers(stage))
+    backward = tokens * (4 * widest * itemsize + config.train.recompute * max(layers))
     if stage < layout.pp - 1:
         return int(held + backward)
     vocabulary = model.vocabulary // (layout.tp if config.train.backend == "megatron" else 1)
@@ -24,20 +24,29 @@ def peak(config: Config, model: Architecture, layout: TrainLayout, stage: int, t
     return int(held + max(backward, logits + 3 * tokens * model.hidden * itemsize))
 
 
+def _width(model: Architecture, layer: int, tp: int, shared: int) -> float:
+    experts = model.experts
+    return experts.chosen * experts.width / shared if experts and model.routes(layer) else model.width / tp
+
+
 def _layer(model: Architecture, layer: int, tp: int, cp: int, shared: int, itemsize: int) -> float:
     """For each token. `shared` ranks share out the tokens between layers."""
     attention, experts, hidden = model.attention[layer], model.experts, model.hidden
-    # Each norm keeps its input, and the next matrix its output.
-    numbers = hidden * (6 if model.post_norms else 4) / shared
+    # Each norm keeps its input, and the next matrix its output. On a CPU, where alone float32 runs, it keeps one more.
+    unfused = itemsize == 4
+    numbers = hidden * (6 + 4 * unfused if model.post_norms else 4 + 2 * unfused) / shared
     if model.zero_centred_norms:  # whose inputs are kept in float32
         numbers += 4 * hidden * (4 / itemsize - 1) / shared
     queries, keys = attention.heads * attention.head_size / tp, attention.kv_heads * attention.head_size / tp
-    numbers += 2 * queries + 2 * keys * (cp + 1) / 2 + attention.qk_norm * (queries + 2 * keys)
+    numbers += (
+        2 * queries + 2 * keys * (cp + 1) / 2 + attention.qk_norm * (queries + 2 * keys + unfused * (queries + keys))
+    )
     if latent := attention.latent:
         numbers += 2 * (latent.query_rank + latent.key_rank) / shared + attention.heads * latent.value_size / tp
+    # An MLP keeps gate, value and product. A shared expert is Megatron's own, which keeps two more.
     if not (experts and model.routes(layer)):
-        return itemsize * (numbers + 4 * model.width / tp)
-    # An expert's rows: in, gate and value, their activation, product and weighted product; the router's in float32.
-    routed = experts.chosen * (hidden * (2 if experts.clamp else 1) + experts.width * (9 if experts.clamp else 5))
+        return itemsize * (numbers + 3 * model.width / tp)
+    # An expert's rows: in, gate and value, product and weighted product; the router's in float32.
+    routed = experts.chosen * (hidden * (2 if experts.clamp else 1) + experts.width * (8 if experts.clamp else 4))
     router = (hidden * (itemsize < 4) + 4 * experts.count) * 4
-    return itemsize * (numbers + 4 * experts.shared_width / tp + routed / shared) + router / shared
+    return itemsize * (numbers + 5 * experts.shared_width / tp + routed / shared) + router / shared

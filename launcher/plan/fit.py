@@ -7,9 +7,10 @@ from typing import Any
 
 from launcher.layout import Layout
 from launcher.plan import memory
-from launcher.plan.memory import GIB, GPU_TOKENS, Memory
+from launcher.plan.memory import GIB, Memory
 from launcher.plan.sizes import Sizes
 from launcher.settings import Training
+from trainer.budgets import GPU_TOKENS
 from trainer.config import Lora
 from trainer.errors import UserError
 from trainer.models import Architecture

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from launcher.plan import activations
 from launcher.plan.sizes import Sizes
 from launcher.settings import Training
+from trainer.budgets import CPU_TOKENS, GPU_TOKENS
 from trainer.parallel import RolloutLayout, TrainLayout
 
 GIB = 2**30
-GPU_TOKENS, CPU_TOKENS = 4096, 2048  # the default micro-batch, before `train.cp`
 # Assumed, and not measured on a GPU.
 FIXED = 4 * GIB  # CUDA's context, NCCL's buffers, and what vLLM keeps in its sleep
 ENGINE_WORK = 3 * GIB  # vLLM's activations and CUDA graphs

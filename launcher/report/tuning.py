@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from launcher.plan.memory import GPU_TOKENS
 from launcher.report.facts import Facts
 from launcher.settings import Training
+from trainer.budgets import GPU_TOKENS
 
 
 def advise(facts: Facts) -> list[str]:

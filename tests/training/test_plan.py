@@ -70,6 +70,8 @@ class Live(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         result = operator(*args, **kwargs or {})
+        if operator.namespace == "c10d":  # a collective returns the tensor that it was given to fill
+            return result
         for returned, tensor in zip(
             operator._schema.returns, result if isinstance(result, tuple) else [result], strict=False
         ):

@@ -6,6 +6,7 @@ from typing import Any
 import psutil
 import torch
 
+from trainer.budgets import CPU_TOKENS
 from trainer.devices import cpu_attention, cpu_megatron, cpu_vllm
 from trainer.devices.base import Device
 from trainer.models import Architecture
@@ -15,7 +16,7 @@ KV_CACHE_BYTES = 2 << 30
 
 class Cpu(Device):
     backend = "gloo"
-    micro_batch_tokens = 1024
+    micro_batch_tokens = CPU_TOKENS
     on_host = True
 
     def __init__(self, dtype: str, generates: bool) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from trainer import allocator
+from trainer.budgets import GPU_TOKENS
 from trainer.devices import numa
 from trainer.devices.base import Device
 from trainer.errors import UserError
@@ -17,7 +18,7 @@ RATINGS = {"NVIDIA H100 80GB HBM3": 989e12, "NVIDIA H200": 989e12, "NVIDIA GB200
 
 class Cuda(Device):
     backend = "nccl"
-    micro_batch_tokens = 4096
+    micro_batch_tokens = GPU_TOKENS
 
     def __init__(self, local_rank: int, dtype: str) -> None:
         if dtype == "float32":

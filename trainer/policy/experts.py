@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from trainer.models.architecture import Experts
 from trainer.models.gpt_oss import GATE_SLOPE
-from trainer.policy.layers import parameter, replicated
+from trainer.policy.layers import gated, parameter, replicated
 
 PRECISIONS = {"fp32": torch.float32, "fp64": torch.float64}
 
@@ -88,8 +88,7 @@ class GroupedExperts(nn.Module):
         ends = counts.cumsum(0, dtype=torch.int32).to(rows.device, non_blocking=True)
         both, _ = self.linear_fc1(rows, ends)
         if self.clamp is None:
-            gate, value = both.chunk(2, -1)
-            return self.linear_fc2((F.silu(gate) * value * weights[:, None]).type_as(rows), ends)
+            return self.linear_fc2((gated(both, F.silu) * weights[:, None]).type_as(rows), ends)
         gate, value = both[:, 0::2].clamp(max=self.clamp), both[:, 1::2].clamp(-self.clamp, self.clamp)
         output, _ = self.linear_fc2(gate * torch.sigmoid(GATE_SLOPE * gate) * (value + 1), ends)
         return (output * weights[:, None]).type_as(rows), None

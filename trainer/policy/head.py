@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-CHUNK_LOGITS = 1 << 26
+from trainer.budgets import CHUNK_LOGITS
 
 # From hidden states, this rank's rows of the head, the tokens asked about and the head's group: float32 rows.
 # With no rows, the first are the logits themselves; with no group, this rank has the whole head.

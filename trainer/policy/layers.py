@@ -1,12 +1,15 @@
 """Small modules that Megatron-Core lacks without Transformer Engine."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.mlp import MLP
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 
 class TensorParallel:
@@ -75,3 +78,31 @@ class Norm(nn.Module):
         if self.zero_centred:  # 1 + weight would lose most of the weight's bits in bfloat16
             return F.rms_norm(hidden.float(), self.weight.shape, self.weight.float() + 1, self.epsilon).type_as(hidden)
         return F.rms_norm(hidden, self.weight.shape, self.weight, self.epsilon)
+
+
+def gated(both: Tensor, activation: Callable[[Tensor], Tensor]) -> Tensor:
+    """The first half's activation times the second half. Like a fused kernel, it keeps only its input."""
+
+    def product(both: Tensor) -> Tensor:
+        gate, value = both.chunk(2, -1)
+        return activation(gate) * value
+
+    return checkpoint(product, both, use_reentrant=False, preserve_rng_state=False)
+
+
+class GatedMlp(MLP):
+    """Unless it is compiled, Megatron's own keeps five times its width a token for the backward pass; this, three."""
+
+    def forward(self, hidden: Tensor, **options: Any) -> tuple[Tensor, None]:
+        if self.config.bias_activation_fusion:
+            return super().forward(hidden, **options)
+        return self.linear_fc2(gated(self.linear_fc1(hidden)[0], self.activation_func))
+
+
+class PostNormedMlp(GatedMlp):
+    def __init__(self, config: TransformerConfig, **options: Any) -> None:
+        super().__init__(config, **options)
+        self.post_norm = Norm(config, config.hidden_size)
+
+    def forward(self, hidden: Tensor, **options: Any) -> tuple[Tensor, None]:
+        return self.post_norm(super().forward(hidden, **options)[0]), None

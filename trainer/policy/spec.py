@@ -8,10 +8,9 @@ import torch.nn.functional as F
 from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer import ModuleSpec, TransformerConfig, TransformerLayer, TransformerLayerSubmodules
-from megatron.core.transformer.mlp import MLP, MLPSubmodules
+from megatron.core.transformer.mlp import MLPSubmodules
 from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
 from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
-from torch import Tensor
 
 from trainer import passthrough
 from trainer.config import Train
@@ -20,7 +19,7 @@ from trainer.models import Architecture
 from trainer.parallel import TrainLayout
 from trainer.policy.attention import GroupedAttention, LatentAttention
 from trainer.policy.experts import GroupedExperts, Router
-from trainer.policy.layers import Norm
+from trainer.policy.layers import GatedMlp, Norm, PostNormedMlp
 
 ACTIVATIONS = {"silu": F.silu, "gelu": partial(F.gelu, approximate="tanh")}
 
@@ -94,7 +93,7 @@ def model_config(model: Architecture, train: Train, layout: TrainLayout, dtype: 
 
 def layer_spec(model: Architecture, layer: int) -> ModuleSpec:
     linears = MLPSubmodules(linear_fc1=ColumnParallelLinear, linear_fc2=RowParallelLinear)
-    mlp = partial((PostNormedMlp if model.post_norms else MLP).as_mlp_submodule, submodules=linears)
+    mlp = partial((PostNormedMlp if model.post_norms else GatedMlp).as_mlp_submodule, submodules=linears)
     if model.experts and model.routes(layer):
         parts = MoESubmodules(
             experts=partial(GroupedExperts, model.experts),
@@ -113,12 +112,3 @@ def layer_spec(model: Architecture, layer: int) -> ModuleSpec:
         mlp_bda=get_bias_dropout_add,
     )
     return ModuleSpec(TransformerLayer, submodules=submodules)
-
-
-class PostNormedMlp(MLP):
-    def __init__(self, config: TransformerConfig, **options: Any) -> None:
-        super().__init__(config, **options)
-        self.post_norm = Norm(config, config.hidden_size)
-
-    def forward(self, hidden: Tensor, **options: Any) -> tuple[Tensor, None]:
-        return self.post_norm(super().forward(hidden, **options)[0]), None
