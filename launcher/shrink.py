@@ -14,16 +14,11 @@ from launcher import console, fetch, hub_cache, layers, shapes
 from launcher.settings import Training
 from trainer import files, models, schema
 from trainer.errors import UserError
+from trainer.models import characters
 
-SPECIAL = ["<end>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
-VOCABULARY = [*SPECIAL, *map(chr, range(10, 127))]
-TEMPLATE = (
-    "{% for m in messages %}{{ '=' + m.content + '<end>' if m.role == 'assistant' else m.content }}\n{% endfor %}"
-    "{% if add_generation_prompt %}={% endif %}"
-)
 # Each replaces a field that the model's config has. The head sizes are some that vLLM's caches take.
 SIZES: dict[str, Any] = {
-    **{"num_hidden_layers": 2, "hidden_size": 128, "intermediate_size": 128, "vocab_size": len(VOCABULARY)},
+    **{"num_hidden_layers": 2, "hidden_size": 128, "intermediate_size": 128, "vocab_size": len(characters.VOCABULARY)},
     **{"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32, "sliding_window": 8},
     **{"num_experts": 4, "num_local_experts": 4, "n_routed_experts": 8, "num_experts_per_tok": 2},
     **{"moe_intermediate_size": 32, "first_k_dense_replace": 1, "n_group": 4, "topk_group": 2},
@@ -84,7 +79,7 @@ def model(settings: Training, section: str) -> Path:
         weights = models.of_config(config, setting).weights
     except UserError as error:
         raise UserError(f"--tiny needs a family that Megatron trains, but {error}") from None
-    digest = hashlib.sha256(json.dumps([config, section, TEMPLATE]).encode()).hexdigest()[:12]
+    digest = hashlib.sha256(json.dumps([config, section, characters.TEMPLATE]).encode()).hexdigest()[:12]
     folder = Path(settings.runs_dir) / ".tiny" / f"{config['model_type']}-{digest}"
     if folder.exists():
         return folder
@@ -99,7 +94,7 @@ def model(settings: Training, section: str) -> Path:
     text += b" " * (-len(text) % 8)
     (draft / "model.safetensors").write_bytes(len(text).to_bytes(8, "little") + text + values.tobytes())
     files.write_json(draft / "config.json", config)
-    _tokenizer(draft)
+    characters.write(draft)
     if "vision_config" in config:
         files.write_json(draft / "preprocessor_config.json", PROCESSOR | {"min_pixels": 3136, "max_pixels": 12544})
     shutil.copymode(folder.parent, draft)
@@ -125,14 +120,3 @@ def _config(config: dict[str, Any]) -> dict[str, Any]:
         small |= tokens | {"vision_config": TOWER | {"fullatt_block_indexes": [1]}}
         small |= {"rope_scaling": {"type": "mrope", "mrope_section": [4, 6, 6]}}
     return small
-
-
-def _tokenizer(folder: Path) -> None:
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False) | {"special": True}
-    vocabulary = {"type": "BPE", "vocab": {token: id for id, token in enumerate(VOCABULARY)}, "merges": []}
-    added = [{"id": id, "content": token} | flags for id, token in enumerate(SPECIAL)]
-    files.write_json(
-        folder / "tokenizer.json", {"added_tokens": added, "decoder": {"type": "Fuse"}, "model": vocabulary}
-    )
-    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": SPECIAL[0], "chat_template": TEMPLATE}
-    files.write_json(folder / "tokenizer_config.json", settings)
