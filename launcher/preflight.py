@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from launcher import console, fetch, hub_cache, slurm
+from launcher import console, fetch, hub_cache, shapes, slurm
 from launcher.layout import Layout, Mode
 from launcher.plan.fit import Fit
 from launcher.profiles import VARIABLE
@@ -181,33 +181,28 @@ def _unless_uncached(settings: Training) -> Iterator[None]:
     except hub.NotCachedError as error:
         if settings.cluster.offline:
             raise
-        console.notice(f"{error.repository} is not in the hub's cache, so a dry run does not check it")
+        console.notice(f"{error.repository} is not in the hub's cache, so a dry run does not check its files")
 
 
 def parallelism(settings: Training, layout: Layout) -> None:
     """Checks the layouts and the adapters against the models, whose configs `model` has fetched."""
-    cache, ranks = hub_cache.for_submit(settings, dry=True), layout.ranks
-    with contextlib.suppress(hub.NotCachedError):  # only in a dry run, which has said so
-        student = architecture(settings.model, "model", cache, settings.train.backend)
-        adapters.for_backend(student, settings)
-        rollout = RolloutLayout.of(settings, student, ranks) if settings.generates else None
-        if settings.eval.only:
-            return
-        guide = (
-            architecture(settings.teacher_model, "teacher", cache, settings.train.backend)
-            if settings.teacher_model
-            else None
-        )
-        training = TrainLayout.of(settings, student, ranks, guide)
-        if guide:
-            TrainLayout.of_teacher(settings, guide, ranks)
-        if layout.device == "cuda":
-            for problem in Fit(settings, layout, student, guide).problems().values():
-                console.notice(
-                    f"the run may not fit: by estimate, {problem}; `plan` with these settings proposes a change"
-                )
-        if training.replicas < ranks or training.ep > 1 or (rollout and rollout.replicas < ranks):
-            console.notice(f"training with {training}" + (f"; generating with {rollout}" if rollout else ""))
+    try:
+        student, guide = shapes.architectures(settings, dry=True)
+    except hub.NotCachedError:  # only in a dry run, which has said so
+        return
+    ranks = layout.ranks
+    adapters.for_backend(student, settings)
+    rollout = RolloutLayout.of(settings, student, ranks) if settings.generates else None
+    if settings.eval.only:
+        return
+    training = TrainLayout.of(settings, student, ranks, guide)
+    if guide:
+        TrainLayout.of_teacher(settings, guide, ranks)
+    if layout.device == "cuda":
+        for problem in Fit(settings, layout, student, guide).problems().values():
+            console.notice(f"the run may not fit: by estimate, {problem}; `plan` with these settings proposes a change")
+    if training.replicas < ranks or training.ep > 1 or (rollout and rollout.replicas < ranks):
+        console.notice(f"training with {training}" + (f"; generating with {rollout}" if rollout else ""))
 
 
 def paths(settings: Training) -> list[Path]:

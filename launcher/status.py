@@ -252,8 +252,8 @@ def _add_progress(run: Run, status: Status, attempts: list[_Notes], created: int
     saved = max((int(attempt.saved.get("step", 0)) for attempt in attempts), default=0)
     kept = status.step if status.state in ("running", "completed") else saved
     row = next((row for row in chain([last], rows) if row["step"] <= kept), {})
-    seconds = (
-        row.get("time/total_gpu_seconds", 0) if row.get("time/unix", 0) > created else 0
-    )  # or it is a fork's source's
+    if "time/step" in last and "time/total_gpu_seconds" not in last:  # an evaluation keeps no training
+        return
+    own = row.get("time/unix", 0) > created  # or it is a fork's source's
     if status.gpu_hours:
-        status.kept_share = min(seconds / 3600 / status.gpu_hours, 1.0)
+        status.kept_share = min(own * row.get("time/total_gpu_seconds", 0) / 3600 / status.gpu_hours, 1.0)

@@ -70,6 +70,7 @@ def test_recipes_keep_their_sources_exceptions(user):
         ("gpt-oss-20b", 20.9),
         ("gemma3-27b", 27.0),
         ("qwen2.5-vl-7b", 8.3),
+        ("small-distillation", 0.1),
     ],
 )
 def test_the_shipped_shapes_have_the_published_sizes(user, recipe, billions):
@@ -85,11 +86,8 @@ def test_what_does_not_fit_gets_overrides_that_do(user):
 
 def test_the_cheapest_remedy_comes_first(user):
     seven = ("recipe=grpo", "model.path=Qwen/Qwen2.5-7B-Instruct", "data.train=data.jsonl", "cluster=h100")
-    assert plan(user, *seven, "train.micro_batch_tokens=4096")["proposal"] == ["train.optimizer_on_host=true"]
-    assert plan(user, *seven, "train.micro_batch_tokens=65536")["proposal"] == [
-        "train.micro_batch_tokens=4096",
-        "train.optimizer_on_host=true",
-    ]
+    assert plan(user, *seven, "train.micro_batch_tokens=6144")["proposal"] == ["train.optimizer_on_host=true"]
+    assert plan(user, *seven, "train.micro_batch_tokens=65536")["proposal"] == ["train.micro_batch_tokens=4096"]
     # The budget is halved no further than it must be.
     roomy = (*seven, "cluster=gb200", "gpus=8", "train.micro_batch_tokens=65536")
     assert plan(user, *roomy)["proposal"] == ["train.micro_batch_tokens=16384"]
@@ -145,6 +143,11 @@ def test_submit_warns_with_the_figures_and_refuses_an_impossible_layout(user):
     assert "train.tp=3: does not divide the 4 ranks; make it one of 1, 2, 4" in user.refused(*tight, "train.tp=3")
     assert "train.tp=3: does not divide" in user("plan", *tight, "train.tp=3", code=2).stderr
     assert "did you mean train.tp?" in user.refused(*tight, "train.ttp=2")
+
+
+def test_a_dry_run_checks_a_shipped_model_that_is_not_cached(user):
+    said = user("submit", "--dry-run", "recipe=qwen3-235b", "cluster=h100", "gpus=8", code=2).stderr
+    assert "rollout.tp=16: does not divide the 8 ranks" in said
 
 
 def test_groups_that_leave_an_nvlink_domain_are_marked(user):

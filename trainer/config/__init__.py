@@ -231,7 +231,7 @@ class Config(Base):
             key = "eval" if split == "eval" and self.eval.max_new_tokens else "rollout"
             raise UserError(
                 f"{key}.max_new_tokens={new}: the model has only {positions} positions, for prompt and answer "
-                "together; lower it"
+                "together; lower it, or raise model.max_positions"
             )
         return min(self.data.max_prompt_tokens, positions - new)
 
