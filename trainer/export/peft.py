@@ -8,6 +8,7 @@ from torch import Tensor
 from trainer.config import Config
 from trainer.models import Architecture
 from trainer.models.adapters import Adapter
+from trainer.models.architecture import NESTED
 
 
 def settings(config: Config, model: Architecture, adapters: Sequence[Adapter]) -> dict[str, Any]:
@@ -42,4 +43,6 @@ def folded(name: str, factor: Tensor) -> Tensor:
 
 def _path(model: Architecture, adapter: Adapter) -> str:
     """In a multimodal wrapper the text model is one level down."""
-    return adapter.target.replace("model.", "model.language_model." if model.tower else f"model.{model.prefix}", 1)
+    if model.name == "Llama4ForCausalLM":  # the one wrapper that holds it whole, with its head
+        return model.published(adapter.target)
+    return adapter.target.replace("model.", NESTED, 1) if model.tower or model.prefix else adapter.target

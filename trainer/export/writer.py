@@ -42,15 +42,16 @@ class Writer(ABC):
     def model(self, target: Path) -> None:
         """Like the base model's folder, with adapters merged and nothing quantised."""
         model, stored, dtype = self.base.architecture, self.base.stored, self.dtype
-        entries = {model.prefix + w.name: Entry(w.shape, torch.float32 if w.float32 else dtype) for w in model.weights}
+        names = {weight.name: model.published(weight.name) for weight in model.weights}
+        entries = {names[w.name]: Entry(w.shape, torch.float32 if w.float32 else dtype) for w in model.weights}
         entries |= {name: Entry(shape, kind or dtype) for name, (shape, kind) in stored.carried.items()}
         shards = shard(entries, SHARD_BYTES)
         writers = {name: n % self.world.size for n, part in enumerate(shards.values()) for name in part}
         with self._draft(target) as draft:
             own = [TensorFile(draft / file, shards[file]) for file in list(shards)[self.world.rank :: self.world.size]]
             file_of = {name: file for file in own for name in shards[file.path.name]}
-            for name, tensor in self._stream(model.weights, lambda name: writers[model.prefix + name]):
-                file_of[model.prefix + name].write(model.prefix + name, tensor)
+            for name, tensor in self._stream(model.weights, lambda name: writers[names[name]]):
+                file_of[names[name]].write(names[name], tensor)
             for name in stored.carried.keys() & file_of.keys():
                 shape = entries[name].shape
                 file_of[name].write(name, stored.read(Box(name, (0,) * len(shape), shape)))
@@ -112,6 +113,6 @@ class Writer(ABC):
 
 def _plain(config: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
     kept = {key: value for key, value in config.items() if key not in ("torch_dtype", "quantization_config")}
-    if "text_config" in kept:
+    if kept.get("text_config"):
         kept["text_config"] = _plain(kept["text_config"], dtype)
     return kept | {"dtype": str(dtype).removeprefix("torch.")}

@@ -37,7 +37,14 @@ def read_config(file: Path, setting: str) -> dict[str, Any]:
 
 
 def of_config(values: dict[str, Any], setting: str, backend: str = "megatron") -> Architecture:
-    name, config = (values.get("architectures") or [values.get("model_type")])[0], HubConfig(values, setting)
+    try:
+        return _described(HubConfig(values, setting), setting, backend)
+    except (TypeError, AttributeError, ZeroDivisionError) as error:
+        raise UserError(f"{setting}: its config.json has a malformed field ({error}); mend it") from None
+
+
+def _described(config: HubConfig, setting: str, backend: str) -> Architecture:
+    name = (config.values.get("architectures") or [config.values.get("model_type")])[0]
     try:
         if name not in FAMILIES:
             raise UserError(
@@ -47,8 +54,4 @@ def of_config(values: dict[str, Any], setting: str, backend: str = "megatron") -
     except UserError as error:
         if backend == "fsdp":
             return generic.describe(config, setting)
-        raise (
-            UserError(f"{error}; or set train.backend=fsdp") if str(name).endswith(generic.CAUSAL) else error
-        ) from None
-    except (TypeError, AttributeError, ZeroDivisionError) as error:
-        raise UserError(f"{setting}: its config.json has a malformed field ({error}); mend it") from None
+        raise (UserError(f"{error}; or set train.backend=fsdp") if generic.takes(config, name) else error) from None

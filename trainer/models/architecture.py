@@ -1,12 +1,15 @@
 """What a family says about one model."""
 
 import functools
+import re
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from trainer.models.weights import Link, Weight
 
 TOWER = "visual."  # before the name of each of a vision tower's tensors
+# A multimodal wrapper's files have the whole text model under the first, or all but its head under the second.
+PREFIX, NESTED = "language_model.", "model.language_model."
 
 
 @dataclass(frozen=True)
@@ -101,7 +104,7 @@ class Architecture:
     post_norms: bool = False  # on the outputs of attention and MLP
     embedding_scale: float = 1.0
     quantization: dict[str, Any] | None = None  # config.json's `quantization_config`
-    prefix: str = ""  # before each tensor's name in the files
+    prefix: str = ""  # of the text model's tensors in the files
     carried: tuple[str, ...] = ()  # prefixes of stored tensors that are not trained, but exported as they are
 
     @property
@@ -116,6 +119,10 @@ class Architecture:
     def tensors(self) -> dict[str, tuple[int, ...]]:
         """The name and shape of each tensor of the model that is run."""
         return {weight.name: weight.shape for weight in self.weights}
+
+    def published(self, name: str) -> str:
+        """What the files call a tensor of the model that is run."""
+        return re.sub(r"^model\.", NESTED, name) if self.prefix == NESTED else self.prefix + name
 
     def cached_numbers(self, tp: int) -> int:
         """In vLLM's cache, for one token on one rank, at most: a window saves nothing while the prompt is read."""

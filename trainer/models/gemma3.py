@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from trainer.models import decoder
-from trainer.models.architecture import Architecture
+from trainer.models.architecture import PREFIX, Architecture
 from trainer.models.hub_config import HubConfig
 from trainer.models.weights import Link
 
@@ -54,4 +54,4 @@ def describe(config: HubConfig) -> Architecture:
 def describe_wrapper(config: HubConfig) -> Architecture:
     outer = {key: config.values[key] for key in ("quantization_config", "tie_word_embeddings") if key in config.values}
     text = describe(config.inner(config["text_config"] | outer | {"architectures": ["Gemma3ForCausalLM"]}))
-    return replace(text, prefix="language_model.", carried=("vision_tower.", "multi_modal_projector."))
+    return replace(text, prefix=PREFIX, carried=("vision_tower.", "multi_modal_projector."))
