@@ -45,6 +45,7 @@ SIZES = {
     "eos_token_id": EOS,
 }
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128, "beta_fast": 8.0, "beta_slow": 1.0}
+ROUTED = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 FAMILIES = {
     "llama": {},
     "qwen2": {"hidden_size": 128},
@@ -92,6 +93,28 @@ FAMILIES = {
     },
     "gpt2": {"hidden_size": 128, "tie_word_embeddings": True, "num_key_value_heads": 4},
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "phimoe": {"hidden_size": 128, "num_local_experts": 4, "sliding_window": 8},
+    "qwen2_moe": ROUTED | {"shared_expert_intermediate_size": 32, "use_sliding_window": True, "sliding_window": 8},
+    "doge": {"hidden_size": 128, "sliding_window": 8},
+    "ernie4_5_moe": {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 32, "pad_token_id": None},
+    "minimax_m2": {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "glm4_moe": {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    "mistral": {},
+    "llama4_text": {"num_local_experts": 4, "intermediate_size_mlp": 96, "attention_chunk_size": 16},
+    "qwen3_5_text": {
+        "layer_types": ["linear_attention", "full_attention"],
+        **{"linear_num_key_heads": 2, "linear_num_value_heads": 4},
+        **{"linear_key_head_dim": 32, "linear_value_head_dim": 32},
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]},
+    },
+    "gemma4_text": {
+        "tie_word_embeddings": True,
+        "pad_token_id": 3,
+        "sliding_window": 8,
+        "global_head_dim": 64,
+        "hidden_size_per_layer_input": 8,
+        "vocab_size_per_layer_input": len(VOCABULARY),
+    },
     "gpt_oss": {
         "intermediate_size": 128,
         "num_local_experts": 8,
@@ -116,6 +139,19 @@ GEMMA_WRAPPER = {
     "boi_token_index": 1000,
     "eoi_token_index": 1001,
     "image_token_index": 1002,
+}
+SMALL_TOWER = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
+LLAMA_TOWER = {"image_size": 28, "vision_output_dim": 8, "projector_input_dim": 8, "projector_output_dim": 8}
+# Multimodal models of which only the text is trained: their text model, and their own fields.
+WRAPPERS = {
+    "gemma3": ("gemma3_text", GEMMA_WRAPPER),
+    "mistral3": ("mistral", {"vision_config": SMALL_TOWER | {"model_type": "pixtral"}, "image_token_index": 1002}),
+    "gemma4": ("gemma4_text", {"vision_config": SMALL_TOWER | {"position_embedding_size": 8}}),
+    "llama4": ("llama4_text", {"vision_config": SMALL_TOWER | LLAMA_TOWER}),
+    "qwen3_5": (
+        "qwen3_5_text",
+        {"vision_config": {"depth": 1, "hidden_size": 16, "num_heads": 2, "out_hidden_size": 64}},
+    ),
 }
 
 VISION_TOKENS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
@@ -150,15 +186,15 @@ def make_tokenizer():
 def _make_config(family, config):
     from transformers import AutoConfig
 
-    text_family = "gemma3_text" if family == "gemma3" else family
+    text_family, outer = WRAPPERS.get(family, (family, None))
     fields = copy.deepcopy(SIZES | FAMILIES[text_family] | config)
     if "head_dim" not in config and family in ("qwen2", "deepseek_v3"):  # they have no such field
         del fields["head_dim"]
     text = AutoConfig.for_model(text_family, **fields)
-    if family != "gemma3":
+    if not outer:
         return text
     shared = {"tie_word_embeddings": text.tie_word_embeddings, "eos_token_id": text.eos_token_id}
-    return AutoConfig.for_model(family, text_config=text, **copy.deepcopy(GEMMA_WRAPPER), **shared)
+    return AutoConfig.for_model(family, text_config=text, **copy.deepcopy(outer), **shared)
 
 
 def _make_vision_model(config):
@@ -179,19 +215,20 @@ def _make_vision_model(config):
 
 
 def make_model(folder, family="qwen3", seed=0, dtype="float32", **config):
-    """Write a model of one of FAMILIES, `gemma3` or `qwen2_5_vl`, with its tokenizer, laid out as published.
+    """Write a model of one of FAMILIES, WRAPPERS or `qwen2_5_vl`, with its tokenizer, laid out as published.
 
-    `config` overrides fields of its config.json; for the multimodal two, those of the text model.
+    `config` overrides fields of its config.json; for the multimodal ones, those of the text model.
     """
     import torch
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(seed)
         if family == "qwen2_5_vl":
             model = _make_vision_model(config)
         else:
-            model = AutoModelForCausalLM.from_config(_make_config(family, config))
+            kind = AutoModelForImageTextToText if family in WRAPPERS else AutoModelForCausalLM
+            model = kind.from_config(_make_config(family, config))
         for name, tensor in model.state_dict().items():
             if name.endswith(("mlp.gate.weight", "mlp.router.weight")):  # far from ties, which rounding could flip
                 tensor.normal_(std=0.2)
@@ -256,6 +293,13 @@ def add_predictor(folder):
         tensors |= {extra + name: -tensors[source] for name, source in copied.items()}
         tensors[f"{extra}eh_proj.weight"] = tensors["lm_head.weight"][:1].repeat(config["hidden_size"], 2)
         config["num_nextn_predict_layers"] = 1
+    return folder
+
+
+def narrow(folder, *but):
+    """Round a model to bfloat16, but for the tensors whose names end so."""
+    with _rewritten(folder) as (_, tensors):
+        tensors |= {name: tensor.bfloat16() for name, tensor in tensors.items() if not name.endswith(but)}
     return folder
 
 

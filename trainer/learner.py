@@ -10,6 +10,7 @@ from torch import Tensor
 from trainer.algorithms import losses
 from trainer.batch import PackedBatch, collate
 from trainer.config import Config
+from trainer.control.attempt import Attempt
 from trainer.control.world import World
 from trainer.dealer import Dealer
 from trainer.policy.base import Policy
@@ -28,6 +29,11 @@ class Learner:
         self._logprob_budget = config.train.logprob_batch_tokens or 2 * self._budget
         if not policy.packs:
             self._budget = self._logprob_budget = 1
+            given = config.train.model_dump(include={"micro_batch_tokens", "logprob_batch_tokens"}, exclude_none=True)
+            for key, value in given.items():
+                Attempt.from_environment().notice(
+                    f"train.{key}={value} has no effect: this model's samples cannot be packed, so each runs alone"
+                )
 
     def update(self, samples: Sequence[Sample], version: int, lr: float) -> dict[str, float]:
         if self._algorithm.kl_coef:

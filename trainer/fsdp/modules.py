@@ -50,7 +50,9 @@ def packs(model: Any, head_size: int) -> bool:
     kinds = set(getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ())
     recurrent = any(isinstance(module, nn.Conv1d) for module in model.modules())  # all such layers begin with one
     plain = kinds <= {"full_attention", "sliding_attention"} and not getattr(config, "attn_logit_softcapping", None)
-    return plain and model._supports_attention_backend and not recurrent and head_size % 8 == 0
+    sizes = {head_size, *(getattr(module, "head_dim", head_size) for module in model.modules())}
+    fits = model._supports_flash_attn and all(size % 8 == 0 and size <= 256 for size in sizes)
+    return plain and model._supports_attention_backend and not recurrent and fits
 
 
 class Model(nn.Module):
@@ -91,5 +93,14 @@ def _attention(
     if batch.key_rows is not None:
         key, value = (tensor.float().index_select(0, batch.key_rows).type_as(query) for tensor in (key, value))
     value, scale = F.pad(value, (0, key.shape[-1] - size)), scaling or query.shape[-1] ** -0.5
-    output = flash.attend(query, key, value, batch, scale, more.get("sliding_window"), more.get("s_aux"))
-    return output[None, ..., :size], None
+    window = more["sliding_window"] if "sliding_window" in more else _masked_window(module)
+    return flash.attend(query, key, value, batch, scale, window, more.get("s_aux"))[None, ..., :size], None
+
+
+def _masked_window(attention: Any) -> int | None:
+    """Some models put their window only into the mask, which is not made for packed batches."""
+    config = getattr(attention, "config", None)
+    if config is None or not hasattr(type(config), "sliding_window"):  # a stray field of config.json has no effect
+        return None
+    kinds = getattr(config, "layer_types", None)
+    return config.sliding_window if not kinds or kinds[attention.layer_idx] == "sliding_attention" else None

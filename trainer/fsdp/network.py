@@ -7,12 +7,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint
 
 from trainer.batch import PackedBatch, collate
 from trainer.config import Config
+from trainer.control.world import PATIENCE
 from trainer.devices import Device
 from trainer.fsdp import modules, skeleton
 from trainer.fsdp.shards import AXES, Shards
@@ -28,7 +29,7 @@ from trainer.samples import Sample
 
 def plan(base: Pretrained, layout: TrainLayout, dtype: torch.dtype) -> tuple[Any, Shards]:
     """Needs no process group, so that ranks which only generate can know it too."""
-    model = skeleton.build(base.folder, base.setting, dtype)
+    model = skeleton.build(base.folder, base.setting, dtype, base.architecture.tied)
     return model, Shards(model, skeleton.linked(model, base.architecture, base.setting), layout.ranks, layout.tp)
 
 
@@ -47,17 +48,20 @@ class FsdpNetwork(Network):
         super().__init__(config, base, adapters, layout, device, beat)
         model, self.shards = plan(base, layout, device.dtype)
         self.source, self.packs = self.shards, modules.packs(model, base.architecture.attention[0].head_size)
-        self._mesh = init_device_mesh(
-            device.torch_device.type, (layout.replicas, layout.tp), mesh_dim_names=("dp", "tp")
-        )
+        grid = torch.arange(layout.ranks).view(layout.replicas, layout.tp)
+        self.dp: Any = dist.new_subgroups_by_enumeration(grid.T.tolist(), PATIENCE)[0]
+        self.tp: Any = dist.new_subgroups_by_enumeration(grid.tolist(), PATIENCE)[0]
         self._model = modules.Model(model, self.packs)
         self._shard(model, trained and not adapters, config.train.recompute)
 
         self.parameters: dict[str, Any] = dict(model.named_parameters())
-        self.local: dict[str, Tensor] = {name: each.data.to_local() for name, each in self.parameters.items()}
+        self.local: dict[str, Tensor] = {}
         self.pieces: dict[str, list[Piece]] = {}
         for name, weights in self.shards.linked.items():
-            if name in self.parameters:
+            if name in self.shards.whole:
+                self._add_whole(name, weights[0].box, self.parameters[name].data)
+            elif name in self.parameters:
+                self.local[name] = self.parameters[name].data.to_local()
                 self.pieces[name] = [p for weight in weights for p in self.shards.pieces(weight, dist.get_rank())]
             else:
                 self._add_whole(name, weights[0].box, model.get_buffer(name))
@@ -77,21 +81,26 @@ class FsdpNetwork(Network):
     def _shard(self, model: Any, trained: bool, recompute: bool) -> None:
         """A layer at a time, so that only one is ever whole on the device."""
         device, names = self._device, {parameter: name for name, parameter in model.named_parameters()}
-        for module in model.modules():
+        float32 = {name for name, weights in self.shards.linked.items() if weights[0].float32}
+        for path, module in model.named_modules():
             for name, buffer in module.named_buffers(recurse=False):
-                setattr(module, name, buffer.to(device.torch_device))
+                kept = buffer.float() if f"{path}.{name}" in float32 else buffer
+                setattr(module, name, kept.to(device.torch_device))
         layers: list[Any] = [
             module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())
         ]
         precision = MixedPrecisionPolicy(device.dtype, torch.float32, cast_forward_inputs=False)
+        mesh = DeviceMesh.from_group(self.dp, device.torch_device.type)
+        whole = {model.get_parameter(name) for name in self.shards.whole}
         for unit in reversed([self._model, *layers]):
             for parameter in [parameter for parameter in unit.parameters() if parameter.is_meta]:
-                shape, dtype = self.shards.shapes[names[parameter]], torch.float32 if trained else device.dtype
-                real = nn.Parameter(torch.zeros(shape, dtype=dtype, device=device.torch_device), trained)
-                torch.utils.swap_tensors(parameter, real)
+                name = names[parameter]
+                dtype = torch.float32 if trained or name in float32 else device.dtype
+                zeros = torch.zeros(self.shards.shapes[name], dtype=dtype, device=device.torch_device)
+                torch.utils.swap_tensors(parameter, nn.Parameter(zeros, trained and parameter.requires_grad))
             if recompute and unit is not self._model:
                 unit.forward = functools.partial(checkpoint, unit.forward, use_reentrant=False)
-            sharded = fully_shard(unit, mesh=self._mesh["dp"], mp_policy=precision)
+            sharded = fully_shard(unit, mesh=mesh, mp_policy=precision, ignored_params=whole)
             sharded.set_gradient_divide_factor(1)  # the loss brings its own denominator
             sharded.set_force_sum_reduction_for_comms(True)
             sharded.set_reduce_scatter_unused_params(True)  # an expert may get no token on one rank
@@ -101,7 +110,7 @@ class FsdpNetwork(Network):
         linears = {}
         for name in [name for name in styles if styles[name] in AXES] + list(adapters):
             module = model.get_submodule(name)
-            module.forward = linears[name] = modules.Linear(module, styles.get(name, ""), self._mesh.get_group("tp"))
+            module.forward = linears[name] = modules.Linear(module, styles.get(name, ""), self.tp)
         for name, adapter in adapters.items():
             down, up = (
                 self._add_whole(w.name, w.box, torch.empty(w.shape, device=self._device.torch_device))

@@ -30,8 +30,12 @@ class FsdpPolicy(FsdpNetwork, Policy):
         self._max_norm, self._switches = train.max_grad_norm, self.linears.values()
         self._trained = {name: self.local[name] for name, each in self.parameters.items() if each.requires_grad}
         # Of a tensor that several ranks hold, only one is counted and saved.
-        firsts = (0,) if self.adapters else range(0, layout.ranks, layout.tp)
-        self._originals = {name for name in self._trained if rank in firsts or name in self.shards.axes}
+        self._whole = set(self._trained) if self.adapters else self.shards.whole
+        self._originals = {
+            name
+            for name in self._trained
+            if name in self.shards.axes or (rank if name in self._whole else rank % layout.tp) == 0
+        }
         decay = {
             name: 0.0 if name.endswith("bias") or t.ndim == 1 else train.weight_decay
             for name, t in self._trained.items()
@@ -81,13 +85,16 @@ class FsdpPolicy(FsdpNetwork, Policy):
         gradient, parameter.grad = parameter.grad, None
         if gradient is None:
             gradient = torch.zeros_like(parameter)
-        if self.adapters:
-            cut = self.shards.styles.get(name.rpartition(".lora_")[0]) in AXES
-            dist.all_reduce(gradient, group=None if cut else self._mesh.get_group("dp"))
-            return gradient
-        gradient = gradient.to_local()
-        if self.shards.styles.get(name.rpartition(".")[0]) == SUMMED:
-            dist.all_reduce(gradient, group=self._mesh.get_group("tp"))
+        if name in self._whole:
+            dist.all_reduce(gradient, group=self.dp)
+        else:
+            gradient = gradient.to_local()
+        if self.layout.tp > 1 and name not in self.shards.axes:
+            dist.all_reduce(gradient, group=self.tp)
+            style = self.shards.styles.get(name.rpartition(".lora_" if self.adapters else ".")[0])
+            # Otherwise each rank had all of it, but a GPU's atomics round differently, and the copies would drift.
+            if style not in (AXES if self.adapters else (SUMMED,)):
+                gradient.div_(self.layout.tp)
         return gradient
 
     def _zero_gradients(self) -> None:

@@ -35,6 +35,8 @@ class Shards:
         self.ranks, self.tp, self.replicas, self.linked = ranks, tp, ranks // tp, linked
         self.styles, self.axes = tensor_plan(model, tp), dict[str, int]()
         self.shapes: dict[str, list[int]] = {}  # of a tensor-parallel rank's share of each parameter
+        # FSDP gathers a layer in one precision, so parameters that compute in float32 are whole on every rank.
+        self.whole: set[str] = set()
         self._places: dict[str, tuple[str, int]] = {}  # by checkpoint tensor: its parameter, and where it starts
         for name, parameter in model.named_parameters():
             self.shapes[name] = shape = list(parameter.shape)
@@ -43,6 +45,9 @@ class Shards:
                 if shape[axis] % tp or len(linked[name]) > 1:
                     raise UserError(f"train.tp={tp}: does not divide {name}, of shape {shape}; lower it")
                 self.axes[name], shape[axis] = axis, shape[axis] // tp
+            elif linked[name][0].float32 and parameter.dtype.itemsize == 4 and len(linked[name]) == 1:
+                self.whole.add(name)
+                continue
             start = 0
             for weight in linked[name]:
                 self._places[weight.name], start = (name, start), start + weight.box.size
@@ -63,7 +68,7 @@ class Shards:
         return tuple(self.shapes.get(name, ())), self.axes.get(name), start
 
     def sources(self, weight: Weight, rank: int) -> list[tuple[int, Box]]:
-        """The ranks that between them hold the whole weight once. Every rank has all buffers and adapters."""
+        """The ranks that between them hold the whole weight once. Every rank has what FSDP does not share out."""
         if weight.name not in self._places:
             return [(rank % self.ranks, weight.box)]
         cut = self._places[weight.name][0] in self.axes
