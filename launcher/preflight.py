@@ -18,7 +18,8 @@ from trainer import allocator, models, rewards
 from trainer.config import Model, Rollout
 from trainer.data import copies, open_split, sources, template, used_splits
 from trainer.errors import UserError
-from trainer.models import adapters, hub, teacher, vision
+from trainer.models import adapters, generic, hub, teacher, vision
+from trainer.models.hub_config import HubConfig
 from trainer.parallel import RolloutLayout, TrainLayout
 
 
@@ -134,9 +135,15 @@ def model(settings: Training, *, dry: bool) -> Training:
         for name, source in hub_cache.models(settings).items():
             if settings.cluster.offline or not hub.looks_like_id(source.path):
                 _weights(source, name, cache)
+        if student.tower:
+            vision.pixels(settings, hub.fetch(settings.model, cache=cache, patterns=vision.PROCESSOR_FILES))
+        if not student.links:
+            _doubts(settings.model, "model.path", cache)
         _chat_template(settings, cache)
         if guide := settings.teacher_model:
             described = architecture(guide, "teacher", cache, settings.train.backend)
+            if not described.links:
+                _doubts(guide, "teacher.path", cache)
             ours = hub.fetch(settings.model, "model.path", cache, ["tokenizer.json"])
             teacher.check(ours, student, hub.fetch(guide, "teacher.path", cache, ["tokenizer.json"]), described)
     return settings
@@ -150,6 +157,12 @@ def architecture(source: Model, section: str, cache: hub.Cache, backend: str) ->
         if source.revision:
             raise UserError(f"{section}.revision={source.revision}: {key} is a folder, which has none; drop it")
     return models.describe(hub.fetch(source, key, cache, ["config.json"]) / "config.json", source.path, key, backend)
+
+
+def _doubts(source: Model, key: str, cache: hub.Cache) -> None:
+    file, setting = hub.fetch(source, key, cache, ["config.json"]) / "config.json", f"{key}={source.path}"
+    for doubt in generic.doubts(HubConfig(models.read_config(file, setting), setting)):
+        console.notice(doubt)
 
 
 def _weights(source: Model, section: str, cache: hub.Cache) -> None:

@@ -12,6 +12,7 @@ from trainer.models.pieces import Box
 from trainer.models.weights import Weight
 
 VLLM_VOCABULARY_PADDING = 64
+NO_FSDP_TP = ("DeepseekV3ForCausalLM", "GptOssForCausalLM")  # transformers' plans for them are not of columns and rows
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,8 @@ class TrainLayout:
 
     @classmethod
     def _checked(cls, train: Train, model: Architecture, ranks: int) -> Self:
+        if train.backend == "fsdp" and train.tp > 1 and model.name in NO_FSDP_TP:
+            raise UserError(f"train.tp={train.tp}: train.backend=fsdp cannot cut a {model.name}; drop either")
         _divides(ranks, "ranks", **{"train.tp": train.tp, "train.cp": train.cp, "train.pp": train.pp})
         _divides(model.attention[0].kv_heads, "key-value heads", **{"train.tp": train.tp})
         _widths_divide(model, "train.tp", train.tp)

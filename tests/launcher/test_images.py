@@ -96,6 +96,25 @@ def test_what_a_text_model_cannot_use_is_refused(user, arguments, says):
     assert says in user.refused("recipe=r.yaml", *arguments)
 
 
+@pytest.mark.parametrize(
+    ("arguments", "says"),
+    [
+        (["data.min_pixels=99", "data.max_pixels=98"], "data.min_pixels=99: is above data.max_pixels=98"),
+        (["data.min_pixels=2000"], "data.min_pixels=2000: is above data.max_pixels=1024"),
+    ],
+)
+def test_bounds_that_no_image_can_meet_are_refused(user, arguments, says):
+    assert says in user.refused(*SEEING, *arguments)
+
+
+def test_a_tower_needs_its_image_processor_in_either_file(user):
+    (user.folder / "seeing/preprocessor_config.json").unlink()
+    assert "has no readable preprocessor_config.json" in user.refused(*SEEING)
+    user.write("seeing/processor_config.json", json.dumps({"image_processor": {"size": {"longest_edge": 5000}}}))
+    assert user.script(*SEEING).startswith("#!")
+    assert "is above data.max_pixels=5000" in user.refused(*SEEING, "data.min_pixels=5001")
+
+
 def test_only_megatron_trains_a_tower(user):
     assert "train.backend=fsdp: trains no model with a vision tower" in user.refused(*SEEING, "train.backend=fsdp")
 

@@ -11,6 +11,10 @@ GEMMA_27B = {
     "text_config": {"num_hidden_layers": 62, "hidden_size": 5376, "intermediate_size": 21504, "head_dim": 128}
     | {"num_attention_heads": 32, "num_key_value_heads": 16, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
 }
+NEW = {"architectures": ["NewForCausalLM"], "model_type": "new", "hidden_size": 64, "n_layer": 2, "vocab_size": 64}
+NEW |= {"num_attention_heads": 4}
+WRAPPED = {"architectures": ["NewForConditionalGeneration"], "text_config": NEW}
+DEALT = "train.backend=fsdp rollout.tp=2 rollout.ep=2"
 
 
 def arguments(user, model, words):
@@ -30,6 +34,9 @@ def arguments(user, model, words):
         (QWEN3_235B, "train.pp=4 train.last_stage_layers=22 rollout.tp=8", "24 + 24 + 24 + 22 layers"),
         (DEEPSEEK_V3, "train.pp=8 rollout.tp=32 rollout.ep=32", "7 + 8 + 8 + 8 + 8 + 8 + 8 + 6 layers"),
         (GEMMA_27B, "train.tp=4 rollout.tp=2 lora.rank=8 lora.targets=[q_proj,mlp]", "generating with DP 32, TP 2"),
+        (NEW | {"num_experts": [4, 4], "moe_intermediate_size": [32, 32]}, DEALT, "TP 2, EP 2"),
+        (NEW | {"moe_num_experts": 4}, DEALT, "TP 2, EP 2"),
+        (NEW | {"ffn_config": {"moe_num_experts": 4}}, DEALT, "TP 2, EP 2"),
     ],
 )
 def test_the_layout_is_printed(user, model, words, says):
@@ -54,6 +61,13 @@ def test_the_layout_is_printed(user, model, words, says):
         (QWEN3_235B | {"mlp_only_layers": [0]}, "", "mlp_only_layers=[0], which is not supported"),
         (DEEPSEEK_V3 | {"scoring_func": "softmax"}, "", "scoring_func=softmax, which is not supported"),
         (DEEPSEEK_V3 | {"quantization_config": {"quant_method": "awq"}}, "", "quantization_config="),
+        (DEEPSEEK_V3, "train.backend=fsdp train.tp=2", "train.tp=2: train.backend=fsdp cannot cut a DeepseekV3"),
+        (NEW | {"architectures": ["GptOssForCausalLM"]}, "train.backend=fsdp train.tp=2", "cannot cut a GptOss"),
+        (NEW | {"hidden_size": "64"}, "train.backend=fsdp", "hidden_size=64, which is not supported"),
+        (NEW | {"n_layer": 2.5}, "train.backend=fsdp", "use a model with n_layer=a whole number above 0"),
+        (NEW | {"head_dim": [32, None]}, "train.backend=fsdp", "head_dim=[32, None], which is not supported"),
+        (NEW | {"quantization_config": "fp8"}, "train.backend=fsdp", "a malformed field"),
+        (WRAPPED, "", "or set train.backend=fsdp"),
         (GEMMA_27B, "train.ep=2", "train.ep=2: the model has no experts"),
         (GEMMA_27B, "train.freeze_router=true", "train.freeze_router=True: the model has no experts"),
         (GEMMA_27B, "rollout.tp=2 rollout.ep=2", "rollout.ep=2: the model has no experts"),
@@ -62,3 +76,12 @@ def test_the_layout_is_printed(user, model, words, says):
 )
 def test_what_cannot_work_is_refused_by_name(user, model, words, says):
     assert says in user.refused(*arguments(user, model, words))
+
+
+@pytest.mark.parametrize(
+    ("model", "says"),
+    [(WRAPPED, "only its text model is trained"), (NEW | {"auto_map": {}}, "its remote code is not run")],
+)
+def test_what_only_the_job_can_settle_gets_a_notice(user, model, says):
+    said = user("submit", "--dry-run", *arguments(user, model, "train.backend=fsdp")).stderr
+    assert says in said and "model_type=new" in said

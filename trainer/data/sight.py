@@ -35,11 +35,7 @@ class Sight:
                 f"{setting}: its image processor has patch, temporal patch and merge sizes of {found}, but its "
                 f"config.json has {tower.cutting}; mend either"
             )
-        least = config.data.min_pixels or self._processor.size["shortest_edge"]
-        most = config.data.max_pixels or self._processor.size["longest_edge"]
-        if least > most:
-            raise UserError(f"data.min_pixels={least}: is above data.max_pixels={most}; set both, the first lower")
-        self._size = {"shortest_edge": least, "longest_edge": most}
+        self._size = vision.pixels(config, folder)
         names = tokenizer.convert_ids_to_tokens([tower.opening_token, tower.image_token, tower.closing_token])
         if None in names:
             raise UserError(f"{setting}: its tokenizer lacks the image tokens of its config.json; add the model's own")
