@@ -4,6 +4,7 @@ It prints what vLLM resolved them to, and how a hand-over left its layers. No ke
 so this needs its own.
 """
 
+import enum
 import json
 import os
 import sys
@@ -131,15 +132,14 @@ def reload(resolved, base, layout):
         reload_weights(resolved, model, shares(), None, True)
     now = dict(model.named_parameters())
     methods = [getattr(module, "quant_method", None) for module in model.modules()]
+    attention = [module.attn_backend for module in model.modules() if hasattr(module, "attn_backend")]
     return {
         "unwritten": [name for name in now if now[name].isnan().any()],
         # Captured CUDA graphs would go on reading the old place.
         "moved": [name for name in now if (now[name].data_ptr(), now[name].stride()) != places[name]],
         "float32": sorted({name.split(".")[-1] for name in now if now[name].dtype == torch.float32}),
         "experts": sorted({each.unquantized_backend.name for each in methods if hasattr(each, "unquantized_backend")}),
-        "attention": sorted(
-            {each.attn_backend.get_name() for each in model.modules() if hasattr(each, "attn_backend")}
-        ),
+        "attention": sorted({each.name if isinstance(each, enum.Enum) else each.get_name() for each in attention}),
     }
 
 

@@ -48,6 +48,7 @@ LATENT = {
 ENGINES = [
     ("llama", HEADS, None, 1, 1),
     ("qwen2", {"hidden_size": 256}, None, 2, 1),
+    ("qwen2_5_vl", {}, None, 2, 1),
     ("qwen3", HEADS, "fp8", 16, 1),
     ("qwen3_moe", HEADS | {"num_experts": 16}, None, 16, 1),
     ("qwen3_moe", HEADS, None, 8, 8),

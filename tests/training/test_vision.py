@@ -5,6 +5,8 @@ import hashlib
 import io
 import json
 import random
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import PIL.Image
@@ -17,10 +19,14 @@ from peft import PeftModel
 from tests import tiny
 from tests.training import reference, test_parallel
 from tests.training.bare import each_case, weights_of
+from tests.training.harness import record, wrap
 from tests.training.hooks import at, signal_self
 from tests.training.test_export import tensors_in
 from tests.training.test_parallel import CLIP, KL, TEMPERATURE
+from trainer.config import Config
 from trainer.control.attempt import EXIT_STOPPED
+from trainer.parallel import RolloutLayout
+from trainer.pretrained import Pretrained
 from trainer.samples import Image, Sample
 
 FAMILY = "qwen2_5_vl"
@@ -196,6 +202,51 @@ def test_a_run_stopped_between_updates_equals_its_twin(new_run, mixed, ranks, la
     broken.go(ranks)
     broken.assert_equals(whole)
     assert all(1 <= row["train/prob_error"] < 1.001 for row in whole.metrics())
+
+
+def watch_the_teacher():
+    from trainer.learner import Learner
+
+    @wrap(Learner, "consult")
+    def _(consult, learner, teacher, samples, version):
+        consult(learner, teacher, samples, version)
+        record("taught", samples)
+
+
+@pytest.mark.full
+def test_distillation_and_dynamic_sampling_take_images(new_run, mixed, tiny_model):
+    sizes, teacher = {"prompts_per_step": 4, "samples_per_prompt": 2}, tiny_model(FAMILY, seed=1)
+    distils = {"algorithm": sizes | {"name": "distillation"}, "teacher.path": teacher, "reward": "math"}
+    run = new_run(mixed | distils)
+    attempt = run.go(2, hook=watch_the_teacher)
+    samples, model = [s for rank in (0, 1) for s in attempt.recorded("taught", rank)[0]], reference.load(teacher)
+    assert {len(sample.images) for sample in samples} == {0, 1, 2}
+    for sample in samples:
+        tokens, logits = (torch.as_tensor(each) for each in sample.teacher)
+        expected = reference.distributions(model, sample, 1.0).detach().gather(1, tokens.long()).log_softmax(-1)
+        assert reference.relative_error(logits.log_softmax(-1), expected) < 1e-5
+
+    # A group of one-token answers is often all right or all wrong, so the kept ones come from several rounds.
+    dynamic = new_run(mixed | {"algorithm": sizes | {"dynamic_sampling": True}, "rollout.max_new_tokens": 1})
+    dynamic.go(2)
+    assert all(row["train/rounds"] > 1 and row["train/prompts"] == 4 for row in dynamic.metrics())
+    for each in (run, dynamic):
+        assert [1 <= row["train/prob_error"] < 1.001 for row in each.metrics()] == [True, True]
+        name = "visual.patch_embed.proj.weight"
+        assert not each.weights()[name].equal(tensors_in(mixed["model.path"])[name])
+
+
+def test_vllm_is_told_of_more_positions(tiny_model):
+    from transformers import AutoConfig
+
+    from trainer.rollout.arguments import engine_arguments
+
+    folder = Path(tiny_model(FAMILY))
+    config = Config(model={"path": str(folder), "max_positions": 4096}, data={"train": "unused"})
+    device = SimpleNamespace(dtype=torch.float32, engine_options=lambda *_: {})
+    arguments = engine_arguments(config, Pretrained(folder, ""), device, RolloutLayout(1, 1, 1, 0))
+    told = arguments["hf_overrides"](AutoConfig.from_pretrained(folder)).get_text_config()
+    assert told.max_position_embeddings == 4096 > arguments["max_model_len"] > 512
 
 
 @pytest.mark.full

@@ -39,16 +39,16 @@ def engine_arguments(config: Config, base: Pretrained, device: Device, layout: R
         "seed": 0,
     }
     if model.tower:
-        ours |= _image_arguments(model.tower, model.tied, length)
+        ours |= _image_arguments(model.tower, length)
+        ours["hf_overrides"] = functools.partial(_whole_config, model.tied, config.model.max_positions)
     options = device.engine_options(model, kv_bytes, sequences, config.rollout.gpu_memory_utilization)
     return ours | options | config.rollout.vllm
 
 
-def _image_arguments(tower: Tower, tied: bool, length: int) -> dict[str, Any]:
+def _image_arguments(tower: Tower, length: int) -> dict[str, Any]:
     """Requests bring their pixels. vLLM's processor, which wants the tokenizer, serves only to measure memory."""
     token_pixels = (tower.patch * tower.merge) ** 2
     return {
-        "hf_overrides": functools.partial(_whole_config, tied),
         "skip_tokenizer_init": False,
         "limit_mm_per_prompt": {"image": length, "video": 0},
         "mm_processor_kwargs": {"size": {"shortest_edge": token_pixels, "longest_edge": length * token_pixels}},
@@ -58,10 +58,12 @@ def _image_arguments(tower: Tower, tied: bool, length: int) -> dict[str, Any]:
     }
 
 
-def _whole_config(tied: bool, config: Any) -> Any:
+def _whole_config(tied: bool, positions: int | None, config: Any) -> Any:
     for each in (config, config.get_text_config()):
         vars(each).pop("quantization_config", None)
         each.tie_word_embeddings = tied
+    if positions:
+        config.get_text_config().max_position_embeddings = positions
     return config
 
 
