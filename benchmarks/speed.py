@@ -22,6 +22,7 @@ from typing import Any
 import psutil
 
 from trainer import files, schema
+from trainer.checkpoints import catalog
 from trainer.config import Config
 from trainer.data import open_split
 
@@ -94,7 +95,10 @@ def ours(job: dict[str, Any], folder: Path) -> tuple[list[dict[str, float]], int
     }
     files.write_json(folder / "ours.yaml", settings)
     peak = peak_of([sys.executable, "-m", "trainer", folder / "ours.yaml"], folder / "ours.log")
-    return files.read_rows(folder / "run/metrics.jsonl"), peak
+    rows = files.read_rows(folder / "run/metrics.jsonl")
+    saved = catalog.read_manifest(min(catalog.listed(folder / "run/checkpoints")))
+    rows[-1]["background"] = saved["save_seconds"]
+    return rows, peak
 
 
 def trl(job: dict[str, Any], folder: Path) -> tuple[list[dict[str, float]], int]:
@@ -117,7 +121,10 @@ def report(side: str, rows: list[dict[str, float]], peak: int) -> float:
         floor = statistics.median(row["time/mfu"] * row["time/step"] for row in rows)
         elapsed = rows[-1]["time/unix"] - rows[0]["time/unix"] + rows[0]["time/step"]
         other = 1 - sum(row["time/generate"] + row["time/train"] for row in rows) / elapsed
-        print(f"        floor {floor:.2f} s at the measured matrix rate; outside generate and train {other:.1%}")
+        print(f"        floor {floor:.2f} s at the measured matrix rate; outside generate and train {other:.1%},")
+        print(
+            f"        or {other + rows[-1]['background'] / elapsed:.1%} if the checkpoint's writing hid behind nothing"
+        )
     return step
 
 

@@ -38,9 +38,7 @@ def _layer(model: Architecture, layer: int, tp: int, cp: int, shared: int, items
     if model.zero_centred_norms:  # whose inputs are kept in float32
         numbers += 4 * hidden * (4 / itemsize - 1) / shared
     queries, keys = attention.heads * attention.head_size / tp, attention.kv_heads * attention.head_size / tp
-    numbers += (
-        2 * queries + 2 * keys * (cp + 1) / 2 + attention.qk_norm * (queries + 2 * keys + unfused * (queries + keys))
-    )
+    numbers += 2 * queries + keys * (cp + 1) + attention.qk_norm * (queries + 2 * keys + unfused * (queries + keys))
     if latent := attention.latent:
         numbers += 2 * (latent.query_rank + latent.key_rank) / shared + attention.heads * latent.value_size / tp
     # An MLP keeps gate, value and product. A shared expert is Megatron's own, which keeps two more.
