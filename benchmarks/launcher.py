@@ -23,8 +23,8 @@ from trainer import files
 RUNS, STEPS, REPEATS = 500, 300, 15
 BARE = """
 import submitit
-executor = submitit.SlurmExecutor("bare")
-executor.update_parameters(time=5, additional_parameters={"hold": True})
+executor = submitit.AutoExecutor("bare", cluster="slurm")
+executor.update_parameters(timeout_min=5, slurm_additional_parameters={"hold": True})
 print(executor.submit(print).job_id)
 """
 MODEL = {"architectures": ["LlamaForCausalLM"], "num_attention_heads": 16, "num_hidden_layers": 2}

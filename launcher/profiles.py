@@ -132,7 +132,7 @@ class Profile(Section):
     modules: Words = Field([], description="For `module load`.")
     setup: Annotated[list[str], BeforeValidator(_listed)] = Field([], description="Shell lines run before the ranks.")
     python: Line | None = Field(None, description="The nodes' Python. Default: this one, or `python3` in an image.")
-    container: Container = Container()
+    container: Container = Field(default_factory=Container)
     wrapper: Words = Field([], description="A command, word by word, that each rank is started under.")
     env: Annotated[dict[str, str | None], AfterValidator(_variables)] = Field(
         {}, description="Variables for the ranks, as literal text. null removes one."

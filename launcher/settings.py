@@ -44,7 +44,7 @@ class Resources(Base):
     time: Annotated[str, AfterValidator(duration.checked)] | None = Field(
         None, description="The limit of each attempt, in any of Slurm's forms. Default: the partition's."
     )
-    retry: Retry = Retry()
+    retry: Retry = Field(default_factory=Retry)
     gates: Annotated[list[Annotated[str, AfterValidator(_gate)]], BeforeValidator(_one_or_more)] = Field(
         [], description="[Conditions](suites.md#gates) on the metrics, judged when the run ends."
     )

@@ -18,7 +18,7 @@ def take(target: Path, reward: str) -> None:
         if wanted := [name for name in names if name.endswith((".py", ".json"))]:
             (copy := target / os.path.relpath(folder, package.parent)).mkdir(parents=True, exist_ok=True)
             for name in wanted:
-                shutil.copyfile(f"{folder}/{name}", f"{copy}/{name}")
+                (copy / name).write_bytes(Path(folder, name).read_bytes())
     for source, copy in _reward_files(target, reward):
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source, copy)
