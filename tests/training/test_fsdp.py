@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 from peft import PeftModel
+from safetensors.torch import save_file
 from transformers import AutoModelForImageTextToText
 
 from tests import tiny
@@ -103,6 +104,16 @@ def test_packing_keeps_a_window_that_is_only_in_the_mask_and_is_left_where_it_ca
     assert (tmp_path / "notices").read_text().count("train.micro_batch_tokens=45 has no effect") == 2
 
 
+@pytest.mark.full
+def test_a_stored_copy_of_a_tied_head_is_not_exported_stale(tiny_model, tmp_path):
+    folder = tiny.make_model(tmp_path / "tied", "olmo2", tie_word_embeddings=True)
+    tensors = tensors_in(folder)
+    save_file(tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].clone()}, folder / "model.safetensors")
+    case = settings_of(tiny_model, "olmo2", "dp1", tmp_path) | FSDP | {"model.path": str(folder)}
+    (results,) = each_case(tmp_path, 1, logprobs_and_export, [case])
+    assert_same_logprobs(reference.load(tmp_path / case["name"] / "hf"), results, case["name"])
+
+
 BIAS, ROUTER = "e_score_correction_bias", "gate.weight"
 
 
@@ -164,7 +175,10 @@ def test_both_back_ends_train_the_same_and_a_stop_changes_nothing(new_run, unbro
 
 @pytest.mark.parametrize(
     "family",
-    ["olmo2", *(pytest.param(name, marks=pytest.mark.full) for name in ("gpt2", "mixtral", "mistral3", "gemma4"))],
+    [
+        "olmo2",
+        *(pytest.param(name, marks=pytest.mark.full) for name in ("gpt2", "mixtral", "mistral3", "gemma4", "llama4")),
+    ],
 )
 def test_an_architecture_without_a_mapping_learns(new_run, tiny_model, family):
     folder = tiny_model(family)

@@ -35,7 +35,8 @@ def apply(
     **unused: Any,
 ) -> None:
     """`expert_map` gives each expert's place on this rank, or -1. vLLM adds the ranks' outputs up."""
-    assert not unused["apply_router_weight_on_input"]
+    if unused["apply_router_weight_on_input"]:  # vLLM has done so
+        topk_weights = torch.ones_like(topk_weights)
     places = topk_ids if expert_map is None else expert_map[topk_ids]
     total = torch.zeros_like(output, dtype=torch.float32)
     for place in places[places >= 0].unique().tolist():

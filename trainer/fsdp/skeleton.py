@@ -96,11 +96,13 @@ def completed(architecture: Architecture, folder: Path, setting: str) -> Archite
     model = build(folder, setting, torch.bfloat16, wrapped and architecture.published("lm_head.weight") not in stored)
     links = tuple(_links(model, lambda name: stored.get(architecture.published(name)), setting))
     used = {architecture.published(weight.name) for link in links for weight in link.parts}
+    if tied := model.get_output_embeddings().weight is model.get_input_embeddings().weight:
+        used.add(architecture.published("lm_head.weight"))  # carried along, a stored copy would untie the export
     return replace(
         architecture,
         name=type(model).__name__ if wrapped else architecture.name,
         links=links,
-        tied=model.get_output_embeddings().weight is model.get_input_embeddings().weight,
+        tied=tied,
         carried=tuple(sorted(name for name in stored if name.removesuffix("_scale_inv") not in used)),
     )
 

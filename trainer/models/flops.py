@@ -1,16 +1,19 @@
 """The multiplications and additions of a forward pass, in matrix products alone."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable
 
 from trainer.models.architecture import TOWER, Architecture
 
+LOOKED_UP = re.compile("bias|embed_tokens")
+
 
 class Flops:
     def __init__(self, model: Architecture) -> None:
         used = model.experts.chosen / model.experts.count if model.experts else 0
-        text = (weight for weight in model.weights if not weight.name.startswith(TOWER))
-        matrices = (w for w in text if len(w.shape) > 1 and not w.vocabulary and "bias" not in w.name)
+        text = (weight for weight in model.weights if not weight.name.startswith(TOWER) and not weight.vocabulary)
+        matrices = (weight for weight in text if len(weight.shape) > 1 and not LOOKED_UP.search(weight.name))
         self._token = 2 * sum(weight.box.size * (used if ".experts." in weight.name else 1) for weight in matrices)
         self._target = 2 * model.vocabulary * model.hidden
         self._pair = Counter[int]()  # of a query and a key, by window
