@@ -45,6 +45,15 @@ def state(settings: Training, sizes: Sizes, layout: TrainLayout, stage: int, ite
     return {"weights": itemsize * frozen + 4 * own, "gradients": 4 * own, "optimizer": 8 * own}
 
 
+def work(settings: Training, sizes: Sizes, layout: TrainLayout, stage: int, tokens: int, itemsize: int) -> int:
+    """What a pass needs beside the state."""
+    kept = activations.peak(settings, sizes.model, layout, stage, tokens, itemsize)
+    if settings.train.backend == "megatron":
+        return kept
+    # The tables and two layers are gathered, and a gradient of each waits to be summed.
+    return kept + (itemsize + 4) * (sizes.tables + 2 * (sizes.total - sizes.tables) // (sizes.model.layers * layout.tp))
+
+
 def estimate(
     settings: Training, sizes: Sizes, teacher: Sizes | None, ranks: int, capacity: int, on_gpu: bool
 ) -> Memory:
@@ -68,10 +77,8 @@ def estimate(
     stages = [state(settings, sizes, layout, stage, itemsize) for stage in range(layout.pp)]
     trains = []
     for stage, parts in enumerate(stages):
-        work = activations.peak(settings, model, layout, stage, tokens, itemsize)
-        if train.backend == "fsdp":  # the tables and two layers are gathered, and a gradient of each waits to be summed
-            work += (itemsize + 4) * (sizes.tables + 2 * (sizes.total - sizes.tables) // (model.layers * layout.tp))
-        trains.append(parts | {"optimizer": parts["optimizer"] * (not train.optimizer_on_host), "activations": work})
+        passing = work(settings, sizes, layout, stage, tokens, itemsize)
+        trains.append(parts | {"optimizer": parts["optimizer"] * (not train.optimizer_on_host), "activations": passing})
     phases["train"] = max(trains, key=lambda parts: sum(parts.values())) | fixed
     fullest = max(stages, key=lambda parts: sum(parts.values()))
     weights, checkpoint = fullest["weights"], 12 * sizes.trained
@@ -90,6 +97,6 @@ def estimate(
         its = TrainLayout.of_teacher(settings, teacher.model, ranks)
         held = max(teacher.stage(its, stage).frozen + teacher.stage(its, stage).trained for stage in range(its.pp))
         held = itemsize * held // (its.replicas if train.backend == "fsdp" else 1)
-        work = 2 * activations.peak(settings, teacher.model, its, its.pp - 1, tokens, itemsize) // its.stages[-1]
-        phases["teach"], host = {"teacher": held, "activations": work} | fixed, host + held
+        passing = 2 * activations.peak(settings, teacher.model, its, its.pp - 1, tokens, itemsize) // its.stages[-1]
+        phases["teach"], host = {"teacher": held, "activations": passing} | fixed, host + held
     return Memory(phases, host, checkpoint, sequences, layout, rollout)

@@ -7,13 +7,14 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from launcher.plan import activations, memory
+from launcher.plan import memory
 from launcher.plan.sizes import Sizes
 from tests.training.bare import each_case
 from tests.training.harness import fork_server
 from trainer.samples import Sample
 
 TOKENS = 1024
+FSDP = {"train.backend": "fsdp"}
 STATES = [
     ("qwen2", {"train.tp": 2, "train.pp": 2, "model.dtype": "bfloat16"}),
     ("deepseek_v3", {"train.ep": 2, "train.freeze_router": True, "model.dtype": "bfloat16"}),
@@ -97,7 +98,11 @@ def activations_of(bare):
     with Live() as live:
         bare.learner.run(samples if bare.world.rank == 0 else [], 0, lambda _: True)
     policy = bare.policy
-    return activations.peak(bare.config, policy.architecture, policy.layout, 0, TOKENS, 4) / live.peak
+    sizes = Sizes(policy.architecture, bare.config.lora, False, False)
+    planned = memory.work(bare.config, sizes, policy.layout, 0, TOKENS, 4)
+    if bare.config.train.backend == "fsdp":  # whose gradients are made during the pass
+        planned += memory.state(bare.config, sizes, policy.layout, 0, 4)["gradients"]
+    return planned / live.peak
 
 
 @pytest.mark.parametrize(
@@ -108,6 +113,7 @@ def activations_of(bare):
             [("llama", {}), ("qwen3", {"train.recompute": True}), ("deepseek_v3", {}), ("gpt_oss", {}), ("gemma3", {})],
         ),
         pytest.param(2, [("qwen3", {"train.tp": 2}), ("qwen3_moe", {"train.tp": 2})], marks=pytest.mark.full),
+        pytest.param(1, [("llama", FSDP), ("qwen3", FSDP | {"train.recompute": True})], marks=pytest.mark.full),
     ],
 )
 def test_activations_are_within_a_quarter_of_the_measured_peak(tiny_model, tmp_path, ranks, cases):
