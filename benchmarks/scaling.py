@@ -155,6 +155,7 @@ def measure(ranks: int) -> tuple[float, int, collections.Counter[str]]:
 
 def main() -> None:
     print("ranks  host ms  peak MiB  collectives  KiB received")
+    measure(8)  # the first pays for imports and caches
     for ranks in (8, 32, 128, 512, 1024):
         seconds, peak, counts = measure(ranks)
         print(

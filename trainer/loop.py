@@ -25,6 +25,8 @@ def train(run: Session) -> bool:
             pause(run)
             with profiling.of_step(run, run.state.step + 1):
                 step(run, run.state.step + 1)
+            if run.state.step < run.config.train.steps:
+                run.compiled.keep()
     except Stop:
         run.monitor.attempt.say(f"asked to stop in {run.monitor.current}")
         save(run, wait=True)
@@ -32,6 +34,7 @@ def train(run: Session) -> bool:
     save(run, wait=True)
     if run.trains:
         export(run)
+    run.compiled.discard()
     return True
 
 

@@ -1,32 +1,12 @@
 """A Hugging Face model on disk: read as it is."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
-
-from torch import Tensor
 
 from trainer import models
 from trainer.files import read_json
 from trainer.models import tokenizer
-from trainer.models.architecture import NESTED
-from trainer.models.pieces import Box
-from trainer.models.weights import Link
 from trainer.stored import Stored
-
-
-class _Published(Stored):
-    """Is asked for a tensor by its name in the text model, wherever a wrapper's files have it."""
-
-    def __init__(self, folder: Path, source: str, model: models.Architecture, key: str) -> None:
-        self._names = {name: model.published(name) for name in model.tensors if model.prefix == NESTED}
-        if self._names:
-            weights = tuple(replace(weight, name=self._names[weight.name]) for weight in model.weights)
-            model = replace(model, links=(Link("", weights),), prefix="")
-        super().__init__(folder, source, model, key)
-
-    def read(self, box: Box) -> Tensor:
-        return super().read(replace(box, name=self._names.get(box.name, box.name)))
 
 
 class Pretrained:
@@ -41,7 +21,7 @@ class Pretrained:
             from trainer.fsdp import skeleton
 
             self.architecture = skeleton.completed(self.architecture, folder, self.setting)
-        self.stored = _Published(folder, source, self.architecture, key)
+        self.stored = Stored(folder, source, self.architecture, key)
         self.tokenizer = tokenizer.load(folder, self.setting)
 
     @property

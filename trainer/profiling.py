@@ -8,7 +8,7 @@ from trainer.setup import Setup
 
 @contextlib.contextmanager
 def of_step(run: Setup, step: int) -> Iterator[None]:
-    if run.everyone.rank or step not in run.config.log.profile_steps:
+    if run.world.rank or step not in run.config.log.profile_steps:
         yield
         return
     from torch import profiler
@@ -19,7 +19,7 @@ def of_step(run: Setup, step: int) -> Iterator[None]:
             yield
     finally:
         run.monitor.label = contextlib.nullcontext
-    path = run.config.run_dir / "profiles" / f"step-{step:06}.json.gz"
+    path = run.config.run_dir / "profiles" / f"step-{step:06}{'' if run.trains else '-generate'}.json.gz"
     path.parent.mkdir(exist_ok=True)
     profile.export_chrome_trace(str(path))
     run.monitor.attempt.say(f"the profile of step {step} is in {path}")

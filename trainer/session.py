@@ -1,5 +1,6 @@
 """Builds everything that the loop works with, and puts it where the last attempt stopped."""
 
+import contextlib
 import gc
 import os
 from typing import TYPE_CHECKING, Any
@@ -54,7 +55,8 @@ class Session(Setup):
             backends.teacher(config, wiser, model.vocabulary, layout.ranks, device, monitor.beat) if wiser else None
         )
         if self.trains:
-            self.policy = backends.policy(config, self.base, layout, device, monitor.beat)
+            with self.base.stored.leaving(found.replaces(config)) if found else contextlib.nullcontext():
+                self.policy = backends.policy(config, self.base, layout, device, monitor.beat)
             self.learner = Learner(config, self.policy, self.world, device.micro_batch_tokens)
             self.saver = Saver(config, fingerprint, self.policy, self.world, device, monitor)
         source = self.policy.source if self.trains else backends.source(config, self.base, layout, device)

@@ -5,6 +5,7 @@ import os
 from typing import TYPE_CHECKING
 
 from trainer import devices
+from trainer.compiled import Compiled
 from trainer.config import Config, Model
 from trainer.control import lock, world
 from trainer.control.monitor import Monitor
@@ -33,6 +34,8 @@ class Setup:
         if attempt.rank == 0:
             config.run_dir.mkdir(parents=True, exist_ok=True)
             lock.hold(config.run_dir)
+        self.compiled = Compiled(config.run_dir, attempt)
+        self.compiled.fetch()
         self.trains = attempt.rank < attempt.ranks - config.generators
         self.generates = config.generates and not (config.generators and self.trains)
         workers = (config.scoring.workers or min(allocated_cpus(), MAX_REWARD_WORKERS)) * (

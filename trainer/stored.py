@@ -1,6 +1,8 @@
 """The tensors of a published checkpoint, checked against its config and read a box at a time."""
 
+import contextlib
 import json
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -42,6 +44,10 @@ class Plain:
         return torch.from_numpy(numpy.array(mapped[index])).view(self.dtype)[..., 0]
 
 
+def _never(name: str) -> bool:
+    return False
+
+
 class Stored:
     def __init__(self, folder: Path, source: str, architecture: Architecture, key: str = "model.path") -> None:
         self._setting = f"{key}={source}"
@@ -52,6 +58,7 @@ class Stored:
             stored = quantized.join(found, architecture.quantization)
         except ValueError as error:
             raise UserError(f"{self._setting}: {error}; mend it or its config.json") from None
+        self._unread: Callable[[str], bool] = _never
         self._tensors = {name: tensor for name, tensor in stored.items() if name.startswith(architecture.carried)}
         # The dtype is None for a tensor that is dequantised as it is read.
         self.carried: dict[str, tuple[tuple[int, ...], torch.dtype | None]] = {
@@ -59,25 +66,35 @@ class Stored:
             for name, tensor in self._tensors.items()
         }
 
-        prefix = architecture.prefix
-        expected = {prefix + name: shape for name, shape in architecture.tensors.items()}
+        ours = {architecture.published(name): name for name in architecture.tensors}
+        expected = dict(zip(ours, architecture.tensors.values(), strict=True))
+        head = architecture.published("lm_head.weight")
         for name, tensor in stored.items():
-            derived = name.endswith("rotary_emb.inv_freq") or (name == f"{prefix}lm_head.weight" and architecture.tied)
+            derived = name.endswith("rotary_emb.inv_freq") or (name == head and architecture.tied)
             if derived or name in self.carried:
                 continue
             if tensor.shape != expected.get(name):
                 raise self._disagrees(f"{name} as {tensor.shape}", expected.get(name, "no such tensor"))
             if isinstance(tensor, Plain) and tensor.dtype.itemsize == 1:
                 raise self._disagrees(f"{name} as {tensor.dtype} without scales", "a quantization_config and scales")
-            self._tensors[name.removeprefix(prefix)] = tensor
+            self._tensors[ours[name]] = tensor
         for name in expected.keys() - stored:
             raise self._disagrees(f"no {name}", expected[name])
+
+    @contextlib.contextmanager
+    def leaving(self, unread: Callable[[str], bool]) -> Iterator[None]:
+        """Meanwhile NaN stands for tensors that the caller will overwrite."""
+        self._unread = unread
+        yield
+        self._unread = _never
 
     def read(self, box: Box) -> torch.Tensor:
         """A new tensor on the host: in the stored precision, or in one that holds the dequantised values.
 
         The text model's tensors are named as in `architecture.weights`, and carried ones as they are stored.
         """
+        if self._unread(box.name):
+            return torch.full((), torch.nan, device="cpu").expand(box.shape)
         tensor = self._tensors[box.name]
         return tensor.read(box.index()) if box.size else torch.empty(box.shape, dtype=tensor.dtype, device="cpu")
 

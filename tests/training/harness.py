@@ -23,6 +23,7 @@ from trainer import files
 
 ROOT = Path(__file__).parents[2]
 PATIENCE = 120
+SPEEDS = ("train", "step", "tokens_per_second_per_gpu", "mfu", "train_mfu")
 
 
 def environment(**extra):
@@ -190,6 +191,8 @@ class Run:
         """Run one attempt to its end, and check each rank's exit code."""
         attempt = self.start(ranks, **options)
         assert attempt.finish() == (ends if isinstance(ends, list) else [ends] * ranks)
+        for row in files.read_rows(self.dir / "metrics.jsonl"):  # whatever the algorithm, back end and mode
+            assert "train/loss" not in row or all(row[f"time/{name}"] > 0 for name in SPEEDS), row
         return attempt
 
     def metrics(self):

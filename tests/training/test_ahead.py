@@ -41,7 +41,7 @@ def overlap_and_watch():
 
 @pytest.fixture(scope="module")
 def whole(new_run):
-    run = new_run(AHEAD)
+    run = new_run(AHEAD | {"log.profile_steps": 2})
     run.go(2, hook=overlap_and_watch)
     return run
 
@@ -57,7 +57,9 @@ def test_each_batch_comes_from_the_weights_of_one_step_before_and_is_corrected(w
     assert all(row["train/lag_error"] > 1.01 and "train/capped_share" in row for row in rows[1:])
 
 
-def test_the_log_has_both_sides_seconds_and_memory(whole):
+def test_both_sides_have_their_seconds_memory_and_profile(whole):
+    profiles = {path.name for path in (whole.dir / "profiles").iterdir()}
+    assert profiles == {"step-000002.json.gz", "step-000002-generate.json.gz"}
     line = next(line for line in whole.attempts[0].log.splitlines() if "phases: " in line)
     shown = {phase: float(used) for phase, used in re.findall(r"(\w+) [\d.]+ s ([\d.]+) GiB", line)}
     assert shown.keys() == {"handover", "generate", "train"} and min(shown.values()) > 0

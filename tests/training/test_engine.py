@@ -315,3 +315,19 @@ def test_what_vllm_would_build_differently_or_not_at_all_is_refused(new_run, mod
     file.write_text(json.dumps(json.loads((model(family) / "config.json").read_text()) | change))
     with pytest.raises(UserError, match=says):
         RolloutLayout.of(config, models.describe(file, "mine"), tp)
+
+
+def tokens_computed(rig, folder):
+    from trainer.rollout.request import Request, Sampling
+
+    rig.wake_with(folder)
+    counts = []
+    table = rig.engine._llm.apply_model(lambda model: model.model.embed_tokens)[0]
+    table.register_forward_hook(lambda module, inputs, output: counts.append(len(output)))
+    list(rig.engine.generate([Request(id, prompt(0), id) for id in range(8)], Sampling(1.0, 1), lambda: True))
+    return sum(counts)
+
+
+def test_a_groups_prompt_is_computed_once_but_for_its_last_block(on_ranks, model):
+    folder = model("qwen3")
+    assert len(prompt(0)) == 71 and on_ranks("tp1", folder, tokens_computed, folder).results() == [64 + 8 * 7]

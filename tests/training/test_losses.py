@@ -107,9 +107,9 @@ def written_out(model, base, teacher, settings):
     return sum(map(sum, answers)) / sum(map(len, answers))
 
 
-def check(tiny_model, folder, ranks, names, layout=None, teacher_family="qwen3"):
+def check(tiny_model, folder, ranks, names, layout=None, teacher_family="qwen3", family="qwen3"):
     """Returns each case's sums and one of its gradients."""
-    student = tiny_model("qwen3")
+    student = tiny_model(family)
     # Deeper and wider, with padding in its vocabulary.
     teacher = tiny_model(
         teacher_family, seed=1, num_hidden_layers=3, hidden_size=96, vocab_size=len(tiny.VOCABULARY) + 9
@@ -152,3 +152,9 @@ def test_every_algorithm_inherits_the_parallelism(tiny_model, tmp_path, layout):
 
 def test_a_dense_student_learns_from_a_teacher_with_parallel_experts(tiny_model, tmp_path):
     check(tiny_model, tmp_path, 2, ["distillation"], {"train.ep": 2, "train.cp": 2}, "qwen3_moe")
+
+
+@pytest.mark.full
+def test_answers_without_a_gradient_are_left_out_under_parallel_experts(tiny_model, tmp_path):
+    outcomes = check(tiny_model, tmp_path, 4, ["grpo", "masked"], {"train.ep": 2, "train.pp": 2}, family="qwen3_moe")
+    assert [sums["forward_only"] for sums, _ in outcomes.values()] == [2, 3]

@@ -3,14 +3,19 @@
 import concurrent.futures
 import gzip
 import json
+import os
+from pathlib import Path
 
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests.training import reference
-from tests.training.harness import fork_server
+from tests.training.harness import fork_server, rank, record, wrap
+from tests.training.hooks import at, signal_self, together
 from trainer import files, models
+from trainer.compiled import Compiled
+from trainer.control.attempt import EXIT_STOPPED, Attempt
 from trainer.models.flops import Flops
 
 
@@ -44,6 +49,49 @@ def test_each_step_logs_its_speed_and_chosen_steps_are_profiled(new_run, unbroke
         assert row["time/tokens_per_second_per_gpu"] == pytest.approx(tokens / seconds)
         assert 0.1 < row["time/peak_gib"] < 16
         assert row["time/mfu"] * seconds > row["time/train_mfu"] * 2 * row["time/train"] > 0
+
+
+def count_reads():
+    from trainer.stored import Plain
+
+    @wrap(Plain, "read")
+    def _(read, *arguments):
+        record("read", 1)
+        return read(*arguments)
+
+
+def compile_something(session):
+    (Path(os.environ["RL_CACHE_DIR"]) / f"kernel-{rank()}").write_text("built")
+
+
+def test_a_later_attempt_neither_reads_the_base_weights_nor_compiles_again(new_run, tmp_path):
+    def node(name):
+        (tmp_path / name).mkdir()
+        return {"RL_CACHE_DIR": str(tmp_path / name), "NODE_RANK": "0"}
+
+    run, whole = (new_run({"algorithm.kl_coef": 0, "train.tp": 2}) for _ in range(2))
+    hooks = together(count_reads, at("generate", 1, compile_something), at("train", 3, signal_self))
+    assert run.go(2, hook=hooks, variables=node("old"), ends=EXIT_STOPPED).recorded("read")
+    assert run.go(2, hook=count_reads, variables=node("new")).recorded("read") == []
+    assert {path.name: path.read_text() for path in (tmp_path / "new").iterdir()} == {
+        "kernel-0": "built",
+        "kernel-1": "built",
+    }
+    assert not (run.dir / "compiled").exists()
+    whole.go(2)
+    run.assert_equals(whole)
+
+
+def test_a_damaged_archive_of_compiled_kernels_costs_only_the_compiling(tmp_path, monkeypatch):
+    monkeypatch.setenv("RL_CACHE_DIR", str(cache := tmp_path / "cache"))
+    cache.mkdir()
+    (cache / "kernel").write_bytes(bytes(5000))
+    Compiled(tmp_path, Attempt(folder=tmp_path)).keep()
+    (cache / "kernel").unlink()
+    os.truncate(archive := tmp_path / "compiled/node-0.tar", 3000)
+    Compiled(tmp_path, Attempt(folder=tmp_path)).fetch()
+    assert not any(cache.iterdir()) and not archive.exists()
+    assert "compiled anew" in (tmp_path / "notices").read_text()
 
 
 def collectives(ranks):

@@ -1,6 +1,8 @@
 """Continues from the newest checkpoint that is whole."""
 
+import functools
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -33,6 +35,12 @@ class Found:
         shards.Reader(self.path, self.index).fill(policy.state(copies=True))
         policy.resume(state.optimizer_updates)
         return state
+
+    def replaces(self, config: Config) -> Callable[[str], bool]:
+        """Whether a tensor of the base model need not be read. A KL term needs them all, and a fork may freeze some."""
+        if self.forked or config.algorithm.kl_coef:
+            return lambda name: False
+        return functools.partial(shards.Reader(self.path, self.index).holds, "weight")
 
     def samples(self, ids: set[int]) -> list[Sample]:
         return shards.read_samples(self.path, self.index, ids)
