@@ -90,4 +90,4 @@ def _check(values: dict[str, Any], prefix: str, known: dict[str, str], reserved:
                 raise ValueError(f"{where}: cannot be passed through; {remedy}")
         if value is not None and type(value) not in TYPES.get(known[key], (type(value),)):
             raise ValueError(f"{where}: has the wrong type; give a value of type {known[key]}")
-    return typed
+    return {key: value for key, value in typed.items() if value is not None}  # null unsets a recipe's option

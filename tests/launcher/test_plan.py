@@ -51,6 +51,10 @@ def test_every_recipe_has_its_credit_its_mark_and_gates(user, recipe):
         assert settings.gates and settings.cluster.env["NCCL_NVLS_ENABLE"] == ("0" if largest else "1")
 
 
+def test_null_unsets_a_recipes_engine_option(user):
+    assert user.settings("recipe=dapo-qwen2.5-math-7b", "rollout.vllm.enforce_eager=null").rollout.vllm == {}
+
+
 def test_recipes_keep_their_sources_exceptions(user):
     def of(recipe, cluster):
         return user.settings(f"recipe={recipe}", f"cluster={cluster}")
