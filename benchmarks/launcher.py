@@ -27,6 +27,8 @@ executor = submitit.AutoExecutor("bare", cluster="slurm")
 executor.update_parameters(timeout_min=5, slurm_additional_parameters={"hold": True})
 print(executor.submit(print).job_id)
 """
+# The least that any command could cost with the launcher's libraries.
+LIBRARIES = "import click, jinja2, pydantic, yaml\nclass Settings(pydantic.BaseModel): steps: pydantic.PositiveInt"
 MODEL = {"architectures": ["LlamaForCausalLM"], "num_attention_heads": 16, "num_hidden_layers": 2}
 MODEL |= dict.fromkeys(("hidden_size", "intermediate_size", "vocab_size", "max_position_embeddings"), 2048)
 
@@ -71,9 +73,10 @@ def measure(settings: list[str], jobs: list[str]) -> None:
     settings = ["recipe=r.yaml", "cluster=h100", "gpus=1", "cluster.sbatch.hold=true", *settings]
 
     ours = ["-m", "launcher", "submit", "--json", *settings]
-    (bare, seconds), printed = timed({"bare": ["-c", BARE], "ours": ours})
-    jobs += [text.strip() for text in printed[::2]] + [json.loads(text)["job_id"] for text in printed[1::2]]
+    (bare, least, seconds), printed = timed({"bare": ["-c", BARE], "least": ["-c", LIBRARIES + BARE], "ours": ours})
+    jobs += [json.loads(text)["job_id"] if "{" in text else text.strip() for text in printed]
     print(f"submit {seconds:.3f} s, bare submitit {bare:.3f} s: {seconds / bare:.2f} times")
+    print(f"bare submitit after importing our libraries {least:.3f} s: {least / bare:.2f} times")
 
     for _ in range(RUNS - REPEATS):
         with contextlib.redirect_stderr(io.StringIO()):
@@ -82,7 +85,7 @@ def measure(settings: list[str], jobs: list[str]) -> None:
     runs = [Run(folder) for folder in Path("runs").glob("r-*")]
     for run in runs:
         with_a_past(run, run.submissions()[0].job_id)
-    subprocess.run(["scancel", *jobs[: RUNS - 50]], check=True)
+    subprocess.run(["scancel", *jobs[:-50]], check=True)
     for flags in ([], ["--json"]):
         status = ["-m", "launcher", "status", *flags]
         (one, every), _ = timed({"one": [*status, runs[0].name], "all": status})
