@@ -144,8 +144,8 @@ def model(settings: Training, *, dry: bool) -> Training:
             described = architecture(guide, "teacher", cache, settings.train.backend)
             if not described.links:
                 _doubts(guide, "teacher.path", cache)
-            ours = hub.fetch(settings.model, "model.path", cache, ["tokenizer.json"])
-            teacher.check(ours, student, hub.fetch(guide, "teacher.path", cache, ["tokenizer.json"]), described)
+            ours, theirs = _tokenizer(settings.model, "model", cache), _tokenizer(guide, "teacher", cache)
+            teacher.check(ours, student, theirs, described)
     return settings
 
 
@@ -163,6 +163,14 @@ def _doubts(source: Model, key: str, cache: hub.Cache) -> None:
     file, setting = hub.fetch(source, key, cache, ["config.json"]) / "config.json", f"{key}={source.path}"
     for doubt in generic.doubts(HubConfig(models.read_config(file, setting), setting)):
         console.notice(doubt)
+
+
+def _tokenizer(source: Model, section: str, cache: hub.Cache) -> Path:
+    """`plan` leaves a model in the cache with its config alone, and a dry run does not complete it."""
+    folder = hub.fetch(source, key := f"{section}.path", cache, ["tokenizer.json"])
+    if cache.only and hub.looks_like_id(source.path) and not any(folder.glob("tokenizer*")):
+        raise cache.lacks(hub.Repository(key, source.path, source.revision))
+    return folder
 
 
 def _weights(source: Model, section: str, cache: hub.Cache) -> None:
