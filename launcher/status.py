@@ -252,7 +252,7 @@ def _add_progress(run: Run, status: Status, attempts: list[_Notes], created: int
     saved = max((int(attempt.saved.get("step", 0)) for attempt in attempts), default=0)
     kept = status.step if status.state in ("running", "completed") else saved
     row = next((row for row in chain([last], rows) if row["step"] <= kept), {})
-    if "time/step" in last and "time/total_gpu_seconds" not in last:  # an evaluation keeps no training
+    if "time/step" in last and not any(key.startswith("train/") for key in last):  # a run that only evaluates
         return
     own = row.get("time/unix", 0) > created  # or it is a fork's source's
     if status.gpu_hours:

@@ -93,7 +93,7 @@ class Live(TorchDispatchMode):
 def activations_of(bare):
     samples = [
         Sample(n, [n + 4], [4 + (n + at * at) % 40 for at in range(128)], [0.0] * 128, False, advantage=1)
-        for n in range(8)
+        for n in range(16)  # two micro-batches, so that the second finds the gradients of the first
     ]
     with Live() as live:
         bare.learner.run(samples if bare.world.rank == 0 else [], 0, lambda _: True)

@@ -139,7 +139,7 @@ def test_all_ranks_save_and_stop_before_the_time_limit(new_run):
 def test_a_long_wait_for_the_generators_does_not_bring_the_stop_forward(monkeypatch):
     now = [0.0]
     monkeypatch.setattr("trainer.control.monitor.time", types.SimpleNamespace(monotonic=lambda: now[0]))
-    monitor = Monitor(None)
+    monitor = Monitor(types.SimpleNamespace(ranks=1))
     for phase, seconds in ((monitor.phase("train"), 10), (monitor.waiting("evaluate"), 1800)):
         with phase:
             now[0] += seconds
