@@ -4,7 +4,7 @@ NODE_PYTHON ?= /usr/bin/python3.12
 PYTEST := $(BIN)/python -m pytest
 MARKS ?= not full and not gpu
 
-.PHONY: setup setup-arm lock run lint test test-full test-gpu test-trainer test-launcher soak
+.PHONY: setup setup-arm apptainer lock run lint test test-full test-gpu test-trainer test-launcher soak
 
 setup: .venv/.ready
 
@@ -14,6 +14,12 @@ setup: .venv/.ready
 
 setup-arm:
 	scripts/environment.sh arm '$(NODE_PYTHON)'
+
+# The container tests use this Apptainer where there is none on PATH.
+apptainer: .tools/apptainer/bin/apptainer
+
+.tools/apptainer/bin/apptainer:
+	micromamba create --yes --quiet --prefix '$(CURDIR)/.tools/apptainer' --override-channels --channel conda-forge 'apptainer>=1.4'
 
 lock:
 	scripts/environment.sh lock
@@ -25,7 +31,7 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/shellcheck .ci/run scripts/*.sh tests/minislurm
+	$(BIN)/shellcheck .ci/run containers/*.sh scripts/*.sh tests/minislurm
 
 # Side by side, since one half mostly waits for Slurm.
 test: lint
