@@ -7,7 +7,7 @@ import psutil
 import torch
 
 from trainer.budgets import CPU_TOKENS
-from trainer.devices import cpu_attention, cpu_megatron, cpu_vllm
+from trainer.devices import cpu_attention, cpu_matmul, cpu_megatron, cpu_vllm
 from trainer.devices.base import Device
 from trainer.models import Architecture
 
@@ -25,6 +25,7 @@ class Cpu(Device):
         self.dtype = torch.bfloat16 if dtype == "bfloat16" else torch.float32
         self.description = f"CPU, {torch.get_num_threads()} thread(s)"
         cpu_attention.install()
+        cpu_matmul.install()
         if generates:  # it imports vLLM
             cpu_vllm.install()
         cpu_megatron.install()
