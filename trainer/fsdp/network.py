@@ -13,10 +13,12 @@ from torch.utils.checkpoint import checkpoint
 
 from trainer.batch import PackedBatch, collate
 from trainer.config import Config
+from trainer.control import communicators
 from trainer.control.world import PATIENCE
 from trainer.devices import Device
 from trainer.fsdp import modules, skeleton
 from trainer.fsdp.shards import AXES, Shards
+from trainer.merging import merge
 from trainer.models.adapters import Adapter
 from trainer.models.pieces import Box, Piece
 from trainer.parallel import TrainLayout
@@ -51,6 +53,7 @@ class FsdpNetwork(Network):
         grid = torch.arange(layout.ranks).view(layout.replicas, layout.tp)
         self.dp: Any = dist.new_subgroups_by_enumeration(grid.T.tolist(), PATIENCE)[0]
         self.tp: Any = dist.new_subgroups_by_enumeration(grid.tolist(), PATIENCE)[0]
+        communicators.warm_up([dist.group.WORLD, self.dp, self.tp], device.torch_device)
         self._model = modules.Model(model, self.packs)
         self._shard(model, trained and not adapters, config.train.recompute)
 
@@ -128,12 +131,12 @@ class FsdpNetwork(Network):
     def tensors(self) -> list[Tensor]:
         return list(self.local.values())
 
-    def read(self, box: Box) -> Tensor:
+    def read(self, box: Box, merged: bool = True) -> Tensor:
         name, piece = next(place for place in self._places[box.name] if box.overlap(place[1]))
         values = view_of(self.local[name], piece)[box.index(piece)]
-        if adapter := self._adapted.get(box.name):
+        if merged and (adapter := self._adapted.get(box.name)):
             up, down = (self.local[weight.name].to(values.dtype) for weight in (adapter.up, adapter.down))
-            return torch.addmm(values, up[box.index()[0]], down[:, box.index()[1]], alpha=self._scale)
+            return merge(values, up[box.index()[0]], down[:, box.index()[1]], self._scale, box)
         return values
 
     def _run(self, batches: Sequence[PackedBatch], readout: Readout, finish: Finish, train: bool) -> list[Any]:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from trainer.batch import PackedBatch
 from trainer.config import Config, Train
+from trainer.control import communicators
 from trainer.control.world import PATIENCE
 from trainer.devices import Device
 from trainer.models.adapters import Adapter
@@ -57,6 +58,7 @@ class MegatronNetwork(Network):
     ) -> None:
         super().__init__(config, base, adapters, layout, device, beat)
         groups = process_groups(config.train, layout)
+        communicators.warm_up(communicators.used_by_megatron(groups, base.architecture), device.torch_device)
         self._model = LanguageModel(base.architecture, config.train, layout, device, groups)
         self._runner: torch.nn.Module = self._model
         if adapters:
@@ -72,8 +74,8 @@ class MegatronNetwork(Network):
     def tensors(self) -> list[Tensor]:
         return [parameter.data for parameter in self.holdings.pieces]
 
-    def read(self, box: Box) -> Tensor:
-        return self.holdings.read(box)
+    def read(self, box: Box, merged: bool = True) -> Tensor:
+        return self.holdings.read(box, merged)
 
     def _run(self, batches: Sequence[PackedBatch], readout: Readout, finish: Finish, train: bool) -> list[Any]:
         def forward(remaining: Iterator[PackedBatch], model: torch.nn.Module) -> tuple[Tensor, Any]:
