@@ -99,12 +99,13 @@ def evaluate(arguments: Sequence[str], *, dry: bool, here: bool) -> Started | No
     return submit([*named, "eval.only=true"], (), dry=dry, here=here)
 
 
-def submit_instead(settings: Training, arguments: Sequence[str]) -> Started:
-    """The job that would train with `settings`, but with other `arguments` for the nodes' Python."""
-    run, job = (
-        Run(settings.run_dir),
-        replace(_plan(settings, Path.cwd(), 1, dry=False, here=False, checked=False), command=arguments),
-    )
+def submit_instead(settings: Training, arguments: Sequence[str], like: Training | None = None) -> Started:
+    """Submit the job that would train with `settings`, but with other `arguments` for the nodes' Python.
+
+    The job gets the mounts and variables of a run with the settings `like`, if those are given.
+    """
+    run = Run(settings.run_dir)
+    job = replace(_plan(like or settings, Path.cwd(), 1, dry=False, here=False, checked=False), command=arguments)
     text = script.render(job)
     _create(run)
     try:
