@@ -9,9 +9,11 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from trainer.batch import PackedBatch
+from trainer.fsdp import experts
 from trainer.fsdp.shards import AXES
 from trainer.policy import flash
-from trainer.policy.head import Readout
+from trainer.policy.head import Readout, whole_logits
+from trainer.policy.indexing import gather_rows
 
 PACKED = "slurm_rl_packed"
 
@@ -63,6 +65,7 @@ class Model(nn.Module):
     def __init__(self, model: Any, packed: bool) -> None:
         super().__init__()
         self.model = model
+        experts.install(model)
         AttentionInterface.register(PACKED, _attention)
         capped = getattr(model.config, "attn_logit_softcapping", None)  # only the eager attention applies it
         model.set_attn_implementation(PACKED if packed else "sdpa" if model._supports_sdpa and not capped else "eager")
@@ -72,8 +75,8 @@ class Model(nn.Module):
         Model.current, head, seen = batch, self.model.get_output_embeddings(), []
 
         def only_targets(hidden: Tensor) -> Tensor:
-            hidden = hidden.index_select(1, batch.target_rows)
-            seen.append(hidden if self.plain_head else F.linear(hidden, head.weight, head.bias))
+            hidden = gather_rows(hidden[0], batch.target_rows)
+            seen.append((hidden if self.plain_head else whole_logits(hidden, head.weight, head.bias))[None])
             return seen[0].clone() if self.plain_head is None else seen[0]
 
         head.forward = only_targets
@@ -81,7 +84,9 @@ class Model(nn.Module):
         if self.plain_head is None:
             self.plain_head = head.bias is None and torch.equal(output, seen[0].to(output.dtype))
             return output
-        return readout(output[0].type_as(head.weight), head.weight if self.plain_head else None, batch.asked, None)
+        if self.plain_head:
+            return readout(output[0].type_as(head.weight), head.weight, batch.asked, None)
+        return readout(output[0], None, batch.asked, None)
 
 
 def _attention(
@@ -89,12 +94,9 @@ def _attention(
 ) -> tuple[Tensor, None]:
     """[1, heads, tokens, size] in, and [1, tokens, heads, size] out."""
     query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-    batch, size = Model.current, value.shape[-1]
-    if batch.key_rows is not None:
-        key, value = (tensor.float().index_select(0, batch.key_rows).type_as(query) for tensor in (key, value))
-    value, scale = F.pad(value, (0, key.shape[-1] - size)), scaling or query.shape[-1] ** -0.5
+    scale = scaling or query.shape[-1] ** -0.5
     window = more["sliding_window"] if "sliding_window" in more else _masked_window(module)
-    return flash.attend(query, key, value, batch, scale, window, more.get("s_aux"))[None, ..., :size], None
+    return flash.attend(query, key, value, Model.current, scale, window, more.get("s_aux"))[None], None
 
 
 def _masked_window(attention: Any) -> int | None:

@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.process_groups_config import ProcessGroupCollection
@@ -55,15 +54,11 @@ class SelfAttention(nn.Module):
         shape, batch = self.shape, packed_seq_params.batch
         assert batch is not None
         query, key, value = self.project(hidden, packed_seq_params.rotations[shape.rope])
-        if batch.key_rows is not None:
+        if self.cp.size() > 1:
             every = tensor_parallel.gather_from_sequence_parallel_region(torch.cat([key, value], -1), group=self.cp)
-            # Through float32, because a shared prompt's gradient is a sum over its answers.
-            every = every.float().index_select(0, batch.key_rows).type_as(query)
             key, value = every.split([shape.head_size, self.value_size], -1)
-        if self.value_size < shape.head_size:  # flash attention wants them equal
-            value = F.pad(value, (0, shape.head_size - self.value_size))
         output = flash.attend(query, key, value, batch, shape.scale, shape.window, self.sinks)
-        output, _ = self.linear_proj(output[..., : self.value_size].reshape(len(query), 1, -1))
+        output, _ = self.linear_proj(output.reshape(len(query), 1, -1))
         return self.post_norm(output), None
 
 

@@ -1,5 +1,6 @@
 """The router and the experts of Megatron's MoE layer, which moves the tokens between them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from trainer.models.architecture import Experts
 from trainer.models.gpt_oss import GATE_SLOPE
+from trainer.policy.indexing import with_backward
 from trainer.policy.layers import gated, parameter, replicated
 
 PRECISIONS = {"fp32": torch.float32, "fp64": torch.float64}
@@ -51,11 +53,30 @@ def _best(values: Tensor, count: int) -> Tensor:
     return torch.zeros_like(values, dtype=torch.bool).scatter_(1, values.topk(count).indices, True)
 
 
-def grouped(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
-    """Runs of `rows`, which end at `ends`, each times its own of `matrices` [experts, inputs, outputs]."""
+def grouped(rows: Tensor, matrices: Tensor, ends: Tensor, empty: Sequence[int] | None = None) -> Tensor:
+    """Multiply each run of `rows` by its own one of `matrices` [experts, inputs, outputs]. The runs end at `ends`.
+
+    `grouped_mm` writes the matrices' gradient into uninitialised memory, and some of its kernels skip an expert that
+    has no rows, so the gradient of such an expert is set to zero here. A caller that knows on the host which experts
+    are `empty` saves a pass over the whole gradient.
+    """
     if not len(rows):  # the parameter must still get a gradient, or its bucket is never reduced
         return rows @ matrices[0]
-    return F.grouped_mm(rows, matrices, offs=ends)
+
+    def zero_empty(gradient: Tensor) -> Tensor:
+        if empty is None:
+            return gradient.masked_fill_((ends.diff(prepend=ends.new_zeros(1)) == 0)[:, None, None], 0)
+        if empty:
+            torch._foreach_zero_([gradient[expert] for expert in empty])
+        return gradient
+
+    return F.grouped_mm(rows, with_backward(matrices, Tensor.detach, zero_empty), offs=ends)
+
+
+def with_bias(rows: Tensor, biases: Tensor, ends: Tensor) -> Tensor:
+    """Add its expert's bias to each row. This is done in float32, because a bias's gradient is a sum over many rows."""
+    owners = torch.bucketize(torch.arange(len(rows), device=rows.device), ends, right=True)
+    return (rows + biases.float().index_select(0, owners)).type_as(rows)
 
 
 class GroupedLinear(nn.Module):
@@ -68,12 +89,9 @@ class GroupedLinear(nn.Module):
         self.weight = parameter(config, count, *sizes, allreduce=False)
         self.bias = parameter(config, count, outputs, allreduce=False) if shape.clamp else None
 
-    def forward(self, rows: Tensor, ends: Tensor) -> tuple[Tensor, None]:
-        output = grouped(rows, self.weight if self.inputs_first else self.weight.mT, ends)
-        if self.bias is not None:  # in float32, because its gradient is a sum over many rows
-            owners = torch.bucketize(torch.arange(len(rows), device=rows.device), ends, right=True)
-            output = (output + self.bias.float().index_select(0, owners)).type_as(rows)
-        return output, None
+    def forward(self, rows: Tensor, ends: Tensor, *, empty: Sequence[int] | None = None) -> tuple[Tensor, None]:
+        output = grouped(rows, self.weight if self.inputs_first else self.weight.mT, ends, empty)
+        return output if self.bias is None else with_bias(output, self.bias, ends), None
 
 
 class GroupedExperts(nn.Module):
@@ -84,11 +102,12 @@ class GroupedExperts(nn.Module):
         self.linear_fc2 = GroupedLinear(config, shape, count, shape.width, config.hidden_size)
 
     def forward(self, rows: Tensor, counts: Tensor, weights: Tensor) -> tuple[Tensor, None]:
-        """`rows` are sorted by expert, `counts` says how many each has, and `weights` are the router's."""
+        """`rows` are sorted by expert and `weights` are the router's. Each expert's `counts` are on the host."""
         ends = counts.cumsum(0, dtype=torch.int32).to(rows.device, non_blocking=True)
-        both, _ = self.linear_fc1(rows, ends)
+        empty = [expert for expert, count in enumerate(counts.tolist()) if not count]
+        both, _ = self.linear_fc1(rows, ends, empty=empty)
         if self.clamp is None:
-            return self.linear_fc2((gated(both, F.silu) * weights[:, None]).type_as(rows), ends)
+            return self.linear_fc2((gated(both, F.silu) * weights[:, None]).type_as(rows), ends, empty=empty)
         gate, value = both[:, 0::2].clamp(max=self.clamp), both[:, 1::2].clamp(-self.clamp, self.clamp)
-        output, _ = self.linear_fc2(gate * torch.sigmoid(GATE_SLOPE * gate) * (value + 1), ends)
+        output, _ = self.linear_fc2(gate * torch.sigmoid(GATE_SLOPE * gate) * (value + 1), ends, empty=empty)
         return (output * weights[:, None]).type_as(rows), None

@@ -48,6 +48,27 @@ def likeliest(
     return torch.cat([tokens.gather(1, places), logits], 1)
 
 
+def whole_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Return all logits in float32, for a model that does more with them than `token_stats` can do in chunks."""
+    logits = _Logits.apply(hidden, weight)
+    return logits if bias is None else logits + bias
+
+
+class _Logits(torch.autograd.Function):
+    """torch has no gradient for a matrix product with `out_dtype`."""
+
+    @staticmethod
+    def forward(context: Any, hidden: Tensor, weight: Tensor) -> Tensor:
+        context.save_for_backward(hidden, weight)
+        return _logits(hidden, weight, 1)
+
+    @staticmethod
+    def backward(context: Any, *grads: Tensor) -> Any:
+        hidden, weight = context.saved_tensors
+        grad = grads[0].type_as(hidden)
+        return grad @ weight, grad.T @ hidden if context.needs_input_grad[1] else None
+
+
 def _gathered(own: Tensor, group: Any) -> list[Tensor]:
     if not group or group.size() == 1:
         return [own]
@@ -62,7 +83,8 @@ def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
 
 
 def _logits(hidden: Tensor, weight: Tensor, temperature: float) -> Tensor:
-    logits = (hidden @ weight.T).float()
+    """Return the product's float32 accumulator as it is. bfloat16 would round a logit near 30 by up to 0.06."""
+    logits = torch.mm(hidden, weight.T, out_dtype=torch.float32)
     return logits if temperature == 1 else logits.div_(temperature)
 
 

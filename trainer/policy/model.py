@@ -17,6 +17,7 @@ from trainer.parallel import TrainLayout
 from trainer.policy import rope, spec
 from trainer.policy.attention import Packing
 from trainer.policy.head import Readout
+from trainer.policy.indexing import gather_rows
 from trainer.policy.layers import Norm, TensorParallel
 from trainer.policy.tower import VisionTower
 
@@ -50,7 +51,7 @@ class LanguageModel(GPTModel):
 
         def head(hidden_states: Tensor, output_weight: Tensor | None, **unused: Any) -> Tensor:
             weight = self.output_layer.weight if output_weight is None else output_weight
-            hidden = self.tp.spread(hidden_states).squeeze(1).index_select(0, batch.target_rows)
+            hidden = gather_rows(self.tp.spread(hidden_states).squeeze(1), batch.target_rows)
             asked = batch.asked
             if batch.own_targets is None:
                 return readout(hidden, weight, asked, self.tp.group)

@@ -9,7 +9,7 @@ from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer import ModuleSpec, TransformerConfig, TransformerLayer, TransformerLayerSubmodules
 from megatron.core.transformer.mlp import MLPSubmodules
-from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
+from megatron.core.transformer.moe.moe_layer import MoESubmodules
 from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
 
 from trainer import passthrough
@@ -18,6 +18,7 @@ from trainer.errors import UserError
 from trainer.models import Architecture
 from trainer.parallel import TrainLayout
 from trainer.policy.attention import GroupedAttention, LatentAttention
+from trainer.policy.dispatch import ExpertLayer
 from trainer.policy.experts import GroupedExperts, Router
 from trainer.policy.layers import GatedMlp, Norm, PostNormedMlp
 
@@ -100,7 +101,7 @@ def layer_spec(model: Architecture, layer: int) -> ModuleSpec:
             shared_experts=partial(SharedExpertMLP, submodules=linears),
             router=partial(Router, model.experts),
         )
-        mlp = partial(MoELayer, submodules=parts)
+        mlp = partial(ExpertLayer, submodules=parts)
     shape = model.attention[layer]
     attention = LatentAttention if shape.latent else GroupedAttention
     submodules = TransformerLayerSubmodules(

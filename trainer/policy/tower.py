@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from trainer.batch import PackedBatch, offsets
 from trainer.models.architecture import Rope, Tower
 from trainer.policy import flash, rope
+from trainer.policy.indexing import gather_rows
 from trainer.policy.layers import TensorParallel
 from trainer.samples import Image, part
 
@@ -52,7 +53,7 @@ class VisionTower(nn.Module):
         first, end = (sum(image.tokens for image in batch.images[:stop]) for stop in (own.start, own.stop))
         features = self.features([batch.images[index] for index in own] or [self._blank])
         rows = torch.full_like(batch.tokens, -1) if batch.image_rows is None else batch.image_rows
-        placed = features.index_select(0, (rows - first) % len(features))
+        placed = gather_rows(features, (rows - first) % len(features))
         placed = placed.where(((rows >= first) & (rows < end))[:, None], 0)
         held = rows.chunk(ranks)[rank] if self.tp.config.sequence_parallel else rows
         return self.tp.collect(placed[:, None]).where(held[:, None, None] >= 0, embedded)
@@ -80,7 +81,7 @@ class VisionTower(nn.Module):
             inputs = (hidden, rotate, *(whole if index in shape.unwindowed else windowed))
             hidden = checkpoint(block, *inputs, use_reentrant=False) if recompute else block(*inputs)
         merged = self.merger["mlp"](self.merger["ln_q"](hidden).view(len(order), -1))
-        return merged.index_select(0, order.argsort())
+        return gather_rows(merged, order.argsort())
 
 
 class Block(nn.Module):
