@@ -1,15 +1,25 @@
-"""Finds the rank that holds the others up, and ends the attempt."""
+"""Collects the evidence about a hang from every rank that still runs, and ends the attempt.
 
+The ranks meet in files, because the store may be stuck too. Each leaves its answer, its stacks and the dumps of its
+flight recorder in the folder `hang` of the attempt. One of them then reads all answers and writes the failure.
+"""
+
+import contextlib
 import faulthandler
+import json
 import os
 import sys
 import threading
 import time
 import traceback
+from collections.abc import Sequence
+from pathlib import Path
 
 from trainer import files
+from trainer.control import blame, recorder
 from trainer.control.attempt import Attempt
 
+FOLDER = "hang"
 ROLL_CALL_SECONDS = 10
 
 
@@ -19,36 +29,84 @@ def arm_backstop(patience: float) -> None:
         faulthandler.dump_traceback_later(patience + 3 * ROLL_CALL_SECONDS, exit=True)
 
 
-def report_and_exit(attempt: Attempt, phase: str, position: tuple[int, int], patience: float) -> None:
-    """Every rank that still runs comes here at about the same time. They meet in files: the store may be stuck."""
-    print(f"watchdog: no rank has advanced for {patience:.0f} s; this one is in {phase}", file=sys.stderr, flush=True)
-    faulthandler.dump_traceback()
-    stack = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
-    waiting = any("torch/distributed/" in frame.filename for frame in stack[-3:])
-    own = {"node": attempt.node, "phase": phase, "order": f"{position[0]} {int(waiting)} {position[1]}"}
-    attempt.note(f"watchdog-{attempt.rank}", replace=True, **own)
+def roll_call_has_begun(attempt: Attempt) -> bool:
+    """Return whether another rank's watchdog has fired."""
+    with contextlib.suppress(OSError):
+        # Listing the folder refreshes NFS's cache, which would go on denying that the entry exists.
+        return bool(attempt.folder and any(path.name == FOLDER for path in attempt.folder.iterdir()))
+    return False
 
-    answers = {attempt.rank: own}
-    give_up = time.monotonic() + ROLL_CALL_SECONDS
-    while attempt.folder and len(answers) < attempt.ranks and time.monotonic() < give_up:
-        time.sleep(0.5)
-        for path in attempt.folder.glob("watchdog-*"):
-            answers.setdefault(int(path.name.removeprefix("watchdog-")), files.read_note(path))
-    if attempt.folder:
-        rank, where, how = _culprit(answers, attempt.ranks, phase)
-        error = (
-            f"rank {rank} {how} in {where['phase']}, and no rank advanced for {patience:.0f} s; stacks are in the log"
-        )
-        print(f"watchdog: {error}", file=sys.stderr, flush=True)
-        attempt.fail("hang", error, rank=rank, node=where["node"], phase=where["phase"])
-        time.sleep(1)  # so that the other ranks' stacks reach the log
+
+def report_and_exit(
+    attempt: Attempt, phase: str, position: tuple[int, int], patience: float, nodes: Sequence[str] = ()
+) -> None:
+    """Answer the roll call and end this process. `position` counts its phases, and its heartbeats in the last one."""
+    stalled = f"no rank advanced for {patience:.0f} s"
+    where = f"{phase} (phase {position[0]}, heartbeat {position[1]})"
+    print(f"watchdog: {stalled}; this one is in {where}", file=sys.stderr, flush=True)
+    faulthandler.dump_traceback()
+    # Reading NCCL's recorder asks the GPU's driver, which may never return. The attempt then still ends as a hang.
+    arm_backstop(0)
+    attempt.fail("hang", f"{blame.NOBODY}; {stalled}", rank="", node="", phase=phase)
+    try:
+        if attempt.folder:
+            folder = attempt.folder / FOLDER
+            _answer(attempt, folder, phase)
+            _conclude(attempt, folder, stalled, nodes)
+    except Exception:
+        traceback.print_exc()
     os._exit(1)
 
 
-def _culprit(answers: dict[int, dict[str, str]], ranks: int, phase: str) -> tuple[int, dict[str, str], str]:
-    """A rank that does not answer; else the one furthest behind, preferring one that is not waiting in a collective."""
-    for rank in range(ranks):
-        if rank not in answers:
-            return rank, {"node": "", "phase": phase}, "stopped answering"
-    rank = min(answers, key=lambda rank: ([int(part) for part in answers[rank]["order"].split()], rank))
-    return rank, answers[rank], "is stuck"
+def _answer(attempt: Attempt, folder: Path, phase: str) -> None:
+    """Show that this rank is alive, and then add what its flight recorder says."""
+    folder.mkdir(exist_ok=True)
+    path, answer = folder / f"answer-{attempt.rank}.json", blame.Answer(attempt.node, phase, recorded=False)
+    files.write_json(path, answer._asdict())
+    with (folder / f"stacks-{attempt.rank}.txt").open("w") as stacks:
+        faulthandler.dump_traceback(stacks)
+    dumps = recorder.dumps()
+    for backend, text in dumps.items():
+        files.write_atomic(folder / f"{backend}-{attempt.rank}.json", text)
+    operation = recorder.waiting_in(map(json.loads, dumps.values()), recorder.group_members(attempt.rank))
+    files.write_json(path, answer._asdict() | {"waiting_in": operation and operation._asdict(), "recorded": True})
+
+
+def _conclude(attempt: Attempt, folder: Path, stalled: str, nodes: Sequence[str]) -> None:
+    """The first rank to get here judges. The others wait for it, because the first exit ends every rank."""
+    try:
+        (folder / "judge").touch(exist_ok=False)
+    except FileExistsError:
+        give_up = time.monotonic() + 2 * ROLL_CALL_SECONDS
+        while not (folder / "verdict").exists() and time.monotonic() < give_up:
+            time.sleep(0.5)
+        return
+    verdict = blame.judge(_collect(folder, attempt.ranks), attempt.ranks, nodes)
+    error = f"{verdict.text}; {stalled}. The stacks are in the log, and with the recorded collectives in {folder}"
+    print(f"watchdog: {error}", file=sys.stderr, flush=True)
+    if files.read_note(folder.parent / "failure").get("cause", "hang") == "hang":  # an earlier crash stays on record
+        rank = "" if verdict.rank is None else verdict.rank
+        attempt.note("failure", cause="hang", error=error, rank=rank, node=verdict.node, phase=verdict.phase)
+    files.write_atomic(folder / "verdict", f"{verdict.text}\n")
+
+
+def _collect(folder: Path, ranks: int) -> dict[int, blame.Answer]:
+    """Return the answers by rank, once all are complete or the roll call is over."""
+    answers: dict[int, blame.Answer] = {}
+    give_up = time.monotonic() + ROLL_CALL_SECONDS
+    while True:
+        over = time.monotonic() > give_up
+        for path in folder.glob("answer-*.json"):
+            rank = int(path.stem.removeprefix("answer-"))
+            if rank not in answers or not answers[rank].recorded:
+                answers[rank] = _read_answer(path)
+        if over or sum(answer.recorded for answer in answers.values()) == ranks:
+            return answers
+        time.sleep(0.5)
+
+
+def _read_answer(path: Path) -> blame.Answer:
+    fields = files.read_json(path)
+    if operation := fields["waiting_in"]:
+        fields["waiting_in"] = recorder.Operation(**operation | {"members": tuple(operation["members"])})
+    return blame.Answer(**fields)

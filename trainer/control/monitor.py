@@ -21,6 +21,7 @@ from trainer.control.signals import STOP_SIGNALS
 TICK = 0.25
 REJOINED = 1 << 32
 DEADLINE_SLACK = 5.0
+QUIET_SECONDS = 60  # a rank that has heard of no advance for this long looks whether another has called the roll
 
 
 class Stop(Exception):
@@ -38,6 +39,7 @@ class Monitor:
         self.label: Callable[[str], Any] = contextlib.nullcontext  # marks a phase for a profiler
         self.phases = 0  # entered so far; every rank goes through the same ones
         self.beats = 0  # within the current phase
+        self.nodes: list[str] = []  # by rank, so that the node of a rank that stops answering can be named
         self._nothing_to_save = True
         self._last_advance = self._last_poll = time.monotonic()
         self._longest_deafness = 0.0
@@ -124,9 +126,12 @@ class Monitor:
             with contextlib.suppress(TimeoutError):
                 if set(self._woken.recv(64)) & set(STOP_SIGNALS):
                     self.stop_requested = True
-            now = time.monotonic()
+            now, called = time.monotonic(), False
             if now >= next_look:
                 next_look = now + 2
+                # Without the store each rank has a clock of its own, and one that fires late must not seem dead.
+                if now - self._last_advance > min(QUIET_SECONDS, self.patience / 4):
+                    called = hang.roll_call_has_begun(self.attempt)
                 hang.arm_backstop(self.patience)
                 if self.attempt.rank == 0:
                     end_time = self.attempt.limits().get("end_time", end_time)
@@ -139,8 +144,8 @@ class Monitor:
                 if self._relay:
                     time.sleep(3 * self._relay_tick)  # so that the other ranks hear of it
                 os._exit(EXIT_STOPPED)
-            if now - self._last_advance > self.patience:
-                hang.report_and_exit(self.attempt, self.current, (self.phases, self.beats), self.patience)
+            if called or now - self._last_advance > self.patience:
+                hang.report_and_exit(self.attempt, self.current, (self.phases, self.beats), self.patience, self.nodes)
 
     def _share(self, store: Any) -> None:
         # A rank that waits for a slower one is not hung: the clock restarts whenever any rank advances.
