@@ -4,6 +4,7 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
+from launcher import container
 from launcher.settings import Training
 from trainer import data
 from trainer.config import Model
@@ -34,12 +35,7 @@ def in_job(settings: Training) -> str:
 
 def here(settings: Training) -> str:
     """The same folder outside the container, if the profile mounts it at another path."""
-    folder = Path(in_job(settings))
-    mounts = (mount.split(":")[:2] for mount in settings.cluster.container.mounts if ":" in mount)
-    for source, target in sorted(mounts, key=lambda mount: -len(mount[1])):
-        if folder.is_relative_to(target):
-            return str(source / folder.relative_to(target))
-    return str(folder)
+    return os.path.expandvars(container.outside(settings.cluster.container, in_job(settings)))
 
 
 def for_submit(settings: Training, *, dry: bool) -> hub.Cache:

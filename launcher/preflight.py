@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from launcher import console, fetch, hub_cache, shapes, slurm
+from launcher import console, container, fetch, hub_cache, shapes, slurm
 from launcher.layout import Layout, Mode
 from launcher.plan.fit import Fit
 from launcher.profiles import VARIABLE
@@ -35,6 +35,7 @@ def placement(settings: Settings, mode: Mode, layout: Layout, *, dry: bool) -> N
     if mode == "here" and unused:
         console.notice(f"--here takes the allocation as it is, and does not use {', '.join(unused)}")
     _literal_variables(settings)
+    container.check(cluster, dry=dry)
     if isinstance(settings, Command):
         _program(settings, mode)
     else:

@@ -19,6 +19,7 @@ FORMAT = 1
 SECRET = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|API_?KEY|ACCESS_KEY)($|_)", re.IGNORECASE)
 JOB_VARIABLES = re.compile(r"(LOCAL_|NODE_)?RANK|(LOCAL_)?WORLD_SIZE|MASTER_(ADDR|PORT)|(RL|SLURM|SBATCH|SRUN)_\w+")
 VARIABLE = re.compile(r"(\$[A-Za-z_]\w*|\$\{[A-Za-z_]\w*\})", re.ASCII)
+APPTAINER_IMAGE = re.compile(r"\.sif$|^(oras|library)://")
 OURS = "the launcher depends on its own value, so leave it out"
 # Options of sbatch and srun that cannot be passed through, and what to do instead.
 RESERVED = {
@@ -98,8 +99,22 @@ Options = Annotated[dict[str, Line | None], BeforeValidator(_options)]
 
 class Container(Section):
     image: Line | None = Field(None, description="Run the ranks in this image, which needs bash and the engines.")
-    runtime: Literal["pyxis", "apptainer"] = Field("pyxis", description="What runs the image.")
-    mounts: Lines = Field([], description="`PATH` or `SOURCE:TARGET[:FLAGS]`, besides the run's own paths.")
+    runtime: Literal["pyxis", "apptainer"] = Field(
+        "pyxis", description="What runs the image. For a `.sif` file the default is `apptainer`."
+    )
+    mounts: Lines = Field(
+        [], description="`PATH` or `SOURCE:TARGET[:FLAGS]`, besides the run's own paths. The job expands `$VARIABLES`."
+    )
+    unpack: bool = Field(
+        True, description="Apptainer only: unpack the image into `cache_dir`, so that a preempted job can still save."
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _runtime_from_image(cls, values: Any) -> Any:
+        if isinstance(values, dict) and APPTAINER_IMAGE.search(str(values.get("image"))):
+            return {"runtime": "apptainer"} | values
+        return values
 
 
 class Profile(Section):
@@ -139,7 +154,7 @@ class Profile(Section):
     )
     offline: bool = Field(False, description="The nodes cannot reach the hub, so a run must be fetched before.")
     cache_dir: Annotated[Line, AfterValidator(_on_the_node)] = Field(
-        "/tmp", description="A node-local folder for compile caches."
+        "/tmp", description="A node-local folder for compile caches and unpacked images."
     )
     template: Line | None = Field(None, description="A Jinja file that extends `job.sbatch.j2`.")
 
@@ -153,6 +168,10 @@ class Profile(Section):
         if not container.image and (given := container.model_dump(exclude_defaults=True)):
             key, value = given.popitem()
             raise ValueError(f"cluster.container.{key}={value}: there is no image; set cluster.container.image")
+        if container.runtime == "pyxis" and not container.unpack:
+            raise ValueError(
+                "cluster.container.unpack=false: applies only to cluster.container.runtime=apptainer; drop it"
+            )
         if self.offline and (value := self.env.get("HF_HUB_OFFLINE", "1")) != "1":
             raise ValueError(f"cluster.env.HF_HUB_OFFLINE={value}: cluster.offline=true sets it to 1; drop either")
         if self.scheduler == "local":
@@ -187,7 +206,7 @@ def anchor(values: Any, base: Path) -> Any:
 
 def _anchor_mount(mount: str, base: Path) -> str:
     source, colon, rest = mount.partition(":")
-    return absolute(source, base) + colon + rest
+    return mount if VARIABLE.match(source) else absolute(source, base) + colon + rest
 
 
 def read(spec: Any, base: Path) -> layers.Layer:

@@ -4,7 +4,6 @@ import hashlib
 import os
 import platform
 import re
-import shlex
 import subprocess
 import sys
 import traceback
@@ -18,8 +17,9 @@ from jinja2 import nodes
 
 from launcher import container, duration, places
 from launcher.layout import Layout, Mode
-from launcher.profiles import VARIABLE, Profile
+from launcher.profiles import Profile
 from launcher.settings import Retry
+from launcher.shell import Shell, expanded, quote
 from trainer.errors import UserError
 from trainer.schema import suggest
 
@@ -49,29 +49,9 @@ class Job:
     directives: dict[str, Any] = field(default_factory=dict)
 
 
-class Shell(str):
-    """Text that is shell already, and is written out as it is."""
-
-
-def _quote(value: Any) -> str:
-    if isinstance(value, Shell):
-        return value
-    if isinstance(value, list | tuple):
-        return " ".join(map(_quote, value))
-    return shlex.quote(str(value))
-
-
 def _directive(option: str, value: Any) -> Shell:
     # sbatch reads quotes as a shell does, but takes a backslash for an escape even inside them.
-    return Shell(f"--{option}" if value is True else f"--{option}={_quote(value)}".replace("\\", "\\\\"))
-
-
-def _expanded(text: str) -> Shell:
-    """Quoted, but for its variables, which must be set."""
-    parts = enumerate(VARIABLE.split(text))
-    return Shell(
-        "".join(f'"${{{part.strip("${}")}:?}}"' if index % 2 else _quote(part) for index, part in parts if part)
-    )
+    return Shell(f"--{option}" if value is True else f"--{option}={quote(value)}".replace("\\", "\\\\"))
 
 
 def _given(options: dict[str, Any]) -> dict[str, Any]:
@@ -115,14 +95,14 @@ def render(job: Job, variant: str | None = None, **extra: Any) -> str:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader([shipped, *([own.parent] if own else [])]),
         undefined=jinja2.StrictUndefined,
-        finalize=_quote,
+        finalize=quote,
         trim_blocks=True,
         keep_trailing_newline=True,
     )
     environment.filters |= {"shell": Shell, "directive": _directive, "combine": lambda low, high: low | high}
     environment.globals["library"] = lambda name: Shell((shipped / name).read_text().rstrip())
     srun = [f"--{name}" if value is True else f"--{name}={value}" for name, value in _given(cluster.srun).items()]
-    image = container.prefix(cluster.container, job.layout.device, [job.workdir, *job.paths])
+    image = container.prefix(cluster, job.layout.device, [job.workdir, *job.paths])
     context = {
         "job": job,
         "cluster": cluster,
@@ -136,10 +116,11 @@ def render(job: Job, variant: str | None = None, **extra: Any) -> str:
             "prefix": sys.prefix,
             "ranks": Path(__file__).with_name("ranks.py"),
         },
-        "cache_dir": _expanded(cluster.cache_dir),
+        "cache_dir": expanded(cluster.cache_dir, "cluster.cache_dir"),
         "cache_key": hashlib.sha256(bytes(job.folder)).hexdigest()[:12],
         "launch_prefix": [*srun, *image, *cluster.wrapper],
-        "libraries": LIBRARIES[job.mode],
+        "runtime_variables": container.runtime_variables(cluster),
+        "libraries": [*LIBRARIES[job.mode], *["container.sh"] * bool(cluster.container.image)],
     }
     try:
         parent = environment.from_string(own.read_text(encoding="utf-8-sig")) if own else environment.get_template(BASE)

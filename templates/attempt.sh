@@ -59,17 +59,37 @@ time_is_short() {
     (($(now) + lead >= rl_end_time))
 }
 
-# Ask the ranks to save and exit.
+# Ask the ranks to save and exit. A signal reaches every process of the step, and ends those that do not expect it,
+# so it is sent only if the program has not said that it watches for the file.
 warn() {
     [[ -z $rl_warned ]] || return 0
     rl_warned=$1
     say "asking the ranks to stop ($1)"
-    kill -USR2 "$rl_step"
+    : >"$rl_attempt/stop" && [[ -e $rl_attempt/watches-stop ]] || kill -USR2 "$rl_step"
 }
 
 # srun's status is the highest of all ranks, echoes included. Its first complaint names the rank that went first.
 rl_complaint='^(srun|ranks): error: ([^ ]+): tasks? ([0-9]+)[-,0-9]*: (.*)'
 first_complaint() { grep -a -m 1 -E "$rl_complaint" "$rl_log"; }
+
+# Succeeds if the container or wrapper starts on none of the nodes. The first rank to fail has ended the others, perhaps
+# before they could start, so all are tried once more, without their program and without ending each other.
+starts_nowhere() {
+    [[ $rl_check_start && ! -e $rl_attempt/started ]] || return 1
+    say "no rank reached its program; checking whether one can start on any node"
+    ! (rl_step_options+=(--kill-on-bad-exit=0 --wait=600) && RL_START_ONLY=yes launch) </dev/null &&
+        [[ ! -e $rl_attempt/started ]]
+} >&2
+
+# Succeeds if ranks have started in an earlier attempt with the same settings.
+has_started_before() {
+    local all=("$rl_run"/attempts/[0-9]*) index
+    for ((index = ${#all[@]} - 2; index >= 0; index--)); do
+        [[ $(field "${all[index]}/attempt" next) != none ]] || return 1
+        [[ ! -e ${all[index]}/started ]] || return 0
+    done
+    return 1
+}
 
 # For ranks that have left no `failure` note of their own.
 note_failure() {
@@ -84,6 +104,13 @@ note_failure() {
         fi
     elif last=$(grep -a -m 1 -E '^srun: (unrecognized option|option .*(ambiguous|argument)|(error: Invalid|fatal: .*) --)' "$rl_log"); then
         cause=user_error error="$last; check cluster.srun, and that the site has pyxis if cluster.container uses it"
+    fi
+    if [[ $cause == crash ]] && starts_nowhere; then
+        last=$(grep -a -m 1 -o -E '(FATAL|\[ERROR\]).*|\w+: is not set in the job.*' "$rl_log") ||
+            last=$(grep -a -m 1 -o -E 'error: pyxis: .*|srun: error: Unable .*' "$rl_log")
+        rank='' node='' error="the ranks cannot start on any of the job's nodes (${last:-$error}); check cluster.container, cluster.wrapper and cluster.srun"
+        # What has worked before may work again, as when a registry is down for a while.
+        has_started_before || cause=user_error
     fi
     [[ $error =~ ^Exited\ with\ exit\ code\ 12[67] ]] && cause=user_error
     if tail -n 200 "$rl_log" | grep -a -q -E 'oom[-_]kill event|: Out Of Memory|OutOfMemoryError|: MemoryError'; then

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from trainer import allocator
-from trainer.control import failures
+from trainer.control import failures, signals
 from trainer.control.attempt import EXIT_STOPPED, Attempt
 from trainer.control.monitor import Monitor
 
@@ -46,6 +46,8 @@ def main() -> None:
     allocator.unify()
     monitor = Monitor(Attempt.from_environment())
     monitor.start()
+    if monitor.attempt.rank == 0 and monitor.attempt.folder:  # the monitor passes a stop on to the other ranks
+        signals.watch_stop_file(monitor.attempt.folder)
     try:
         code = run(monitor)
     except BaseException as error:

@@ -98,3 +98,10 @@ def test_ranks_without_slurm_commands_in_a_path_with_spaces_are_requeued(slurm, 
     slurm.preempt(run.said(1, "no slurm"))
     assert causes(run.end()) == ["preempted", "completed"]
     assert run.folder == user.folder / "my 'runs'" / "a $(b) #c"
+
+
+def test_a_program_that_watches_the_stop_file_is_stopped_without_a_signal_to_its_children(slurm, start):
+    run = start("watch done", "gpus=1")
+    slurm("scancel", "--batch", "--signal=USR2", run.said(1, "ready"))
+    assert causes(run.end()) == ["requeued", "completed"]
+    assert "got SIGUSR2" in run.log(1) and "the child is alive" in run.log(1)

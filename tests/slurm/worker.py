@@ -1,7 +1,9 @@
 """A rank that does what it is told in each attempt: `worker.py ACTION ...`. The last action repeats."""
 
 import os
+import runpy
 import signal
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -12,6 +14,10 @@ checkpoint = Path(os.environ["RL_RUN_DIR"]) / "checkpoints" / str(attempt)
 signals = []
 for number in (signal.SIGTERM, signal.SIGUSR2):
     signal.signal(number, lambda number, _: signals.append(number))
+if action == "watch":
+    child = subprocess.Popen(["sleep", "100"])
+    trainer_signals = runpy.run_path(Path(__file__).parents[2] / "trainer/control/signals.py")
+    trainer_signals["watch_stop_file"](Path(os.environ["RL_ATTEMPT_DIR"]))
 print(f"ready on {os.environ['RL_NODE']}")
 
 if action == "done":
@@ -32,6 +38,10 @@ if action == "memory":
 while not signals or action == "deaf":
     time.sleep(0.05)
 print(f"got {signal.Signals(signals[0]).name}")
+if action == "watch":
+    time.sleep(0.5)
+    print("the child is alive" if child.poll() is None else "the child has ended")
+    child.kill()
 if action == "save":
     checkpoint.touch()
 sys.exit(75)

@@ -38,6 +38,14 @@ def signal_with_scores_outstanding(session):
     signal_every_process(session)
 
 
+def write_stop_file(session):
+    """As the batch script does."""
+    folder = session.monitor.attempt.folder
+    assert (folder / "watches-stop").exists()
+    (folder / "stop").touch()
+    until(lambda: session.monitor.stop_requested)
+
+
 def all_work(run, rank):
     return [item for attempt in run.attempts for item in attempt.recorded("work", rank)]
 
@@ -51,7 +59,7 @@ def test_a_stop_in_each_phase_loses_no_work_and_changes_nothing(new_run, unbroke
         (at("save", 2, signal_every_process), "step-000002"),  # the end of an epoch
         (at("evaluate", 3, signal_after_two_tokens), "step-000002+4"),
         (at("generate", 4, signal_after_two_tokens), "step-000003"),  # within the warm-up, and within an epoch
-        (at("handover", 5, one_rank), "step-000004"),
+        (at("handover", 5, write_stop_file), "step-000004"),
     ]
     run = new_run()
     for hook, checkpoint in stops:

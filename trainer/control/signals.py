@@ -1,10 +1,33 @@
-"""Process signals."""
+"""Process signals, and the file that stands in for the batch script's stop signal."""
 
+import contextlib
 import ctypes
+import os
 import signal
+import threading
+import time
+from pathlib import Path
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR2)
 PR_SET_PDEATHSIG = 1
+STOP_FILE_POLL_SECONDS = 0.25
+
+
+def watch_stop_file(attempt_folder: Path) -> None:
+    """Send USR2 to this process alone when the batch script creates `stop` in the attempt's folder.
+
+    The file `watches-stop` tells the script not to signal the whole step, which would also hit a reward's child
+    processes and the helpers of a container runtime. Call this only after a handler for USR2 is installed.
+    """
+
+    def watch() -> None:
+        while not os.path.exists(attempt_folder / "stop"):  # noqa: PTH110 - false, and no error, on a stale mount
+            time.sleep(STOP_FILE_POLL_SECONDS)
+        os.kill(os.getpid(), signal.SIGUSR2)
+
+    threading.Thread(target=watch, daemon=True, name="stop-file").start()
+    with contextlib.suppress(OSError):  # the script then sends the signal itself
+        (attempt_folder / "watches-stop").touch()
 
 
 def die_with_parent() -> None:
