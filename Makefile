@@ -4,7 +4,7 @@ NODE_PYTHON ?= /usr/bin/python3.12
 PYTEST := $(BIN)/python -m pytest
 MARKS ?= not full and not gpu and not new_slurm
 
-.PHONY: setup setup-launcher setup-arm apptainer lock run lint test test-full test-gpu test-trainer test-launcher test-slurm-new soak
+.PHONY: setup setup-launcher setup-arm apptainer lock run lint test test-full test-gpu test-trainer test-launcher test-slurm-new soak gpu-kit
 
 setup: .venv/.ready
 
@@ -60,6 +60,10 @@ test-slurm-new: setup
 
 test-gpu: setup
 	$(BIN)/python -m pytest -m gpu
+
+# For a machine with a GPU and no network.
+gpu-kit: setup
+	$(BIN)/python -m gpu_kit.build
 
 soak: setup
 	$(BIN)/python -m tests.soak $(SOAK)

@@ -1,0 +1,99 @@
+"""Divides the time of a forward and a backward pass among the parts of the model, with torch's profiler.
+
+The forward pass is labelled by wrapping the trainer's functions. An operator of the backward pass takes the label of
+the forward operator that has the same sequence number.
+"""
+
+import contextlib
+import pkgutil
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+from torch import profiler
+from torch.autograd import DeviceType
+
+from gpu_kit.machine import Machine
+
+PREFIX = "part:"
+# The innermost label counts.
+LABELLED = {
+    "trainer.policy.head:token_stats": "head",
+    "trainer.policy.layers:GatedMlp.forward": "swiglu",
+    "trainer.policy.experts:GroupedExperts.forward": "swiglu",
+    "trainer.policy.flash:attend": "kv_copies",
+    "trainer.policy.rope:Rotation.__call__": "rope_and_norms",
+    "trainer.policy.layers:Norm.forward": "rope_and_norms",
+    "megatron.core.transformer.moe.moe_layer:MoELayer.forward": "permutation_and_router",
+}
+# These operators count for themselves, wherever they run.
+OPERATORS = {
+    **dict.fromkeys(("aten::mm", "aten::addmm", "aten::bmm", "aten::_grouped_mm"), "gemms"),
+    **dict.fromkeys(("aten::_flash_attention_forward", "aten::_flash_attention_backward"), "attention_kernel"),
+    "autograd::engine::evaluate_function: torch::autograd::AccumulateGrad": "gradient_accumulation",
+}
+BACKWARD = "autograd::engine::evaluate_function"
+WAITS = ("cudaStreamSynchronize", "cudaDeviceSynchronize", "cudaEventSynchronize", "cudaMemcpyAsync")
+LISTED_KERNELS = 15
+
+
+def measure(machine: Machine, work: Callable[[], Any], micro_batches: int) -> dict[str, Any]:
+    """Profile some work, and return its figures per micro-batch. On the CPU, the operators stand for kernels."""
+    kinds = [profiler.ProfilerActivity.CPU] + [profiler.ProfilerActivity.CUDA] * machine.has_gpu
+    with _labelled(), profiler.profile(activities=kinds) as profile:
+        machine.milliseconds(work)
+    return summarise(profile.events(), machine.has_gpu, micro_batches)
+
+
+def summarise(events: Sequence[Any], has_gpu: bool, micro_batches: int) -> dict[str, Any]:
+    host = sorted((event for event in events if event.device_type == DeviceType.CPU), key=lambda e: e.time_range.start)
+    # Operators that need no gradient show the next node's number too, so the last one that shows it has made the node.
+    makers = {
+        (event.thread, event.sequence_nr): event for event in host if event.sequence_nr >= 0 and not event.fwd_thread
+    }
+    parts, kernels, scale = defaultdict[str, float](float), defaultdict[str, float](float), 1e-3 / micro_batches
+    for event in host:
+        own = [(k.name, k.duration) for k in event.kernels] if has_gpu else [(event.name, event.self_cpu_time_total)]
+        for name, microseconds in own:
+            if not name.startswith(PREFIX):
+                parts[_part(event, makers)] += scale * microseconds
+                kernels[name[:120]] += scale * microseconds
+    figures: dict[str, Any] = {"parts_ms": dict(sorted(parts.items(), key=lambda item: -item[1]))}
+    if has_gpu:
+        on_gpu = [event for event in events if event.device_type == DeviceType.CUDA and not event.is_user_annotation]
+        figures["gpu_busy_ms"] = scale * sum(event.time_range.elapsed_us() for event in on_gpu)
+        figures["kernels"] = len(on_gpu) / micro_batches
+        figures["host_waits"] = sum(event.name in WAITS[:3] for event in host) / micro_batches
+    return figures | {
+        "host_ms": scale * sum(event.self_cpu_time_total for event in host if event.name not in WAITS),
+        "longest_kernels_ms": dict(sorted(kernels.items(), key=lambda item: -item[1])[:LISTED_KERNELS]),
+    }
+
+
+def _part(event: Any, makers: dict[tuple[int, int], Any]) -> str:
+    while event is not None:
+        if event.name in OPERATORS:
+            return OPERATORS[event.name]
+        if event.name.startswith(PREFIX):
+            return event.name.removeprefix(PREFIX)
+        if event.name.startswith(BACKWARD) and (maker := makers.get((event.fwd_thread, event.sequence_nr))):
+            event = maker.cpu_parent  # around a matrix product, only the product itself is a GEMM
+        else:
+            event = event.cpu_parent
+    return "rest"
+
+
+@contextlib.contextmanager
+def _labelled() -> Iterator[None]:
+    def wrapped(function: Callable[..., Any], label: str) -> Callable[..., Any]:
+        def call(*arguments: Any, **options: Any) -> Any:
+            with profiler.record_function(PREFIX + label):
+                return function(*arguments, **options)
+
+        return call
+
+    with contextlib.ExitStack() as stack:
+        for path, label in LABELLED.items():
+            stack.enter_context(mock.patch(path.replace(":", "."), wrapped(pkgutil.resolve_name(path), label)))
+        yield
