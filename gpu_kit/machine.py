@@ -73,8 +73,8 @@ class Machine:
     def poison_free_memory(self, gib: float = 1) -> None:
         """Leave NaN in the allocator's free blocks, so that a kernel which skips a part of its output is noticed."""
         self.device.release()
-        # torch keeps tensors of up to 1 MiB in a pool of their own.
-        sizes = [1 << 20] * 64 + [int(gib * GIB)] * self.has_gpu
+        # torch keeps tensors of up to 1 MiB in a pool of their own, and the smallest blocks fill that pool's gaps.
+        sizes = [1 << 20] * 64 + [1 << 15] * 256 + [int(gib * GIB)] * self.has_gpu
         blocks = [torch.full((size,), 255, dtype=torch.uint8, device=self.device.torch_device) for size in sizes]
         self.device.synchronize()
         blocks.clear()

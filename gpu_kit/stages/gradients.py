@@ -2,13 +2,14 @@
 
 import functools
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
+from torch import Tensor
 
 from gpu_kit import policies
 from gpu_kit.machine import Machine
@@ -46,8 +47,11 @@ def make_model(folder: Path, family: str) -> Path:
             row[draw.sample(range(experts), MODELS[family]["num_experts_per_tok"])] += 2
         for router in routers:
             router.mul_(0.1).diagonal().add_(0.5)
-        for name in (name for name in tensors if name.endswith(("e_score_correction_bias", "router.bias"))):
-            tensors[name] *= 0.1
+        for name, tensor in tensors.items():
+            if name.endswith(("e_score_correction_bias", "router.bias")):
+                tensor.mul_(0.1)
+            elif name.endswith("o_proj.weight"):  # attention must not disturb the channels that the routers read
+                tensor[:experts] = 0
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return folder
 
@@ -64,6 +68,14 @@ def make_samples(with_image: bool) -> list[Sample]:
         Sample(id, prompt, draw(k=length), None, False, advantage=advantage, images=images if prompt is shared else ())
         for id, (prompt, length, advantage) in enumerate(answers)
     ]
+
+
+def of_empty_experts(found: dict[str, Tensor], expected: dict[str, Tensor]) -> Iterator[Tensor]:
+    """Yield our gradient for each tensor of an expert to which transformers sent no token."""
+    for name in (name for name in expected if ".experts." in name):
+        stacked = not name.endswith(".weight")  # gpt-oss has all experts in one tensor
+        pairs = zip(found[name], expected[name], strict=True) if stacked else [(found[name], expected[name])]
+        yield from (ours for ours, theirs in pairs if not theirs.any())
 
 
 def compare(machine: Machine, policy: Policy, folder: Path, groups: list[list[Sample]]) -> dict[str, Any]:
@@ -84,16 +96,7 @@ def compare(machine: Machine, policy: Policy, folder: Path, groups: list[list[Sa
         found[box.name][box.index()] = values.cpu()
 
     errors = {name: policies.relative_error(found[name], expected[name]) for name in expected}
-    # gpt-oss stacks its experts in one tensor, and the other families have a tensor for each.
-    experts = [
-        pair
-        for name in expected
-        if ".experts." in name
-        for pair in (
-            zip(found[name], expected[name], strict=True) if ".weight" not in name else [(found[name], expected[name])]
-        )
-    ]
-    empty = [ours for ours, theirs in experts if not theirs.any()]
+    empty = list(of_empty_experts(found, expected))
     return {
         "tensors": len(errors),
         "loss_error": abs(found_loss / loss.item() - 1),

@@ -34,7 +34,8 @@ def round_trip(machine: Machine, built: Built) -> dict[str, float]:
     used = device.used_bytes()
     out_ms = sum(machine.milliseconds(part.offload) for part in parts)
     returned, left = used - device.used_bytes(), sum(part.resident_bytes for part in parts)
-    machine.poison_free_memory(held / GIB)
+    machine.poison_free_memory(held / GIB)  # or the old content might still lie where the tensors come back
+    device.release()
     in_ms = sum(machine.milliseconds(part.restore) for part in reversed(parts))
     return {
         "held_gib": held / GIB,
