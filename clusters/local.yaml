@@ -3,4 +3,3 @@ scheduler: local
 device: auto
 env:
   NCCL_NVLS_ENABLE: 0  # workstations have no NVSwitch for NCCL to reduce in
-  CUDA_DEVICE_MAX_CONNECTIONS: 1  # kernels start in the order given, which Megatron's overlap of collectives assumes

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from launcher import console, hub_cache, layers
+from launcher import console, hub_cache, hub_token, layers
 from launcher import settings as run_settings
 from launcher.fork import Fork
 from launcher.settings import Training
@@ -20,7 +20,10 @@ def fetch(arguments: Sequence[str]) -> None:
     if not hub_cache.is_used(given):
         console.say("nothing to fetch: the run takes nothing from the hub")
         return
-    cache = hub.Cache(hub_cache.here(given), remedy="run this on a node that reaches the hub", progress=True)
+    token = hub_token.of_profile(given.cluster)
+    cache = hub.Cache(
+        hub_cache.here(given), remedy="run this on a node that reaches the hub", progress=True, token=token
+    )
     settings = pin(given, cache)
     remote = {name: model for name, model in hub_cache.models(settings).items() if hub.looks_like_id(model.path)}
     for name, model in remote.items():  # a model that cannot be used is not worth its download

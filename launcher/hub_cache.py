@@ -4,13 +4,15 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from launcher import container
+from launcher import console, container, hub_token
 from launcher.settings import Training
 from trainer import data
 from trainer.config import Model
 from trainer.data import hosted, sources, template
 from trainer.models import hub
 from trainer.settings import absolute
+
+LARGE_DOWNLOAD_BYTES = 2**30
 
 
 def models(settings: Training) -> dict[str, Model]:
@@ -43,13 +45,43 @@ def for_submit(settings: Training, *, dry: bool) -> hub.Cache:
     if cluster.offline:
         remedy = f"cluster={cluster.name} is offline, so first run `python -m launcher fetch` with the same arguments"
         return hub.Cache(here(settings) if is_used(settings) else None, True, remedy)
-    cache = hub.Cache(only=dry)
+    cache = hub.Cache(only=dry, token=hub_token.of_profile(cluster))
     # The profile may name a disk that only the compute nodes have.
     if _of_profile(settings) and any(
         os.access(path, os.W_OK) for path in (here(settings), Path(here(settings)).parent)
     ):
         return replace(cache, folder=here(settings))
     return cache
+
+
+def check_download(model: Model, key: str, cache: hub.Cache) -> None:
+    """Refuse a model whose weights the hub would not give to the job, and announce a large download.
+
+    The small files that `submit` reads prove nothing about access if they were in the cache already.
+    """
+    from huggingface_hub import errors, get_cached_repo_tree, get_hf_file_metadata, hf_hub_url, utils
+
+    snapshot = hub.fetch(model, key, cache, ["config.json"])
+    try:
+        files = get_cached_repo_tree(model.path, revision=snapshot.name, cache_dir=cache.folder)
+    except errors.CachedRepoTreeNotFoundError:  # the hub is not reachable from here
+        return
+    wanted = utils.filter_repo_objects(files, allow_patterns=hub.FILES, key=lambda file: file.path)
+    if not (missing := [file for file in wanted if not (snapshot / file.path).exists()]):
+        return
+    largest = max(missing, key=lambda file: file.size)
+    try:
+        get_hf_file_metadata(hf_hub_url(model.path, largest.path, revision=snapshot.name), token=cache.token)
+    except errors.HfHubHTTPError as error:
+        if error.response.status_code in (401, 403):
+            raise cache.denied(hub.Repository(key, model.path, model.revision)) from None
+    except (utils.httpx.HTTPError, errors.OfflineModeIsEnabled):
+        pass  # the nodes may still reach it
+    if (size := sum(file.size for file in missing)) >= LARGE_DOWNLOAD_BYTES:
+        console.notice(
+            f"{key}={model.path}: {size / 2**30:.0f} GiB are not in the hub's cache, and the job's GPUs would wait for "
+            "the download; `python -m launcher fetch` with the same arguments does it here"
+        )
 
 
 def environment(settings: Training) -> dict[str, str]:

@@ -1,12 +1,13 @@
 """Turns `gpus` or `nodes` into nodes, tasks, and each task's share of CPUs and memory."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from launcher import console, slurm
 from launcher.profiles import Profile
-from launcher.settings import Resources
+from launcher.settings import Resources, Training
 from trainer.errors import UserError
 
 # A job of its own, a step in the user's allocation, or processes on this machine.
@@ -23,6 +24,7 @@ class Layout:
     cpus_per_task: int | None = None  # None: what the job is given, shared out when it starts
     memory_mib: int | None = None
     segment: int | None = None
+    nvlink_nodes: int = 1  # adjacent nodes that are sure to share an NVLink domain
 
     @property
     def ranks(self) -> int:
@@ -40,14 +42,14 @@ def choose(settings: Resources, mode: Mode) -> Layout:
         return _in_allocation(settings)
     assert settings.cluster.gpus_per_node
     nodes, tasks = _spread(settings, settings.cluster.gpus_per_node)
-    return request(settings.cluster, nodes, tasks, tasks)
+    return request(settings.cluster, nodes, tasks, tasks, _group_sizes(settings))
 
 
-def request(cluster: Profile, nodes: int, tasks: int, gpus: int) -> Layout:
-    """What to ask Slurm for, given the tasks and GPUs on each node."""
+def request(cluster: Profile, nodes: int, tasks: int, gpus: int, groups: Sequence[int] = ()) -> Layout:
+    """What to ask Slurm for, given the tasks and GPUs on each node and the sizes of the parallel groups."""
     assert cluster.gpus_per_node
     layout = Layout(nodes, tasks, cluster.device, gpus if cluster.device == "cuda" else 0)
-    layout = replace(layout, cpus_per_task=cluster.cpus_per_task, segment=_segment(cluster, nodes))
+    layout = _with_segment(replace(layout, cpus_per_task=cluster.cpus_per_task), cluster, groups)
     # Without --exclusive, a job that names no CPUs gets one for each task.
     if gpus == cluster.gpus_per_node and str(cluster.sbatch.get("exclusive")).lower() != "false":
         return replace(layout, whole=True)
@@ -76,27 +78,62 @@ def _spread(settings: Resources, per_node: int) -> tuple[int, int]:
     return nodes, gpus // nodes
 
 
-def wanted_segment(cluster: Profile, nodes: int) -> int | None:
+def _group_sizes(settings: Resources) -> list[int]:
+    """Return the sizes of the groups of adjacent ranks that should each stay within one NVLink domain."""
+    if not isinstance(settings, Training):
+        return []
+    train = settings.train
+    training = [] if settings.eval.only and settings.generates else [train.tp, train.tp * train.cp, train.ep]
+    return training + [settings.rollout.tp] * settings.generates
+
+
+def _roomy_segment(rack: int) -> int:
+    """Return the largest segment that a rack can still hold with a few nodes drained: 16 for a rack of 18."""
+    return rack - max(1, rack // 9)
+
+
+def wanted_segment(cluster: Profile, nodes: int, tasks: int = 1, groups: Sequence[int] = ()) -> int | None:
+    """Return the segment for `nodes` nodes of `tasks` ranks each, whose parallel groups have the sizes `groups`.
+
+    In order of importance, it holds whole groups, has more than one node, leaves room in a rack, and is large.
+    """
     fitting = [size for size in range(1, min(nodes, cluster.nodes_per_rack or nodes) + 1) if nodes % size == 0]
     if cluster.segment and cluster.segment not in fitting:
         raise UserError(
             f"cluster.segment={cluster.segment}: must divide the job's {nodes} node(s) and fit in a rack; "
             f"use one of {', '.join(map(str, fitting))}"
         )
-    if cluster.segment == 0 or not (cluster.segment or (cluster.nodes_per_rack and nodes > 1)):
-        return None
-    return cluster.segment or fitting[-1]
+    if cluster.segment is not None or not cluster.nodes_per_rack or nodes == 1:
+        return cluster.segment or None
+    roomy = _roomy_segment(cluster.nodes_per_rack)
+
+    def merit(size: int) -> tuple[int, bool, bool, int]:
+        held = sum(size == nodes or size * tasks % group == 0 for group in groups)
+        return held, size > 1, size <= roomy, size
+
+    return max(fitting, key=merit)
 
 
-def _segment(cluster: Profile, nodes: int) -> int | None:
-    if (segment := wanted_segment(cluster, nodes)) is None:
-        return None
+def _with_segment(layout: Layout, cluster: Profile, groups: Sequence[int]) -> Layout:
+    nodes, rack = layout.nodes, cluster.nodes_per_rack
+    if (segment := wanted_segment(cluster, nodes, layout.tasks_per_node, groups)) is None:
+        return layout
     if slurm.installed() and not slurm.has_segment():
         console.notice(f"this Slurm has no --segment, so --segment={segment} is left out and the job may span racks")
-        return None
-    if segment == 1 and not cluster.segment:
-        console.notice(f"{nodes} nodes do not divide among racks of {cluster.nodes_per_rack}, so they may be scattered")
-    return segment
+        return layout
+    if slurm.has_block_topology() is False:
+        console.notice(
+            f"this Slurm has no block topology, so --segment={segment} has no effect and the job may span racks"
+        )
+        return replace(layout, segment=segment)
+    if rack and not cluster.segment and segment == 1:
+        console.notice(f"{nodes} nodes do not divide among racks of {rack}, so they may be scattered")
+    elif rack and not cluster.segment and segment > _roomy_segment(rack):
+        console.notice(
+            f"--segment={segment} needs {segment} of a rack's {rack} nodes, so drained nodes may keep the job waiting; "
+            "change the number of nodes, or set a smaller cluster.segment"
+        )
+    return replace(layout, segment=segment, nvlink_nodes=segment if rack else 1)
 
 
 def _on_this_machine(settings: Resources) -> Layout:

@@ -136,6 +136,8 @@ def model(settings: Training, *, dry: bool) -> Training:
         for name, source in hub_cache.models(settings).items():
             if settings.cluster.offline or not hub.looks_like_id(source.path):
                 _weights(source, name, cache)
+            elif not dry:
+                hub_cache.check_download(source, f"{name}.path", cache)
         if student.tower:
             vision.pixels(settings, hub.fetch(settings.model, cache=cache, patterns=vision.PROCESSOR_FILES))
         if not student.links:

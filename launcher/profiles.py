@@ -20,6 +20,7 @@ SECRET = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|API_?KEY|ACCESS_KEY)($|
 JOB_VARIABLES = re.compile(r"(LOCAL_|NODE_)?RANK|(LOCAL_)?WORLD_SIZE|MASTER_(ADDR|PORT)|(RL|SLURM|SBATCH|SRUN)_\w+")
 VARIABLE = re.compile(r"(\$[A-Za-z_]\w*|\$\{[A-Za-z_]\w*\})", re.ASCII)
 APPTAINER_IMAGE = re.compile(r"\.sif$|^(oras|library)://")
+MAX_CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
 OURS = "the launcher depends on its own value, so leave it out"
 # Options of sbatch and srun that cannot be passed through, and what to do instead.
 RESERVED = {
@@ -58,7 +59,8 @@ def _variables(values: dict[str, str | None]) -> dict[str, str | None]:
             )
         if JOB_VARIABLES.fullmatch(name):
             raise ValueError(f"cluster.env.{name}={value}: is set by the job itself; leave it out")
-    return {name: value for name, value in values.items() if value is not None}
+    # The launcher adds this one itself, so a null must last until then.
+    return {name: value for name, value in values.items() if value is not None or name == MAX_CONNECTIONS}
 
 
 def _options(values: Any) -> Any:
@@ -131,9 +133,13 @@ class Profile(Section):
     cpus_per_node: PositiveInt | None = Field(None, description="Sizes a share when sinfo cannot.")
     memory_gib_per_node: PositiveInt | None = Field(None, description="Sizes a share when sinfo cannot.")
     gpu_memory_gib: PositiveFloat | None = Field(None, description="One GPU's memory, for `plan`.")
+    compute_capability: PositiveFloat | None = Field(
+        None,
+        description="The GPUs' generation: 9.0 for Hopper, 10.0 for Blackwell. Default: taken to be before Blackwell.",
+    )
     nodes_per_rack: PositiveInt | None = Field(None, description="Nodes in one NVLink domain.")
     segment: NonNegativeInt | None = Field(
-        None, description="Nodes kept in one rack. Default: the most that divide the job; 0 leaves it out."
+        None, description="Nodes kept in one rack. Default: [chosen for the job](clusters.md#racks); 0 leaves it out."
     )
     account: Line | None = Field(None, description="Default: the site's.")
     partition: Line | None = Field(None, description="Default: the site's.")

@@ -15,7 +15,7 @@ from typing import Any
 import jinja2
 from jinja2 import nodes
 
-from launcher import container, duration, places
+from launcher import container, duration, hub_token, places
 from launcher.layout import Layout, Mode
 from launcher.profiles import Profile
 from launcher.settings import Retry
@@ -47,6 +47,7 @@ class Job:
     env: dict[str, str] = field(default_factory=dict)
     paths: Sequence[Path] = ()  # what the ranks read, for a container to mount
     directives: dict[str, Any] = field(default_factory=dict)
+    divides_cpus: bool = False  # the program binds each rank to CPUs near its GPU
 
 
 def _directive(option: str, value: Any) -> Shell:
@@ -88,6 +89,24 @@ def directives(job: Job) -> dict[str, Any]:
     return {name: value for name, value in chosen.items() if cluster.sbatch.get(name) is None} | _given(cluster.sbatch)
 
 
+def _binding(job: Job) -> str | None:
+    """Return the srun option that puts each rank on its GPU's socket, unless the user's own options decide that.
+
+    By default Slurm deals ranks to the sockets in turn, while GPUs are usually numbered socket by socket.
+    """
+    if job.mode == "local" or job.layout.device != "cuda":
+        return None
+    cluster = job.cluster
+    named = {name for name, value in (cluster.sbatch | cluster.srun).items() if value is not None}
+    if named & {"cpu-bind", "distribution", "ntasks-per-socket"}:
+        return None
+    # srun does not take --cpu-bind together with these.
+    if job.divides_cpus and not named & {"hint", "ntasks-per-core", "threads-per-core", "extra-node-info"}:
+        return "--cpu-bind=none"
+    # Ranks that take only some of a node's CPUs would all be packed onto its first socket.
+    return "--distribution=block:block" if job.layout.whole and not job.layout.cpus_per_task else None
+
+
 def render(job: Job, variant: str | None = None, **extra: Any) -> str:
     """`variant` is a shipped template that extends whichever one the profile uses."""
     cluster, shipped = job.cluster, places.shipped("templates")
@@ -118,6 +137,8 @@ def render(job: Job, variant: str | None = None, **extra: Any) -> str:
         },
         "cache_dir": expanded(cluster.cache_dir, "cluster.cache_dir"),
         "cache_key": hashlib.sha256(bytes(job.folder)).hexdigest()[:12],
+        "binding": _binding(job),
+        "token_file": hub_token.of_shell(),
         "launch_prefix": [*srun, *image, *cluster.wrapper],
         "runtime_variables": container.runtime_variables(cluster),
         "libraries": [*LIBRARIES[job.mode], *["container.sh"] * bool(cluster.container.image)],

@@ -75,6 +75,14 @@ def has_segment() -> bool:
     return ask("sbatch", "--segment=1", "--version") is not None
 
 
+def has_block_topology() -> bool | None:
+    """Return whether Slurm knows the racks, without which `--segment` places nothing. None if it cannot be asked."""
+    if (config := ask("scontrol", "show", "config")) is None:
+        return None
+    # From Slurm 25.05 on, topology.yaml may give each partition a topology of its own.
+    return "topology/block" in config or "block:" in (ask("scontrol", "show", "topoconf") or "")
+
+
 def node_sizes(partition: str | None) -> list[tuple[int, int, int]]:
     """CPUs, MiB and GPUs of each kind of node in a partition, or in the default one."""
     wanted = (partition or os.environ.get("SBATCH_PARTITION") or "").split(",")

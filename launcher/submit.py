@@ -10,7 +10,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from launcher import advice, console, hub_cache, layers, layout, places, preflight, registry, script, slurm, snapshot
+from launcher import (
+    advice,
+    console,
+    cuda_queues,
+    hub_cache,
+    layers,
+    layout,
+    places,
+    preflight,
+    registry,
+    script,
+    slurm,
+    snapshot,
+)
 from launcher import settings as run_settings
 from launcher.fork import Fork
 from launcher.layers import Layer
@@ -208,10 +221,12 @@ def _plan(settings: Settings, workdir: Path, code: int, *, dry: bool, here: bool
     if checked:
         preflight.parallelism(settings, shape)
     env = {"RL_REWARD_SNAPSHOT": str(_code(run, code) / "reward")}
-    env |= hub_cache.environment(settings)
+    env |= hub_cache.environment(settings) | cuda_queues.environment(settings, shape.device)
     arguments = ["-P", "-m", "trainer", str(run.config)]
     paths = [run.folder, *preflight.paths(settings)]
-    return script.Job(*common, workdir, arguments, under_python=True, code=_code(run, code), env=env, paths=paths)
+    return script.Job(
+        *common, workdir, arguments, under_python=True, code=_code(run, code), env=env, paths=paths, divides_cpus=True
+    )
 
 
 def _summary(settings: Settings) -> dict[str, object]:

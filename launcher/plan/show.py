@@ -48,7 +48,7 @@ def _figures(fit: Fit) -> dict[str, Any]:
 
 def _domain(fit: Fit) -> int:
     """The GPUs that NVLink joins, of those that the job is sure to get together."""
-    return fit.layout.tasks_per_node * ((fit.settings.cluster.nodes_per_rack and fit.layout.segment) or 1)
+    return fit.layout.tasks_per_node * fit.layout.nvlink_nodes
 
 
 def _within_nvlink(fit: Fit) -> dict[str, bool]:

@@ -51,7 +51,7 @@ def user(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     # No test here may reach a Slurm that this machine happens to have.
     user.on_path("sbatch", "[[ $* == *--version ]]")
-    for name in ("sinfo", "squeue", "sacct", "scancel"):
+    for name in ("sinfo", "squeue", "sacct", "scancel", "scontrol"):
         user.on_path(name, "exit 1")
     sizes = dict.fromkeys(("hidden_size", "intermediate_size", "vocab_size"), 64)
     shape = {"num_attention_heads": 4, "num_hidden_layers": 1, "max_position_embeddings": 4096}

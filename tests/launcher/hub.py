@@ -16,6 +16,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.heads, self.commits, self.requests = {}, {}, []
+        self.gates = {}  # for each gated repository, the token that may read its files
 
     def publish(self, name, files):
         """A data set's name begins with `datasets/`. Returns the commit."""
@@ -35,6 +36,10 @@ class Handler(BaseHTTPRequestHandler):
         if (files := self.server.commits.get(commit)) is None:
             return self.answer(404, b"", {"X-Error-Code": "RevisionNotFound"})
         ids = {path: hashlib.sha1(content).hexdigest() for path, content in files.items()}
+        if verb == "resolve" and name in self.server.gates:
+            token = self.headers.get("Authorization")
+            if token != f"Bearer {self.server.gates[name]}":
+                return self.answer(403 if token else 401, b"", {"X-Error-Code": "GatedRepo"})
         if verb == "resolve":
             return self.answer(200, files[path], {"X-Repo-Commit": commit, "ETag": f'"{ids[path]}"'})
         tree = [{"type": "file", "path": path, "size": len(files[path]), "oid": ids[path]} for path in files]

@@ -1,5 +1,6 @@
 """Models and data from the hub: choosing files, pinning, `fetch` and offline profiles."""
 
+import fcntl
 import json
 import shutil
 
@@ -10,6 +11,7 @@ from launcher import fetch, hub_cache, preflight
 from tests.launcher.hub import served
 from trainer.data import open_split
 from trainer.errors import UserError
+from trainer.models import hub as models_hub
 
 CARD = """---
 configs:
@@ -174,3 +176,53 @@ def test_a_container_gets_the_cache_the_globbed_files_and_the_datas_copy(user, h
 def test_an_offline_profile_cannot_be_contradicted(user):
     with pytest.raises(UserError, match=r"cluster\.offline=true sets it to 1"):
         user.settings(*OFFLINE, "cluster.env.HF_HUB_OFFLINE=0")
+
+
+@pytest.fixture
+def gated(user, hub, monkeypatch):
+    """Makes org/model gated, and returns the shell's token file."""
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", False)
+    monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(user.folder / "home/token"))
+    monkeypatch.delenv("HF_TOKEN", raising=False)
+    preflight.model(user.settings(*ONLINE), dry=False)  # as when another user has put the config into a shared cache
+    hub.gates["org/model"] = "hf_right"
+    return user.write("home/token", "")
+
+
+def test_weights_that_the_hub_would_withhold_are_found_at_submission(user, gated):
+    assert "model.path=org/model: is gated or private, and no token was found" in user.refused(*ONLINE)
+    gated.write_text("hf_wrong")
+    assert "the hub refuses your token" in user.refused(*ONLINE)
+    gated.write_text("hf_right")
+    assert preflight.model(user.settings(*ONLINE), dry=False).model.revision
+
+
+def test_the_token_in_the_profiles_hub_folder_is_used_at_submission(user, gated):
+    user.write("theirs/token", "hf_right\n")
+    fetch.fetch([*ONLINE, f"cluster.env.HF_HOME={user.folder}/theirs"])
+    assert list(user.folder.glob("theirs/hub/**/model.safetensors"))
+
+
+def test_a_large_download_is_announced_until_it_has_been_fetched(user, hub, monkeypatch, capsys):
+    monkeypatch.setattr(hub_cache, "LARGE_DOWNLOAD_BYTES", 1)
+    for announced in (True, False):
+        preflight.model(user.settings(*ONLINE), dry=False)
+        assert ("GPUs would wait for the download" in capsys.readouterr().err) == announced
+        fetch.fetch(ONLINE)
+
+
+def test_a_cache_on_a_file_system_without_locks_is_filled(user, hub, monkeypatch):
+    def unsupported(*arguments):
+        raise OSError(524, "Unknown error 524")
+
+    monkeypatch.setattr(fcntl, "flock", unsupported)
+    folder = models_hub.fetch(user.settings(*ONLINE).model)
+    assert (folder / "model.safetensors").read_text() == "weights"
+
+
+def test_a_download_reports_progress_within_a_file(user, hub, monkeypatch):
+    monkeypatch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", 1)
+    reports = []
+    cache = models_hub.Cache(on_progress=lambda: reports.append(len(list(user.folder.glob("cache/**/*.incomplete")))))
+    models_hub.fetch(user.settings(*ONLINE).model, cache=cache, patterns=["model.safetensors"])
+    assert reports.count(1) >= len("weights")  # each came while the file was still being written

@@ -48,7 +48,7 @@ def test_every_recipe_has_its_credit_its_mark_and_gates(user, recipe):
     for cluster in ("h100", "gb200"):
         settings = user.settings(f"recipe={recipe}", f"cluster={cluster}")
         largest = "235b" in recipe or "deepseek" in recipe
-        assert settings.gates and settings.cluster.env["NCCL_NVLS_ENABLE"] == ("0" if largest else "1")
+        assert settings.gates and settings.cluster.env["NCCL_NVLS_ENABLE"] == ("0" if largest else "2")
 
 
 def test_null_unsets_a_recipes_engine_option(user):
@@ -166,6 +166,13 @@ def test_only_a_segment_that_slurm_takes_widens_the_domain(user):
     user.on_path("sbatch", "exit 1")
     said = user("plan", *job)
     assert "no --segment" in said.stderr and "train.tp stays in a domain of 4, train.ep MAY LEAVE" in said.stdout
+
+
+@pytest.mark.parametrize(("plugin", "inside"), [("topology/block", True), ("topology/tree", False)])
+def test_a_segment_is_an_nvlink_domain_only_under_a_block_topology(user, plugin, inside):
+    user.on_path("scontrol", f"[[ $2 == config ]] && echo TopologyPlugin = {plugin}")
+    said = user("plan", "recipe=qwen3-235b", "cluster=gb200")
+    assert ("train.ep stays in" in said.stdout, "no block topology" not in said.stderr) == (inside, inside)
 
 
 def test_a_side_that_lies_in_one_domain_stays_in_it(user):

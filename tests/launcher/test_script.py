@@ -1,6 +1,7 @@
 """The rendered batch script."""
 
 import platform
+import re
 import shlex
 import subprocess
 import sys
@@ -8,6 +9,8 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+
+from launcher import layout
 
 SHELLCHECK = Path(sys.executable).with_name("shellcheck")
 ODD = "a 'b' \"c\" $(d) `e` {{ f }} #g"
@@ -52,9 +55,52 @@ def test_the_shipped_profiles_ask_for_whole_nodes_and_nothing_site_specific(user
     assert not list(user.folder.glob("runs/*"))
 
 
-@pytest.mark.parametrize(("nodes", "segment"), [(2, 2), (16, 16), (18, 18), (32, 16), (36, 18), (50, 10), (19, 1)])
-def test_the_segment_divides_the_node_count(user, nodes, segment):
+@pytest.mark.parametrize(
+    ("nodes", "segment"), [(2, 2), (16, 16), (18, 9), (32, 16), (34, 2), (36, 12), (50, 10), (72, 12), (19, 1)]
+)
+def test_the_segment_divides_the_node_count_and_leaves_room_for_drained_nodes(user, nodes, segment):
     assert directives(user.script("cluster=gb200", f"nodes={nodes}", "--", "true"))["segment"] == str(segment)
+
+
+@pytest.mark.parametrize(
+    ("settings", "segment"),
+    [
+        ("nodes=18 rollout.tp=8", 6),  # with 9, a replica of two nodes would straddle two segments
+        ("nodes=72 train.ep=32", 8),
+        ("nodes=72 train.tp=4 train.cp=8", 8),
+        ("nodes=36 train.ep=72", 18),
+        ("nodes=17", 17),
+    ],
+)
+def test_the_segment_holds_whole_parallel_groups(user, capsys, settings, segment):
+    assert layout.choose(user.settings("recipe=r.yaml", "cluster=gb200", *settings.split()), "batch").segment == segment
+    assert ("drained nodes may keep the job waiting" in capsys.readouterr().err) == (segment > 16)
+
+
+@pytest.mark.parametrize(
+    ("settings", "value", "notice"),
+    [
+        ("cluster=h100", None, ""),
+        ("cluster=h100 train.tp=2", "1", ""),
+        ("cluster=h100 train.cp=2", "1", ""),
+        ("cluster=h100 train.tp=2 train.backend=fsdp", None, ""),
+        ("cluster=h100 train.tp=2 cluster.device=cpu", None, ""),
+        ("cluster=gb200 train.tp=2", None, ""),
+        ("cluster=h100 train.tp=2 cluster.env.CUDA_DEVICE_MAX_CONNECTIONS=null", None, ""),
+        ("cluster=h100 train.tp=2 cluster.env.CUDA_DEVICE_MAX_CONNECTIONS=8", "8", "Megatron needs 1"),
+        ("cluster=gb200 train.backend=fsdp cluster.env.CUDA_DEVICE_MAX_CONNECTIONS=1", "1", "keeps train.backend=fsdp"),
+    ],
+)
+def test_one_cuda_queue_is_set_only_where_megatron_needs_it(user, settings, value, notice):
+    result = user("submit", "--dry-run", "recipe=r.yaml", *settings.split())
+    assert re.findall(r"export CUDA_DEVICE_MAX_CONNECTIONS=(.*)", result.stdout) == [value] * bool(value)
+    assert notice in result.stderr and ("CUDA_DEVICE_MAX_CONNECTIONS" in result.stderr) == bool(notice)
+
+
+def test_the_profiles_let_nccl_check_for_multicast_and_imex_before_it_uses_them(user):
+    for name in ("h100", "gb200"):
+        script = user.script("recipe=r.yaml", f"cluster={name}")
+        assert "export NCCL_NVLS_ENABLE=2" in script and "NCCL_MNNVL_ENABLE=1" not in script
 
 
 def test_the_segment_is_left_out_with_a_notice_where_slurm_lacks_it(user):

@@ -152,3 +152,21 @@ def test_packages_in_the_users_home_do_not_shadow_the_images(user, contained):
     run = contained(lines, "gpus=1", mounts)
     run.end()
     assert "No module named 'shadow'" in run.log(1) and run.log(1).count("imported from the home") == 1
+
+
+@pytest.mark.parametrize("in_image", [True, False])
+def test_the_shells_hub_token_reaches_the_job_and_no_file_of_the_run(user, contained, in_image):
+    (token := user.folder.with_name(f"{user.folder.name}-token")).write_text("hf_secret\n")
+    user.env = {name: value for name, value in user.env.items() if not name.startswith("HF_")}
+    user.env |= {"HF_HOME": str(user.folder / "hub"), "APPTAINER_NO_MOUNT": "tmp,home"}
+    (user.folder / "hub").mkdir()
+    (user.folder / "hub/token").symlink_to(token)  # which leads out of everything that is mounted
+    show = 'token=${HF_TOKEN:-$(cat "${HF_TOKEN_PATH:-$HF_HOME/token}")}; echo "upper case: ${token^^}"'
+    settings = ("gpus=1", "cluster.env.HF_HOME=/scratch/hf", "cluster.setup=set -x")
+    if in_image:
+        run = contained(show, *settings)
+    else:
+        run = user.submit("cluster=gb200", *settings, "--", "bash", "-c", show)
+    run.end()
+    assert "upper case: HF_SECRET" in run.log(1)
+    assert [path for path in run.folder.rglob("*") if path.is_file() and b"hf_secret" in path.read_bytes()] == []

@@ -38,7 +38,7 @@ def test_whole_nodes_get_all_their_memory_cpus_and_gpus(slurm, user):
     ]
     for rank in ranks:
         assert (rank["CUDA_VISIBLE_DEVICES"], rank["RL_CPUS"], rank["WORLD_SIZE"]) == ("0,1,2,3", "36", "8")
-        assert (rank["ODD"], rank["NCCL_NVLS_ENABLE"], rank["NCCL_MNNVL_ENABLE"]) == (odd, "0", "1")
+        assert (rank["ODD"], rank["NCCL_NVLS_ENABLE"], rank["NCCL_MNNVL_ENABLE"]) == (odd, "0", "2")
         assert rank["MASTER_ADDR"].startswith("127.")  # the node's address: its name does not resolve
 
 

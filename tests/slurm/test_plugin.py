@@ -38,7 +38,7 @@ def executor(slurm, tmp_path, monkeypatch):
 def test_a_job_gets_the_profile_and_its_parameters(slurm, executor):
     executor.update_parameters(name="mine", gpus_per_node=2, mem_gb=1.5, cpus_per_task=3, nodes=2)
     job = executor.submit(lambda: print("hello") or (os.environ["NCCL_MNNVL_ENABLE"], os.environ["RANK"]))
-    assert job.results() == [("1", "0"), ("1", "1")]
+    assert job.results() == [("2", "0"), ("2", "1")]
     assert "hello" in job.stdout()
     shown = slurm.job(job.job_id)
     assert (shown["JobName"], shown["MinMemoryNode"], shown["NumCPUs"]) == ("mine", "1.50G", "6")
@@ -46,7 +46,7 @@ def test_a_job_gets_the_profile_and_its_parameters(slurm, executor):
 
 def test_an_array_uses_the_template_too(executor):
     jobs = executor.map_array(lambda x: (x * x, os.environ["NCCL_MNNVL_ENABLE"]), range(3))
-    assert [job.result() for job in jobs] == [(0, "1"), (1, "1"), (4, "1")]
+    assert [job.result() for job in jobs] == [(0, "2"), (1, "2"), (4, "2")]
 
 
 def test_an_exception_is_the_result_and_is_not_retried(slurm, executor):

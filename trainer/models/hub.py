@@ -1,11 +1,12 @@
 """Finds a model's files, in a folder or on the Hugging Face hub."""
 
 import contextlib
+import errno
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from trainer.config import Model
 from trainer.errors import UserError
@@ -14,6 +15,8 @@ from trainer.files import read_json
 FILES = ["*.json", "model*.safetensors", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 TOKENIZER_FILES = ["config.json", "tokenizer*", "special_tokens_map.json", "added_tokens.json", "chat_template.*"]
 TOKENIZER_FILES += ["vocab.json", "merges.txt"]
+# How file systems without flock answer it. 524 is the kernel's ENOTSUPP, which Cray's DVS lets through.
+NO_LOCKS = (errno.ENOLCK, errno.EOPNOTSUPP, 524)
 
 
 @dataclass(frozen=True)
@@ -39,31 +42,77 @@ class Cache:
     only: bool = False  # download nothing
     remedy: str = "run `python -m launcher fetch` with the same arguments on a node that reaches the hub"
     progress: bool = False
+    on_progress: Callable[[], None] | None = None  # called, from any thread, as bytes arrive
+    token: str | None = field(default=None, repr=False)  # by default, this process's own
 
     def download(self, repository: Repository, patterns: Sequence[str]) -> Path:
-        """The snapshot, a folder named after its commit. A commit that is in the cache needs no network."""
-        from huggingface_hub import errors, snapshot_download, utils
+        """Return the snapshot, a folder named after its commit. A commit that is in the cache needs no network."""
+        from huggingface_hub import constants, errors
 
         at = f" at revision {repository.revision}" if repository.revision else ""
         try:
-            with contextlib.nullcontext() if self.progress else utils.disable_progress_bars():
-                return Path(
-                    snapshot_download(
-                        repository.name,
-                        repo_type=repository.kind,
-                        revision=repository.revision,
-                        cache_dir=self.folder,
-                        allow_patterns=list(patterns),
-                        local_files_only=self.only,
-                    )
-                )
+            try:
+                return self._snapshot(repository, patterns)
+            except OSError as error:
+                if error.errno not in NO_LOCKS:
+                    raise
+            with _without_locks():
+                return self._snapshot(repository, patterns)
         except (errors.HfHubHTTPError, errors.HFValidationError, errors.LocalEntryNotFoundError) as error:
             if self.only:
                 raise self.lacks(repository) from None
+            if isinstance(error, errors.GatedRepoError):
+                raise self.denied(repository) from None
             raise UserError(
                 f"{repository}: is no folder here, and cannot be fetched from the hub{at} ({type(error).__name__}); "
                 f"check the name, the network and `hf auth login`, or {self.remedy}"
             ) from None
+        except OSError as error:
+            if error.errno not in (errno.EACCES, errno.EROFS):
+                raise
+            raise UserError(
+                f"{repository}: cannot be downloaded into {self.folder or constants.HF_HUB_CACHE} ({error}); "
+                f"set cluster.env.HF_HOME to a folder that can be written, or {self.remedy}"
+            ) from None
+
+    def _snapshot(self, repository: Repository, patterns: Sequence[str]) -> Path:
+        from huggingface_hub import snapshot_download, utils
+
+        on_progress = self.on_progress
+
+        class ReportingBar(utils.tqdm):
+            def update(self, n: float | None = 1) -> Any:
+                if n and on_progress:
+                    on_progress()
+                return super().update(n)
+
+        with contextlib.nullcontext() if self.progress else utils.disable_progress_bars():
+            return Path(
+                snapshot_download(
+                    repository.name,
+                    repo_type=repository.kind,
+                    revision=repository.revision,
+                    cache_dir=self.folder,
+                    allow_patterns=list(patterns),
+                    local_files_only=self.only,
+                    token=self.token,
+                    tqdm_class=ReportingBar,
+                )
+            )
+
+    def denied(self, repository: Repository) -> UserError:
+        """Return the error for a repository whose files the hub does not give to this user."""
+        from huggingface_hub import get_token
+
+        if self.token or get_token():
+            return UserError(
+                f"{repository}: the hub refuses your token for its files; accept the terms on the repository's page, "
+                "and check that the token is valid and may read gated repositories"
+            )
+        return UserError(
+            f"{repository}: is gated or private, and no token was found; run `hf auth login` or export HF_TOKEN, "
+            "then submit or resume"
+        )
 
     def lacks(self, repository: Repository) -> NotCachedError:
         from huggingface_hub import constants
@@ -72,6 +121,18 @@ class Cache:
 
 
 DEFAULT = Cache()
+
+
+@contextlib.contextmanager
+def _without_locks() -> Iterator[None]:
+    """Make the hub's client download without its file locks, for which it has no option.
+
+    The locks only save a second download: each process writes a temporary file of its own, and then renames it.
+    """
+    from unittest import mock
+
+    with mock.patch("huggingface_hub.file_download.WeakFileLock", contextlib.nullcontext):
+        yield
 
 
 def looks_like_id(path: str) -> bool:
