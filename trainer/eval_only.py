@@ -9,6 +9,7 @@ from trainer.checkpoints import restore, shards
 from trainer.checkpoints.trained import Trained
 from trainer.control.monitor import Stop
 from trainer.journal import Journal
+from trainer.models import adapters
 from trainer.parallel import RolloutLayout
 from trainer.rollout.engine import Engine
 from trainer.setup import Setup
@@ -42,9 +43,11 @@ def evaluate(run: Setup) -> bool:
 
 
 def _shares(run: Setup, trained: Trained, layout: RolloutLayout) -> Iterator[tuple[str, torch.Tensor]]:
-    for weight in run.base.architecture.weights:
+    sent = adapters.for_engine(run.base.architecture, run.config, run.device.dtype.itemsize)
+    unmerged = {weight.name for adapter in sent for weight in adapter.weights}
+    for weight in [*run.base.architecture.weights, *adapters.factors(sent)]:
         if box := layout.share(weight, run.world.rank):
-            values = trained.read(box)
+            values = trained.read(box, merged=weight.name not in unmerged)
             whole = torch.empty(weight.shape, dtype=values.dtype, device=run.device.torch_device)
             whole[box.index()] = values
             run.monitor.beat()

@@ -9,8 +9,8 @@ from trainer import rounds
 from trainer.config import Config
 from trainer.control.monitor import Monitor
 from trainer.journal import Journal
+from trainer.models import adapters, vision
 from trainer.models import teacher as teaching
-from trainer.models import vision
 from trainer.models.flops import Flops
 from trainer.parallel import RolloutLayout, TrainLayout
 from trainer.samples import Sample
@@ -60,15 +60,16 @@ class Session(Setup):
             self.learner = Learner(config, self.policy, self.world, device.micro_batch_tokens)
             self.saver = Saver(config, fingerprint, self.policy, self.world, device, monitor)
         source = self.policy.source if self.trains else backends.source(config, self.base, layout, device)
+        synced = [*model.weights, *adapters.factors(adapters.for_engine(model, config, device.dtype.itemsize))]
         self.colocation: Any
         self.sides = sides.InTurn(self)
         if rollout and config.generators:
             target = Shifted(rollout, layout.ranks)
-            transfer = Transfer(model.weights, source, target, device, config.rollout.bucket_mib, self.bridge)
+            transfer = Transfer(synced, source, target, device, config.rollout.bucket_mib, self.bridge)
             self.colocation = Apart(self.policy if self.trains else None, engine, transfer, device, monitor)
             self.sides = sides.OneStepOff(self, self.colocation)
         elif rollout and engine:
-            transfer = Transfer(model.weights, source, rollout, device, config.rollout.bucket_mib)
+            transfer = Transfer(synced, source, rollout, device, config.rollout.bucket_mib)
             self.colocation = Colocation(self.policy, (engine, transfer), teacher, device, monitor)
         else:
             self.colocation = Colocation(self.policy, None, None, device, monitor)

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from trainer.checkpoints.shards import Reader
 from trainer.config import Config
+from trainer.merging import merge
 from trainer.models import adapters
 from trainer.models.pieces import Box
 from trainer.pretrained import Pretrained
@@ -23,22 +24,22 @@ class Trained:
             if adapter.down.stacked or place == adapter.part
         }
 
-    def read(self, box: Box) -> Tensor:
-        """With its adapter merged, in the same arithmetic as a run's own export."""
+    def read(self, box: Box, merged: bool = True) -> Tensor:
+        """Return a part of a tensor, by default with its adapter merged as in a run's own export."""
         values = self._plain(box)
-        if box.name not in self._adapted:
+        if not merged or box.name not in self._adapted:
             return values
         (adapter, place), index = self._adapted[box.name], box.index()
         weight, down, up = adapter.base.parts[place], adapter.down.box, adapter.up.box
         if weight.stacked:
             left, right = self._plain(down).mT, self._plain(up).mT
-            return torch.baddbmm(values, left[index[:2]], right[index[0], :, index[2]], alpha=self._scale)
+            return merge(values, left[index[:2]], right[index[0], :, index[2]], self._scale, box)
         if weight.expert is not None:  # the expert's matrices lie one below the other in its `up`
             row = place % (len(adapter.base.parts) // down.shape[0]) * weight.shape[0]
             down, up = (each.narrow(0, weight.expert, weight.expert + 1) for each in (down, up))
             up = up.narrow(1, row, row + weight.shape[0])
         left, right = (self._plain(each).view(each.shape[-2:]) for each in (up, down))
-        return torch.addmm(values, left[index[0]], right[:, index[1]], alpha=self._scale)
+        return merge(values, left[index[0]], right[:, index[1]], self._scale, box)
 
     def _plain(self, box: Box) -> Tensor:
         dtype = torch.float32 if box.name in self._float32 else self._dtype

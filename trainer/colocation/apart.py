@@ -28,7 +28,7 @@ class Apart:
             return
         self._monitor.rejoin()
         with self._monitor.phase("handover"):
-            stream = self._transfer.stream(self._policy.read if self._policy else None, self._monitor.beat)
+            stream = self._transfer.stream(self._policy.read_for_engine if self._policy else None, self._monitor.beat)
             tensors = complete(stream, self._transfer.route.wanted)
             if not self._engine:
                 next(tensors, None)  # a trainer wants none, so this sends them all

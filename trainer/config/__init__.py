@@ -42,6 +42,7 @@ OPERATIONAL = (
     "rollout.bucket_mib",
     "rollout.ep",
     "rollout.gpu_memory_utilization",
+    "rollout.merge_lora",
     "rollout.tp",
     "rollout.vllm.",
     "train.cp",
@@ -186,6 +187,11 @@ class Config(Base):
             raise ValueError(
                 f"rollout.ep={self.rollout.ep}: vLLM deals experts out over its tensor-parallel ranks; "
                 f"make it 1 or equal to rollout.tp={self.rollout.tp}"
+            )
+        if self.rollout.tp > 1 and self.rollout.vllm.get("enable_return_routed_experts"):
+            raise ValueError(
+                "rollout.vllm.enable_return_routed_experts=true: vLLM keeps the routes on a replica's first rank "
+                f"only, and stops on the others with rollout.tp={self.rollout.tp}; drop it"
             )
         unused.check(self)
         return self

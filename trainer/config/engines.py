@@ -26,6 +26,7 @@ class Rollout(Section):
     tp: PositiveInt = Field(1, description="vLLM's tensor-parallel size. It may span nodes.")
     ep: PositiveInt = Field(1, description="1 cuts each expert over those ranks; `rollout.tp` deals them out whole.")
     bucket_mib: PositiveFloat = Field(512, description="The most that a rank sends or receives at once in a hand-over.")
+    merge_lora: bool = Field(False, description="Give vLLM merged weights, even where it could apply the adapters.")
     gpu_memory_utilization: float = Field(0.6, gt=0, lt=1, description="vLLM's share of a GPU while it is awake.")
     vllm: Annotated[dict[str, Any], AfterValidator(passthrough.check_vllm)] = Field(
         {}, description="Passed to vLLM's `EngineArgs`."

@@ -28,6 +28,17 @@ def _linear(layer: Any, rows: torch.Tensor, weight: torch.Tensor, bias: torch.Te
     return output if bias is None else output.add_(bias)
 
 
+def _add_lora(
+    wrapper: Any, output: torch.Tensor, rows: torch.Tensor, downs: Any, ups: Any, scale: float, widths: Any, **_: Any
+) -> None:
+    """Add the one adapter to the rows of the requests that carry it. vLLM's own code copies it for every row."""
+    if wrapper.no_lora:
+        return
+    carries = (wrapper.token_lora_indices == 0)[:, None]
+    for part, down, up in zip(output.split(list(widths), -1), downs, ups, strict=True):
+        part += (rows @ down[0, 0].T * scale * carries) @ up[0, 0].T
+
+
 def _sleep(worker: Any, level: int = 1) -> None:
     """Frees the KV cache, and spoils the weights, which a GPU would lose: an incomplete hand-over then cannot pass.
 
@@ -68,6 +79,7 @@ def install() -> torch.library.Library:
     CpuPlatform.uses_standalone_cpu_model_runner = classmethod(lambda cls: True)
 
     from vllm import _cpu_ops
+    from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
     from vllm.model_executor.layers import utils as layers
     from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
     from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding
@@ -87,5 +99,6 @@ def install() -> torch.library.Library:
     CPUUnquantizedExperts.output_alignment = 1
     CPUUnquantizedExperts.process_weights_after_loading = lambda experts, layer: None
     layers.cpu_unquantized_gemm, workers._allocate_kv_cache_buffer = _linear, _cache
+    PunicaWrapperCPU.add_lora_linear = _add_lora
     CPUWorker.sleep, CPUWorker.wake_up = _sleep, _wake_up
     return library

@@ -17,6 +17,9 @@ LOGGED = {
     "vllm.config.vllm": ("Enforce eager set", "Inductor compilation was disabled"),
     # It misses what vLLM derives itself, and no part of a fused parameter. The hand-over keeps its own account.
     "vllm.model_executor.model_loader.reload.inplace": ("Following weights were not loaded",),
+    "vllm.lora.worker_manager": ("Loading LoRA from tensors is a private",),  # its version is pinned
+    "vllm.lora.model_manager": ("Regarding %s, no matching PunicaWrapper",),  # a vision tower has no adapters
+    "vllm.v1.engine.input_processor": ("vLLM has deprecated support for supporting different",),
     "vllm.platforms.cpu": ("Reset SSM cache type", "CPU backend prefers block_size"),
     "torch.utils.cpp_extension": ("No CUDA runtime is found",),
     "vllm.v1.worker.cpu_worker": ("%s is not found in LD_PRELOAD", "CPU backend doesn't allow"),

@@ -14,7 +14,7 @@ from trainer import files
 from trainer.config import Config
 from trainer.export import peft
 from trainer.export.files import Entry, TensorFile, shard
-from trainer.models.adapters import describe
+from trainer.models.adapters import describe, factors
 from trainer.models.pieces import Box
 from trainer.models.weights import Weight
 from trainer.pretrained import Pretrained
@@ -63,7 +63,7 @@ class Writer(ABC):
 
     def adapter(self, target: Path) -> None:
         model, adapters = self.base.architecture, describe(self.base.architecture, self.config.lora)
-        weights = [weight for adapter in adapters for weight in (adapter.down, adapter.up)]
+        weights = factors(adapters)
         names = {ours: theirs for adapter in adapters for ours, theirs in peft.names(model, adapter).items()}
         shapes = {names[w.name]: peft.folded(w.name, torch.empty(w.shape, device="meta")).shape for w in weights}
         with self._draft(target) as draft:

@@ -1,6 +1,6 @@
 """LoRA's tensors, described like the model's own, so that they are sharded, saved and exported the same way."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from trainer.config import Config, Lora
@@ -10,6 +10,7 @@ from trainer.models.weights import Link, Weight
 from trainer.schema import suggest
 
 PEFT_EXPERTS = {"linear_fc1": "gate_up_proj", "linear_fc2": "down_proj"}
+VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,16 @@ class Adapter:
     @property
     def module(self) -> str:
         return self.base.parameter.removesuffix(".weight")
+
+    @property
+    def kind(self) -> str:
+        """The last part of the target's name, such as `q_proj`."""
+        return self.target.rpartition(".")[2]
+
+    @property
+    def weights(self) -> tuple[Weight, ...]:
+        """The base model's tensors that it changes."""
+        return self.base.parts if self.down.stacked else (self.base.parts[self.part],)
 
     @property
     def links(self) -> list[Link]:
@@ -55,9 +66,30 @@ def for_backend(model: Architecture, config: Config) -> list[Adapter]:
     return adapters
 
 
+def for_engine(model: Architecture, config: Config, itemsize: int) -> list[Adapter]:
+    """Return the adapters that vLLM applies beside the base weights, as the trainer does. The others are merged.
+
+    Experts' adapters are merged, since vLLM would hold all of them in every rank's host memory. So is that of latent
+    attention's `kv_b_proj`, a matrix that vLLM folds into others, and so are all adapters in float32, which vLLM's
+    kernels refuse and in which a merge loses nothing.
+    """
+    if config.rollout.merge_lora or itemsize != 2 or config.lora.rank > VLLM_RANKS[-1] or not model.has_family:
+        return []
+    return [each for each in describe(model, config.lora) if not each.down.stacked and each.kind != "kv_b_proj"]
+
+
+def engine_rank(lora: Lora) -> int:
+    """Return the rank to which vLLM pads the adapters."""
+    return next(rank for rank in VLLM_RANKS if rank >= lora.rank)
+
+
+def factors(adapters: Iterable[Adapter]) -> list[Weight]:
+    return [weight for adapter in adapters for weight in (adapter.down, adapter.up)]
+
+
 def _names(adapter: Adapter) -> list[str]:
     group = str(adapter.base.group)
-    return [group] if adapter.down.stacked else [group, adapter.target.rpartition(".")[2]]
+    return [group] if adapter.down.stacked else [group, adapter.kind]
 
 
 def _of(link: Link, model: Architecture, rank: int) -> Iterator[Adapter]:

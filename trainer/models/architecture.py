@@ -106,6 +106,7 @@ class Architecture:
     quantization: dict[str, Any] | None = None  # config.json's `quantization_config`
     prefix: str = ""  # of the text model's tensors in the files
     carried: tuple[str, ...] = ()  # prefixes of stored tensors that are not trained, but exported as they are
+    has_family: bool = True  # if not, only transformers knows its tensors, and only FSDP2 can train it
 
     @property
     def layers(self) -> int:

@@ -59,6 +59,7 @@ def describe(config: HubConfig, setting: str) -> Architecture:
         norm_epsilon=0.0,
         attention=(attention,) * first("num_hidden_layers n_layer n_layers"),
         links=(),
+        has_family=False,
         experts=experts,
         quantization=config.quantization() or fields.quantization(),
         prefix=PREFIX if wraps(config) else "",

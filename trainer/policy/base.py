@@ -16,7 +16,7 @@ from trainer.batch import PackedBatch, TokenStats
 from trainer.colocation.route import Source
 from trainer.config import Config
 from trainer.devices import Device
-from trainer.models.adapters import Adapter
+from trainer.models.adapters import Adapter, for_engine
 from trainer.models.flops import Flops
 from trainer.models.pieces import Box
 from trainer.parallel import TrainLayout
@@ -48,14 +48,20 @@ class Network(ABC):
         self.source: Source = layout
         self._device, self._beat, self._temperature = device, beat, config.rollout.temperature
         self._flops, self._spent = Flops(base.architecture), 0.0
+        sent = for_engine(base.architecture, config, device.dtype.itemsize) if adapters else []
+        self._unmerged = {weight.name for adapter in sent for weight in adapter.weights}
 
     @abstractmethod
     def tensors(self) -> list[Tensor]:
         """The weights that this rank holds."""
 
     @abstractmethod
-    def read(self, box: Box) -> Tensor:
-        """A part of what `source` says that this rank holds, with its adapter merged."""
+    def read(self, box: Box, merged: bool = True) -> Tensor:
+        """Return a part of what `source` says that this rank holds, by default with its adapter merged."""
+
+    def read_for_engine(self, box: Box) -> Tensor:
+        """Return the same part as vLLM needs it: without an adapter that vLLM applies itself."""
+        return self.read(box, merged=box.name not in self._unmerged)
 
     @abstractmethod
     def _run(self, batches: Sequence[PackedBatch], readout: head.Readout, finish: Finish, train: bool) -> list[Any]: ...

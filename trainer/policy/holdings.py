@@ -4,10 +4,10 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-import torch
 from torch import Tensor, nn
 
 from trainer.errors import MismatchError
+from trainer.merging import merge
 from trainer.models.adapters import Adapter
 from trainer.models.pieces import Box, Piece
 from trainer.models.weights import Link, Weight
@@ -44,26 +44,21 @@ class Holdings:
             if link is not copy and (first.routed or first.axis is not None or rank % layout.tp == 0):
                 self.originals.add(parameter)
         self._places = {piece.name: (holder, piece) for holder, pieces in self.pieces.items() for piece in pieces}
-        self._adapted = {
-            weight.name: (adapter, weight)
-            for adapter in self.adapters
-            for weight in (adapter.base.parts if adapter.down.stacked else [adapter.base.parts[adapter.part]])
-        }
+        self._adapted = {weight.name: (adapter, weight) for adapter in self.adapters for weight in adapter.weights}
 
     def view(self, name: str) -> Tensor:
         """This rank's share of a tensor, in place."""
         parameter, piece = self._places[name]
         return parameter.data.view(-1)[piece.start : piece.start + piece.size].view(piece.shape)
 
-    def read(self, box: Box) -> Tensor:
-        """A part of this rank's share, with its adapter merged."""
+    def read(self, box: Box, merged: bool = True) -> Tensor:
+        """Return a part of this rank's share, by default with its adapter merged."""
         index = box.index(self._places[box.name][1])
         values = self.view(box.name)[index]
-        if box.name not in self._adapted:
+        if not merged or box.name not in self._adapted:
             return values
         left, right = self._factors(*self._adapted[box.name])
-        add_product = torch.baddbmm if values.ndim == 3 else torch.addmm
-        return add_product(values, left[index[:-1]], right[*index[:-2], :, index[-1]], alpha=self._scale)
+        return merge(values, left[index[:-1]], right[*index[:-2], :, index[-1]], self._scale, box)
 
     def _factors(self, adapter: Adapter, weight: Weight) -> tuple[Tensor, Tensor]:
         up, down = self.view(adapter.up.name), self.view(adapter.down.name)

@@ -6,11 +6,13 @@ from typing import Any
 from trainer.config import Config
 from trainer.control.world import PATIENCE
 from trainer.devices import Device
+from trainer.models import adapters
 from trainer.models.architecture import Tower
 from trainer.parallel import RolloutLayout
 from trainer.pretrained import Pretrained
 
 SPARE_TOKENS = 64  # a sequence's last block is partly empty, and a window may straddle one more
+LOGITS_DTYPE = "float32"  # as in the trainer. In bfloat16, a logit near 27 would be off by up to 0.06
 
 
 def engine_arguments(config: Config, base: Pretrained, device: Device, layout: RolloutLayout) -> dict[str, Any]:
@@ -41,8 +43,11 @@ def engine_arguments(config: Config, base: Pretrained, device: Device, layout: R
     if model.tower:
         ours |= _image_arguments(model.tower, length)
         ours["hf_overrides"] = functools.partial(_whole_config, model.tied, config.model.max_positions)
+    if sent := adapters.for_engine(model, config, device.dtype.itemsize):
+        kinds = sorted({adapter.kind for adapter in sent})
+        ours |= {"enable_lora": True, "max_lora_rank": adapters.engine_rank(config.lora), "lora_target_modules": kinds}
     options = device.engine_options(model, kv_bytes, sequences, config.rollout.gpu_memory_utilization)
-    return ours | options | config.rollout.vllm
+    return ours | options | device.engine_limits(config, layout.replicas, length) | config.rollout.vllm
 
 
 def _image_arguments(tower: Tower, length: int) -> dict[str, Any]:
@@ -62,6 +67,7 @@ def _whole_config(tied: bool, positions: int | None, config: Any) -> Any:
     for each in (config, config.get_text_config()):
         vars(each).pop("quantization_config", None)
         each.tie_word_embeddings = tied
+        each.head_dtype = LOGITS_DTYPE
     if positions:
         config.get_text_config().max_position_embeddings = positions
     return config
@@ -72,6 +78,7 @@ def _text_config(name: str, tied: bool, positions: int | None, config: Any) -> A
     vars(text).pop("quantization_config", None)
     # DeepSeek's router would otherwise round its scores to bfloat16, and choose other experts than the trainer's.
     text.update({"architectures": [name], "tie_word_embeddings": tied, "moe_router_dtype": "float32"})
+    text.head_dtype = LOGITS_DTYPE
     if positions:
         text.max_position_embeddings = positions
     return text

@@ -14,10 +14,12 @@ from vllm.sampling_params import RequestOutputKind
 from trainer.config import Config
 from trainer.devices import Device
 from trainer.errors import UserError
+from trainer.models.adapters import for_engine
 from trainer.parallel import RolloutLayout
 from trainer.pretrained import Pretrained
 from trainer.rollout.arguments import engine_arguments
 from trainer.rollout.inputs import Inputs
+from trainer.rollout.lora import EngineAdapters
 from trainer.rollout.replica import Replica
 from trainer.rollout.request import Request, Sampling
 from trainer.samples import Sample
@@ -50,7 +52,9 @@ class Engine:
 
     def __init__(self, config: Config, base: Pretrained, device: Device, layout: RolloutLayout) -> None:
         register(base.architecture.name)
+        self._adapters = EngineAdapters(for_engine(base.architecture, config, device.dtype.itemsize), config.lora)
         self._llm = _start(engine_arguments(config, base, device, layout), config.rollout.vllm)
+        self._adapters.prepare(self._llm)
         self._replica = Replica(get_tp_group().cpu_group)
         self._stop_tokens, self._tower = base.stop_tokens, base.architecture.tower
         self.sleep()
@@ -64,8 +68,12 @@ class Engine:
         self._llm.wake_up([part])
 
     def load(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
-        """Whole tensors in any order. Only this rank's share of each is read, and before the next is asked for."""
-        self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": tensors})
+        """Whole tensors in any order. Only this rank's share of each is read, and before the next is asked for.
+
+        They are the model's weights, and the factors of the adapters that vLLM applies itself.
+        """
+        self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": self._adapters.set_aside(tensors)})
+        self._adapters.install(self._llm)
 
     def generate(self, requests: Sequence[Request], sampling: Sampling, go_on: Callable[[], bool]) -> Iterator[Sample]:
         """This rank's samples as they finish. Every rank of the replica must read to the end, even with no requests.
@@ -83,7 +91,9 @@ class Engine:
         for request in sorted(self._replica.pool(requests), key=lambda request: request.id):
             assert pending.setdefault(str(request.id), request) == request, f"two requests have the id {request.id}"
         for name, request in pending.items():
-            engine.add_request(name, inputs(request), self._options(request, sampling))
+            engine.add_request(
+                name, inputs(request), self._options(request, sampling), lora_request=self._adapters.request
+            )
         for _ in self._replica.steps(go_on) if pending else ():
             for result in engine.step():
                 request = pending.pop(result.request_id)
