@@ -14,7 +14,6 @@ gates:
   - min(train/prob_error) < 1.05
   - max(train/reward) > 0.4
 per_cluster:
-  h100: {rollout: {gpu_memory_utilization: 0.8}}  # or a replica would cache only three full answers
   gb200:  # with the source's limits for this hardware
     gates:
       - min(train/prob_error) < 1.05

@@ -10,4 +10,5 @@ train: {steps: 10, lr: 5e-7, warmup_steps: 2, weight_decay: 0, pp: 8, ep: 16, re
 gates:
   - median(train/prob_error) < 1.1
 per_cluster:
-  h100: {gpus: 256, train: {pp: 16}}
+  # vLLM's weights and workspace alone take nearly all of the default share of an H100.
+  h100: {gpus: 256, rollout: {gpu_memory_utilization: 0.8}, train: {pp: 16}}

@@ -6,18 +6,27 @@ vLLM turns `expandable_segments` off while it fills the pool that sleep frees, a
 import os
 import re
 from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING
 
 from trainer.errors import UserError
+
+if TYPE_CHECKING:
+    from trainer.config import Rollout
 
 # Where both are set, torch reads only the last, even if that is empty. Megatron's own guards never read the first.
 NAMES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 NO_POOLS = "this allocator has no memory pools, without which vLLM cannot sleep; drop the option"
+EXACT_PINNED = "pinned_max_round_threshold_mb:64"
 
 
 def _options(text: str) -> Iterator[tuple[str, str]]:
     for field in re.split(r",(?![^\[]*\])", "".join(text.split())):  # a value may be a list: [256:1,512:2]
         if field:
             yield field.partition(":")[0], field
+
+
+def _merged(environment: Mapping[str, str | None]) -> dict[str, str]:
+    return {key: field for name in NAMES for key, field in _options(environment.get(name) or "")}
 
 
 def check(environment: Mapping[str, str | None]) -> None:
@@ -32,8 +41,34 @@ def check(environment: Mapping[str, str | None]) -> None:
                 raise UserError(f"{name}={field}: contradicts {other}={theirs}; drop one, in your shell or cluster.env")
 
 
+def expandable(environment: Mapping[str, str | None]) -> bool:
+    return _merged(environment).get("expandable_segments") == "expandable_segments:True"
+
+
+def check_all_reduce(environment: Mapping[str, str | None], rollout: "Rollout") -> None:
+    """Refuse vLLM's own all-reduce beside expandable segments.
+
+    It shares the buffers of CUDA graphs through IPC handles, which such memory does not have. The process would die
+    without a traceback while the graphs are captured.
+    """
+    if expandable(environment) and rollout.tp > 1 and rollout.vllm.get("disable_custom_all_reduce") is False:
+        raise UserError(
+            "rollout.vllm.disable_custom_all_reduce=false: vLLM's own all-reduce cannot run with "
+            f"expandable_segments:True in {NAMES[0]} or {NAMES[1]}; drop one of the two"
+        )
+
+
+def stop_rounding_pinned_buffers() -> None:
+    """Give large pinned buffers their exact size. torch would round each up to a power of two, which can double it."""
+    import torch
+
+    if torch.__version__ >= "2.14":  # earlier versions refuse the option
+        settings = ",".join((dict(_options(EXACT_PINNED)) | _merged(os.environ)).values())
+        os.environ.update(dict.fromkeys(NAMES, settings))
+        torch._C._accelerator_setAllocatorSettings(settings)
+
+
 def unify() -> None:
     """Gives both variables the options of both, before torch loads. Each comes once: vLLM reads only its first."""
-    options = {key: field for name in NAMES for key, field in _options(os.environ.get(name, ""))}
-    if options:
+    if options := _merged(os.environ):
         os.environ.update(dict.fromkeys(NAMES, ",".join(options.values())))

@@ -9,33 +9,55 @@ import tarfile
 from pathlib import Path
 
 from trainer.control.attempt import Attempt
+from trainer.control.world import World
+
+# Where vLLM keeps a rank's compiled graph, under a hash of the model and the options.
+GRAPHS = "vllm/torch_compile_cache/torch_aot_compile/*/rank_{rank}_0/model"
 
 
 class Compiled:
-    """Only a node's first rank acts."""
+    """A node's first rank packs and unpacks the caches."""
 
     def __init__(self, run_dir: Path, attempt: Attempt) -> None:
         folder = os.environ.get("RL_CACHE_DIR")
-        self._cache = Path(folder) if folder and attempt.local_rank == 0 else None
+        self._folder = Path(folder) if folder else None
+        self._cache = self._folder if attempt.local_rank == 0 else None
+        self._archived: set[Path] = set()
         self._archive, self._attempt = run_dir / f"compiled/node-{os.environ.get('NODE_RANK', 0)}.tar", attempt
 
     def fetch(self) -> None:
-        """Before any rank starts an engine. A node that has compiled for this run keeps what it has."""
-        if not (cache := self._cache) or not self._archive.exists() or any(cache.glob("*")):
+        """Unpack this place's archive, before any rank starts an engine.
+
+        A node that already has a cache needs it too: in an earlier attempt it may have held other ranks.
+        """
+        if not (cache := self._cache) or not self._archive.exists():
             return
         try:
             with tarfile.open(self._archive) as archive:
                 archive.extractall(cache, filter="tar")
+                self._archived = {cache / name for name in archive.getnames()}
         except (OSError, tarfile.TarError) as error:
             self._attempt.notice(f"{self._archive} cannot be unpacked ({error}), so kernels are compiled anew")
             shutil.rmtree(cache, ignore_errors=True)
             cache.mkdir(0o700, exist_ok=True)
             self._archive.unlink(missing_ok=True)
 
+    def drop_partial_graphs(self, world: World) -> None:
+        """Delete vLLM's compiled graphs that only some of the generating ranks have. All of them call it together.
+
+        A rank that compiles may enter a collective that a rank with a cached graph skips, and both would wait for ever.
+        """
+        own = self._folder.glob(GRAPHS.format(rank=world.rank)) if self._folder else ()
+        graphs = {path.parents[1].name: path for path in own}
+        holders = world.sum_by_name(dict.fromkeys(graphs, 1))
+        for key, path in graphs.items():
+            if holders[key] < world.size:
+                path.unlink()
+
     def keep(self) -> None:
-        """After a step, by which time nearly everything has been compiled. Once is enough."""
+        """Pack the caches if they have new files. Call it after each step: it acts only after the attempt's first."""
         cache, self._cache = self._cache, None
-        if not cache or self._archive.exists() or not any(cache.glob("*")):
+        if not cache or self._archived.issuperset(cache.rglob("*")):
             return
         draft = self._archive.with_suffix(".draft")
         try:

@@ -63,6 +63,10 @@ class Setup:
             attempt.say(notice)
 
         self.base = self.pretrained(config.model, "model.path")
+        if config.generates:
+            notice = self._prepare_engine() if self.generates else ""
+            if notice := self.everyone.broadcast(notice, attempt.ranks - 1):  # the last rank always generates
+                attempt.notice(notice)
         chat, whole = Chat(self.base.tokenizer, config.data), not config.generates
         self.base.stop_also(chat.stop_tokens)
         room = functools.partial(config.prompt_room, self.base.architecture.max_positions)
@@ -73,6 +77,15 @@ class Setup:
         self.training = Prompts(training, chat, room("train"), order, whole, eyes) if training else None
         # In a fixed order that mixes the sources, so that no rank gets all the long answers.
         self.held_out = Prompts(held_out, chat, room("eval"), 0, whole, eyes) if held_out else None
+
+    def _prepare_engine(self) -> str:
+        """Make the generating ranks agree on compiled graphs and kernels. Return a notice, if there is one."""
+
+        def first_problem(own: str) -> str:
+            return self.world.broadcast(next(filter(None, self.world.gather(own)), ""))
+
+        self.compiled.drop_partial_graphs(self.world)
+        return self.device.choose_kernels(self.base.architecture, self.config.rollout, first_problem)
 
     def pretrained(self, model: Model, key: str) -> "Pretrained":
         from trainer.pretrained import Pretrained

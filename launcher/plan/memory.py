@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from launcher.plan import activations
+from launcher.plan import engine as vllm
 from launcher.plan.sizes import Sizes
 from launcher.settings import Training
 from trainer.budgets import CPU_TOKENS, GPU_TOKENS
@@ -11,7 +12,6 @@ from trainer.parallel import RolloutLayout, TrainLayout
 GIB = 2**30
 # Assumed, and not measured on a GPU.
 FIXED = 4 * GIB  # CUDA's context, NCCL's buffers, and what vLLM keeps in its sleep
-ENGINE_WORK = 3 * GIB  # vLLM's activations and CUDA graphs
 
 Parts = dict[str, int]
 
@@ -66,9 +66,11 @@ def estimate(
     sequences, engine = None, 0
     if rollout:
         engine, sequence = itemsize * sizes.engine(rollout), itemsize * longest * model.cached_numbers(rollout.tp)
-        room = int(settings.rollout.gpu_memory_utilization * capacity) - engine - ENGINE_WORK if on_gpu else 2 * GIB
+        engine += vllm.adapter_bytes(settings, model, rollout.tp, itemsize)
+        engine_work = vllm.work(settings, model, rollout) if on_gpu else 0
+        room = int(settings.rollout.gpu_memory_utilization * capacity) - engine - engine_work if on_gpu else 2 * GIB
         sequences = max(room, 0) // sequence
-        phases["generate"] = {"vLLM": engine + ENGINE_WORK * on_gpu, "cache": max(room, sequence)} | fixed
+        phases["generate"] = {"vLLM": engine + engine_work, "cache": max(room, sequence)} | fixed
     if settings.eval.only:
         return Memory(phases, 0, 0, sequences, None, rollout)
 
@@ -89,6 +91,7 @@ def estimate(
         buckets = {"buckets": int(2 * settings.rollout.bucket_mib * 2**20) + 2 * itemsize * sizes.largest}
         beside = phases["generate"] if settings.generators else {"weights": weights, "vLLM": engine} | fixed
         phases["hand-over"] = beside | buckets
+        host += 2 * vllm.adapter_bytes(settings, model, 1, itemsize)  # as they arrive, and vLLM's pinned copy
     if train.optimizer_on_host:
         host += fullest["optimizer"] * 4 // 3
     if rollout and not settings.generators:

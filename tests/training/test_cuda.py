@@ -1,18 +1,13 @@
 """What only a GPU would run, checked against the installed libraries without one."""
 
 import inspect
-import json
-import subprocess
-import sys
 
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from tests import tiny
 from tests.training.cuda_config import pretend
-from tests.training.harness import PATIENCE, environment, wrap
-from trainer import models
+from tests.training.harness import wrap
 from trainer.devices import cuda, numa
 from trainer.errors import UserError
 
@@ -33,68 +28,6 @@ def test_a_rank_that_cannot_see_its_gpu_says_why(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     with pytest.raises(UserError, match="local rank 3 sees only 1 GPU"):
         cuda.Cuda(3, "auto")
-
-
-# With the published head sizes, which decide the attention back end.
-HEADS = {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128}
-LATENT = {
-    "num_attention_heads": 16,
-    "num_key_value_heads": 16,
-    "kv_lora_rank": 512,
-    "qk_nope_head_dim": 128,
-    "v_head_dim": 128,
-}
-# Family, its config, how it is published, rollout.tp and rollout.ep. A replica of over 4 ranks spans nodes.
-ENGINES = [
-    ("llama", HEADS, None, 1, 1),
-    ("qwen2", {"hidden_size": 256}, None, 2, 1),
-    ("qwen2_5_vl", {}, None, 2, 1),
-    ("qwen3", HEADS, "fp8", 16, 1),
-    ("qwen3_moe", HEADS | {"num_experts": 16}, None, 16, 1),
-    ("qwen3_moe", HEADS, None, 8, 8),
-    ("deepseek_v3", LATENT, "fp8", 16, 1),
-    ("deepseek_v3", LATENT, "fp8", 8, 8),
-    ("gemma3", HEADS, None, 4, 1),
-    ("gpt_oss", HEADS | {"head_dim": 64}, "mxfp4", 8, 1),
-    ("gpt_oss", HEADS | {"head_dim": 64}, "mxfp4", 4, 4),
-]
-
-
-@pytest.mark.parametrize(
-    "major", [pytest.param(9, id="hopper"), pytest.param(10, id="blackwell", marks=pytest.mark.full)]
-)
-def test_vllms_cuda_platform_accepts_the_engines_arguments_and_reloads_in_place(new_run, tmp_path, major):
-    configs, expected = [], []
-    for number, (family, config, kind, tp, ep) in enumerate(ENGINES):
-        folder = tiny.make_model(tmp_path / str(number), family, **config)
-        if kind:
-            tiny.quantize(folder, kind)
-        changes = {"model.path": folder, "rollout.gpu_memory_utilization": 0.45, "rollout.tp": tp, "rollout.ep": ep}
-        configs.append(new_run(changes).write() / "config.yaml")
-        model = models.describe(folder / "config.json", family)
-        expected.append(
-            {
-                "device": "cuda",
-                "dtype": "torch.bfloat16",
-                "sleeps": True,
-                "graphs": True,
-                "utilization": 0.45,
-                "executor": "external_launcher",
-                "model": model.name,
-                "quantization": None,
-                "layout": [tp, 1, ep > 1],
-                "unwritten": [],
-                "moved": [],
-                "float32": ["e_score_correction_bias"] * (family == "deepseek_v3"),
-                "experts": ["TRITON"] * bool(model.experts),
-            }
-        )
-    command = [sys.executable, "-m", "tests.training.cuda_config", str(major), *configs]
-    output = subprocess.run(command, env=environment(), stdout=subprocess.PIPE, timeout=3 * PATIENCE, check=True).stdout
-    found = json.loads(output.splitlines()[-1])
-    attention = [engine.pop("attention") for engine in found]
-    assert found == expected
-    assert (attention[-1] == ["TRITON_ATTN"]) == (major == 10)
 
 
 def calls_fit_the_gpu_worker(session):

@@ -331,3 +331,50 @@ def tokens_computed(rig, folder):
 def test_a_groups_prompt_is_computed_once_but_for_its_last_block(on_ranks, model):
     folder = model("qwen3")
     assert len(prompt(0)) == 71 and on_ranks("tp1", folder, tokens_computed, folder).results() == [64 + 8 * 7]
+
+
+def rounds_with_a_stop_between(rig, folders):
+    polls = itertools.count()
+    rounds = []
+    for folder in folders:
+        rig.wake_with(folder)
+        rounds.append(rig.answer(range(rank(), 6, 2)))
+        rig.answer(range(rank(), 6, 2), lambda: next(polls) % 3 != 2)
+        rig.engine.sleep()
+    scheduling = rig.engine._llm.llm_engine.vllm_config.scheduler_config.async_scheduling
+    return scheduling, [{sample.id: sample.response for sample in samples} for samples in rounds]
+
+
+def schedule_asynchronously(body, arguments):
+    """As on a GPU. vLLM's CPU platform switches it off."""
+    from vllm.platforms.cpu import CpuPlatform
+
+    @wrap(CpuPlatform, "check_and_update_config")
+    def _(check, *arguments):
+        check(arguments[-1])
+        arguments[-1].scheduler_config.async_scheduling = True
+
+    without_a_trainer(body, arguments)
+
+
+def test_a_gpus_asynchronous_scheduler_gives_the_same_tokens_across_stops_and_weight_syncs(new_run, model):
+    folders, found = [model("qwen3", seed) for seed in (1, 2)], {}
+    for start in (without_a_trainer, schedule_asynchronously):
+        run = new_run(ROOM | {"model.path": model("qwen3"), "rollout.tp": 2})
+        results = run.go(2, hook=functools.partial(start, rounds_with_a_stop_between, [folders])).results()
+        found[results[0][0]] = [rounds for _, rounds in results]
+    assert found[True] == found[False] and found[True][0][0] != found[True][0][1]
+
+
+def logits_of_one_step(rig):
+    rounded = []
+    head = rig.engine._llm.apply_model(lambda model: model.logits_processor)[0]
+    head.register_forward_hook(lambda module, inputs, logits: rounded.append(logits.equal(logits.bfloat16().float())))
+    rig.wake_with(rig.base.folder)
+    rig.answer([0])
+    return rounded
+
+
+def test_logits_are_not_rounded_to_bfloat16(on_ranks, model):
+    (rounded,) = on_ranks("tp1", model("llama"), logits_of_one_step, changes={"model.dtype": "bfloat16"}).results()
+    assert rounded and not any(rounded)

@@ -8,6 +8,17 @@ from trainer.devices.base import Device
 
 __all__ = ["Device", "select"]
 
+# The engines use these wherever they are installed, as in NGC's images. vLLM would import Ray, and Megatron-Core would
+# replace torch's AdamW with one whose step count our checkpoints do not hold, and which cannot run on the host.
+HIDDEN_PACKAGES = (
+    "ray",
+    "transformer_engine",
+    "transformer_engine_torch",
+    "apex",
+    "amp_C",
+    "fused_weight_gradient_mlp_cuda",
+)
+
 
 def select(kind: str, dtype: str = "auto", local_rank: int = 0, threads: int = 1, generates: bool = True) -> Device:
     """Prepare this process for `cuda`, `cpu` or whichever there is (`auto`). Call it before importing an engine."""
@@ -16,7 +27,8 @@ def select(kind: str, dtype: str = "auto", local_rank: int = 0, threads: int = 1
     os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_RELOAD_MODE="direct")
     os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
-    sys.modules.setdefault("ray", None)  # type: ignore[arg-type]  # vLLM imports it wherever it is installed
+    for name in HIDDEN_PACKAGES:
+        sys.modules[name] = None  # type: ignore[assignment]  # importing it now raises ImportError
     noise.install()
     # torch sizes its pool to the host, which the node's ranks share. OMP_NUM_THREADS may ask for fewer.
     asked = os.environ.get("OMP_NUM_THREADS", "")

@@ -3,10 +3,12 @@
 import functools
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from trainer.config import Config, Rollout
 from trainer.models import Architecture
 
 
@@ -31,6 +33,17 @@ class Device(ABC):
             self.synchronize()
             best = max(best, 2 * size**3 / (time.perf_counter() - started))
         return best
+
+    def choose_kernels(self, model: Architecture, rollout: Rollout, first_problem: Callable[[str], str]) -> str:
+        """Decide which kernels vLLM may use, before it is imported. Return a notice for the user, if there is one.
+
+        All generating ranks call it together. `first_problem` returns the first of their texts that is not empty.
+        """
+        return ""
+
+    def engine_limits(self, config: Config, replicas: int, length: int) -> dict[str, Any]:
+        """Return vLLM's arguments that depend on the run's settings. `length` is that of the longest sequence."""
+        return {}
 
     @abstractmethod
     def engine_options(

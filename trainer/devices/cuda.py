@@ -1,14 +1,17 @@
 """NVIDIA GPUs."""
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from trainer import allocator
-from trainer.budgets import GPU_TOKENS
+from trainer.budgets import GPU_TOKENS, engine_batch
+from trainer.config import Config, Rollout
 from trainer.devices import numa
 from trainer.devices.base import Device
+from trainer.devices.kernels import Kernels
 from trainer.errors import UserError
 from trainer.models import Architecture
 
@@ -34,6 +37,8 @@ class Cuda(Device):
                 f"cluster.gpus_per_node: local rank {local_rank} sees only {torch.cuda.device_count()} GPU(s); every "
                 "task must see all its node's GPUs, so drop any --gpus-per-task or --gpu-bind option"
             )
+        self.kernels = Kernels()
+        allocator.stop_rounding_pinned_buffers()
         self.torch_device = torch.device("cuda", local_rank)
         self.dtype = torch.bfloat16
         torch.cuda.set_device(self.torch_device)
@@ -45,6 +50,23 @@ class Cuda(Device):
         local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", torch.cuda.device_count()))
         os.sched_setaffinity(0, numa.choose_cpus(address, local_rank, local_ranks, os.sched_getaffinity(0)))
 
+    def choose_kernels(self, model: Architecture, rollout: Rollout, first_problem: Callable[[str], str]) -> str:
+        latent = model.attention[0].latent is not None
+        return self.kernels.choose(rollout.vllm, rollout.tp, self._major, latent, first_problem)
+
+    def engine_limits(self, config: Config, replicas: int, length: int) -> dict[str, Any]:
+        allocator.check_all_reduce(os.environ, config.rollout)
+        tokens, sequences = engine_batch(config, replicas, length)
+        return {
+            "max_num_batched_tokens": tokens,
+            "max_num_seqs": sequences,
+            "disable_custom_all_reduce": allocator.expandable(os.environ),
+        }
+
+    @property
+    def _major(self) -> int:
+        return torch.cuda.get_device_properties(self.torch_device).major
+
     def engine_options(
         self, model: Architecture, kv_bytes_per_sequence: int, sequences: int, utilization: float
     ) -> dict[str, Any]:
@@ -52,8 +74,8 @@ class Cuda(Device):
         if model.experts:
             # FlashInfer's back ends pad the experts, which gpt-oss's loader cannot fill, and repack them at each load.
             options["moe_backend"] = "triton"
-        if model.attention[0].sinks and torch.cuda.get_device_properties(self.torch_device).major >= 10:
-            # FlashInfer, the default from Blackwell on, takes sinks only through kernels that it must fetch or build.
+        if model.attention[0].sinks and self._major >= 10:
+            # With sinks on Blackwell, Triton's is the back end that is known to agree with a trainer.
             options["attention_backend"] = "TRITON_ATTN"
         return options
 
