@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from trainer import devices
 from trainer.compiled import Compiled
 from trainer.config import Config, Model
-from trainer.control import lock, world
+from trainer.control import communicators, lock, world
 from trainer.control.monitor import Monitor
 from trainer.data import open_split, sight
 from trainer.data.chat import Chat
@@ -55,6 +55,8 @@ class Setup:
         if config.generators:
             self.everyone = world.World(monitor.rejoin, world.spanning(attempt, world.BACKEND, store, "everyone"))
             self.bridge = world.spanning(attempt, self.device.backend, store, "bridge")
+            communicators.warm_up([self.bridge], self.device.torch_device)  # while both sides are still in step
+        monitor.nodes = self.everyone.all_gather(attempt.node)
         attempt.say(
             f"{attempt.ranks} rank(s) on {self.device.description}, {self.device.dtype}, "
             f"{workers} reward worker(s) each"
