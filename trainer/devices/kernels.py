@@ -44,7 +44,7 @@ class Kernels:
         `options` is `rollout.vllm`, `major` the GPU's compute capability, and `latent` whether the model has latent
         attention. `first_problem` is collective: it returns the first text that is not empty on any rank.
         """
-        requested = next(_requests(options, self._given), None)
+        requested = first_request(options, self._given)
         prebuilt = not first_problem("" if has_prebuilt_kernels() else "missing")
         if not (requested or prebuilt):
             return ""
@@ -79,6 +79,11 @@ def load(names: list[str], may_build: bool) -> str:
     return done.stdout.strip().rpartition("\n")[2] or f"the check ended with exit code {done.returncode}"
 
 
+def first_request(options: Mapping[str, Any], environment: Mapping[str, str]) -> str | None:
+    """Return one of the user's settings that only FlashInfer can honour, if there is any."""
+    return next(_requests(options, environment), None)
+
+
 def _requests(options: Mapping[str, Any], environment: Mapping[str, str]) -> Iterator[str]:
     """Yield the user's settings that only FlashInfer can honour."""
     for key, value in flatten(dict(options)).items():
@@ -87,4 +92,4 @@ def _requests(options: Mapping[str, Any], environment: Mapping[str, str]) -> Ite
             isinstance(value, str) and key.endswith("backend") and re.search("(?i)flashinfer|trtllm", value)
         ):
             yield f"rollout.vllm.{key}={value}"
-    yield from (f"{name}={value}" for name, value in environment.items() if value == "1")
+    yield from (f"{name}={value}" for name, value in environment.items() if "USE_FLASHINFER" in name and value == "1")
