@@ -75,11 +75,13 @@ def estimate(
         return Memory(phases, 0, 0, sequences, None, rollout)
 
     layout = TrainLayout.of(settings, model, ranks, teacher.model if teacher else None)
-    tokens = max(train.micro_batch_tokens or (GPU_TOKENS if on_gpu else CPU_TOKENS) * train.cp, longest)
+    budget = train.micro_batch_tokens or (GPU_TOKENS if on_gpu else CPU_TOKENS) * train.cp
+    tokens, forward_tokens = max(budget, longest), max(train.logprob_batch_tokens or 2 * budget, longest)
     stages = [state(settings, sizes, layout, stage, itemsize) for stage in range(layout.pp)]
     trains = []
     for stage, parts in enumerate(stages):
         passing = work(settings, sizes, layout, stage, tokens, itemsize)
+        passing = max(passing, activations.forward_peak(settings, model, layout, stage, forward_tokens, itemsize))
         trains.append(parts | {"optimizer": parts["optimizer"] * (not train.optimizer_on_host), "activations": passing})
     phases["train"] = max(trains, key=lambda parts: sum(parts.values())) | fixed
     fullest = max(stages, key=lambda parts: sum(parts.values()))
@@ -100,6 +102,6 @@ def estimate(
         its = TrainLayout.of_teacher(settings, teacher.model, ranks)
         held = max(teacher.stage(its, stage).frozen + teacher.stage(its, stage).trained for stage in range(its.pp))
         held = itemsize * held // (its.replicas if train.backend == "fsdp" else 1)
-        passing = 2 * activations.peak(settings, teacher.model, its, its.pp - 1, tokens, itemsize) // its.stages[-1]
+        passing = activations.forward_peak(settings, teacher.model, its, its.pp - 1, forward_tokens, itemsize)
         phases["teach"], host = {"teacher": held, "activations": passing} | fixed, host + held
     return Memory(phases, host, checkpoint, sequences, layout, rollout)

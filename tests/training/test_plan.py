@@ -117,8 +117,9 @@ def activations_of(bare):
     ],
 )
 def test_activations_are_within_a_quarter_of_the_measured_peak(tiny_model, tmp_path, ranks, cases):
+    prompts = {"data.max_prompt_tokens": 1}  # as in the samples, or the plan would count copies of long prompts
     sizes = {"num_hidden_layers": 4, "intermediate_size": 256}
-    settings = [changes | {"model.path": tiny_model(family, **sizes)} for family, changes in cases]
+    settings = [changes | prompts | {"model.path": tiny_model(family, **sizes)} for family, changes in cases]
     ratios = [found[0] for found in each_case(tmp_path, ranks, activations_of, settings)]
     print("planned over measured:", ratios)
     assert ratios == [pytest.approx(1, abs=0.25)] * len(cases)
