@@ -8,9 +8,9 @@ nodes_per_rack: 18
 cpus_per_node: 144
 memory_gib_per_node: 850
 env:
-  # Reduce inside the NVSwitch if the driver reports multicast support. With 1, NCCL skips that check and fails where
-  # the support is missing. The buffers cost GPU memory, so the largest models set 0.
-  NCCL_NVLS_ENABLE: 2
+  # Reduce inside the NVSwitch. Its buffers cost GPU memory, so the largest models set 0. On nodes without an NVSwitch,
+  # or whose driver has no multicast support, set 2: NCCL then uses it only where it is available.
+  NCCL_NVLS_ENABLE: 1
   # Use NVLink between the nodes of a rack, for which the site must run the IMEX service. With 1, even a job on one node
   # would need an IMEX channel.
   NCCL_MNNVL_ENABLE: 2

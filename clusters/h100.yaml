@@ -7,6 +7,6 @@ compute_capability: 9.0
 cpus_per_node: 112
 memory_gib_per_node: 1900
 env:
-  # Reduce inside the NVSwitch if the driver reports multicast support. With 1, NCCL skips that check and fails where
-  # the support is missing. The buffers cost GPU memory, so the largest models set 0.
-  NCCL_NVLS_ENABLE: 2
+  # Reduce inside the NVSwitch. Its buffers cost GPU memory, so the largest models set 0. On nodes without an NVSwitch,
+  # or whose driver has no multicast support, set 2: NCCL then uses it only where it is available.
+  NCCL_NVLS_ENABLE: 1

@@ -43,7 +43,8 @@ def placement(settings: Settings, mode: Mode, layout: Layout, *, dry: bool) -> N
             raise UserError(f"name or runs_dir: Python cannot import from {path}, which has a `:`; rename it")
         _device(settings, layout)
         if layout.device == "cuda":
-            allocator.check({**os.environ, **cluster.env})
+            allocator.check(variables := {**os.environ, **cluster.env})
+            allocator.check_all_reduce(variables, settings.rollout)
         if not dry:
             _python(settings, mode)
     if mode == "batch" and not dry and not slurm.installed():

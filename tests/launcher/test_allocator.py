@@ -75,6 +75,13 @@ def test_expandable_segments_are_accepted_and_an_allocator_without_pools_is_not(
     assert user.script(*job, f"cluster.env.{name}=backend:native") and user.script(*job, "cluster.device=cpu")
 
 
+def test_vllms_own_all_reduce_is_refused_beside_expandable_segments(user):
+    job = ("recipe=r.yaml", "cluster=h100", "rollout.tp=2", "rollout.vllm.disable_custom_all_reduce=false")
+    assert user.script(*job)
+    error = user.refused(*job, f"cluster.env.{NEW}=expandable_segments:True")
+    assert "disable_custom_all_reduce=false: vLLM's own all-reduce cannot run" in error
+
+
 def test_a_shell_and_a_profile_that_contradict_each_other_are_refused(user, monkeypatch):
     monkeypatch.setenv(NEW, "expandable_segments:True")
     error = user.refused("recipe=r.yaml", "cluster=h100", f"cluster.env.{OLD}=expandable_segments:False")

@@ -48,7 +48,7 @@ def test_every_recipe_has_its_credit_its_mark_and_gates(user, recipe):
     for cluster in ("h100", "gb200"):
         settings = user.settings(f"recipe={recipe}", f"cluster={cluster}")
         largest = "235b" in recipe or "deepseek" in recipe
-        assert settings.gates and settings.cluster.env["NCCL_NVLS_ENABLE"] == ("0" if largest else "2")
+        assert settings.gates and settings.cluster.env["NCCL_NVLS_ENABLE"] == ("0" if largest else "1")
 
 
 def test_null_unsets_a_recipes_engine_option(user):

@@ -97,10 +97,10 @@ def test_one_cuda_queue_is_set_only_where_megatron_needs_it(user, settings, valu
     assert notice in result.stderr and ("CUDA_DEVICE_MAX_CONNECTIONS" in result.stderr) == bool(notice)
 
 
-def test_the_profiles_let_nccl_check_for_multicast_and_imex_before_it_uses_them(user):
+def test_the_profiles_use_the_nvswitch_and_need_no_imex_channel_on_one_node(user):
     for name in ("h100", "gb200"):
         script = user.script("recipe=r.yaml", f"cluster={name}")
-        assert "export NCCL_NVLS_ENABLE=2" in script and "NCCL_MNNVL_ENABLE=1" not in script
+        assert "export NCCL_NVLS_ENABLE=1" in script and "NCCL_MNNVL_ENABLE=1" not in script
 
 
 def test_the_segment_is_left_out_with_a_notice_where_slurm_lacks_it(user):

@@ -23,7 +23,7 @@ from trainer.errors import UserError
 
 # Stands where FlashInfer's package would. It records what is loaded, and fails for the module that BROKEN names.
 FLASHINFER = """
-import os, sys, types
+import os, types
 
 def describe(name):
     def build_and_load():
@@ -32,10 +32,6 @@ def describe(name):
         with open(os.environ["LOADED"], "a") as log:
             print(name, "prebuilt" if os.environ.get("FLASHINFER_DISABLE_JIT") else "built", file=log)
     return lambda: types.SimpleNamespace(build_and_load=build_and_load)
-
-for path in {paths}:
-    module, _, name = path.partition(":")
-    setattr(sys.modules.setdefault(module, types.ModuleType(module)), name, describe(name))
 """
 PATHS = [path for paths in load_flashinfer.MODULES.values() for path in paths]
 
@@ -54,7 +50,13 @@ def node(tmp_path, monkeypatch):
     def install(*packages):
         for name in packages:
             (tmp_path / f"{name}.py").touch()
-        (tmp_path / "flashinfer.py").write_text(FLASHINFER.format(paths=PATHS))
+        for path in PATHS:
+            module, _, name = path.partition(":")
+            package = tmp_path.joinpath(*module.split("."))
+            package.mkdir(parents=True, exist_ok=True)
+            with (package / "__init__.py").open("a") as source:
+                print(f"from flashinfer import describe\n{name} = describe({name!r})", file=source)
+        (tmp_path / "flashinfer/__init__.py").write_text(FLASHINFER)
         monkeypatch.syspath_prepend(tmp_path)
         os.environ.update(PYTHONPATH=str(tmp_path), LOADED=str(tmp_path / "loaded"))
         (tmp_path / "loaded").touch()
