@@ -74,9 +74,14 @@ def grouped(rows: Tensor, matrices: Tensor, ends: Tensor, empty: Sequence[int] |
 
 
 def with_bias(rows: Tensor, biases: Tensor, ends: Tensor) -> Tensor:
-    """Add its expert's bias to each row. This is done in float32, because a bias's gradient is a sum over many rows."""
+    """Add its expert's bias to each row. The biases' gradient is summed in float32, by a matrix product."""
     owners = torch.bucketize(torch.arange(len(rows), device=rows.device), ends, right=True)
-    return (rows + biases.float().index_select(0, owners)).type_as(rows)
+
+    def sum_by_expert(gradient: Tensor) -> Tensor:
+        owned = owners == torch.arange(len(ends), device=ends.device)[:, None]
+        return torch.mm(owned.type_as(gradient), gradient, out_dtype=torch.float32).type_as(gradient)
+
+    return (rows + with_backward(biases, lambda each: each.index_select(0, owners), sum_by_expert)).type_as(rows)
 
 
 class GroupedLinear(nn.Module):
