@@ -83,7 +83,8 @@ def compare(machine: Machine, policy: Policy, folder: Path, groups: list[list[Sa
     samples = [sample for group in groups for sample in group]
     tokens, model = sum(len(sample.response) for sample in samples), reference.load(folder)
     logprobs = [reference.logprobs(model, sample, TEMPERATURE) for sample in samples]
-    loss = -sum(sample.advantage * each.sum() for sample, each in zip(samples, logprobs, strict=True)) / tokens
+    terms = [sample.advantage * each.sum() for sample, each in zip(samples, logprobs, strict=True)]
+    loss = -torch.stack(terms).sum() / tokens
     loss.backward()
     expected = reference.gradients(model)
 

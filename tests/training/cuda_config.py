@@ -28,7 +28,6 @@ WORKER_MODULES = (
     "v1.worker.gpu_worker",
     "v1.worker.gpu.model_runner",
     "model_executor.warmup.kernel_warmup",
-    "compilation.passes.pass_manager",
     "distributed.device_communicators.cuda_communicator",
     "distributed.device_communicators.custom_all_reduce",
     "distributed.device_communicators.flashinfer_pcie_ipc_all_reduce",
@@ -106,6 +105,8 @@ def kernels_that_need_nvcc():
     """Those that vLLM would use for any model, by the gates that its worker asks."""
     for name in WORKER_MODULES:
         importlib.import_module(f"vllm.{name}")
+    with mock.patch.object(torch.ops, "_C"):  # the compile passes name kernels that load only beside a driver
+        importlib.import_module("vllm.compilation.passes.pass_manager")
     from vllm import envs
     from vllm.distributed.device_communicators import flashinfer_all_reduce
     from vllm.utils.deep_gemm import is_deep_gemm_supported

@@ -72,7 +72,7 @@ def has_prebuilt_kernels() -> bool:
 def load(names: list[str], may_build: bool) -> str:
     """Load some of FlashInfer's kernels in a process of their own. Return what went wrong, or an empty string."""
     limits = {} if may_build else {"FLASHINFER_DISABLE_JIT": "1", "FLASHINFER_NO_DOWNLOAD": "1"}
-    command = [sys.executable, "-P", LOADER, *names]
+    command = [sys.executable, "-P", str(LOADER), *names]
     done = subprocess.run(command, env=os.environ | limits, stdout=subprocess.PIPE, text=True, errors="replace")
     if not done.returncode:
         return ""
