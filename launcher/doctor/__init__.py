@@ -5,9 +5,9 @@ import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from launcher import console, layers
+from launcher import console, layers, layout
 from launcher import settings as run_settings
-from launcher.doctor import job, login, tally
+from launcher.doctor import job, login, racks, tally
 from launcher.settings import Training
 from trainer import schema
 from trainer.doctor.findings import Finding
@@ -25,7 +25,7 @@ def examine(arguments: Sequence[str]) -> int:
         if "fail" in verdicts:
             verdicts += _show((name, Finding("not run", "")) for name in ("job", *tally.CHECKS))
         else:
-            with contextlib.closing(job.checks(settings)) as checks:
+            with contextlib.closing(job.checks(_across_racks(settings))) as checks:
                 verdicts += _show(checks)
     except KeyboardInterrupt:
         return 130
@@ -43,11 +43,26 @@ def _settings(arguments: Sequence[str]) -> Training:
     if os.path.lexists(settings.run_dir):
         raise UserError(f"name={settings.name}: {settings.run_dir} exists; choose another name")
     # Every rank needs a sample, or a faulty GPU could sit the step out.
-    ranks = settings.gpus or (settings.nodes or 1) * (settings.cluster.gpus_per_node or 1)
+    ranks = _ranks(settings)
     prompts = max(settings.algorithm.prompts_per_step, -(-ranks // settings.algorithm.samples_per_prompt))
     algorithm = settings.algorithm.model_copy(update={"prompts_per_step": prompts})
     model = settings.model.model_copy(update={"path": str(settings.run_dir / "model")})
-    return settings.model_copy(update={"model": model, "algorithm": algorithm})
+    # Ranks that share a replica use kernels and collectives that a single rank never loads.
+    tp = 2 if ranks % 2 == 0 and "rollout.tp" not in schema.flatten(given) else settings.rollout.tp
+    rollout = settings.rollout.model_copy(update={"tp": tp})
+    return settings.model_copy(update={"model": model, "algorithm": algorithm, "rollout": rollout})
+
+
+def _ranks(settings: Training) -> int:
+    if settings.cluster.scheduler == "local":
+        with contextlib.suppress(UserError):  # the job's own check reports it
+            return layout.choose(settings, "local").ranks
+    return settings.gpus or (settings.nodes or 1) * (settings.cluster.gpus_per_node or 1)
+
+
+def _across_racks(settings: Training) -> Training:
+    nodes = -(-_ranks(settings) // (settings.cluster.gpus_per_node or 1))
+    return settings.model_copy(update={"cluster": racks.spread(settings.cluster, nodes)})
 
 
 def _show(findings: Iterable[tuple[str, Finding]]) -> list[str]:

@@ -17,4 +17,9 @@ if __name__ == "__main__":
     say("Python", "pass", python)
     if not os.access(sys.argv[1], os.R_OK):
         say("nodes' folder", "fail", f"{sys.argv[1]} cannot be read; set runs_dir to a folder that all nodes share")
+    # Under a block topology, Slurm's address of a node reads like rack3.node42.
+    if os.environ.get("SLURM_TOPOLOGY_ADDR_PATTERN", "").startswith("block."):
+        level = os.environ["SLURM_TOPOLOGY_ADDR_PATTERN"].count("block") - 1
+        os.environ["RL_RACK"] = os.environ["SLURM_TOPOLOGY_ADDR"].split(".")[level]
+    os.environ["RL_HUB_MARK"] = sys.argv[2]
     os.execv(sys.executable, [sys.executable, "-P", "-m", "trainer.doctor", sys.argv[1]])

@@ -5,10 +5,11 @@ import os
 import re
 import shutil
 import signal
+import tempfile
 from collections.abc import Generator, Iterator
 from pathlib import Path
 
-from launcher import cancel, console, display, logs, slurm, status, submit
+from launcher import cancel, console, display, hub_cache, logs, slurm, status, submit
 from launcher.doctor.tally import Tally
 from launcher.runs import Run
 from launcher.settings import Training
@@ -34,13 +35,27 @@ def _deferred_interrupts() -> Iterator[list[int]]:
             signal.signal(number, handler)
 
 
+@contextlib.contextmanager
+def _hub_mark(settings: Training) -> Iterator[str]:
+    """Put a file into the hub's cache for the ranks to look for. Its name is empty if the cache cannot be written."""
+    cache = Path(hub_cache.here(settings))
+    with contextlib.ExitStack() as stack:
+        name = ""
+        with contextlib.suppress(OSError):
+            cache.mkdir(parents=True, exist_ok=True)
+            name = Path(stack.enter_context(tempfile.NamedTemporaryFile(prefix=".doctor", dir=cache)).name).name
+        yield name
+
+
 def checks(settings: Training) -> Generator[tuple[str, Finding]]:
     run, tally = Run(settings.run_dir), Tally()
     boot = Path(__file__).with_name("boot.py").read_text()
-    with _deferred_interrupts() as interrupts:
+    # The job gets the mounts and variables of a run whose model comes from the hub.
+    from_hub = settings.model_copy(update={"model": settings.model.model_copy(update={"path": "any/model"})})
+    with _deferred_interrupts() as interrupts, _hub_mark(settings) as mark:
         try:
             try:
-                console.say(submit.submit_instead(settings, ["-c", boot, str(run.config)]).summary)
+                console.say(submit.submit_instead(settings, ["-c", boot, str(run.config), mark], from_hub).summary)
             except UserError as error:
                 if not interrupts:
                     yield "job", Finding("fail", str(error))

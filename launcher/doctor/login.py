@@ -28,15 +28,16 @@ def checks(settings: Training) -> Iterator[tuple[str, Finding]]:
         yield "Slurm", (found := _controller(config))
         if config and found.verdict == "pass":
             enforced, held = _setting(config, "AccountingStorageEnforce"), _associations()
-            yield "account", _account(_chosen(cluster, "account"), enforced, held)
+            yield "account", _account(chosen(cluster, "account"), enforced, held)
             yield "partition", _partition(settings)
-            yield "QOS", _qos(_chosen(cluster, "qos"), _chosen(cluster, "account"), enforced, held)
+            yield "QOS", _qos(chosen(cluster, "qos"), chosen(cluster, "account"), enforced, held)
         else:
             yield from ((name, Finding("not run", "")) for name in SLURM_CHECKS[1:])
     yield "folder", _folder(Path(settings.runs_dir))
 
 
-def _chosen(cluster: Profile, key: str) -> str | None:
+def chosen(cluster: Profile, key: str) -> str | None:
+    """Return the account, partition or QOS that sbatch would take from the profile or the environment."""
     return getattr(cluster, key) or os.environ.get(f"SBATCH_{key.upper()}")
 
 
@@ -98,28 +99,28 @@ def _partition(settings: Training) -> Finding:
     cluster = settings.cluster
     rows = _rows(slurm.ask("sinfo", "--noheader", "--all", "--format=%P|%a|%l"))
     states = {name.rstrip("*"): state for name, state, _ in rows}
-    chosen = _chosen(cluster, "partition") or next((name[:-1] for name, *_ in rows if name.endswith("*")), "")
+    wanted = chosen(cluster, "partition") or next((name[:-1] for name, *_ in rows if name.endswith("*")), "")
     others = f"set cluster.partition to one of {', '.join(name for name in states if states[name] == 'up')}"
-    if not chosen:
+    if not wanted:
         return failed("the site has no default partition", others)
-    for name in chosen.split(","):
+    for name in wanted.split(","):
         if name not in states:
             return failed(f"cluster.partition={name} does not exist", others)
-    if all(states[name] != "up" for name in chosen.split(",")):
-        return failed(f"{chosen} is not up", others)
-    limits = [limit for name, _, limit in rows if name.rstrip("*") in chosen.split(",")]
+    if all(states[name] != "up" for name in wanted.split(",")):
+        return failed(f"{wanted} is not up", others)
+    limits = [limit for name, _, limit in rows if name.rstrip("*") in wanted.split(",")]
     # A QOS can lift the partition's limit.
-    if settings.time and not _chosen(cluster, "qos") and all(_exceeds(settings.time, limit) for limit in limits):
-        return failed(f"{chosen} takes jobs of at most {limits[0]}", f"lower time={settings.time}")
+    if settings.time and not chosen(cluster, "qos") and all(_exceeds(settings.time, limit) for limit in limits):
+        return failed(f"{wanted} takes jobs of at most {limits[0]}", f"lower time={settings.time}")
     if cluster.device != "cuda" or (cluster.gres or "").partition(":")[0] != "gpu":
-        return passed(f"{chosen} is up")
-    most = max((gpus for _, _, gpus in slurm.node_sizes(chosen)), default=None)
+        return passed(f"{wanted} is up")
+    most = max((gpus for _, _, gpus in slurm.node_sizes(wanted)), default=None)
     if most is not None and most < (cluster.gpus_per_node or 1):
         return failed(
-            f"the nodes of {chosen} have at most {most} GPU(s), not cluster.gpus_per_node={cluster.gpus_per_node}",
+            f"the nodes of {wanted} have at most {most} GPU(s), not cluster.gpus_per_node={cluster.gpus_per_node}",
             "change that, or cluster.partition",
         )
-    return passed(f"{chosen} is up" + (f", with {most} GPUs a node" if most else ""))
+    return passed(f"{wanted} is up" + (f", with {most} GPUs a node" if most else ""))
 
 
 def _exceeds(time: str, limit: str) -> bool:

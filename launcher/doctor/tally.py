@@ -11,15 +11,22 @@ CHECKS = {
     "Python": "check cluster.python, cluster.container and cluster.wrapper, and that all nodes see runs_dir",
     "nodes' folder": "set runs_dir to a folder that all nodes share",
     "packages": "install slurm-rl's `train` extra afresh for the nodes",
+    "hub cache": "set cluster.env.HF_HUB_CACHE to another folder",
+    "hub": "set cluster.offline=true",
     "driver": "look at nvidia-smi on the node",
     "compiler": "set cluster.env.CC to another compiler",
     "GPUs": "look at nvidia-smi on the node",
     "collectives": "see the log with cluster.env.NCCL_DEBUG=INFO",
+    "NVLink": "see the log with cluster.env.NCCL_DEBUG=INFO",
+    "racks": "see the log",
     "engines": "see the log, with cluster.env.VLLM_LOGGING_LEVEL=INFO for more",
+    "kernels": "see the log",
     "sleep": "see the log, with cluster.env.VLLM_LOGGING_LEVEL=INFO for more",
     "offload": "see the log",
     "training": "see the log",
 }
+# The ranks go on after one of these has failed, so such a failure does not explain why a job ended early.
+NOT_FATAL = ("hub cache", "hub", "NVLink", "kernels")
 
 
 class Tally:
@@ -37,7 +44,8 @@ class Tally:
 
     @property
     def explains_failure(self) -> bool:
-        return any(report.finding.verdict == "fail" for found in self._reports.values() for report in found.values())
+        fatal = (found for check, found in self._reports.items() if check not in NOT_FATAL)
+        return any(report.finding.verdict == "fail" for found in fatal for report in found.values())
 
     def blame(self, failure: Failure) -> bool:
         """Fails the check that a rank was in when it ended. False if it was in none."""

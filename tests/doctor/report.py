@@ -1,12 +1,16 @@
-"""Reads what `doctor` prints."""
+"""Runs `doctor`, and reads what it prints."""
 
+import contextlib
 import re
+import socket
 
 from launcher.doctor.login import SLURM_CHECKS
 from launcher.doctor.tally import CHECKS
+from tests.launcher.hub import served
 
 EVERY = [*SLURM_CHECKS, "folder", "job", *CHECKS]
-GPU_ONLY = ["driver", "compiler", "GPUs", "sleep", "offload"]
+GPU_ONLY = ["driver", "compiler", "GPUs", "kernels", "sleep", "offload"]
+RACKS_ONLY = ["NVLink", "racks"]
 TWO_NODES = ("cluster=gb200", "cluster.device=cpu", "cluster.gpus_per_node=1", "gpus=2")
 
 
@@ -28,4 +32,25 @@ class Printed:
 
 
 def doctor(user, *settings, code=1):
-    return Printed(user("doctor", *settings, code=code).stdout)
+    """Run the doctor with a hub on loopback and a cache in the user's folder."""
+    with served() as hub:
+        user.env |= {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(user.folder / "hub"), "HF_HUB_OFFLINE": "0"}
+        done = user("doctor", *settings, code=code)
+    printed = Printed(done.stdout)
+    printed.notices, printed.hub_requests = done.stderr, hub.requests
+    return printed
+
+
+def without_engines(user):
+    """Return a setting under which the ranks fail as soon as they import vLLM, which saves a test their start-up."""
+    (user.folder / "shadow").mkdir(exist_ok=True)
+    (user.folder / "shadow/vllm.py").write_text("raise RuntimeError('there is no vLLM here')")
+    return f"cluster.env.PYTHONPATH={user.folder}/shadow"
+
+
+@contextlib.contextmanager
+def closed_port():
+    """Hold a port on loopback that refuses every connection."""
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield held.getsockname()[1]

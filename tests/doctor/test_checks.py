@@ -11,13 +11,16 @@ from unittest import mock
 
 import pytest
 import torch
+from huggingface_hub import constants
 
 from launcher.doctor.tally import Tally
 from launcher.status import Failure
+from tests.doctor.report import closed_port
+from tests.launcher import hub as stand_in
 from trainer.control.attempt import Attempt
-from trainer.devices import cuda, probes
+from trainer.devices import cuda, kernels, probes
 from trainer.devices.probes import GIB, MIB, CpuProbe, CudaProbe, Memory
-from trainer.doctor import collectives, compiler, engines, folder, packages
+from trainer.doctor import collectives, compiler, engines, folder, hub, packages
 from trainer.errors import UserError
 
 ROOT = Path(__file__).parents[2]
@@ -76,6 +79,82 @@ def test_the_compiler_and_the_headers(tmp_path, monkeypatch):
     assert fails(compiler.check(), "has no Python.h")
 
 
+def test_nvcc_is_needed_only_for_kernels_that_flashinfer_must_build(tmp_path, monkeypatch):
+    for name in ("CC", "CXX", "FLASHINFER_NVCC"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    monkeypatch.setattr(kernels, "has_prebuilt_kernels", lambda: False)
+    probe, asked = CudaProbe(0), {"attention_backend": "FLASHINFER"}
+    assert probe.compiler({}).verdict == "pass"
+    assert fails(probe.compiler(asked), f"there is no {tmp_path}/bin/nvcc")
+    assert fails(probe.compiler(asked), "drop rollout.vllm.attention_backend=FLASHINFER")
+    # The lock file's packages include a real nvcc.
+    monkeypatch.setenv("CUDA_HOME", f"{sysconfig.get_path('purelib')}/nvidia/cu13")
+    finding = probe.compiler(asked)
+    assert finding.verdict == "pass" and "cu13/bin/nvcc and c++ build a CUDA kernel" in finding.text, finding
+    monkeypatch.setenv("CXX", "false")
+    assert fails(probe.compiler(asked), "false cannot build a CUDA kernel")
+    monkeypatch.setattr(kernels, "has_prebuilt_kernels", lambda: True)
+    assert probe.compiler(asked).verdict == "pass"
+
+
+@pytest.mark.parametrize(
+    ("prebuilt", "chosen", "verdict", "said"),
+    [
+        (False, False, "pass", "need flashinfer_jit_cache and flashinfer_cubin"),
+        (True, True, "pass", "FlashInfer's kernels load on every rank"),
+        (True, False, "fail", "installed but cannot be used"),
+    ],
+)
+def test_the_chosen_kernels_are_named(monkeypatch, prebuilt, chosen, verdict, said):
+    monkeypatch.setattr(kernels, "has_prebuilt_kernels", lambda: prebuilt)
+    with mock.patch.dict(os.environ), mock.patch.dict(sys.modules):
+        device = types.SimpleNamespace(kernels=kernels.Kernels())
+    assert device.kernels.flashinfer is False
+    device.kernels.flashinfer = chosen
+    finding = CudaProbe(0).kernels(device)
+    assert finding.verdict == verdict and said in finding.text
+
+
+@pytest.fixture
+def hub_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    return tmp_path
+
+
+def test_the_hubs_cache_must_be_writable_and_offline_be_the_login_nodes(hub_cache, monkeypatch):
+    (hub_cache / "mark").touch()
+    assert hub.check_cache("mark").text.endswith("the login node shares it")
+    assert hub.check_cache("other").text.endswith("the login node does not share it")
+    with mock.patch.object(constants, "HF_HUB_CACHE", str(hub_cache / "mark/below")):
+        assert fails(hub.check_cache("mark"), "cannot be written")
+    with mock.patch.object(hub, "LEAST_FREE_BYTES", 1 << 62):
+        assert fails(hub.check_cache("mark"), "free some space")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert hub.check_cache("mark").verdict == "pass"
+    assert fails(hub.check_cache("other"), "is not the folder into which the login node fetches")
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(hub_cache / "missing"))
+    assert fails(hub.check_cache(""), "cannot be read")
+
+
+def test_nodes_must_reach_the_configured_hub_unless_they_are_offline(hub_cache, monkeypatch):
+    with stand_in.served() as server:
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        assert hub.check_connection(0).verdict == "pass"  # a mirror that lacks the model
+        server.publish(hub.PUBLIC_MODEL, {"config.json": "{}"})
+        assert hub.check_connection(0).verdict == "pass"
+        assert hub.check_connection(1).verdict == "not applicable" and len(server.requests) == 2
+        with mock.patch.object(stand_in.Handler, "do_HEAD", lambda handler: handler.answer(403, b"", {})):
+            assert fails(hub.check_connection(0), "HTTP status 403")
+    with closed_port() as port:
+        monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{port}")
+        assert fails(hub.check_connection(0), "set cluster.offline=true")
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+        assert hub.check_connection(0).verdict == "not applicable"
+
+
 @pytest.mark.parametrize(("version", "verdict", "said"), [(12080, "fail", "CUDA 12.8"), (13010, "pass", "CUDA 13.1")])
 def test_the_driver_must_match_torch(monkeypatch, version, verdict, said):
     library = types.SimpleNamespace(cuDriverGetVersion=lambda place: setattr(place._obj, "value", version))
@@ -104,6 +183,14 @@ def test_collectives_must_be_right_and_on_gpus_fast():
     assert collectives.judge(CudaProbe(0), 8, 0.001, False).text.endswith("8 ranks at 470 GB/s")
     assert fails(collectives.judge(CudaProbe(0), 8, 0.4, False), "1.17 GB/s, less than 5")
     assert fails(collectives.judge(CpuProbe(), 2, 0.001, True), "wrong sum")
+
+
+def test_nvlink_between_nodes_must_be_faster_than_the_network():
+    probe, one_link = CudaProbe(0), 48e9
+    assert collectives.judge(probe, 2, probe.message_bytes / one_link, False).verdict == "pass"
+    assert fails(collectives.judge_nvlink(probe, "rack1", one_link, False), "rack1 at 48 GB/s, less than 200")
+    assert collectives.judge_nvlink(probe, "rack1", 550e9, False).verdict == "pass"
+    assert fails(collectives.judge_nvlink(probe, "rack1", 550e9, True), "wrong sum")
 
 
 @pytest.mark.parametrize(

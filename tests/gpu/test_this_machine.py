@@ -7,7 +7,7 @@ import pytest
 
 from tests import tiny
 from tests.cluster import User
-from tests.doctor.report import GPU_ONLY, doctor
+from tests.doctor.report import GPU_ONLY, RACKS_ONLY, doctor
 
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 MOST_PROB_ERROR = 1.05  # in bfloat16
@@ -18,7 +18,8 @@ def test_the_doctor_finds_nothing_wrong(tmp_path, device):
     user = User(tmp_path)
     printed = doctor(user, "cluster=local", f"cluster.device={device}", "name=check", code=0)
     alone = "ranks=1\n" in (tmp_path / "runs/check/attempts/0001/attempt").read_text()
-    idle = {"Slurm", "account", "partition", "QOS", *["collectives"] * alone, *GPU_ONLY * (device == "cpu")}
+    idle = {"Slurm", "account", "partition", "QOS", *RACKS_ONLY}
+    idle |= {*["collectives"] * alone, *GPU_ONLY * (device == "cpu")}
     assert set(printed.having("not applicable")) == idle
     assert set(printed.having("pass")) == printed.verdicts.keys() - idle
     assert all(printed.texts.values())

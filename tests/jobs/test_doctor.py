@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.doctor.report import GPU_ONLY, TWO_NODES, doctor
+from tests.doctor.report import GPU_ONLY, RACKS_ONLY, TWO_NODES, doctor
 
 
 @pytest.mark.full
@@ -10,9 +10,10 @@ def test_two_nodes_pass_under_the_profiles_own_environment(user, slurm):
     user.on_path("wrapped", 'echo "wrapped $FLAVOUR"; exec "$@"')
     ours = ("cluster.wrapper=wrapped", "cluster.setup=export FLAVOUR=ours", "cluster.env.HF_HUB_OFFLINE=1")
     printed = doctor(user, *TWO_NODES, *ours, "name=check", code=0)
-    assert printed.having("not applicable") == ["account", "QOS", *GPU_ONLY]
+    assert set(printed.having("not applicable")) == {"account", "QOS", "hub", *GPU_ONLY, *RACKS_ONLY}
     assert not printed.having("fail") and not printed.having("not run")
     assert "gloo all-reduces over 2 ranks" in printed.texts["collectives"]
+    assert "replicas of 2 ranks" in printed.texts["engines"] and not printed.hub_requests
     run = user.find("check")
     assert run.log(1).count("wrapped ours") == 2 and not slurm.queued()
     (row,) = run.metrics()

@@ -1,4 +1,4 @@
-"""What `doctor` says of a cluster that is not ready. No rank here gets as far as the engines."""
+"""What `doctor` says of a cluster that is not ready. No rank here starts the engines."""
 
 import contextlib
 import getpass
@@ -8,9 +8,10 @@ import sys
 import venv
 
 import pytest
+import yaml
 
 from tests.cluster import until
-from tests.doctor.report import TWO_NODES, Printed, doctor
+from tests.doctor.report import EVERY, TWO_NODES, Printed, closed_port, doctor, without_engines
 
 
 def on_second_node(user, shell):
@@ -24,7 +25,8 @@ def on_second_node(user, shell):
 def running(user, *settings):
     command = [sys.executable, "-m", "launcher", "doctor", *TWO_NODES, *settings]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, env=user.env, cwd=user.folder, **pipes) as process:
+    env = user.env | {"HF_HUB_CACHE": str(user.folder / "hub"), "HF_HUB_OFFLINE": "1"}
+    with subprocess.Popen(command, env=env, cwd=user.folder, **pipes) as process:
         try:
             yield process
         finally:
@@ -88,7 +90,22 @@ def test_a_gpu_profile_never_passes_without_gpus(user):
     printed = doctor(user, "cluster=gb200", "gpus=1", "cluster.env.CUDA_VISIBLE_DEVICES=", "cluster.env.CC=/nope/cc")
     assert {"compiler", "GPUs"} <= set(printed.having("fail")) and printed.verdicts["packages"] == "pass"
     assert "sees 0 GPU(s)" in printed.texts["GPUs"] and "CC=/nope/cc is no program" in printed.texts["compiler"]
-    assert printed.having("not run") == ["collectives", "engines", "sleep", "offload", "training"]
+    assert printed.having("not run") == EVERY[EVERY.index("collectives") :]
+
+
+def test_the_hub_and_its_cache_are_checked_on_each_node_and_do_not_stop_the_job(user):
+    (user.folder / "file").touch()
+    second = f"export HF_HUB_CACHE={user.folder}/file/hub HF_ENDPOINT=http://127.0.0.1:$CLOSED_PORT"
+    with closed_port() as port:
+        broken = (on_second_node(user, second), f"cluster.env.CLOSED_PORT={port}", without_engines(user))
+        printed = doctor(user, *TWO_NODES, *broken, "name=check")
+    assert printed.having("fail") == ["hub cache", "hub", "engines"], printed.texts
+    assert printed.texts["hub cache"].startswith(f"on n2: {user.folder}/file/hub cannot be written")
+    assert printed.texts["hub"].startswith("on n2: ") and "cluster.offline=true" in printed.texts["hub"]
+    assert len(printed.hub_requests) == 1 and not list((user.folder / "hub").iterdir())
+    assert "there is no vLLM here" in printed.texts["engines"]
+    assert "no block topology" in printed.texts["racks"] and "cannot be spread over racks" in printed.notices
+    assert yaml.safe_load((user.folder / "runs/check/config.yaml").read_text())["rollout"]["tp"] == 2
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,14 @@
 """What `doctor` asks of a device. Unlike a `Device`, a probe imports no engine, and starts where there is no GPU."""
 
 import ctypes
+import os
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
+from trainer.devices import kernels
 from trainer.doctor import compiler
 from trainer.doctor.findings import Finding, failed, not_applicable, passed
 
@@ -25,12 +29,16 @@ class CpuProbe:
     device = torch.device("cpu")
     message_bytes = 16 * MIB
     least_bandwidth = 0.0
+    least_nvlink_bandwidth = 0.0
 
     def driver(self) -> Finding:
         return not_applicable("CPU ranks use no driver")
 
-    def compiler(self) -> Finding:
+    def compiler(self, engine_options: Mapping[str, Any] | None = None) -> Finding:
         return not_applicable("nothing is compiled on CPU")
+
+    def kernels(self, device: Any) -> Finding:
+        return not_applicable("on CPU there is only one set of kernels")
 
     def gpus(self, local_ranks: int, share: float) -> Finding:
         return not_applicable("these ranks run on CPU")
@@ -53,6 +61,7 @@ class CudaProbe:
     backend = "nccl"
     message_bytes = 256 * MIB
     least_bandwidth = 5e9  # above what NCCL gets from TCP sockets, and below PCIe 4 or one InfiniBand link
+    least_nvlink_bandwidth = 200e9  # what all four 400 Gb/s links of a GB200 node carry; a GPU's NVLink has 900 GB/s
 
     def __init__(self, local_rank: int) -> None:
         self.device = torch.device("cuda", local_rank)
@@ -74,8 +83,30 @@ class CudaProbe:
             )
         return passed(f"CUDA {major}.{minor}")
 
-    def compiler(self) -> Finding:
-        return compiler.check()
+    def compiler(self, engine_options: Mapping[str, Any] | None = None) -> Finding:
+        """Check Triton's compiler, and FlashInfer's too if the settings ask for kernels that it would have to build."""
+        for_triton = compiler.check()
+        request = kernels.first_request(engine_options or {}, os.environ)
+        if for_triton.verdict == "fail" or not request or kernels.has_prebuilt_kernels():
+            return for_triton
+        for_flashinfer = compiler.check_nvcc(f"drop {request}, or {kernels.INSTALL_PREBUILT}")
+        if for_flashinfer.verdict == "fail":
+            return for_flashinfer
+        return passed(f"{for_triton.text}, and {for_flashinfer.text}")
+
+    def kernels(self, device: Any) -> Finding:
+        """Say which kernels the job's device has chosen for vLLM, and what is missing for faster ones."""
+        if device.kernels.flashinfer:
+            return passed("FlashInfer's kernels load on every rank, and vLLM may use them")
+        if kernels.has_prebuilt_kernels():
+            return failed(
+                "FlashInfer's prebuilt kernels are installed but cannot be used, so vLLM runs without them",
+                f"see the notice in the log, and {kernels.INSTALL_PREBUILT} again, for every node",
+            )
+        return passed(
+            "vLLM uses its own kernels and Triton's, which need neither nvcc nor a network; FlashInfer's can be faster "
+            f"and need {' and '.join(kernels.PREBUILT_PACKAGES)}: {kernels.INSTALL_PREBUILT}"
+        )
 
     def gpus(self, local_ranks: int, share: float) -> Finding:
         if (count := torch.cuda.device_count()) < local_ranks:

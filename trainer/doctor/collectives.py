@@ -1,6 +1,11 @@
-"""Times an all-reduce over all ranks, and checks its sum."""
+"""Times all-reduces, over all ranks and between the nodes of each rack, and checks their sums."""
 
+import os
 import time
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,32 +17,113 @@ from trainer.doctor.findings import Finding, failed, not_applicable, passed
 
 ROUNDS = 5
 REMEDY = (
-    "see the log with cluster.env.NCCL_DEBUG=INFO, and check NCCL_SOCKET_IFNAME, GLOO_SOCKET_IFNAME and NCCL_IB_HCA"
+    "see the log with cluster.env.NCCL_DEBUG=INFO, and check NCCL_SOCKET_IFNAME, GLOO_SOCKET_IFNAME and NCCL_IB_HCA; "
+    "if it mentions NVLS, set cluster.env.NCCL_NVLS_ENABLE=2"
+)
+NVLINK_REMEDY = (
+    "check that the nodes run the IMEX service and that the job sees /dev/nvidia-caps-imex-channels, and look for "
+    "MNNVL in the log with cluster.env.NCCL_DEBUG=INFO"
 )
 
 
+@dataclass(frozen=True)
+class Place:
+    node: str
+    local_rank: int
+    rack: str  # empty if the scheduler does not say
+
+
+class Collectives:
+    """All ranks run its checks together, and `all_ranks` first."""
+
+    def __init__(self, attempt: Attempt, probe: Probe, has_racks: bool) -> None:
+        self._attempt, self._probe, self._has_racks = attempt, probe, has_racks
+        self._places = [Place(attempt.node, attempt.local_rank, os.environ.get("RL_RACK", ""))]
+
+    def all_ranks(self) -> Finding:
+        if self._attempt.ranks == 1:
+            return not_applicable("there is one rank; give gpus=2 or nodes=2")
+        world.connect(self._attempt, self._probe.backend)
+        wrong, seconds = self._all_reduce(None, range(self._attempt.ranks))
+        self._world = world.World()
+        self._places = self._world.all_gather(self._places[0])
+        anywhere_wrong, slowest = self._world.max([wrong, seconds])
+        return judge(self._probe, self._attempt.ranks, slowest, bool(anywhere_wrong))
+
+    def nvlink(self) -> Finding:
+        """Time groups of one rank from each node of a rack. NVLink inside a node cannot hide a slow link in these."""
+        if reason := self._why_racks_are_not_checked():
+            return not_applicable(reason)
+        groups = defaultdict(list)
+        for rank, place in enumerate(self._places):
+            groups[place.rack, place.local_rank].append(rank)
+        if not (teams := [ranks for ranks in groups.values() if len(ranks) > 1]):
+            return not_applicable("no two of the job's nodes share a rack; give nodes=4")
+        group, _ = dist.new_subgroups_by_enumeration(teams, world.PATIENCE)
+        own = next((team for team in teams if self._attempt.rank in team), None)
+        measured = None
+        if own:
+            wrong, seconds = self._all_reduce(group, own)
+            measured = (not wrong, bus_bandwidth(self._probe, len(own), seconds), self._places[own[0]].rack)
+        right, bandwidth, rack = min(filter(None, self._world.all_gather(measured)))
+        return judge_nvlink(self._probe, rack, bandwidth, not right)
+
+    def racks(self) -> Finding:
+        """Say whether the all-reduce over all ranks, which has passed, went through the network between racks."""
+        if reason := self._why_racks_are_not_checked():
+            return not_applicable(reason)
+        racks = sorted({place.rack for place in self._places})
+        if len(racks) == 1:
+            return not_applicable(f"all nodes are in {racks[0]}, so the network between racks was not tried")
+        return passed(f"the all-reduce over all ranks crossed {', '.join(racks)}")
+
+    def _why_racks_are_not_checked(self) -> str:
+        if not self._has_racks:
+            return "the profile has no nodes_per_rack"
+        if len({place.node for place in self._places}) == 1:
+            return "there is one node; give nodes=4"
+        if not all(place.rack for place in self._places):
+            return "Slurm names no racks (it has no block topology), so it is not known which links were tried"
+        return ""
+
+    def _all_reduce(self, group: Any, ranks: Sequence[int]) -> tuple[bool, float]:
+        """Return whether the sum was wrong, and the seconds that one all-reduce took."""
+        message = torch.full((self._probe.message_bytes // 4,), self._attempt.rank + 1.0, device=self._probe.device)
+        dist.all_reduce(message, group=group)  # which also opens the connections
+        right = bool((message == sum(ranks) + len(ranks)).all())
+        started = time.perf_counter()
+        for _ in range(ROUNDS):
+            dist.all_reduce(message, group=group)
+        message[0].item()  # waits for the device
+        return not right, (time.perf_counter() - started) / ROUNDS
+
+
 def check(attempt: Attempt, probe: Probe) -> Finding:
-    ranks = attempt.ranks
-    if ranks == 1:
-        return not_applicable("there is one rank; give gpus=2 or nodes=2")
-    world.connect(attempt, probe.backend)
-    message = torch.full((probe.message_bytes // 4,), attempt.rank + 1.0, device=probe.device)
-    dist.all_reduce(message)  # which also opens the connections
-    right = bool((message == ranks * (ranks + 1) // 2).all())
-    started = time.perf_counter()
-    for _ in range(ROUNDS):
-        dist.all_reduce(message)
-    message[0].item()  # waits for the device
-    seconds = (time.perf_counter() - started) / ROUNDS
-    wrong, seconds = world.World().max([not right, seconds])
-    return judge(probe, ranks, seconds, bool(wrong))
+    """Check only the all-reduce over all ranks."""
+    return Collectives(attempt, probe, has_racks=False).all_ranks()
+
+
+def bus_bandwidth(probe: Probe, ranks: int, seconds: float) -> float:
+    """Return the bytes a second that nccl-tests would report."""
+    return probe.message_bytes * 2 * (ranks - 1) / ranks / seconds
 
 
 def judge(probe: Probe, ranks: int, seconds: float, wrong: bool) -> Finding:
     if wrong:
         return failed(f"{probe.backend} gives a wrong sum", "try cluster.env.NCCL_NVLS_ENABLE=0, and report the nodes")
-    bandwidth = probe.message_bytes * 2 * (ranks - 1) / ranks / seconds  # the bus bandwidth of nccl-tests
+    bandwidth = bus_bandwidth(probe, ranks, seconds)
     text = f"{probe.backend} all-reduces over {ranks} ranks at {bandwidth / 1e9:.3g} GB/s"
     if bandwidth < probe.least_bandwidth:
         return failed(f"{text}, less than {probe.least_bandwidth / 1e9:g}", REMEDY)
     return passed(text if probe.least_bandwidth else f"{text}; the sum is checked, and not the speed")
+
+
+def judge_nvlink(probe: Probe, rack: str, bandwidth: float, wrong: bool) -> Finding:
+    """Judge the slowest group between the nodes of a rack."""
+    if wrong:
+        return failed(f"{probe.backend} gives a wrong sum between the nodes of {rack}", "report the nodes")
+    text = f"{probe.backend} all-reduces between the nodes of {rack} at {bandwidth / 1e9:.3g} GB/s"
+    if bandwidth < probe.least_nvlink_bandwidth:
+        limit = probe.least_nvlink_bandwidth / 1e9
+        return failed(f"{text}, less than {limit:g}, so it seems to use the network and not NVLink", NVLINK_REMEDY)
+    return passed(text if probe.least_nvlink_bandwidth else f"{text}; the sum is checked, and not the speed")

@@ -27,10 +27,13 @@ def examine(config_file: Path, monitor: Monitor) -> bool:
     taken = probe.taken_bytes()
     session = Session(config, kind, monitor)
 
+    from vllm.distributed import get_tensor_model_parallel_world_size
+
     from trainer import loop
 
     monitor.patience = 60 * config.watchdog.minutes
-    report(attempt, "engines", passed(f"vLLM and Megatron-Core start on {session.device.description}"))
+    report(attempt, "engines", started(session.device.description, get_tensor_model_parallel_world_size()))
+    report(attempt, "kernels", probe.kernels(session.device))
     with session.colocation.generating():
         generating = _memory(session, probe)
     training = _memory(session, probe)
@@ -45,6 +48,15 @@ def examine(config_file: Path, monitor: Monitor) -> bool:
     fit &= report(attempt, "training", step(row, MOST_PROB_ERROR[session.device.dtype]))
     session.close()
     return fit
+
+
+def started(device: str, replica_ranks: int) -> Finding:
+    text = f"vLLM and Megatron-Core start on {device}"
+    if replica_ranks == 1:
+        return passed(
+            f"{text}; vLLM's tensor parallelism was not tried, which takes rollout.tp=2 and an even number of ranks"
+        )
+    return passed(f"{text}, and vLLM has replicas of {replica_ranks} ranks")
 
 
 def _memory(session: Session, probe: Probe) -> Memory:

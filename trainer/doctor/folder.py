@@ -13,7 +13,7 @@ PATIENCE_SECONDS = 600
 def meet(attempt: Attempt, point: str, fit: bool = True) -> bool:
     """Waits for all ranks, and returns whether all are fit. The first exit ends the job, so none may leave sooner."""
     assert attempt.folder
-    folder = attempt.folder / point
+    folder = attempt.folder / f"doctor-{point}"  # the batch script keeps its own notes beside it
     folder.mkdir(exist_ok=True)
     files.write_atomic(folder / f"{attempt.rank}.{'fit' if fit else 'unfit'}", "", replace=False)
     give_up = time.monotonic() + PATIENCE_SECONDS

@@ -26,20 +26,38 @@ def guarded(check: Callable[[], Finding], remedy: str) -> Finding:
         return failed(f"{type(error).__name__}: {error}"[:500], remedy)
 
 
+def report_in_time(attempt: Attempt, name: str, check: Callable[[], Finding], remedy: str) -> bool:
+    """Run and report a check that could wait for other ranks for ever. The process ends if it takes too long."""
+
+    def give_up() -> None:
+        report(attempt, name, failed(f"no answer within {COLLECTIVE_SECONDS} s", remedy))
+        os._exit(1)
+
+    timer = threading.Timer(COLLECTIVE_SECONDS, give_up)
+    timer.daemon = True
+    timer.start()
+    finding = guarded(check, remedy)
+    timer.cancel()
+    return report(attempt, name, finding)
+
+
 def examine(attempt: Attempt, config_file: Path) -> bool:
     if not report(attempt, "packages", packages.check()):
         return folder.meet(attempt, "examined", False)
 
-    from trainer import settings
+    from trainer import settings, yamlio
     from trainer.devices import probes
-    from trainer.doctor import collectives
+    from trainer.doctor import collectives, hub
 
     config, kind = settings.load(config_file)
+    cache = guarded(lambda: hub.check_cache(os.environ.get("RL_HUB_MARK", "")), hub.OTHER_CACHE)
+    report(attempt, "hub cache", cache)
+    report(attempt, "hub", hub.check_connection(attempt.local_rank))
     probe = probes.select(kind, attempt.local_rank)
     local_ranks = int(os.environ["LOCAL_WORLD_SIZE"])
     checks = {
         "driver": probe.driver,
-        "compiler": probe.compiler,
+        "compiler": lambda: probe.compiler(config.rollout.vllm),
         "GPUs": lambda: probe.gpus(local_ranks, config.rollout.gpu_memory_utilization),
     }
     remedy = "look at the log and at nvidia-smi on the node"
@@ -47,16 +65,13 @@ def examine(attempt: Attempt, config_file: Path) -> bool:
     if not folder.meet(attempt, "examined", all(fit)):
         return False
 
-    def give_up() -> None:
-        report(attempt, "collectives", failed(f"no answer within {COLLECTIVE_SECONDS} s", collectives.REMEDY))
-        os._exit(1)
-
-    timer = threading.Timer(COLLECTIVE_SECONDS, give_up)
-    timer.daemon = True
-    timer.start()
-    finding = guarded(lambda: collectives.check(attempt, probe), collectives.REMEDY)
-    timer.cancel()
-    return report(attempt, "collectives", finding) and folder.meet(attempt, "reduced")
+    has_racks = bool(yamlio.load_file(config_file).get("cluster", {}).get("nodes_per_rack"))
+    links = collectives.Collectives(attempt, probe, has_racks)
+    if not report_in_time(attempt, "collectives", links.all_ranks, collectives.REMEDY):
+        return False
+    report_in_time(attempt, "NVLink", links.nvlink, collectives.NVLINK_REMEDY)
+    report(attempt, "racks", links.racks())
+    return folder.meet(attempt, "reduced")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,57 @@
+"""Checks a node's view of the Hugging Face hub and of its cache."""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+from huggingface_hub import constants, get_session
+
+from trainer.doctor.findings import Finding, failed, not_applicable, passed
+
+PUBLIC_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PATIENCE_SECONDS = 10
+LEAST_FREE_BYTES = 1 << 30
+# A mirror may lack that model or want a token, and the hub may limit the rate. All of these answers come from a hub.
+HUB_ERRORS = (401, 404, 429)
+OTHER_CACHE = "set cluster.env.HF_HUB_CACHE to a folder that the login node and all nodes share"
+
+
+def check_cache(mark: str) -> Finding:
+    """Check that the cache can be used. `mark` names a file that the login node has put there, if it could."""
+    cache = Path(constants.HF_HUB_CACHE)
+    shared = bool(mark) and os.path.exists(cache / mark)  # noqa: PTH110 - false, and no error, without permission
+    if constants.HF_HUB_OFFLINE:
+        if mark and not shared:
+            return failed(f"{cache} is not the folder into which the login node fetches", OTHER_CACHE)
+        if not os.access(cache, os.R_OK | os.X_OK):
+            return failed(f"{cache} cannot be read", OTHER_CACHE)
+        return passed(f"{cache} can be read" + ", and the login node shares it" * shared)
+    try:
+        cache.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".doctor", dir=cache) as folder:
+            Path(folder, "file").write_text("written")
+    except OSError as error:
+        return failed(f"{cache} cannot be written ({error.strerror})", f"{OTHER_CACHE} and can write")
+    free = shutil.disk_usage(cache).free
+    text = f"{cache} has {free / (1 << 30):.1f} GiB free"
+    if free < LEAST_FREE_BYTES:
+        return failed(text, f"free some space, or {OTHER_CACHE}")
+    return passed(f"{text}, and the login node {'shares' if shared else 'does not share'} it")
+
+
+def check_connection(local_rank: int) -> Finding:
+    """Ask the configured endpoint for the headers of one public file, from one rank of each node."""
+    if constants.HF_HUB_OFFLINE:
+        return not_applicable("the job is offline, so the nodes never ask the hub")
+    if local_rank:
+        return not_applicable("the node's first rank asks the hub")
+    remedy = "set cluster.offline=true and use `fetch` before each run, or set cluster.env.HTTPS_PROXY"
+    url = f"{constants.ENDPOINT}/{PUBLIC_MODEL}/resolve/main/config.json"
+    try:
+        status = get_session().head(url, timeout=PATIENCE_SECONDS, follow_redirects=False).status_code
+    except Exception as error:  # the classes are those of whichever HTTP client the hub's library uses
+        return failed(f"{constants.ENDPOINT} cannot be reached ({type(error).__name__}: {error})", remedy)
+    if status >= 400 and status not in HUB_ERRORS:
+        return failed(f"{constants.ENDPOINT} is refused with HTTP status {status}", remedy)
+    return passed(f"every node reaches {constants.ENDPOINT}")
