@@ -1,7 +1,9 @@
 """Jobs in a real Apptainer image, run without setuid on real Slurm."""
 
+import os
 import re
 import shutil
+import signal
 import sys
 from pathlib import Path
 
@@ -163,10 +165,17 @@ def test_the_shells_hub_token_reaches_the_job_and_no_file_of_the_run(user, conta
     (user.folder / "hub/token").symlink_to(token)  # which leads out of everything that is mounted
     show = 'token=${HF_TOKEN:-$(cat "${HF_TOKEN_PATH:-$HF_HOME/token}")}; echo "upper case: ${token^^}"'
     settings = ("gpus=1", "cluster.env.HF_HOME=/scratch/hf", "cluster.setup=set -x")
-    if in_image:
-        run = contained(show, *settings)
-    else:
-        run = user.submit("cluster=gb200", *settings, "--", "bash", "-c", show)
+    command = ("--", "bash", "-c", show)
+    run = contained(show, *settings) if in_image else user.submit("cluster=gb200", *settings, *command)
     run.end()
     assert "upper case: HF_SECRET" in run.log(1)
     assert [path for path in run.folder.rglob("*") if path.is_file() and b"hf_secret" in path.read_bytes()] == []
+
+
+def test_a_signal_to_the_first_process_of_a_task_reaches_the_program(user, contained):
+    """Slurm with cgroups may signal only that process, which is the shell that will remove the unpacked image."""
+    run = contained(f'echo "parent $SLURM_TASK_PID"; {SAVES}', "gpus=1")
+    run.said(1, "ready")
+    os.kill(int(re.search(r"parent (\d+)", run.log(1))[1]), signal.SIGTERM)
+    assert causes(run.end()) == ["requeued", "completed"]
+    assert saved(run) == [apptainer.PAYLOAD]

@@ -21,6 +21,7 @@ LOGGED = {
     "vllm.lora.model_manager": ("Regarding %s, no matching PunicaWrapper",),  # a vision tower has no adapters
     "vllm.v1.engine.input_processor": ("vLLM has deprecated support for supporting different",),
     "vllm.platforms.cpu": ("Reset SSM cache type", "CPU backend prefers block_size"),
+    "vllm.utils.flashinfer": ("FlashInfer kernels are disabled",),  # no CPU rank needs them, and GPU ranks check first
     "torch.utils.cpp_extension": ("No CUDA runtime is found",),
     "vllm.v1.worker.cpu_worker": ("%s is not found in LD_PRELOAD", "CPU backend doesn't allow"),
     "megatron.core.models.gpt.gpt_model": ("GPTModel IS DEPRECATED",),
