@@ -92,7 +92,9 @@ class Setup:
     def pretrained(self, model: Model, key: str) -> "Pretrained":
         from trainer.pretrained import Pretrained
 
-        fetched = hub.fetch(model, key) if self.everyone.rank == 0 else None  # the others then find it in the cache
+        # The other ranks then find it in the cache. However long the download takes, it is no hang while bytes arrive.
+        cache = hub.Cache(on_progress=self.monitor.beat)
+        fetched = hub.fetch(model, key, cache) if self.everyone.rank == 0 else None
         self.everyone.barrier()
         return Pretrained(fetched or hub.fetch(model, key), model.path, key, self.config.train.backend)
 

@@ -1,19 +1,44 @@
 """A failed attempt says which rank failed, where, and whether trying again can help."""
 
 import errno
+import functools
 import sys
 import time
 
 import pytest
 import torch
+from huggingface_hub import constants
 
 from tests import tiny
-from tests.training.harness import rank, record, until
+from tests.launcher.hub import served
+from tests.training.harness import rank, record, until, wrap
 from tests.training.hooks import at
 from trainer.control import failures
 from trainer.control.attempt import Attempt
 from trainer.control.monitor import Monitor
 from trainer.files import read_note
+
+
+def download_bytewise(url, cache):
+    """Use that hub, and record each advance that the watchdog hears of while a file is incomplete."""
+    constants.ENDPOINT, constants.HF_HUB_CACHE, constants.HF_HUB_OFFLINE = url, str(cache), False
+    constants.HUGGINGFACE_CO_URL_TEMPLATE = url + "/{repo_id}/resolve/{revision}/{filename}"
+    constants.DOWNLOAD_CHUNK_SIZE = 1
+
+    @wrap(Monitor, "beat")
+    def _(beat, monitor):
+        beat(monitor)
+        if any(cache.rglob("*.incomplete")):
+            record("advances", monitor.current)
+
+
+def test_a_download_is_no_hang_while_bytes_arrive(new_run, tmp_path):
+    content = '{"architectures": ["Unknown"]}'
+    with served() as hub:
+        hub.publish("org/model", {"config.json": content})
+        hook = functools.partial(download_bytewise, hub.url, tmp_path)
+        attempt = new_run({"model.path": "org/model"}).go(hook=hook, ends=2)
+    assert attempt.recorded("advances").count("start-up") >= len(content)
 
 
 def block_rank_1(session):
