@@ -56,7 +56,7 @@ def pretend():
     gpu = made_up_gpu(9)
     answers = {"is_available": True, "device_count": 4, "set_device": None, "get_device_properties": gpu}
     fakes = {name: mock.create_autospec(getattr(torch.cuda, name), return_value=answers[name]) for name in answers}
-    with mock.patch.multiple(torch.cuda, **fakes), mock.patch("os.sched_setaffinity"):
+    with mock.patch.multiple(torch.cuda, **fakes), mock.patch("os.sched_setaffinity") as fakes["affinity"]:
         return cuda.Cuda(1, "auto"), fakes
 
 

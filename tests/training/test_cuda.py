@@ -1,6 +1,7 @@
 """What only a GPU would run, checked against the installed libraries without one."""
 
 import inspect
+import os
 
 import pytest
 import torch
@@ -16,6 +17,14 @@ def test_a_rank_takes_its_own_gpu_in_bfloat16():
     device, calls = pretend()
     calls["set_device"].assert_called_once_with(torch.device("cuda", 1))
     assert (device.dtype, device.backend) == (torch.bfloat16, "nccl")
+
+
+def test_a_rank_that_srun_has_not_bound_takes_its_own_share_of_the_cpus(monkeypatch):
+    for name, value in {"RL_DIVIDE_CPUS": "yes", "RL_CPUS": "1", "LOCAL_WORLD_SIZE": "2"}.items():
+        monkeypatch.setenv(name, value)
+    allowed = os.sched_getaffinity(0)
+    (share,) = {frozenset(call.args[1]) for call in pretend()[1]["affinity"].call_args_list}
+    assert share < allowed and len(share) <= len(allowed) // 2
 
 
 def test_float32_is_refused_on_a_gpu():

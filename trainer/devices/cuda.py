@@ -19,6 +19,11 @@ from trainer.models import Architecture
 RATINGS = {"NVIDIA H100 80GB HBM3": 989e12, "NVIDIA H200": 989e12, "NVIDIA GB200": 2500e12}
 
 
+def _pci_address(index: int) -> str:
+    gpu: Any = torch.cuda.get_device_properties(index)  # torch's stubs lack the PCI fields
+    return f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
+
+
 class Cuda(Device):
     backend = "nccl"
     micro_batch_tokens = GPU_TOKENS
@@ -42,13 +47,12 @@ class Cuda(Device):
         self.torch_device = torch.device("cuda", local_rank)
         self.dtype = torch.bfloat16
         torch.cuda.set_device(self.torch_device)
-        gpu: Any = torch.cuda.get_device_properties(self.torch_device)  # torch's stubs lack the PCI fields
+        gpu = torch.cuda.get_device_properties(self.torch_device)
         self.description = gpu.name
         if gpu.name in RATINGS:
             self.flops_per_second = RATINGS[gpu.name]
-        address = f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
-        local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", torch.cuda.device_count()))
-        os.sched_setaffinity(0, numa.choose_cpus(address, local_rank, local_ranks, os.sched_getaffinity(0)))
+        local_ranks = min(int(os.environ.get("LOCAL_WORLD_SIZE", torch.cuda.device_count())), torch.cuda.device_count())
+        numa.bind([_pci_address(index) for index in range(max(local_ranks, local_rank + 1))], local_rank)
 
     def choose_kernels(self, model: Architecture, rollout: Rollout, first_problem: Callable[[str], str]) -> str:
         latent = model.attention[0].latent is not None
