@@ -76,6 +76,8 @@ first_complaint() { grep -a -m 1 -E "$rl_complaint" "$rl_log"; }
 # before they could start, so all are tried once more, without their program and without ending each other.
 starts_nowhere() {
     [[ $rl_check_start && ! -e $rl_attempt/started ]] || return 1
+    # If one node's slurmd cannot launch its tasks, srun aborts the step on the sound nodes too.
+    ! grep -a -q -E '^srun: error: Task launch for .* failed on node' "$rl_log" || return 1
     say "no rank reached its program; checking whether one can start on any node"
     ! (rl_step_options+=(--kill-on-bad-exit=0 --wait=600) && RL_START_ONLY=yes launch) </dev/null &&
         [[ ! -e $rl_attempt/started ]]

@@ -112,6 +112,12 @@ def test_a_node_on_which_alone_the_container_fails_is_left_out(user, contained):
     assert [attempt["excluded"] for attempt in status["attempts"]] == [None, "n1", None]
 
 
+def test_a_node_that_cannot_launch_tasks_is_not_taken_for_a_broken_container(user, contained):
+    refusal = "srun: error: Task launch for StepId=1.0 failed on node n1: Slurmd could not execve job"
+    user.on_path("srun", f'((RL_ATTEMPT > 1)) || {{ echo "{refusal}" >&2; exit 1; }}; PATH=${{PATH#*:}} exec srun "$@"')
+    assert causes(contained("true").end()) == ["crash", "completed"]
+
+
 def test_a_container_that_has_started_before_is_tried_again_and_no_node_is_blamed(user, contained):
     user.on_path("apptainer", '((RL_ATTEMPT == 1 || RL_ATTEMPT == 4)) || exit 255; PATH=${PATH#*:} exec apptainer "$@"')
     status = contained("((RL_ATTEMPT > 1)) || exit 75", "gpus=1").end()
