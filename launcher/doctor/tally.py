@@ -63,12 +63,13 @@ class Tally:
 
 
 def _combined(reports: list[Report], ranks: int) -> Finding:
-    nodes: dict[str, dict[str, None]] = defaultdict(dict)
-    for report in reports:
-        if report.finding.verdict == "fail":
-            nodes[report.finding.text][report.node] = None
-    if nodes:
-        return Finding("fail", "\n".join(f"on {', '.join(names)}: {text}" for text, names in nodes.items()))
+    for verdict in ("fail", "warning"):
+        nodes: dict[str, dict[str, None]] = defaultdict(dict)
+        for report in reports:
+            if report.finding.verdict == verdict:
+                nodes[report.finding.text][report.node] = None
+        if nodes:
+            return Finding(verdict, "\n".join(f"on {', '.join(names)}: {text}" for text, names in nodes.items()))
     if reports and len(reports) == ranks:
         return reports[0].finding
     return Finding("not run", f"only {len(reports)} of {ranks} ranks got this far" if reports else "")

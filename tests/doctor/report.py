@@ -16,7 +16,7 @@ TWO_NODES = ("cluster=gb200", "cluster.device=cpu", "cluster.gpus_per_node=1", "
 
 class Printed:
     def __init__(self, stdout):
-        rows = re.findall(r"^(\S.*?) {2,}(pass|fail|not applicable|not run) *(.*(?:\n {32}.*)*)", stdout, re.MULTILINE)
+        rows = re.findall(r"(?m)^(\S.*?) {2,}(pass|warning|fail|not applicable|not run) *(.*(?:\n {32}.*)*)", stdout)
         assert [check for check, _, _ in rows] == EVERY, stdout
         self.verdicts = {check: verdict for check, verdict, _ in rows}
         self.texts = {check: text for check, _, text in rows}

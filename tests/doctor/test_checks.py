@@ -26,6 +26,10 @@ from trainer.errors import UserError
 ROOT = Path(__file__).parents[2]
 
 
+def warns(finding, text):
+    return finding.verdict == "warning" and text in finding.text
+
+
 def fails(finding, text):
     return finding.verdict == "fail" and text in finding.text
 
@@ -129,14 +133,14 @@ def test_the_hubs_cache_must_be_writable_and_offline_be_the_login_nodes(hub_cach
     assert hub.check_cache("mark").text.endswith("the login node shares it")
     assert hub.check_cache("other").text.endswith("the login node does not share it")
     with mock.patch.object(constants, "HF_HUB_CACHE", str(hub_cache / "mark/below")):
-        assert fails(hub.check_cache("mark"), "cannot be written")
+        assert warns(hub.check_cache("mark"), "cannot be written")
     with mock.patch.object(hub, "LEAST_FREE_BYTES", 1 << 62):
-        assert fails(hub.check_cache("mark"), "free some space")
+        assert warns(hub.check_cache("mark"), "free some space")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert hub.check_cache("mark").verdict == "pass"
-    assert fails(hub.check_cache("other"), "is not the folder into which the login node fetches")
+    assert warns(hub.check_cache("other"), "is not the folder into which the login node fetches")
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(hub_cache / "missing"))
-    assert fails(hub.check_cache(""), "cannot be read")
+    assert warns(hub.check_cache(""), "cannot be read")
 
 
 def test_nodes_must_reach_the_configured_hub_unless_they_are_offline(hub_cache, monkeypatch):
@@ -147,10 +151,10 @@ def test_nodes_must_reach_the_configured_hub_unless_they_are_offline(hub_cache, 
         assert hub.check_connection(0).verdict == "pass"
         assert hub.check_connection(1).verdict == "not applicable" and len(server.requests) == 2
         with mock.patch.object(stand_in.Handler, "do_HEAD", lambda handler: handler.answer(403, b"", {})):
-            assert fails(hub.check_connection(0), "HTTP status 403")
+            assert warns(hub.check_connection(0), "HTTP status 403")
     with closed_port() as port:
         monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{port}")
-        assert fails(hub.check_connection(0), "set cluster.offline=true")
+        assert warns(hub.check_connection(0), "set cluster.offline=true")
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
         assert hub.check_connection(0).verdict == "not applicable"
 

@@ -99,7 +99,7 @@ def test_the_hub_and_its_cache_are_checked_on_each_node_and_do_not_stop_the_job(
     with closed_port() as port:
         broken = (on_second_node(user, second), f"cluster.env.CLOSED_PORT={port}", without_engines(user))
         printed = doctor(user, *TWO_NODES, *broken, "name=check")
-    assert printed.having("fail") == ["hub cache", "hub", "engines"], printed.texts
+    assert (printed.having("warning"), printed.having("fail")) == (["hub cache", "hub"], ["engines"]), printed.texts
     assert printed.texts["hub cache"].startswith(f"on n2: {user.folder}/file/hub cannot be written")
     assert printed.texts["hub"].startswith("on n2: ") and "cluster.offline=true" in printed.texts["hub"]
     assert len(printed.hub_requests) == 1 and not list((user.folder / "hub").iterdir())

@@ -6,8 +6,8 @@ from typing import Literal, Self, cast
 
 from trainer.control.attempt import Attempt
 
-Verdict = Literal["pass", "fail", "not applicable", "not run"]
-LINE = re.compile(r"doctor \| (\d+) \| ([^|]*) \| ([^|]+) \| (pass|fail|not applicable) \| (.*)")
+Verdict = Literal["pass", "warning", "fail", "not applicable", "not run"]
+LINE = re.compile(r"doctor \| (\d+) \| ([^|]*) \| ([^|]+) \| (pass|warning|fail|not applicable) \| (.*)")
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,11 @@ def passed(text: str) -> Finding:
 
 def failed(problem: str, remedy: str) -> Finding:
     return Finding("fail", f"{problem}; {remedy}")
+
+
+def warned(problem: str, remedy: str) -> Finding:
+    """Return the finding for a problem that only some runs would meet."""
+    return Finding("warning", f"{problem}; {remedy}")
 
 
 def not_applicable(reason: str) -> Finding:

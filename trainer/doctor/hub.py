@@ -1,4 +1,7 @@
-"""Checks a node's view of the Hugging Face hub and of its cache."""
+"""Checks a node's view of the Hugging Face hub and of its cache.
+
+Their problems are warnings, because a run whose model and data are local files needs neither.
+"""
 
 import os
 import shutil
@@ -7,7 +10,7 @@ from pathlib import Path
 
 from huggingface_hub import constants, get_session
 
-from trainer.doctor.findings import Finding, failed, not_applicable, passed
+from trainer.doctor.findings import Finding, not_applicable, passed, warned
 
 PUBLIC_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PATIENCE_SECONDS = 10
@@ -23,20 +26,20 @@ def check_cache(mark: str) -> Finding:
     shared = bool(mark) and os.path.exists(cache / mark)  # noqa: PTH110 - false, and no error, without permission
     if constants.HF_HUB_OFFLINE:
         if mark and not shared:
-            return failed(f"{cache} is not the folder into which the login node fetches", OTHER_CACHE)
+            return warned(f"{cache} is not the folder into which the login node fetches", OTHER_CACHE)
         if not os.access(cache, os.R_OK | os.X_OK):
-            return failed(f"{cache} cannot be read", OTHER_CACHE)
+            return warned(f"{cache} cannot be read", OTHER_CACHE)
         return passed(f"{cache} can be read" + ", and the login node shares it" * shared)
     try:
         cache.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".doctor", dir=cache) as folder:
             Path(folder, "file").write_text("written")
     except OSError as error:
-        return failed(f"{cache} cannot be written ({error.strerror})", f"{OTHER_CACHE} and can write")
+        return warned(f"{cache} cannot be written ({error.strerror})", f"{OTHER_CACHE} and can write")
     free = shutil.disk_usage(cache).free
     text = f"{cache} has {free / (1 << 30):.1f} GiB free"
     if free < LEAST_FREE_BYTES:
-        return failed(text, f"free some space, or {OTHER_CACHE}")
+        return warned(text, f"free some space, or {OTHER_CACHE}")
     return passed(f"{text}, and the login node {'shares' if shared else 'does not share'} it")
 
 
@@ -51,7 +54,7 @@ def check_connection(local_rank: int) -> Finding:
     try:
         status = get_session().head(url, timeout=PATIENCE_SECONDS, follow_redirects=False).status_code
     except Exception as error:  # the classes are those of whichever HTTP client the hub's library uses
-        return failed(f"{constants.ENDPOINT} cannot be reached ({type(error).__name__}: {error})", remedy)
+        return warned(f"{constants.ENDPOINT} cannot be reached ({type(error).__name__}: {error})", remedy)
     if status >= 400 and status not in HUB_ERRORS:
-        return failed(f"{constants.ENDPOINT} is refused with HTTP status {status}", remedy)
+        return warned(f"{constants.ENDPOINT} is refused with HTTP status {status}", remedy)
     return passed(f"every node reaches {constants.ENDPOINT}")
