@@ -28,8 +28,9 @@ def test_the_doctor_finds_nothing_wrong(tmp_path, device):
     assert not list(tmp_path.rglob("*.safetensors"))
 
 
+@pytest.mark.parametrize("lora_rank", [0, 16])
 @pytest.mark.parametrize("device", [CUDA, pytest.param("cpu", marks=pytest.mark.full)])
-def test_a_tiny_model_learns_and_the_engines_agree(tmp_path, device):
+def test_a_tiny_model_learns_and_the_engines_agree(tmp_path, device, lora_rank):
     model = tiny.make_model(tmp_path / "model", dtype="bfloat16", head_dim=128)
     run = User(tmp_path).submit(
         *("cluster=local", f"cluster.device={device}", "nodes=1", f"model.path={model}", "model.dtype=bfloat16"),
@@ -37,7 +38,7 @@ def test_a_tiny_model_learns_and_the_engines_agree(tmp_path, device):
         f"reward={tiny.make_reward(tmp_path / 'reward.py')}",
         "cluster.env.PYTORCH_ALLOC_CONF=expandable_segments:True",
         *tiny.overrides(tiny.LEARNS),
-        *("data.max_prompt_tokens=64", "--wait"),
+        *("data.max_prompt_tokens=64", f"lora.rank={lora_rank}", "--wait"),
     )
     rows = run.metrics()
     assert [row["step"] for row in rows] == list(range(1, tiny.LEARNS["train"]["steps"] + 1))
