@@ -1,0 +1,46 @@
+"""A run that release 0.1.0 stopped in the middle of a step goes on under today's launcher."""
+
+import json
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from tests.cluster import causes
+from tests.compat import stored_run
+
+
+@pytest.fixture
+def user():
+    with stored_run.unpacked() as user:
+        yield user
+
+
+def trained(rows):
+    return [{key: value for key, value in row.items() if key.startswith("train/")} for row in rows]
+
+
+@pytest.mark.parametrize("flags", [(), ("--refresh-code",)], ids=["its own trainer", "today's trainer"])
+def test_it_resumes_and_ends_like_its_unbroken_twin(user, flags):
+    user("resume", "stored", *flags, "--wait")
+    run, twin = user.find("stored"), user.folder / "runs/twin"
+    assert causes(run.status())[-1] == "completed"
+    assert f"continuing from {run.folder}/checkpoints/{stored_run.KEPT_CHECKPOINT}" in run.log(2)
+    assert f"PYTHONPATH={run.folder}/code/{1 + len(flags)}" in (run.folder / "job.sbatch").read_text()
+
+    # The twin ran on one kind of CPU, and this one may round differently.
+    expected = trained(map(json.loads, (twin / "metrics.jsonl").read_text().splitlines()))
+    assert trained(run.metrics()) == [pytest.approx(row, rel=1e-4, abs=1e-6) for row in expected]
+    weights, twins = (load_file(folder / "hf/model.safetensors") for folder in (run.folder, twin))
+    assert weights.keys() == twins.keys()
+    for name in weights:
+        np.testing.assert_allclose(weights[name], twins[name], atol=1e-5, err_msg=name)
+
+
+def test_the_commands_that_read_a_run_can_read_it(user):
+    status = user.find("stored").status()
+    assert (status["state"], status["step"], status["steps"]) == ("cancelled", 1, 2)
+    assert "asked to stop in evaluate" in user("logs", "stored").stdout
+    user("report", "stored")
+    assert "train/reward" in (user.folder / "runs/stored/report.html").read_text()
+    assert "the run has trained with 0.05" in user("resume", "stored", "algorithm.kl_coef=0.1", code=2).stderr
