@@ -46,12 +46,12 @@ test-full: lint
 	$(MAKE) --jobs 1 test-trainer test-launcher MARKS='not gpu and not new_slurm'
 
 test-trainer: setup
-	$(PYTEST) tests/training -m '$(MARKS)'
+	$(PYTEST) tests/engines -m '$(MARKS)'
 
 # Each worker has a cluster of its own.
 test-launcher: setup
 	$(PYTEST) tests/slurm -m '$(MARKS)' --numprocesses 6 --dist worksteal
-	$(PYTEST) --ignore tests/slurm --ignore tests/training -m '$(MARKS)'
+	$(PYTEST) --ignore tests/slurm --ignore tests/engines -m '$(MARKS)'
 
 # The Slurm tests again under Slurm 24.11, with those that need it.
 test-slurm-new: MARKS = not full and not gpu

@@ -20,12 +20,13 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.shapes import CASES, Case
-from trainer import devices, schema
-from trainer.colocation.transfer import Transfer, complete
+from trainer import devices
 from trainer.config import Config
+from trainer.core import schema
 from trainer.models import FAMILIES
 from trainer.models.hub_config import HubConfig
-from trainer.parallel import RolloutLayout, TrainLayout
+from trainer.models.parallel import RolloutLayout, TrainLayout
+from trainer.weights.transfer import Transfer, complete
 
 GIB = 2**30
 
@@ -69,14 +70,14 @@ def one_rank(case: Case, rank: int) -> Iterator[tuple[Any, Transfer]]:
     device.torch_device = torch.device("meta")
     from megatron.core import parallel_state
 
-    from trainer.policy.megatron import MegatronPolicy
+    from trainer.backends.megatron.policy import MegatronPolicy
 
     settings = {"train": case.train, "rollout": case.rollout, "lora": {"rank": case.lora_rank}}
     config = schema.validate(Config, {"model": {"path": "none"}, "data": {"train": "none"}} | settings)
     model = FAMILIES[case.model["architectures"][0]](HubConfig(case.model, "none"))
     layout, rollout = TrainLayout.of(config, model, case.gpus), RolloutLayout.of(config, model, case.gpus)
     base = mock.Mock(architecture=model)
-    base.stored.read = lambda box: torch.empty(box.shape)
+    base.stored.read = lambda region: torch.empty(region.shape)
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=case.gpus)
     try:
         with (
@@ -107,7 +108,7 @@ def main() -> None:
             with one_rank(case, rank) as (policy, transfer):
                 traffic = hand_over(policy, transfer)
                 weights = sum(parameter.nbytes for parameter in policy.holdings.pieces)
-                engine = 2 * sum(box.size for box in transfer.route.wanted.values())
+                engine = 2 * sum(region.size for region in transfer.route.wanted.values())
             print(
                 f"{name:17} {case.gpus:4} {rank:5} {weights / GIB:8.1f} {engine / GIB:7.1f} {traffic.sent / GIB:6.1f} "
                 f"{traffic.received / GIB:9.1f} {traffic.peak / GIB:11.2f} {traffic.collectives:12}",

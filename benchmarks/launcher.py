@@ -16,9 +16,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from launcher import submit
+from launcher.commands import submit
 from launcher.runs import Run
-from trainer import files
+from trainer.core import files
 
 RUNS, STEPS, REPEATS = 500, 300, 15
 BARE = """

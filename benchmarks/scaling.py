@@ -25,20 +25,21 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.shapes import QWEN3_235B
-from trainer import devices, schema
+from trainer import devices
+from trainer.batch.samples import Sample
+from trainer.batch.state import State
 from trainer.config import Config
-from trainer.control.attempt import Attempt
-from trainer.control.monitor import Monitor
-from trainer.control.world import World
+from trainer.core import schema
+from trainer.core.attempt import Attempt
 from trainer.data import Row
-from trainer.data.prompts import Prompts
 from trainer.models import FAMILIES
 from trainer.models.flops import Flops
 from trainer.models.hub_config import HubConfig
-from trainer.parallel import TrainLayout
+from trainer.models.parallel import TrainLayout
+from trainer.prompts.stream import PromptStream
 from trainer.rewards import Score
-from trainer.samples import Sample
-from trainer.state import State
+from trainer.runtime.distributed import ControlGroup
+from trainer.runtime.monitor import Monitor
 
 PROMPTS, SAMPLES, PROMPT_TOKENS, STEPS = 4, 16, 200, 15  # the prompts are a rank's
 
@@ -47,7 +48,7 @@ def nothing(*arguments: Any) -> None:
     pass
 
 
-class Alike(World):
+class Alike(ControlGroup):
     """The fake group's answers are made to be those of other ranks with the same load."""
 
     def all_gather(self, value: Any) -> list[Any]:
@@ -92,7 +93,7 @@ def scored(arguments: dict[str, Any], seed: int) -> Future[Score]:
 
 def session(ranks: int) -> Any:
     from trainer.learner import Learner
-    from trainer.sides import InTurn
+    from trainer.placement.one_step_off import InTurn
 
     algorithm = {"prompts_per_step": PROMPTS * ranks, "samples_per_prompt": SAMPLES}
     settings = {"model": {"path": "none"}, "data": {"train": "none"}, "checkpoint": {"every_steps": 0}}
@@ -113,7 +114,7 @@ def session(ranks: int) -> Any:
         state=State(),
         samples=[],
         held_out=None,
-        prompts=Prompts(rows, chat, PROMPT_TOKENS, 0),
+        prompts=PromptStream(rows, chat, PROMPT_TOKENS, 0),
         policy=policy,
         learner=Learner(config, policy, world, 16384),
         colocation=SimpleNamespace(to_engine=lambda: engine, to_trainer=nothing, measure=nothing, used_bytes={"": 0}),
@@ -140,7 +141,7 @@ def measure(ranks: int) -> tuple[float, int, collections.Counter[str]]:
 
     dist.init_process_group("fake", store=FakeStore(), rank=3, world_size=ranks)
     try:
-        with mock.patch("trainer.control.world.BACKEND", "fake"), contextlib.redirect_stdout(io.StringIO()):
+        with mock.patch("trainer.runtime.distributed.BACKEND", "fake"), contextlib.redirect_stdout(io.StringIO()):
             run = session(ranks)
             seconds = statistics.median(step() for _ in range(STEPS))
             with Collectives() as collectives:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from launcher import shapes
+from launcher.checks import shapes
 
 QWEN3_235B, DEEPSEEK_V3 = shapes.shipped()["Qwen/Qwen3-235B-A22B"], shapes.shipped()["deepseek-ai/DeepSeek-V3"]
 

@@ -21,10 +21,10 @@ from typing import Any
 
 import psutil
 
-from trainer import files, schema
-from trainer.checkpoints import catalog
 from trainer.config import Config
+from trainer.core import files, schema
 from trainer.data import open_split
+from trainer.records import catalog
 
 ROOT = Path(__file__).parents[1]
 MODEL, THREADS, PROMPTS, SAMPLES, LR = "HuggingFaceTB/SmolLM2-135M-Instruct", 2, 4, 8, 1e-6

@@ -19,12 +19,12 @@ from gpu_kit.machine import Machine
 PREFIX = "part:"
 # The innermost label counts.
 LABELLED = {
-    "trainer.policy.head:token_stats": "head",
-    "trainer.policy.layers:GatedMlp.forward": "swiglu",
-    "trainer.policy.experts:GroupedExperts.forward": "swiglu",
-    "trainer.policy.flash:attend": "kv_copies",
-    "trainer.policy.rope:Rotation.__call__": "rope_and_norms",
-    "trainer.policy.layers:Norm.forward": "rope_and_norms",
+    "trainer.backends.ops.head:token_stats": "head",
+    "trainer.backends.megatron.layers:GatedMlp.forward": "swiglu",
+    "trainer.backends.megatron.experts:GroupedExperts.forward": "swiglu",
+    "trainer.backends.ops.flash:attend": "kv_copies",
+    "trainer.backends.ops.rope:Rotation.__call__": "rope_and_norms",
+    "trainer.backends.megatron.layers:Norm.forward": "rope_and_norms",
     "megatron.core.transformer.moe.moe_layer:MoELayer.forward": "permutation_and_router",
 }
 # These operators count for themselves, wherever they run.

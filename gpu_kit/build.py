@@ -11,7 +11,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 LIMIT_BYTES = 64 << 20
-SOURCES = ("gpu_kit", "launcher", "trainer", "tests/tiny.py", "tests/training/reference.py", "LICENSE")
+SOURCES = ("gpu_kit", "launcher", "trainer", "tests/support/tiny.py", "tests/support/reference.py", "LICENSE")
 # What the trainer imports and an ordinary image of PyTorch and transformers lacks.
 WHEELS = (
     "annotated-types",
@@ -39,7 +39,7 @@ def copy_sources(folder: Path) -> None:
             shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
         else:
             shutil.copy(ROOT / name, folder / name)
-    for package in ("tests", "tests/training"):  # empty, because the tests' own need pytest
+    for package in ("tests", "tests/support"):  # empty, because the tests' own need pytest
         (folder / package / "__init__.py").touch()
     shutil.copy(ROOT / "gpu_kit/__main__.py", folder / "__main__.py")
     described = subprocess.run(["git", "describe", "--always", "--dirty"], cwd=ROOT, capture_output=True, text=True)

@@ -12,15 +12,15 @@ from typing import Any
 
 from gpu_kit import shims
 from gpu_kit.runner import Options
-from trainer import allocator, files
+from trainer.core import allocator, files
 
 allocator.unify()  # before torch is imported, as in the trainer
 
 import torch  # noqa: E402
 
 from trainer import devices  # noqa: E402
-from trainer.control import world  # noqa: E402
-from trainer.control.attempt import Attempt  # noqa: E402
+from trainer.core.attempt import Attempt  # noqa: E402
+from trainer.runtime import distributed  # noqa: E402
 
 GIB = 2**30
 PACKAGES = ("torch", "triton", "transformers", "megatron-core")
@@ -39,7 +39,7 @@ class Machine:
         self.device = devices.select(options.device, "bfloat16", 0, len(os.sched_getaffinity(0)), generates=False)
         self.has_gpu = options.device == "cuda"
         self.device.on_host = False  # so that on the CPU too an offload copies and frees memory
-        self._store = world.connect(Attempt.from_environment(), self.device.backend)
+        self._store = distributed.connect(Attempt.from_environment(), self.device.backend)
         self._spent = False
 
     def describe(self) -> dict[str, Any]:

@@ -13,14 +13,15 @@ import torch
 from torch import Tensor
 
 from gpu_kit.machine import Machine
-from launcher import shapes
-from trainer import backends, files, models, schema
-from trainer.batch import PackedBatch, TokenStats, collate
+from launcher.checks import shapes
+from trainer import backends, models
+from trainer.backends.base import Policy
+from trainer.batch.packed import PackedBatch, TokenStats, collate
+from trainer.batch.samples import Sample
 from trainer.config import Config
-from trainer.models.pieces import Box
-from trainer.parallel import TrainLayout
-from trainer.policy.base import Policy
-from trainer.samples import Sample
+from trainer.core import files, schema
+from trainer.models.parallel import TrainLayout
+from trainer.models.slices import TensorSlice
 
 QWEN3_30B = shapes.shipped()["Qwen/Qwen3-30B-A3B"]
 QWEN3_8B = shapes.shipped()["Qwen/Qwen3-32B"] | {
@@ -60,13 +61,13 @@ class Workload:
             config["num_hidden_layers"] = min(self.layers, 2)
         files.write_json(folder / "config.json", config)
 
-        def read(box: Box) -> Tensor:
+        def read(region: TensorSlice) -> Tensor:
             place = machine.device.torch_device
-            generator = torch.Generator(place).manual_seed(zlib.crc32(repr((box.name, box.offset)).encode()))
-            values = torch.randn(box.shape, generator=generator, device=place)
+            generator = torch.Generator(place).manual_seed(zlib.crc32(repr((region.name, region.offset)).encode()))
+            values = torch.randn(region.shape, generator=generator, device=place)
             # Large embeddings keep the tokens distinct in every layer, and so spread them evenly over the experts.
-            scale = 1 if "embed_tokens" in box.name else 0.02
-            return values.mul_(scale).add_(len(box.shape) == 1).to(machine.device.dtype)
+            scale = 1 if "embed_tokens" in region.name else 0.02
+            return values.mul_(scale).add_(len(region.shape) == 1).to(machine.device.dtype)
 
         architecture, stored = models.of_config(config, "the kit's model"), types.SimpleNamespace(read=read)
         return types.SimpleNamespace(folder=folder, setting="the kit's model", architecture=architecture, stored=stored)
@@ -133,11 +134,11 @@ def loss(stats: TokenStats, batch: PackedBatch) -> tuple[Tensor, dict[str, Tenso
     return value, {"loss": value.detach()}
 
 
-def gradients(policy: Policy) -> Iterator[tuple[Box, Tensor]]:
+def gradients(policy: Policy) -> Iterator[tuple[TensorSlice, Tensor]]:
     """Take a step of size 0 after a backward pass, and yield each part of the gradient that the optimizer was given."""
     if not (norm := policy.step(0.0)) < torch.inf:
         raise ArithmeticError(f"the gradient's norm is {norm}")
-    return ((box, view) for kind, box, view in policy.state() if kind == "exp_avg")
+    return ((region, view) for kind, region, view in policy.state() if kind == "exp_avg")
 
 
 def relative_error(found: Tensor, expected: Tensor) -> float:

@@ -12,8 +12,8 @@ from unittest import mock
 
 from gpu_kit import shims
 from trainer import __main__ as trainer
-from trainer import allocator
-from trainer.control.monitor import Monitor
+from trainer.core import allocator
+from trainer.runtime.monitor import Monitor
 
 STOP_IN = "GPU_KIT_STOP_IN"
 

@@ -10,10 +10,10 @@ import click
 
 from launcher import console
 from launcher.runs import Run
-from trainer.errors import FatalError
+from trainer.core.errors import FatalError
 
 if TYPE_CHECKING:
-    from launcher.submit import Started
+    from launcher.commands.submit import Started
 
 
 class Commands(click.Group):
@@ -73,7 +73,7 @@ def main() -> None:
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as one object.")
 def plan(settings: tuple[str, ...], as_json: bool) -> None:
     """Show the layout and memory of what `submit` would run, and what to change if it does not fit."""
-    from launcher.plan import show
+    from launcher.commands import plan as show
 
     show.plan(settings, as_json)
 
@@ -81,7 +81,7 @@ def plan(settings: tuple[str, ...], as_json: bool) -> None:
 @main.command("list")
 def list_names() -> None:
     """List the recipes and cluster profiles."""
-    from launcher import listing
+    from launcher.commands import listing
 
     listing.show()
 
@@ -107,15 +107,15 @@ def submit(
     submit recipe=mine.yaml --sweep train.lr=1e-6,3e-6 --sweep seed=0,1
     submit cluster=h100 nodes=2 -- python my_program.py
     """
-    from launcher import submit as submitting
+    from launcher.commands import submit as submitting
 
     _check_flags(dry_run, report)
     if tiny:
-        from launcher import shrink
+        from launcher.commands import tiny as shrink
 
         settings = tuple(shrink.shrunk(settings))
     if sweep:
-        from launcher import suite as suites
+        from launcher.commands import suite as suites
 
         if here:
             raise click.UsageError("--here: an allocation takes one run, and --sweep makes several; drop one of them")
@@ -131,8 +131,8 @@ def submit(
 @click.option("--refresh-code", is_flag=True, help="Take the trainer and the reward as they are now.")
 def resume(run: str, settings: tuple[str, ...], refresh_code: bool, dry_run: bool, here: bool, **report: bool) -> None:
     """Continue a run that has stopped, from its newest checkpoint."""
-    from launcher import registry
-    from launcher import submit as submitting
+    from launcher.commands import submit as submitting
+    from launcher.runs import registry
 
     _check_flags(dry_run, report)
     found = registry.find(run, to_change=True)
@@ -149,7 +149,7 @@ def evaluate(settings: tuple[str, ...], dry_run: bool, here: bool, **report: boo
     eval cluster=h100 model.path=Qwen/Qwen3-4B data.eval=aime.parquet eval.samples_per_prompt=32
     eval RUN@STEP gpus=8 --follow
     """
-    from launcher import submit as submitting
+    from launcher.commands import submit as submitting
 
     _check_flags(dry_run, report)
     if started := submitting.evaluate(settings, dry=dry_run, here=here):
@@ -161,7 +161,7 @@ def evaluate(settings: tuple[str, ...], dry_run: bool, here: bool, **report: boo
 @click.option("--to", type=click.Path(path_type=Path), help="A new folder. Default: exports/step-N in the run's.")
 def export(run: str, to: Path | None) -> None:
     """Write a checkpoint as a model for transformers. It needs no GPU, and the run may go on."""
-    from launcher import export as exporting
+    from launcher.commands import export as exporting
 
     print(console.plain(str(exporting.export(run, to))))
 
@@ -170,7 +170,7 @@ def export(run: str, to: Path | None) -> None:
 @click.argument("settings", nargs=-1, metavar="[KEY=VALUE]...")
 def fetch(settings: tuple[str, ...]) -> None:
     """Cache the models and data that `submit` with these settings needs, for nodes that are offline."""
-    from launcher import fetch as fetching
+    from launcher.checks import fetch as fetching
 
     fetching.fetch(settings)
 
@@ -181,7 +181,7 @@ def fetch(settings: tuple[str, ...]) -> None:
 @click.option("--answer", help="An answer to score. Default: one made from the ground truth.")
 def preview(settings: tuple[str, ...], rows: int, answer: str | None) -> None:
     """Show prompts as the model will see them, and score an answer. It needs no GPU."""
-    from launcher import preview as previewing
+    from launcher.commands import preview as previewing
 
     previewing.preview(settings, rows, answer)
 
@@ -212,7 +212,7 @@ def suite(
     suite release --show
     suite release --rerun
     """
-    from launcher import suite as suites
+    from launcher.commands import suite as suites
 
     _check_flags(dry_run, {"wait": bool(wait), "as_json": as_json, "show": show})
     if show and (extra := [*settings, *["--only"] * bool(only), *["--rerun"] * rerun]):
@@ -228,7 +228,7 @@ def suite(
 @click.option("--to", type=click.Path(path_type=Path), help="Default: report.html; for one run, in its folder.")
 def write_report(runs: tuple[str, ...], to: Path | None) -> None:
     """Write one HTML page about runs: curves, phases, attempts, gates, answers and tuning advice."""
-    from launcher import report as reporting
+    from launcher.commands import report as reporting
 
     print(console.plain(str(reporting.write(runs, to))))
 
@@ -247,7 +247,7 @@ def _report(started: "Started", here: bool, wait: bool, follow: bool, as_json: b
         write(started.summary)
     if not (wait or follow or here):
         return
-    from launcher import logs as reading
+    from launcher.commands import logs as reading
 
     try:
         ended = reading.wait(run, started.attempt, write if follow or not wait else None)
@@ -258,7 +258,7 @@ def _report(started: "Started", here: bool, wait: bool, follow: bool, as_json: b
 
 
 def _interrupted(run: Run) -> None:
-    from launcher import cancel as cancelling
+    from launcher.commands import cancel as cancelling
 
     if run.submissions()[-1].kind == "process":
         cancelling.cancel(run)
@@ -272,8 +272,9 @@ def _interrupted(run: Run) -> None:
 @click.option("--json", "as_json", is_flag=True, help="Print an object for RUN, or a list of them.")
 def status(run: str | None, as_json: bool) -> None:
     """List runs, or show one with its attempts."""
-    from launcher import display, registry
-    from launcher import status as states
+    from launcher.commands import display
+    from launcher.runs import registry
+    from launcher.runs import status as states
 
     runs = [registry.find(run)] if run is not None else registry.readable()
     statuses = states.look(runs)
@@ -300,8 +301,8 @@ def status(run: str | None, as_json: bool) -> None:
 @click.option("--follow", "-f", is_flag=True, help="Go on, across requeues, until the run ends.")
 def logs(run: str, rank: int | None, attempt: int | None, follow: bool) -> None:
     """Print a run's log, over all its attempts."""
-    from launcher import logs as reading
-    from launcher import registry
+    from launcher.commands import logs as reading
+    from launcher.runs import registry
 
     reading.show(registry.find(run), rank=rank, attempt=attempt, follow=follow)
 
@@ -314,7 +315,7 @@ def doctor(settings: tuple[str, ...]) -> None:
     \b
     doctor cluster=gb200 cluster.account=research nodes=2
     """
-    from launcher import doctor as examining
+    from launcher.commands import doctor as examining
 
     sys.exit(examining.examine(settings))
 
@@ -323,7 +324,7 @@ def doctor(settings: tuple[str, ...]) -> None:
 @click.argument("run")
 def cancel(run: str) -> None:
     """Stop a run. `resume` can continue it."""
-    from launcher import cancel as cancelling
-    from launcher import registry
+    from launcher.commands import cancel as cancelling
+    from launcher.runs import registry
 
     cancelling.cancel(registry.find(run, to_change=True))

@@ -14,13 +14,14 @@ from typing import TYPE_CHECKING, Any
 from submitit.core import core, utils
 from submitit.slurm.slurm import SlurmJob
 
-from launcher.executor import ScriptExecutor
+from launcher.jobs.executor import ScriptExecutor
 from launcher.plugin_job import can_checkpoint
 from launcher.runs import Run
-from trainer.errors import UserError
+from trainer.core.errors import UserError
 
 if TYPE_CHECKING:
-    from launcher import profiles, script
+    from launcher.config import profiles
+    from launcher.jobs import script
 
 # submitit's own executors never give up on a preempted job.
 PREEMPTIONS = 1000
@@ -99,7 +100,7 @@ class ProfileExecutor(ScriptExecutor):
         self.parameters.update(kwargs)
 
     def _internal_process_submissions(self, delayed_submissions: list[utils.DelayedSubmission]) -> list[core.Job[Any]]:
-        from launcher import script
+        from launcher.jobs import script
 
         job = self._job(delayed_submissions)
         text = script.render(job, "submitit.sbatch.j2", merge_output=self.parameters.get("stderr_to_stdout", False))
@@ -124,8 +125,8 @@ class ProfileExecutor(ScriptExecutor):
                 path.unlink(missing_ok=True)
 
     def _job(self, submissions: Sequence[utils.DelayedSubmission]) -> "script.Job":
-        from launcher import layout, script
-        from launcher.settings import Retry
+        from launcher.config.settings import Retry
+        from launcher.jobs import layout, script
 
         given, cluster = self.parameters, _profile(self.parameters)
         gpus = given.get("gpus_per_node", 0)
@@ -159,7 +160,8 @@ class ProfileExecutor(ScriptExecutor):
 
 
 def _profile(parameters: dict[str, Any]) -> "profiles.Profile":
-    from launcher import layers, profiles
+    from launcher.config import overrides as layers
+    from launcher.config import profiles
 
     if "cluster" not in parameters:
         raise ValueError('no profile is chosen; call update_parameters(profile_cluster="h100")')

@@ -8,9 +8,9 @@ from pathlib import Path
 from submitit.core import utils
 from submitit.slurm.slurm import SlurmJobEnvironment
 
-from trainer import files
-from trainer.control.attempt import EXIT_STOPPED
-from trainer.control.signals import STOP_SIGNALS
+from trainer.core import files
+from trainer.core.attempt import EXIT_STOPPED
+from trainer.core.signals import STOP_SIGNALS
 
 
 def can_checkpoint(submission: utils.DelayedSubmission) -> bool:

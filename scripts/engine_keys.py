@@ -1,4 +1,4 @@
-"""Print `trainer/engine_keys.json` for the installed vLLM and Megatron-Core."""
+"""Print `trainer/config/engine_keys.json` for the installed vLLM and Megatron-Core."""
 
 import dataclasses
 import json

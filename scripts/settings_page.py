@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from launcher.settings import Training
+from launcher.config.settings import Training
 
 PAGE = Path(__file__).parents[1] / "docs" / "settings.md"
 MARK = "<!-- Written by scripts/settings_page.py from here on. -->\n"

@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from tests.cluster import Cluster, Unavailable, User
+from tests.support.cluster import Cluster, Unavailable, User
 
 
 @pytest.hookimpl(wrapper=True)

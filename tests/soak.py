@@ -11,9 +11,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests import tiny
-from tests.cluster import Cluster, User, causes
-from tests.jobs import chaos
+from tests.support import chaos, tiny
+from tests.support.cluster import Cluster, User, causes
 
 PARTITIONS = ("requeue", "cancel", "requeue-grace", "cancel-grace")
 EVENTS = ("preempt", "preempt", "preempt", "kill rank", "kill rank", "kill both", "requeue", "node down")

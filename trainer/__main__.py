@@ -4,17 +4,17 @@ import os
 import sys
 from pathlib import Path
 
-from trainer import allocator
-from trainer.control import failures, signals
-from trainer.control.attempt import EXIT_STOPPED, Attempt
-from trainer.control.monitor import Monitor
+from trainer.core import allocator, signals
+from trainer.core.attempt import EXIT_STOPPED, Attempt
+from trainer.runtime import failures
+from trainer.runtime.monitor import Monitor
 
 
 def run(monitor: Monitor) -> int:
     from trainer import settings
 
     config, device = settings.load(Path(sys.argv[1]))
-    monitor.patience = 60 * config.watchdog.startup_minutes
+    monitor.timeout = 60 * config.watchdog.startup_minutes
 
     if config.eval.only:
         from trainer.setup import Setup
@@ -31,7 +31,7 @@ def run(monitor: Monitor) -> int:
 
         from trainer import loop
 
-        monitor.patience = 60 * config.watchdog.minutes
+        monitor.timeout = 60 * config.watchdog.minutes
         complete = loop.train(session)
     session.close()
     if complete and monitor.attempt.rank == 0:

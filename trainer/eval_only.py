@@ -4,16 +4,17 @@ from collections.abc import Iterator
 
 import torch
 
-from trainer import evaluation, metrics
+from trainer import evaluation
+from trainer.batch.state import State
 from trainer.checkpoints import restore, shards
-from trainer.checkpoints.trained import Trained
-from trainer.control.monitor import Stop
-from trainer.journal import Journal
+from trainer.checkpoints.trained import CheckpointWeights
 from trainer.models import adapters
-from trainer.parallel import RolloutLayout
-from trainer.rollout.engine import Engine
+from trainer.models.parallel import RolloutLayout
+from trainer.records import metrics
+from trainer.rollout.vllm.engine import VllmEngine
+from trainer.runtime.monitor import Stop
 from trainer.setup import Setup
-from trainer.state import State
+from trainer.tracking.tracker import Journal
 
 
 def evaluate(run: Setup) -> bool:
@@ -22,13 +23,15 @@ def evaluate(run: Setup) -> bool:
     layout = RolloutLayout.of(config, run.base.architecture, run.world.size)
     found = restore.find(config, "", run.world, attempt)
     step = found.manifest["state"]["step"] if found else 0
-    trained = Trained(config, run.base, shards.Reader(found.path, found.index) if found else None, run.device.dtype)
-    engine = Engine(config, run.base, run.device, layout)
+    trained = CheckpointWeights(
+        config, run.base, shards.Reader(found.path, found.index) if found else None, run.device.dtype
+    )
+    engine = VllmEngine(config, run.base, run.device, layout)
     engine.wake("weights")
     engine.load(_shares(run, trained, layout))
     engine.wake("kv_cache")
 
-    run.monitor.patience = 60 * config.watchdog.minutes
+    run.monitor.timeout = 60 * config.watchdog.minutes
     journal = Journal(config, attempt, State(), False)
     try:
         figures = evaluation.by_answering(run, engine, journal, step)
@@ -42,13 +45,13 @@ def evaluate(run: Setup) -> bool:
     return True
 
 
-def _shares(run: Setup, trained: Trained, layout: RolloutLayout) -> Iterator[tuple[str, torch.Tensor]]:
+def _shares(run: Setup, trained: CheckpointWeights, layout: RolloutLayout) -> Iterator[tuple[str, torch.Tensor]]:
     sent = adapters.for_engine(run.base.architecture, run.config, run.device.dtype.itemsize)
     unmerged = {weight.name for adapter in sent for weight in adapter.weights}
     for weight in [*run.base.architecture.weights, *adapters.factors(sent)]:
-        if box := layout.share(weight, run.world.rank):
-            values = trained.read(box, merged=weight.name not in unmerged)
+        if region := layout.share(weight, run.world.rank):
+            values = trained.read(region, merged=weight.name not in unmerged)
             whole = torch.empty(weight.shape, dtype=values.dtype, device=run.device.torch_device)
-            whole[box.index()] = values
-            run.monitor.beat()
+            whole[region.index()] = values
+            run.monitor.heartbeat()
             yield weight.name, whole

@@ -3,18 +3,18 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from trainer import metrics
-from trainer.data.prompts import Prompt, Prompts
-from trainer.errors import UserError
-from trainer.journal import Journal
-from trainer.rollout.answers import Answers
-from trainer.rollout.request import Sampling
-from trainer.samples import part
-from trainer.schema import suggest
+from trainer.batch.samples import part
+from trainer.core.errors import UserError
+from trainer.core.schema import suggest
+from trainer.prompts.stream import Prompt, PromptStream
+from trainer.records import metrics
+from trainer.rollout.engine import Sampling
+from trainer.rollout.runner import Answers
 from trainer.setup import Setup
+from trainer.tracking.tracker import Journal
 
 if TYPE_CHECKING:
-    from trainer.rollout.engine import Engine
+    from trainer.rollout.vllm.engine import VllmEngine
     from trainer.session import Session
 
 
@@ -27,7 +27,7 @@ def evaluate(run: "Session", step: int) -> dict[str, float]:
     return figures
 
 
-def by_answering(run: Setup, engine: "Engine", journal: Journal, step: int) -> dict[str, float]:
+def by_answering(run: Setup, engine: "VllmEngine", journal: Journal, step: int) -> dict[str, float]:
     config, world, count = run.config, run.world, run.config.eval.samples_per_prompt
     sampling = Sampling(config.eval_temperature, config.new_tokens("eval"), config.eval.top_p, config.eval.top_k)
     with run.monitor.phase("evaluate"):
@@ -61,7 +61,7 @@ def _by_reading(run: "Session", step: int) -> dict[str, float]:
 def _own(run: Setup, count: int) -> tuple[dict[int, Prompt], list[int], int]:
     """This rank's prompts that fit and their sample ids, and how many rows of all do not fit."""
     held_out = run.held_out
-    assert isinstance(held_out, Prompts)
+    assert isinstance(held_out, PromptStream)
     ids = part(range(len(held_out.dataset) * count), run.world.rank, run.world.size)
     drawn = (held_out.at(place) for place in dict.fromkeys(id // count for id in ids))
     first = ids.start // count

@@ -4,12 +4,14 @@ A step is collect, update, evaluate. Whatever a checkpoint already holds is skip
 ranks agree whether to save or stop.
 """
 
-from trainer import metrics, profiling, rounds
 from trainer.algorithms.schedule import learning_rate
-from trainer.control.monitor import Stop
-from trainer.errors import MismatchError, NoSignalError
+from trainer.core.errors import MismatchError, NoSignalError
 from trainer.evaluation import evaluate
 from trainer.export.gathered import Exporter
+from trainer.records import metrics
+from trainer.rollout import collector
+from trainer.runtime import profiling
+from trainer.runtime.monitor import Stop
 from trainer.session import Session
 
 MISMATCHED_STEPS = 3
@@ -72,8 +74,8 @@ def fill(run: Session, number: int) -> None:
         if run.config.generates:
             collect(run, number)
         else:
-            rounds.read(run)
-        if not underway.full and rounds.exhausted(run.config.algorithm, underway):
+            collector.read(run)
+        if not underway.full and collector.exhausted(run.config.algorithm, underway):
             underway.fruitless_rounds = underway.rounds
             return
         pause(run)
@@ -82,7 +84,7 @@ def fill(run: Session, number: int) -> None:
 def collect(run: Session, number: int) -> None:
     """One round of generation."""
     algorithm, underway = run.config.algorithm, run.state.underway
-    answers, scores = rounds.generate(run), {}
+    answers, scores = collector.generate(run), {}
     if algorithm.rewarded:
         if not algorithm.dynamic_sampling:  # no round follows, and the rewards have that much longer
             run.colocation.to_trainer()
@@ -90,12 +92,12 @@ def collect(run: Session, number: int) -> None:
             scores = answers.score()
     if not underway.rounds:
         run.journal.samples("train", number, answers.readable(scores, run.config.log.samples))
-    rounds.keep(run, answers, scores)
+    collector.keep(run, answers, scores)
 
 
 def update(run: Session, lr: float) -> None:
     config, state, underway = run.config, run.state, run.state.underway
-    shares = rounds.batch_shares(run.world, config.algorithm, underway).by_update(run.world.rank)
+    shares = collector.batch_shares(run.world, config.algorithm, underway).by_update(run.world.rank)
     parts = [[sample for sample in run.samples if sample.id in share] for share in shares]
     if config.teacher.path and parts[underway.updates :]:
         teacher = run.colocation.to_teacher()
@@ -177,7 +179,7 @@ def save(run: Session, wait: bool = False) -> None:
 
 def export(run: Session) -> None:
     with run.monitor.phase("export", nothing_to_save=True):
-        exporter = Exporter(run.config, run.base, run.policy, run.device, run.world, run.monitor.beat)
+        exporter = Exporter(run.config, run.base, run.policy, run.device, run.world, run.monitor.heartbeat)
         if run.policy.adapters:
             exporter.adapter(run.config.run_dir / "adapter")
         exporter.model(run.config.run_dir / "hf")

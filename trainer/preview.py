@@ -9,13 +9,14 @@ import sys
 import threading
 from pathlib import Path
 
-from trainer import data, models, rewards, schema
+from trainer import data, models, rewards
 from trainer.config import Config
-from trainer.data import sight
-from trainer.data.chat import Chat
-from trainer.data.prompts import Prompts
-from trainer.errors import FatalError, UserError
-from trainer.models.tokenizer import load as load_tokenizer
+from trainer.core import schema
+from trainer.core.errors import FatalError, UserError
+from trainer.prompts import image_processing
+from trainer.prompts.chat import Chat
+from trainer.prompts.stream import PromptStream
+from trainer.prompts.tokenizer import load as load_tokenizer
 
 MEASURED_ROWS = 2000
 MEASURED_ROWS_WITH_IMAGES = 200
@@ -28,10 +29,10 @@ def show(config: Config, folder: Path, rows: int, answer: str | None) -> None:
         models.describe(folder / "config.json", config.model.path, backend=config.train.backend),
     )
     reward = rewards.load(config.reward) if config.scores else None
-    eyes = sight.of(config, folder, model, tokenizer)
+    image_processor = image_processing.of(config, folder, model, tokenizer)
     for split in data.used_splits(config):
-        dataset, limit = data.open_split(config, split), config.prompt_room(model.max_positions, split)
-        prompts = Prompts(dataset, chat, limit, None, not config.generates, eyes)
+        dataset, limit = data.open_split(config, split), config.max_prompt_length(model.max_positions, split)
+        prompts = PromptStream(dataset, chat, limit, None, not config.generates, image_processor)
         print(f"data.{split}: {_lengths(prompts, config, limit)}")
         for index in range(min(rows, len(dataset))):
             prompt = prompts[index]
@@ -54,7 +55,7 @@ def show(config: Config, folder: Path, rows: int, answer: str | None) -> None:
         print()
 
 
-def _lengths(prompts: Prompts, config: Config, limit: int) -> str:
+def _lengths(prompts: PromptStream, config: Config, limit: int) -> str:
     dataset = prompts.dataset
     most = MEASURED_ROWS_WITH_IMAGES if dataset.pictured else MEASURED_ROWS
     chosen = random.Random(0).sample(range(len(dataset)), min(len(dataset), most))

@@ -5,21 +5,21 @@ import gc
 import os
 from typing import TYPE_CHECKING, Any
 
-from trainer import rounds
+from trainer.batch.samples import Sample
+from trainer.batch.state import State
 from trainer.config import Config
-from trainer.control.monitor import Monitor
-from trainer.journal import Journal
 from trainer.models import adapters, vision
 from trainer.models import teacher as teaching
 from trainer.models.flops import Flops
-from trainer.parallel import RolloutLayout, TrainLayout
-from trainer.samples import Sample
+from trainer.models.parallel import RolloutLayout, TrainLayout
+from trainer.rollout import collector
+from trainer.runtime.monitor import Monitor
 from trainer.setup import Setup
-from trainer.state import State
+from trainer.tracking.tracker import Journal
 
 if TYPE_CHECKING:
-    from trainer.checkpoints.restore import Found
-    from trainer.rollout.engine import Engine
+    from trainer.checkpoints.restore import StoredCheckpoint
+    from trainer.rollout.vllm.engine import VllmEngine
 
 
 class Session(Setup):
@@ -28,13 +28,14 @@ class Session(Setup):
     def __init__(self, config: Config, device_kind: str, monitor: Monitor) -> None:
         super().__init__(config, device_kind, monitor)
         # The engines can be imported only now that the device has prepared the process for them.
-        from trainer import backends, sides
+        from trainer import backends
         from trainer.checkpoints import restore
-        from trainer.checkpoints.saver import Saver
-        from trainer.colocation.apart import Apart
-        from trainer.colocation.transfer import Shifted, Transfer
-        from trainer.colocation.turns import Colocation
+        from trainer.checkpoints.saver import Checkpointer
         from trainer.learner import Learner
+        from trainer.placement import one_step_off
+        from trainer.placement.apart import Apart
+        from trainer.placement.colocated import Colocation
+        from trainer.weights.transfer import Shifted, Transfer
 
         assert self.training
         self.prompts, attempt, device, model = self.training, monitor.attempt, self.device, self.base.architecture
@@ -52,22 +53,24 @@ class Session(Setup):
         # The engine measures the free memory as it starts, so it comes first. Each leaves the device to the next.
         engine = self._engine(rollout) if rollout and self.generates else None
         teacher = (
-            backends.teacher(config, wiser, model.vocabulary, layout.ranks, device, monitor.beat) if wiser else None
+            backends.teacher(config, wiser, model.vocabulary, layout.ranks, device, monitor.heartbeat)
+            if wiser
+            else None
         )
         if self.trains:
             with self.base.stored.leaving(found.replaces(config)) if found else contextlib.nullcontext():
-                self.policy = backends.policy(config, self.base, layout, device, monitor.beat)
+                self.policy = backends.policy(config, self.base, layout, device, monitor.heartbeat)
             self.learner = Learner(config, self.policy, self.world, device.micro_batch_tokens)
-            self.saver = Saver(config, fingerprint, self.policy, self.world, device, monitor)
+            self.saver = Checkpointer(config, fingerprint, self.policy, self.world, device, monitor)
         source = self.policy.source if self.trains else backends.source(config, self.base, layout, device)
         synced = [*model.weights, *adapters.factors(adapters.for_engine(model, config, device.dtype.itemsize))]
         self.colocation: Any
-        self.sides = sides.InTurn(self)
+        self.sides = one_step_off.InTurn(self)
         if rollout and config.generators:
             target = Shifted(rollout, layout.ranks)
             transfer = Transfer(synced, source, target, device, config.rollout.bucket_mib, self.bridge)
             self.colocation = Apart(self.policy if self.trains else None, engine, transfer, device, monitor)
-            self.sides = sides.OneStepOff(self, self.colocation)
+            self.sides = one_step_off.OneStepOff(self, self.colocation)
         elif rollout and engine:
             transfer = Transfer(synced, source, rollout, device, config.rollout.bucket_mib)
             self.colocation = Colocation(self.policy, (engine, transfer), teacher, device, monitor)
@@ -83,21 +86,21 @@ class Session(Setup):
         monitor.seconds.clear()
         monitor.seconds.update(self.state.seconds)
 
-    def _engine(self, layout: RolloutLayout) -> "Engine":
-        from trainer.rollout.engine import Engine
+    def _engine(self, layout: RolloutLayout) -> "VllmEngine":
+        from trainer.rollout.vllm.engine import VllmEngine
 
         gc.freeze()  # vLLM collects garbage again and again, and would walk through every imported module each time
         place = {"RANK": str(self.world.rank), "WORLD_SIZE": str(self.world.size)}  # among the generating ranks
         before = {name: os.environ[name] for name in place}
         os.environ.update(place)
-        engine = Engine(self.config, self.base, self.device, layout)
+        engine = VllmEngine(self.config, self.base, self.device, layout)
         os.environ.update(before)
         return engine
 
-    def _continue(self, found: "Found", fingerprint: str) -> None:
+    def _continue(self, found: "StoredCheckpoint", fingerprint: str) -> None:
         self.state = found.load(self.policy, fingerprint)
-        self.samples = found.samples(rounds.kept_by(self.world, self.config.algorithm, self.state.underway))
-        rounds.restore_images(self)
+        self.samples = found.samples(collector.kept_by(self.world, self.config.algorithm, self.state.underway))
+        collector.restore_images(self)
         self.saver.newest = "" if found.forked else found.path.name
         self.monitor.save_seconds = found.manifest["save_seconds"]
         self.monitor.attempt.say(f"continuing from {found.path}")

@@ -6,10 +6,11 @@ import os
 from pathlib import Path
 from typing import Any
 
-from trainer import rewards, schema, yamlio
+from trainer import rewards
 from trainer.config import BUILTIN, Config
+from trainer.core import schema, yamlio
+from trainer.core.errors import UserError
 from trainer.data import hosted, template
-from trainer.errors import UserError
 from trainer.models import hub
 
 # What the launcher adds to a run's config.yaml.

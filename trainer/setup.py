@@ -5,18 +5,19 @@ import os
 from typing import TYPE_CHECKING
 
 from trainer import devices
-from trainer.compiled import Compiled
 from trainer.config import Config, Model
-from trainer.control import communicators, lock, world
-from trainer.control.monitor import Monitor
-from trainer.data import open_split, sight
-from trainer.data.chat import Chat
-from trainer.data.prompts import Prompts
+from trainer.data import open_split
 from trainer.models import hub, vision
+from trainer.prompts import image_processing
+from trainer.prompts.chat import Chat
+from trainer.prompts.stream import PromptStream
 from trainer.rewards.pool import RewardPool
+from trainer.runtime import communicators, distributed, lock
+from trainer.runtime.compile_cache import CompileCache
+from trainer.runtime.monitor import Monitor
 
 if TYPE_CHECKING:
-    from trainer.pretrained import Pretrained
+    from trainer.weights.pretrained import Pretrained
 
 MAX_REWARD_WORKERS = 8
 
@@ -34,7 +35,7 @@ class Setup:
         if attempt.rank == 0:
             config.run_dir.mkdir(parents=True, exist_ok=True)
             lock.hold(config.run_dir)
-        self.compiled = Compiled(config.run_dir, attempt)
+        self.compiled = CompileCache(config.run_dir, attempt)
         self.compiled.fetch()
         self.trains = attempt.rank < attempt.ranks - config.generators
         self.generates = config.generates and not (config.generators and self.trains)
@@ -50,11 +51,13 @@ class Setup:
             device_kind, config.model.dtype, attempt.local_rank, allocated_cpus(), self.generates
         )
         config.training_ranks(attempt.ranks)
-        monitor.connect(store := world.connect(attempt, self.device.backend, config.generators))
-        self.everyone = self.world = world.World(monitor.enter)
+        monitor.connect(store := distributed.connect(attempt, self.device.backend, config.generators))
+        self.everyone = self.world = distributed.ControlGroup(monitor.enter)
         if config.generators:
-            self.everyone = world.World(monitor.rejoin, world.spanning(attempt, world.BACKEND, store, "everyone"))
-            self.bridge = world.spanning(attempt, self.device.backend, store, "bridge")
+            self.everyone = distributed.ControlGroup(
+                monitor.rejoin, distributed.spanning(attempt, distributed.BACKEND, store, "everyone")
+            )
+            self.bridge = distributed.spanning(attempt, self.device.backend, store, "bridge")
             communicators.warm_up([self.bridge], self.device.torch_device)  # while both sides are still in step
         monitor.nodes = self.everyone.all_gather(attempt.node)
         attempt.say(
@@ -71,14 +74,14 @@ class Setup:
                 attempt.notice(notice)
         chat, whole = Chat(self.base.tokenizer, config.data), not config.generates
         self.base.stop_also(chat.stop_tokens)
-        room = functools.partial(config.prompt_room, self.base.architecture.max_positions)
+        room = functools.partial(config.max_prompt_length, self.base.architecture.max_positions)
         order = config.seed if config.data.shuffle else None
         for where in (dataset.pictured for dataset in (training, held_out) if dataset and dataset.pictured):
             vision.check_rows(config, where, self.base.architecture)
-        eyes = sight.of(config, self.base.folder, self.base.architecture, self.base.tokenizer)
-        self.training = Prompts(training, chat, room("train"), order, whole, eyes) if training else None
+        image_processor = image_processing.of(config, self.base.folder, self.base.architecture, self.base.tokenizer)
+        self.training = PromptStream(training, chat, room("train"), order, whole, image_processor) if training else None
         # In a fixed order that mixes the sources, so that no rank gets all the long answers.
-        self.held_out = Prompts(held_out, chat, room("eval"), 0, whole, eyes) if held_out else None
+        self.held_out = PromptStream(held_out, chat, room("eval"), 0, whole, image_processor) if held_out else None
 
     def _prepare_engine(self) -> str:
         """Make the generating ranks agree on compiled graphs and kernels. Return a notice, if there is one."""
@@ -90,10 +93,10 @@ class Setup:
         return self.device.choose_kernels(self.base.architecture, self.config.rollout, first_problem)
 
     def pretrained(self, model: Model, key: str) -> "Pretrained":
-        from trainer.pretrained import Pretrained
+        from trainer.weights.pretrained import Pretrained
 
         # The other ranks then find it in the cache. However long the download takes, it is no hang while bytes arrive.
-        cache = hub.Cache(on_progress=self.monitor.beat)
+        cache = hub.Cache(on_progress=self.monitor.heartbeat)
         fetched = hub.fetch(model, key, cache) if self.everyone.rank == 0 else None
         self.everyone.barrier()
         return Pretrained(fetched or hub.fetch(model, key), model.path, key, self.config.train.backend)

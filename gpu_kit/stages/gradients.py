@@ -13,11 +13,10 @@ from torch import Tensor
 
 from gpu_kit import policies
 from gpu_kit.machine import Machine
-from tests import tiny
-from tests.training import reference
-from trainer.policy.base import Policy
-from trainer.pretrained import Pretrained
-from trainer.samples import Image, Sample
+from tests.support import reference, tiny
+from trainer.backends.base import Policy
+from trainer.batch.samples import Image, Sample
+from trainer.weights.pretrained import Pretrained
 
 TOLERANCE = 0.06  # of each tensor's norm, as in the trainer's own tests in bfloat16
 LOGPROB_TOLERANCE = 0.02  # of the mean absolute difference
@@ -93,8 +92,8 @@ def compare(machine: Machine, policy: Policy, folder: Path, groups: list[list[Sa
     machine.poison_free_memory()
     found_loss = policy.run(batches, policies.loss, True)["loss"]
     found = {name: torch.full(gradient.shape, torch.nan) for name, gradient in expected.items()}
-    for box, values in policies.gradients(policy):
-        found[box.name][box.index()] = values.cpu()
+    for region, values in policies.gradients(policy):
+        found[region.name][region.index()] = values.cpu()
 
     errors = {name: policies.relative_error(found[name], expected[name]) for name in expected}
     empty = list(of_empty_experts(found, expected))

@@ -10,8 +10,8 @@ from torch import Tensor
 from gpu_kit import policies
 from gpu_kit.machine import GIB, Machine
 from gpu_kit.policies import Built, Workload
-from trainer.colocation.transfer import Transfer, complete
-from trainer.parallel import RolloutLayout
+from trainer.models.parallel import RolloutLayout
+from trainer.weights.transfer import Transfer, complete
 
 DENSE, MOE = Workload(policies.QWEN3_8B, 2), Workload(policies.QWEN3_30B, 2)
 RETURNED = 0.9  # of the offloaded bytes, at least this share must be free again in the driver's eyes
@@ -91,7 +91,7 @@ def weight_sync(machine: Machine, workload: Workload) -> dict[str, Any]:
     with workload.built(machine) as built:
         engine, figures = streamed(machine, built)
     base = built.base
-    wrong = [w.name for w in base.architecture.weights if not torch.equal(engine[w.name], base.stored.read(w.box))]
+    wrong = [w.name for w in base.architecture.weights if not torch.equal(engine[w.name], base.stored.read(w.region))]
     return figures | policies.problems({f"{len(wrong)} tensors arrived changed, such as {wrong[:3]}": wrong})
 
 
@@ -104,8 +104,8 @@ def merged_weight_sync(machine: Machine) -> dict[str, Any]:
         kept = whole = 0.0
         for adapter in built.policy.adapters:
             weight = adapter.base.parts[adapter.part]
-            update = built.policy.read(adapter.up.box).float() @ built.policy.read(adapter.down.box).float()
-            change = engine[weight.name].float() - built.base.stored.read(weight.box).float()
+            update = built.policy.read(adapter.up.region).float() @ built.policy.read(adapter.down.region).float()
+            change = engine[weight.name].float() - built.base.stored.read(weight.region).float()
             kept, whole = kept + (change * update).sum().item(), whole + update.square().sum().item()
     lost = not abs(kept / whole - 1) < 1 - KEPT
     return figures | {"kept_share": kept / whole} | policies.problems({"the merge does not keep the update": lost})

@@ -9,8 +9,8 @@ from typing import Any
 from gpu_kit import breakdown, policies
 from gpu_kit.machine import GIB, Machine
 from gpu_kit.policies import Built, Workload
-from launcher.plan import memory
-from launcher.plan.sizes import Sizes
+from launcher.checks.plan import memory
+from launcher.checks.plan.sizes import Sizes
 
 DENSE, MOE = Workload(policies.QWEN3_8B, 8), Workload(policies.QWEN3_30B, 4)
 WORKLOADS = {

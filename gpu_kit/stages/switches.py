@@ -8,7 +8,7 @@ from torch import Tensor
 from gpu_kit import policies
 from gpu_kit.machine import Machine
 from gpu_kit.policies import Workload
-from trainer.models.pieces import Box
+from trainer.models.slices import TensorSlice
 
 # The MoE has one layer, so that a difference in rounding cannot send tokens to other experts in a later one.
 DENSE, MOE = Workload(policies.QWEN3_8B, 4), Workload(policies.QWEN3_30B, 1)
@@ -31,7 +31,9 @@ SWITCHES: dict[str, tuple[Workload, dict[str, Any], dict[str, Any]]] = {
 }
 
 
-def measure(machine: Machine, workload: Workload, train: dict[str, Any]) -> tuple[dict[str, Any], dict[Box, Tensor]]:
+def measure(
+    machine: Machine, workload: Workload, train: dict[str, Any]
+) -> tuple[dict[str, Any], dict[TensorSlice, Tensor]]:
     """Return the figures and the gradients under some settings."""
     with workload.built(machine, train=train) as built:
         at_rest = machine.memory()
@@ -40,12 +42,14 @@ def measure(machine: Machine, workload: Workload, train: dict[str, Any]) -> tupl
             figures["work_gib"] = machine.memory()["peak_tensors"] - at_rest["tensors"]
         # Where a part lies in its parameter is left out of the key, since buckets may move it.
         found = policies.gradients(built.policy)
-        return figures, {Box(box.name, box.offset, box.shape): view.bfloat16() for box, view in found}
+        return figures, {
+            TensorSlice(region.name, region.offset, region.shape): view.bfloat16() for region, view in found
+        }
 
 
 def run(machine: Machine, workload: Workload, off: dict[str, Any], on: dict[str, Any]) -> dict[str, Any]:
     (before, expected), (after, found) = measure(machine, workload, off), measure(machine, workload, on)
-    errors = {box.name: policies.relative_error(found[box], expected[box]) for box in expected}
+    errors = {region.name: policies.relative_error(found[region], expected[region]) for region in expected}
     worst = max(errors, key=errors.__getitem__)
     return {
         "train": on,

@@ -14,11 +14,10 @@ from safetensors.torch import load_file
 from gpu_kit import policies, train
 from gpu_kit.machine import Machine
 from gpu_kit.stages import gradients
-from tests import tiny
-from tests.training import reference
-from trainer import files
-from trainer.control.attempt import EXIT_STOPPED
-from trainer.samples import Sample
+from tests.support import reference, tiny
+from trainer.batch.samples import Sample
+from trainer.core import files
+from trainer.core.attempt import EXIT_STOPPED
 
 STEPS, STOP_IN = 8, 3
 ROWS = [{"prompt": f"{n} + {n}?", "response": f"the sum is {2 * n}"} for n in range(16)]

@@ -12,8 +12,8 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
-from tests import tiny
-from tests.cluster import User
+from tests.support import tiny
+from tests.support.cluster import User
 
 FOLDER = Path(__file__).with_name("goldens")
 ROOT = Path(__file__).parents[2]

@@ -11,8 +11,8 @@ import sys
 import tarfile
 from pathlib import Path
 
-from tests import tiny
-from tests.cluster import User
+from tests.support import tiny
+from tests.support.cluster import User
 
 ARCHIVE = Path(__file__).with_name("run-v1.tar.xz")
 HOME = Path("/tmp/slurm-rl-run-v1")  # a run records absolute paths, so it is unpacked where it was made

@@ -15,6 +15,10 @@ def folder(tmp_path_factory):
     return folder
 
 
+def measured(row):
+    return {name: value for name, value in row.items() if value is not None}
+
+
 @pytest.mark.parametrize("case", goldens.SCRIPTS)
 def test_the_batch_script_is_the_recorded_one(folder, case):
     assert goldens.script(folder, case) == (goldens.FOLDER / f"{case}.sbatch").read_text()
@@ -34,6 +38,6 @@ def test_a_run_gives_the_recorded_results(folder, case):
     assert found["samples"].keys() == recorded["samples"].keys()
     assert found["samples"].get("train-000001.jsonl") == recorded["samples"].get("train-000001.jsonl")
     for row, expected in zip(found["metrics"][:2], recorded["metrics"], strict=False):
-        assert row == pytest.approx(expected, rel=1e-3, abs=1e-5)
+        assert measured(row) == pytest.approx(measured(expected), rel=1e-3, abs=1e-5)
     if found["machine"] == recorded["machine"]:
         assert found == recorded

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from tests.cluster import causes
 from tests.compat import stored_run
+from tests.support.cluster import causes
 
 
 @pytest.fixture

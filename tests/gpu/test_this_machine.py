@@ -5,9 +5,9 @@ import re
 
 import pytest
 
-from tests import tiny
-from tests.cluster import User
-from tests.doctor.report import GPU_ONLY, RACKS_ONLY, doctor
+from tests.support import tiny
+from tests.support.cluster import User
+from tests.support.doctor_report import GPU_ONLY, RACKS_ONLY, doctor
 
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 MOST_PROB_ERROR = 1.05  # in bfloat16

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-WORKER = Path(__file__).with_name("worker.py")
+WORKER = Path(__file__).parents[1] / "support/worker.py"
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.cluster import causes
+from tests.support.cluster import causes
 
 NO_ACCOUNTING = "AccountingStorageType=accounting_storage/none"
 

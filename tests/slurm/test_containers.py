@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.cluster import causes
-from tests.slurm import apptainer
+from tests.support import apptainer
+from tests.support.cluster import causes
 
 full = pytest.mark.full
 # After the signal it starts a program and reads a file that it has not touched before, as a save does.

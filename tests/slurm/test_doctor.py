@@ -10,8 +10,8 @@ import venv
 import pytest
 import yaml
 
-from tests.cluster import until
-from tests.doctor.report import EVERY, TWO_NODES, Printed, closed_port, doctor, without_engines
+from tests.support.cluster import until
+from tests.support.doctor_report import EVERY, TWO_NODES, Printed, closed_port, doctor, without_engines
 
 
 def on_second_node(user, shell):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.cluster import causes
+from tests.support.cluster import causes
 
 
 def test_a_crash_is_named_and_retried_up_to_the_budget(slurm, user, start):

@@ -3,17 +3,17 @@
 import sys
 from pathlib import Path
 
-from tests.cluster import causes
+from tests.support.cluster import causes
 
 # Both ranks stand still in the same place in the first two attempts, and succeed in the third.
 TIE = f"""
 import os, sys, time
 sys.path.insert(0, {str(Path(__file__).parents[2])!r})
-from trainer.control.attempt import Attempt
-from trainer.control.monitor import Monitor
+from trainer.core.attempt import Attempt
+from trainer.runtime.monitor import Monitor
 if int(os.environ["RL_ATTEMPT"]) < 3:
     monitor = Monitor(Attempt.from_environment())
-    monitor.patience = 1
+    monitor.timeout = 1
     monitor.start()
     time.sleep(600)
 """

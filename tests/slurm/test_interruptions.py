@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.cluster import causes
+from tests.support.cluster import causes
 
 SENDS_USER_SIGNAL = "SlurmctldParameters=preempt_send_user_signal"
 PARTITIONS = ["requeue", "cancel", "requeue-grace", "cancel-grace"]

@@ -10,7 +10,7 @@ import sys
 
 import pytest
 
-from tests import tiny
+from tests.support import tiny
 
 
 def environments(run, attempt=1):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import submitit
 
-from tests.cluster import until
+from tests.support.cluster import until
 
 
 class Counter(submitit.helpers.Checkpointable):

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from tests.cluster import until
-from tests.doctor.report import doctor, without_engines
+from tests.support.cluster import until
+from tests.support.doctor_report import doctor, without_engines
 
 pytestmark = [
     pytest.mark.new_slurm,

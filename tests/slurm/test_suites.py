@@ -5,7 +5,7 @@ from pathlib import Path
 
 import yaml
 
-from tests.launcher.test_gates import REPORTER
+from tests.unit.launcher.test_gates import REPORTER
 
 SHAPE = ("cluster=gb200", "cluster.gpus_per_node=1", "gpus=1", "time=30", "name=nightly")
 

@@ -3,12 +3,12 @@
 import statistics
 from collections.abc import Sequence
 
-from trainer.config import Algorithm
+from trainer.config import AlgorithmConfig
 
 EPSILON = 1e-6
 
 
-def group_advantages(rewards: Sequence[float | None], algorithm: Algorithm) -> list[float]:
+def group_advantages(rewards: Sequence[float | None], algorithm: AlgorithmConfig) -> list[float]:
     """For the answers to one drawn prompt: (reward - baseline) / (sample deviation + 1e-6).
 
     `statistics` is exact: equal rewards give exactly 0. A faulted reward (None) is left out and gets no advantage.
@@ -24,7 +24,7 @@ def group_advantages(rewards: Sequence[float | None], algorithm: Algorithm) -> l
     return [0.0 if reward is None else (reward - mean) * scale for reward in rewards]
 
 
-def overlong_penalty(length: int, limit: int, algorithm: Algorithm) -> float:
+def overlong_penalty(length: int, limit: int, algorithm: AlgorithmConfig) -> float:
     """It grows evenly over the last tokens before `limit`."""
     span = algorithm.overlong_tokens or max(limit // 5, 1)
     return algorithm.overlong_penalty * max(length - (limit - span), 0) / span

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from trainer.batch import PackedBatch, TokenStats
-from trainer.config import Algorithm
+from trainer.batch.packed import PackedBatch, TokenStats
+from trainer.config import AlgorithmConfig
 
 # exp() of a log-ratio beyond this says nothing more, and could overflow.
 MAX_LOG_RATIO = 20.0
@@ -13,7 +13,7 @@ MEASURES = ("loss", "entropy", "prob_error", "clipped_share", "capped_share", "k
 Terms = tuple[Tensor, dict[str, Tensor]]
 
 
-def loss(stats: TokenStats, batch: PackedBatch, algorithm: Algorithm) -> Terms:
+def loss(stats: TokenStats, batch: PackedBatch, algorithm: AlgorithmConfig) -> Terms:
     """This micro-batch's share of the update's loss, and its sums for the metrics.
 
     `batch.weights` holds the denominators, which are over all ranks.
@@ -37,7 +37,7 @@ def _bounded(log_ratio: Tensor) -> Tensor:
     return log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
 
 
-def _policy_gradient(stats: TokenStats, batch: PackedBatch, algorithm: Algorithm) -> Terms:
+def _policy_gradient(stats: TokenStats, batch: PackedBatch, algorithm: AlgorithmConfig) -> Terms:
     """-w min(r A, clip(r) A) + kl_coef (exp(d) - d - 1),  with r = p / p_old and d = log p_ref - log p."""
     old, advantages = _old(stats, batch), batch.advantages
     ratio = _bounded(stats.logprobs - old).exp()
@@ -59,11 +59,11 @@ def _policy_gradient(stats: TokenStats, batch: PackedBatch, algorithm: Algorithm
     return per_token, measures
 
 
-def _imitation(stats: TokenStats, batch: PackedBatch, algorithm: Algorithm) -> Terms:
+def _imitation(stats: TokenStats, batch: PackedBatch, algorithm: AlgorithmConfig) -> Terms:
     return -stats.logprobs, {}
 
 
-def _reverse_kl(stats: TokenStats, batch: PackedBatch, algorithm: Algorithm) -> Terms:
+def _reverse_kl(stats: TokenStats, batch: PackedBatch, algorithm: AlgorithmConfig) -> Terms:
     """KL(student, teacher), with both renormalised over the teacher's likeliest tokens."""
     if batch.teacher_logits is None:  # padding
         return stats.logprobs, {}

@@ -7,20 +7,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trainer.checkpoints import catalog, shards
+from trainer.batch.samples import Sample
+from trainer.batch.state import State, Underway
+from trainer.checkpoints import shards
 from trainer.config import Config
-from trainer.control.attempt import Attempt
-from trainer.control.world import World
-from trainer.errors import StorageError
-from trainer.samples import Sample
-from trainer.state import State, Underway
+from trainer.core.attempt import Attempt
+from trainer.core.errors import StorageError
+from trainer.records import catalog
+from trainer.runtime.distributed import ControlGroup
 
 if TYPE_CHECKING:
-    from trainer.policy.base import Policy
+    from trainer.backends.base import Policy
 
 
 @dataclass(frozen=True)
-class Found:
+class StoredCheckpoint:
     path: Path
     manifest: dict[str, Any]
     index: shards.Index
@@ -46,7 +47,7 @@ class Found:
         return shards.read_samples(self.path, self.index, ids)
 
 
-def find(config: Config, data_fingerprint: str, world: World, attempt: Attempt) -> Found | None:
+def find(config: Config, data_fingerprint: str, world: ControlGroup, attempt: Attempt) -> StoredCheckpoint | None:
     """All ranks call this together, and share out the reading. Damaged checkpoints are named and set aside."""
     own, fork = config.run_dir / "checkpoints", config.run_dir / "fork"
     candidates = world.broadcast(catalog.listed(own) + catalog.listed(fork))
@@ -74,7 +75,7 @@ def find(config: Config, data_fingerprint: str, world: World, attempt: Attempt) 
     return found
 
 
-def _verified(path: Path, forked: bool, world: World) -> Found:
+def _verified(path: Path, forked: bool, world: ControlGroup) -> StoredCheckpoint:
     manifest: dict[str, Any] = {}
     index: shards.Index = {}
     problem = None
@@ -84,4 +85,4 @@ def _verified(path: Path, forked: bool, world: World) -> Found:
         problem = str(error)
     if problem := world.broadcast(next(filter(None, world.gather(problem)), None)):
         raise catalog.DamagedError(problem)
-    return Found(path, manifest, index, forked)
+    return StoredCheckpoint(path, manifest, index, forked)

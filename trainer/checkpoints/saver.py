@@ -11,22 +11,29 @@ from typing import Any
 from safetensors import SafetensorError
 from torch import Tensor
 
-from trainer import files
-from trainer.checkpoints import catalog, shards
+from trainer.backends.base import Policy
+from trainer.batch.samples import Sample
+from trainer.batch.state import State
+from trainer.checkpoints import shards
 from trainer.config import Config
-from trainer.control.monitor import Monitor
-from trainer.control.world import World
+from trainer.core import files
 from trainer.devices import Device
-from trainer.policy.base import Policy
-from trainer.samples import Sample
-from trainer.state import State
+from trainer.records import catalog
+from trainer.runtime.distributed import ControlGroup
+from trainer.runtime.monitor import Monitor
 
 ASSUMED_BYTES_PER_SECOND = 200e6  # for one rank, until a save has been timed
 
 
-class Saver:
+class Checkpointer:
     def __init__(
-        self, config: Config, data_fingerprint: str, policy: Policy, world: World, device: Device, monitor: Monitor
+        self,
+        config: Config,
+        data_fingerprint: str,
+        policy: Policy,
+        world: ControlGroup,
+        device: Device,
+        monitor: Monitor,
     ) -> None:
         self._folder = config.run_dir / "checkpoints"
         self._config = config
@@ -53,8 +60,8 @@ class Saver:
 
     def hold(self, state: State, samples: Sequence[Sample]) -> None:
         """Until `release`, a save writes the run as it is now."""
-        for kind, box, view in self._policy.state():
-            if (key := shards.key_of(kind, box)) not in self._buffers:
+        for kind, region, view in self._policy.state():
+            if (key := shards.key_of(kind, region)) not in self._buffers:
                 self._buffers[key] = self._device.host_buffer(view)
             self._buffers[key].copy_(view, non_blocking=True)
         self._device.synchronize()
@@ -74,7 +81,7 @@ class Saver:
         views = (
             self._buffers
             if self._held
-            else {shards.key_of(kind, box): view for kind, box, view in self._policy.state()}
+            else {shards.key_of(kind, region): view for kind, region, view in self._policy.state()}
         )
         # A copy of its own: training changes the originals, and the next offload frees them.
         tensors = {key: view.to("cpu", copy=True) for key, view in views.items()}
@@ -94,7 +101,7 @@ class Saver:
         except (OSError, SafetensorError) as error:
             result = f"rank {self._world.rank}: {error}"
         tensors.clear()
-        self._monitor.beat()
+        self._monitor.heartbeat()
         results = self._world.gather(result)
         problem = self._world.broadcast(self._commit(name, manifest, results) if results else None)
         if problem:

@@ -14,17 +14,17 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from trainer import files
-from trainer.checkpoints import catalog
-from trainer.errors import UserError
-from trainer.models.pieces import Box
-from trainer.samples import Image, Sample
+from trainer.batch.samples import Image, Sample
+from trainer.core import files
+from trainer.core.errors import UserError
+from trainer.models.slices import TensorSlice
+from trainer.records import catalog
 
 Index = dict[str, dict[str, Any]]  # file -> its checksum, and the tensors or samples in it
 
 
-def key_of(kind: str, box: Box) -> str:
-    return f"{kind}/{box.name}@{','.join(map(str, box.offset))}"
+def key_of(kind: str, region: TensorSlice) -> str:
+    return f"{kind}/{region.name}@{','.join(map(str, region.offset))}"
 
 
 def write(folder: Path, rank: int, tensors: dict[str, Tensor], samples: list[dict[str, Any]]) -> Index:
@@ -68,27 +68,29 @@ def _verify(file: Path, expected: int) -> None:
 class Reader:
     def __init__(self, folder: Path, index: Index) -> None:
         self._folder = folder
-        self._stored: dict[str, list[tuple[str, str, Box]]] = defaultdict(list)
+        self._stored: dict[str, list[tuple[str, str, TensorSlice]]] = defaultdict(list)
         for file, entry in index.items():
             for key, shape in entry.get("tensors", {}).items():
                 name, _, offset = key.rpartition("@")
-                self._stored[name].append((file, key, Box(name, tuple(map(int, offset.split(","))), tuple(shape))))
+                self._stored[name].append(
+                    (file, key, TensorSlice(name, tuple(map(int, offset.split(","))), tuple(shape)))
+                )
 
     def holds(self, kind: str, name: str) -> bool:
         return f"{kind}/{name}" in self._stored
 
-    def fill(self, wanted: Iterable[tuple[str, Box, Tensor]]) -> None:
+    def fill(self, wanted: Iterable[tuple[str, TensorSlice, Tensor]]) -> None:
         """Each wanted view, from whichever stored boxes overlap it."""
         copies: dict[str, list[tuple[str, tuple[slice, ...], Tensor]]] = defaultdict(list)
-        for kind, box, view in wanted:
+        for kind, region, view in wanted:
             found = 0
-            for file, key, source in self._stored.get(f"{kind}/{box.name}", ()):
-                if common := box.overlap(source):
-                    copies[file].append((key, common.index(source), view[common.index(box)]))
+            for file, key, source in self._stored.get(f"{kind}/{region.name}", ()):
+                if common := region.overlap(source):
+                    copies[file].append((key, common.index(source), view[common.index(region)]))
                     found += common.size
-            if found != box.size:
+            if found != region.size:
                 raise UserError(
-                    f"model.path: {self._folder} holds another model, without all of {box.name}; use the same one"
+                    f"model.path: {self._folder} holds another model, without all of {region.name}; use the same one"
                 )
         for file, parts in copies.items():
             with safe_open(self._folder / file, "pt") as opened:

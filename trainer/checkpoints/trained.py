@@ -5,13 +5,13 @@ from torch import Tensor
 
 from trainer.checkpoints.shards import Reader
 from trainer.config import Config
-from trainer.merging import merge
 from trainer.models import adapters
-from trainer.models.pieces import Box
-from trainer.pretrained import Pretrained
+from trainer.models.slices import TensorSlice
+from trainer.weights.merging import merge
+from trainer.weights.pretrained import Pretrained
 
 
-class Trained:
+class CheckpointWeights:
     """What the checkpoint does not hold was frozen, and comes from the base model."""
 
     def __init__(self, config: Config, base: Pretrained, checkpoint: Reader | None, dtype: torch.dtype) -> None:
@@ -24,27 +24,27 @@ class Trained:
             if adapter.down.stacked or place == adapter.part
         }
 
-    def read(self, box: Box, merged: bool = True) -> Tensor:
+    def read(self, region: TensorSlice, merged: bool = True) -> Tensor:
         """Return a part of a tensor, by default with its adapter merged as in a run's own export."""
-        values = self._plain(box)
-        if not merged or box.name not in self._adapted:
+        values = self._plain(region)
+        if not merged or region.name not in self._adapted:
             return values
-        (adapter, place), index = self._adapted[box.name], box.index()
-        weight, down, up = adapter.base.parts[place], adapter.down.box, adapter.up.box
+        (adapter, place), index = self._adapted[region.name], region.index()
+        weight, down, up = adapter.base.parts[place], adapter.down.region, adapter.up.region
         if weight.stacked:
             left, right = self._plain(down).mT, self._plain(up).mT
-            return merge(values, left[index[:2]], right[index[0], :, index[2]], self._scale, box)
+            return merge(values, left[index[:2]], right[index[0], :, index[2]], self._scale, region)
         if weight.expert is not None:  # the expert's matrices lie one below the other in its `up`
             row = place % (len(adapter.base.parts) // down.shape[0]) * weight.shape[0]
             down, up = (each.narrow(0, weight.expert, weight.expert + 1) for each in (down, up))
             up = up.narrow(1, row, row + weight.shape[0])
         left, right = (self._plain(each).view(each.shape[-2:]) for each in (up, down))
-        return merge(values, left[index[0]], right[:, index[1]], self._scale, box)
+        return merge(values, left[index[0]], right[:, index[1]], self._scale, region)
 
-    def _plain(self, box: Box) -> Tensor:
-        dtype = torch.float32 if box.name in self._float32 else self._dtype
-        if not (self._checkpoint and self._checkpoint.holds("weight", box.name)):
-            return self._base.stored.read(box).to(dtype)
-        values = torch.empty(box.shape, dtype=dtype, device="cpu")
-        self._checkpoint.fill([("weight", box, values)])
+    def _plain(self, region: TensorSlice) -> Tensor:
+        dtype = torch.float32 if region.name in self._float32 else self._dtype
+        if not (self._checkpoint and self._checkpoint.holds("weight", region.name)):
+            return self._base.stored.read(region).to(dtype)
+        values = torch.empty(region.shape, dtype=dtype, device="cpu")
+        self._checkpoint.fill([("weight", region, values)])
         return values

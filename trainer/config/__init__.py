@@ -15,14 +15,14 @@ from pydantic import (
 from pydantic import model_validator as validator
 
 from trainer.config import unused
-from trainer.config.algorithm import Algorithm, Teacher
+from trainer.config.algorithm import AlgorithmConfig, Teacher
 from trainer.config.data import BUILTIN, Data
 from trainer.config.engines import Lora, Model, Rollout, Train
 from trainer.config.types import Arguments, Text, listed, only
-from trainer.errors import UserError
-from trainer.schema import Section, flatten
+from trainer.core.errors import UserError
+from trainer.core.schema import Section, flatten
 
-__all__ = ["BUILTIN", "Algorithm", "Base", "Config", "Data", "Lora", "Model", "Rollout", "Text", "Train", "only"]
+__all__ = ["BUILTIN", "AlgorithmConfig", "Base", "Config", "Data", "Lora", "Model", "Rollout", "Text", "Train", "only"]
 
 FORMAT = 1
 
@@ -131,7 +131,7 @@ class Config(Base):
     reward: Text = Field("math", description="`math`, `math_format`, or `FILE.py:function`.")
     reward_kwargs: Arguments = Field({}, description="Further keyword arguments of the reward.")
     scoring: Scoring = Field(default_factory=Scoring)
-    algorithm: Algorithm = Field(default_factory=Algorithm)
+    algorithm: AlgorithmConfig = Field(default_factory=AlgorithmConfig)
     teacher: Teacher = Field(default_factory=Teacher)
     rollout: Rollout = Field(default_factory=Rollout)
     train: Train = Field(default_factory=Train)
@@ -228,7 +228,7 @@ class Config(Base):
     def new_tokens(self, split: str) -> int:
         return (split == "eval" and self.eval.max_new_tokens) or self.rollout.max_new_tokens
 
-    def prompt_room(self, positions: int, split: str) -> int:
+    def max_prompt_length(self, positions: int, split: str) -> int:
         """The longest row that is used, for a model with so many positions."""
         positions = self.model.max_positions or positions
         if not self.generates:
@@ -244,7 +244,9 @@ class Config(Base):
     def longest(self, positions: int) -> int:
         """The most tokens that a prompt and its answer can have."""
         splits = ["train"] * (not self.eval.only) + ["eval"] * self.evaluates
-        return max(self.prompt_room(positions, split) + self.new_tokens(split) * self.generates for split in splits)
+        return max(
+            self.max_prompt_length(positions, split) + self.new_tokens(split) * self.generates for split in splits
+        )
 
     @property
     def best_metric(self) -> str:

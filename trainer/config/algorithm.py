@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
 from trainer.config.types import Text
-from trainer.schema import Section
+from trainer.core.schema import Section
 
 # The defaults that a name changes.
 PRESETS: dict[str, dict[str, Any]] = {
@@ -15,7 +15,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
-class Algorithm(Section):
+class AlgorithmConfig(Section):
     name: Literal["grpo", "dapo", "sft", "distillation"] = Field(
         "grpo", description="`grpo`, `dapo` (GRPO with other defaults), `sft` or `distillation`."
     )

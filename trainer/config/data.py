@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, Field, PlainValidator, PositiveInt
 
 from trainer.config.types import Arguments, Text
-from trainer.schema import Section
+from trainer.core.schema import Section
 
 BUILTIN = "builtin:"
 # Single braces are left alone, because prompts are full of LaTeX: `\boxed{answer}` must not give the answer away.

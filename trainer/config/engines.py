@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from trainer import passthrough
+from trainer.config import passthrough
 from trainer.config.types import Names, Share, Text, only
-from trainer.schema import Section
+from trainer.core.schema import Section
 
 
 class Model(Section):

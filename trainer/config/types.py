@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from trainer import yamlio
+from trainer.core import yamlio
 
 
 def only(allowed: object, reason: str) -> AfterValidator:

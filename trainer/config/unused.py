@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any
 
 from trainer.config.algorithm import PRESETS
-from trainer.schema import flatten
+from trainer.core.schema import flatten
 
 if TYPE_CHECKING:
     from trainer.config import Config

@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Literal
 
 from trainer.config import Config
+from trainer.core.errors import UserError
 from trainer.data import sources
 from trainer.data.dataset import Dataset
 from trainer.data.rows import Row, named_columns
-from trainer.errors import UserError
 from trainer.models import hub
 
 __all__ = ["Dataset", "Row", "Split", "copies", "open_split", "used_splits"]

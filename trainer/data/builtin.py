@@ -3,8 +3,8 @@
 from itertools import product
 from typing import Any
 
-from trainer import seeds
 from trainer.config import BUILTIN
+from trainer.core import seeds
 
 # It also keeps a chat template from adding a long system message of its own.
 SYSTEM = "Answer with a number."

@@ -5,12 +5,12 @@ import hashlib
 import sys
 from pathlib import Path
 
-from trainer import files
 from trainer.config import Data
-from trainer.data import builtin, formats, pictures, store
+from trainer.core import files
+from trainer.core.errors import UserError
+from trainer.data import builtin, formats, image_files, store
 from trainer.data.rows import Parser, Row, named_columns
 from trainer.data.sources import Part
-from trainer.errors import UserError
 
 SMALL_BYTES = 256 << 10  # less than this is parsed in a moment, so nothing is kept of it
 ROW_SETTINGS = {"prompt_column", "answer_column", "response_column", "prompt_template", "system_prompt", "drop_repeats"}
@@ -49,10 +49,10 @@ class Dataset:
         row = Row(*self._store[range(len(self))[index]])
         return row._replace(images=[self._picture(*image) for image in row.images]) if row.images else row
 
-    def _picture(self, number: int, place: formats.Place, image: bytes | str) -> pictures.Picture:
+    def _picture(self, number: int, place: formats.Place, image: bytes | str) -> image_files.Picture:
         """The copy holds paths as they are written, so it serves the same file in any folder."""
         where = f"{self._key}: {self._where(number, place)}"
-        return pictures.Picture(where, pictures.resolve(image, self._parts[number].name))
+        return image_files.Picture(where, image_files.resolve(image, self._parts[number].name))
 
     def _stamp(self, part: Part) -> tuple[int, ...]:
         try:
@@ -115,7 +115,7 @@ class Dataset:
                         row = row._replace(images=[(number, place, image) for image in row.images])
                         pictured = pictured or (number, place)
                         for image in row.images:
-                            pictures.check(self._picture(*image))
+                            image_files.check(self._picture(*image))
                     writer.add(tuple(row))
             except (formats.FormatError, ValueError) as error:
                 place = error.place if isinstance(error, formats.FormatError) else place

@@ -8,9 +8,9 @@ from typing import Any, Self
 
 import yaml
 
+from trainer.core.errors import UserError
+from trainer.core.files import read_text
 from trainer.data import formats, splits
-from trainer.errors import UserError
-from trainer.files import read_text
 from trainer.models import hub
 
 SPEC = re.compile(r"(\w[\w.-]*/\w[\w.-]*)((?::[^:@/]+){0,2})(?:@([\w./-]+))?")

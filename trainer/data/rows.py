@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from pydantic_core import from_json
 
 from trainer.config.data import PLACEHOLDER, Data
-from trainer.data import pictures, turns
+from trainer.data import image_files
+from trainer.data import messages as turns
 
 # Each part of a row comes from the first of its columns that has a value.
 COLUMNS = {
@@ -76,7 +77,7 @@ class Parser:
             self._respond(messages, record, rest)
         truth = None if self._whole else self._truth(messages, rest, verl)
         source = str(rest.pop("data_source", self._source))
-        images = pictures.take(record, rest, messages)
+        images = image_files.take(record, rest, messages)
         return Row(messages, truth, source, rest | extra_info, turns.without_nulls(tools) if tools else None, images)
 
     def _find_named(self, record: dict[str, Any], rest: dict[str, Any]) -> None:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from trainer.config import BUILTIN, Data
 from trainer.config.data import listed
+from trainer.core.errors import UserError
 from trainer.data import builtin, formats, hosted, splits
-from trainer.errors import UserError
 from trainer.models import hub
 
 

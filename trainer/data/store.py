@@ -15,7 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
-from trainer.errors import StorageError
+from trainer.core.errors import StorageError
 
 Summary = dict[str, Any]
 

@@ -6,10 +6,10 @@ from typing import Any
 import jinja2
 
 from trainer.config import Data
-from trainer.errors import UserError
-from trainer.files import read_json, read_text
+from trainer.core.errors import UserError
+from trainer.core.files import read_json, read_text
+from trainer.core.schema import suggest
 from trainer.models import hub
-from trainer.schema import suggest
 
 # What transformers passes to a template, or takes for its own arguments.
 RESERVED = "messages conversation tools add_generation_prompt continue_final_message chat_template tokenize"

@@ -6,17 +6,23 @@ from typing import Any
 
 import torch
 
-from trainer import allocator
-from trainer.budgets import GPU_TOKENS, engine_batch
 from trainer.config import Config, Rollout
+from trainer.config.budgets import GPU_TOKENS, engine_batch
+from trainer.core import allocator
+from trainer.core.errors import UserError
 from trainer.devices import numa
 from trainer.devices.base import Device
 from trainer.devices.kernels import Kernels
-from trainer.errors import UserError
 from trainer.models import Architecture
 
 # Dense bfloat16 FLOPs a second, by the driver's name for the GPU.
 RATINGS = {"NVIDIA H100 80GB HBM3": 989e12, "NVIDIA H200": 989e12, "NVIDIA GB200": 2500e12}
+
+
+def _stop_rounding_pinned_buffers() -> None:
+    """Give large pinned buffers their exact size. torch would round each up to a power of two, which can double it."""
+    if torch.__version__ >= "2.14":  # earlier versions refuse the option
+        torch._C._accelerator_setAllocatorSettings(allocator.set_default("pinned_max_round_threshold_mb:64"))
 
 
 def _pci_address(index: int) -> str:
@@ -43,7 +49,7 @@ class Cuda(Device):
                 "task must see all its node's GPUs, so drop any --gpus-per-task or --gpu-bind option"
             )
         self.kernels = Kernels()
-        allocator.stop_rounding_pinned_buffers()
+        _stop_rounding_pinned_buffers()
         self.torch_device = torch.device("cuda", local_rank)
         self.dtype = torch.bfloat16
         torch.cuda.set_device(self.torch_device)
@@ -59,7 +65,7 @@ class Cuda(Device):
         return self.kernels.choose(rollout.vllm, rollout.tp, self._major, latent, first_problem)
 
     def engine_limits(self, config: Config, replicas: int, length: int) -> dict[str, Any]:
-        allocator.check_all_reduce(os.environ, config.rollout)
+        allocator.check_all_reduce(os.environ, config.rollout.tp, config.rollout.vllm)
         tokens, sequences = engine_batch(config, replicas, length)
         return {
             "max_num_batched_tokens": tokens,

@@ -14,8 +14,8 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from trainer.errors import UserError
-from trainer.schema import flatten
+from trainer.core.errors import UserError
+from trainer.core.schema import flatten
 
 # vLLM's switches for kernels that are compiled with nvcc. They stay off unless the user turns them on.
 SWITCHES = ("VLLM_USE_FLASHINFER_SAMPLER", "VLLM_USE_DEEP_GEMM")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from trainer.files import read_text
+from trainer.core.files import read_text
 
 SYSFS = Path("/sys")
 

@@ -8,9 +8,8 @@ from typing import Any
 
 import torch
 
-from trainer.devices import kernels
-from trainer.doctor import compiler
-from trainer.doctor.findings import Finding, failed, not_applicable, passed
+from trainer.devices import compilers, kernels
+from trainer.records.findings import Finding, failed, not_applicable, passed
 
 GIB, MIB = 1 << 30, 1 << 20
 
@@ -85,11 +84,11 @@ class CudaProbe:
 
     def compiler(self, engine_options: Mapping[str, Any] | None = None) -> Finding:
         """Check Triton's compiler, and FlashInfer's too if the settings ask for kernels that it would have to build."""
-        for_triton = compiler.check()
+        for_triton = compilers.check()
         request = kernels.first_request(engine_options or {}, os.environ)
         if for_triton.verdict == "fail" or not request or kernels.has_prebuilt_kernels():
             return for_triton
-        for_flashinfer = compiler.check_nvcc(f"drop {request}, or {kernels.INSTALL_PREBUILT}")
+        for_flashinfer = compilers.check_nvcc(f"drop {request}, or {kernels.INSTALL_PREBUILT}")
         if for_flashinfer.verdict == "fail":
             return for_flashinfer
         return passed(f"{for_triton.text}, and {for_flashinfer.text}")

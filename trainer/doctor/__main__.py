@@ -6,12 +6,12 @@ import subprocess
 import sys
 from pathlib import Path
 
-from trainer import allocator
-from trainer.control import failures
-from trainer.control.attempt import Attempt
-from trainer.control.monitor import Monitor
+from trainer.core import allocator
+from trainer.core.attempt import Attempt
 from trainer.doctor import folder
-from trainer.doctor.findings import report
+from trainer.records.findings import report
+from trainer.runtime import failures
+from trainer.runtime.monitor import Monitor
 
 
 def main(config_file: Path) -> int:

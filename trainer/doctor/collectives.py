@@ -10,10 +10,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from trainer.control import world
-from trainer.control.attempt import Attempt
+from trainer.core.attempt import Attempt
 from trainer.devices.probes import Probe
-from trainer.doctor.findings import Finding, failed, not_applicable, passed
+from trainer.records.findings import Finding, failed, not_applicable, passed
+from trainer.runtime import distributed
 
 ROUNDS = 5
 REMEDY = (
@@ -43,9 +43,9 @@ class Collectives:
     def all_ranks(self) -> Finding:
         if self._attempt.ranks == 1:
             return not_applicable("there is one rank; give gpus=2 or nodes=2")
-        world.connect(self._attempt, self._probe.backend)
+        distributed.connect(self._attempt, self._probe.backend)
         wrong, seconds = self._all_reduce(None, range(self._attempt.ranks))
-        self._world = world.World()
+        self._world = distributed.ControlGroup()
         self._places = self._world.all_gather(self._places[0])
         anywhere_wrong, slowest = self._world.max([wrong, seconds])
         return judge(self._probe, self._attempt.ranks, slowest, bool(anywhere_wrong))
@@ -59,7 +59,7 @@ class Collectives:
             groups[place.rack, place.local_rank].append(rank)
         if not (teams := [ranks for ranks in groups.values() if len(ranks) > 1]):
             return not_applicable("no two of the job's nodes share a rack; give nodes=4")
-        group, _ = dist.new_subgroups_by_enumeration(teams, world.PATIENCE)
+        group, _ = dist.new_subgroups_by_enumeration(teams, distributed.TIMEOUT)
         own = next((team for team in teams if self._attempt.rank in team), None)
         measured = None
         if own:

@@ -5,12 +5,13 @@ from pathlib import Path
 
 import torch
 
-from trainer import files, settings
-from trainer.control.monitor import Monitor
+from trainer import settings
+from trainer.core import files
 from trainer.devices import probes
 from trainer.devices.probes import Memory, Probe
 from trainer.doctor import folder, model
-from trainer.doctor.findings import Finding, failed, passed, report
+from trainer.records.findings import Finding, failed, passed, report
+from trainer.runtime.monitor import Monitor
 from trainer.session import Session
 
 MOST_PROB_ERROR = {torch.float32: 1.001, torch.bfloat16: 1.05}
@@ -19,7 +20,7 @@ MOST_PROB_ERROR = {torch.float32: 1.001, torch.bfloat16: 1.05}
 def examine(config_file: Path, monitor: Monitor) -> bool:
     attempt = monitor.attempt
     config, kind = settings.load(config_file)
-    monitor.patience = 60 * config.watchdog.startup_minutes
+    monitor.timeout = 60 * config.watchdog.startup_minutes
     if attempt.rank == 0:
         model.write(Path(config.model.path))
     folder.meet(attempt, "written")
@@ -31,7 +32,7 @@ def examine(config_file: Path, monitor: Monitor) -> bool:
 
     from trainer import loop
 
-    monitor.patience = 60 * config.watchdog.minutes
+    monitor.timeout = 60 * config.watchdog.minutes
     report(attempt, "engines", started(session.device.description, get_tensor_model_parallel_world_size()))
     report(attempt, "kernels", probe.kernels(session.device))
     with session.colocation.generating():

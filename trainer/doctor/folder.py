@@ -2,9 +2,9 @@
 
 import time
 
-from trainer import files
-from trainer.control.attempt import Attempt
-from trainer.doctor.findings import Finding, failed, passed
+from trainer.core import files
+from trainer.core.attempt import Attempt
+from trainer.records.findings import Finding, failed, passed
 
 # Nodes unpack an image, or import torch from a cold file system, at very different speeds.
 PATIENCE_SECONDS = 600

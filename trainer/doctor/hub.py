@@ -10,7 +10,7 @@ from pathlib import Path
 
 from huggingface_hub import constants, get_session
 
-from trainer.doctor.findings import Finding, not_applicable, passed, warned
+from trainer.records.findings import Finding, not_applicable, passed, warned
 
 PUBLIC_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PATIENCE_SECONDS = 10

@@ -5,7 +5,8 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from trainer import files, models
+from trainer import models
+from trainer.core import files
 from trainer.models import characters
 
 # Every attention back end takes heads of 128, and the whole is large enough to show in the driver's count of memory.

@@ -10,10 +10,10 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 
-from trainer.control.attempt import Attempt
-from trainer.control.signals import die_with_parent
+from trainer.core.attempt import Attempt
+from trainer.core.signals import die_with_parent
 from trainer.doctor import folder, packages
-from trainer.doctor.findings import Finding, failed, report
+from trainer.records.findings import Finding, failed, report
 
 COLLECTIVE_SECONDS = 180
 
@@ -45,7 +45,8 @@ def examine(attempt: Attempt, config_file: Path) -> bool:
     if not report(attempt, "packages", packages.check()):
         return folder.meet(attempt, "examined", False)
 
-    from trainer import settings, yamlio
+    from trainer import settings
+    from trainer.core import yamlio
     from trainer.devices import probes
     from trainer.doctor import collectives, hub
 

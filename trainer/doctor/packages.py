@@ -4,7 +4,7 @@ import importlib.metadata
 import re
 import sys
 
-from trainer.doctor.findings import Finding, failed, passed
+from trainer.records.findings import Finding, failed, passed
 
 PINNED = {"vllm": "0.35.0", "megatron-core": "0.21.0", "torch": "2.14.0"}
 LEAST = {

@@ -7,15 +7,16 @@ from pathlib import Path
 import torch
 
 from trainer import settings
-from trainer.checkpoints import catalog, shards
-from trainer.checkpoints.trained import Trained
+from trainer.checkpoints import shards
+from trainer.checkpoints.trained import CheckpointWeights
 from trainer.config import Config
-from trainer.data.chat import Chat
-from trainer.errors import FatalError, StorageError
+from trainer.core.errors import FatalError, StorageError
 from trainer.export.writer import Writer
 from trainer.models import hub
 from trainer.models.weights import Weight
-from trainer.pretrained import Pretrained
+from trainer.prompts.chat import Chat
+from trainer.records import catalog
+from trainer.weights.pretrained import Pretrained
 
 
 class Alone:
@@ -37,10 +38,10 @@ class FromCheckpoint(Writer):
         )
         base.stop_also(Chat(base.tokenizer, config.data).stop_tokens)
         super().__init__(config, base, dtype, Alone(), lambda: None)
-        self._trained = Trained(config, base, shards.Reader(checkpoint, index), dtype)
+        self._trained = CheckpointWeights(config, base, shards.Reader(checkpoint, index), dtype)
 
     def _stream(self, weights: Sequence[Weight], writer: Callable[[str], int]) -> Iterator[tuple[str, torch.Tensor]]:
-        return ((weight.name, self._trained.read(weight.box)) for weight in weights)
+        return ((weight.name, self._trained.read(weight.region)) for weight in weights)
 
 
 def main(config_file: Path, checkpoint: Path, target: Path) -> None:

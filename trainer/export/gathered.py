@@ -5,15 +5,15 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from trainer.colocation.transfer import Transfer, complete
+from trainer.backends.base import Policy
 from trainer.config import Config
-from trainer.control.world import World
 from trainer.devices import Device
 from trainer.export.writer import Writer
-from trainer.models.pieces import Box
+from trainer.models.slices import TensorSlice
 from trainer.models.weights import Weight
-from trainer.policy.base import Policy
-from trainer.pretrained import Pretrained
+from trainer.runtime.distributed import ControlGroup
+from trainer.weights.pretrained import Pretrained
+from trainer.weights.transfer import Transfer, complete
 
 
 @dataclass(frozen=True)
@@ -25,20 +25,26 @@ class Writers:
     def place(self, weight: Weight) -> int:
         return self.ranks[weight.name]
 
-    def share(self, weight: Weight, rank: int) -> Box | None:
-        return weight.box if self.place(weight) == rank else None
+    def share(self, weight: Weight, rank: int) -> TensorSlice | None:
+        return weight.region if self.place(weight) == rank else None
 
 
 class Exporter(Writer):
     """All ranks call it together."""
 
     def __init__(
-        self, config: Config, base: Pretrained, policy: Policy, device: Device, world: World, beat: Callable[[], None]
+        self,
+        config: Config,
+        base: Pretrained,
+        policy: Policy,
+        device: Device,
+        world: ControlGroup,
+        heartbeat: Callable[[], None],
     ) -> None:
-        super().__init__(config, base, device.dtype, world, beat)
+        super().__init__(config, base, device.dtype, world, heartbeat)
         self._policy, self._device = policy, device
 
     def _stream(self, weights: Sequence[Weight], writer: Callable[[str], int]) -> Iterator[tuple[str, Tensor]]:
         writers = Writers({weight.name: writer(weight.name) for weight in weights})
         transfer = Transfer(weights, self._policy.source, writers, self._device, self.config.rollout.bucket_mib)
-        return complete(transfer.stream(self._policy.read, self.beat), transfer.route.wanted)
+        return complete(transfer.stream(self._policy.read, self.heartbeat), transfer.route.wanted)

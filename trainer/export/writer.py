@@ -10,14 +10,14 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from trainer import files
 from trainer.config import Config
+from trainer.core import files
 from trainer.export import peft
 from trainer.export.files import Entry, TensorFile, shard
 from trainer.models.adapters import describe, factors
-from trainer.models.pieces import Box
+from trainer.models.slices import TensorSlice
 from trainer.models.weights import Weight
-from trainer.pretrained import Pretrained
+from trainer.weights.pretrained import Pretrained
 
 SHARD_BYTES = 4 << 30
 
@@ -31,9 +31,9 @@ class Ranks(Protocol):
 
 class Writer(ABC):
     def __init__(
-        self, config: Config, base: Pretrained, dtype: torch.dtype, world: Ranks, beat: Callable[[], None]
+        self, config: Config, base: Pretrained, dtype: torch.dtype, world: Ranks, heartbeat: Callable[[], None]
     ) -> None:
-        self.config, self.base, self.dtype, self.world, self.beat = config, base, dtype, world, beat
+        self.config, self.base, self.dtype, self.world, self.heartbeat = config, base, dtype, world, heartbeat
 
     @abstractmethod
     def _stream(self, weights: Sequence[Weight], writer: Callable[[str], int]) -> Iterator[tuple[str, Tensor]]:
@@ -54,8 +54,8 @@ class Writer(ABC):
                 file_of[names[name]].write(names[name], tensor)
             for name in stored.carried.keys() & file_of.keys():
                 shape = entries[name].shape
-                file_of[name].write(name, stored.read(Box(name, (0,) * len(shape), shape)))
-                self.beat()
+                file_of[name].write(name, stored.read(TensorSlice(name, (0,) * len(shape), shape)))
+                self.heartbeat()
             for file in own:
                 files.sync(file.path)
             if self.world.rank == 0:

@@ -4,9 +4,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-from trainer.errors import UserError
-from trainer.models import deepseek_v3, gemma3, generic, gpt_oss, llama, qwen2, qwen2_5_vl, qwen3, qwen3_moe
+from trainer.core.errors import UserError
 from trainer.models.architecture import Architecture
+from trainer.models.families import deepseek_v3, gemma3, generic, gpt_oss, llama, qwen2, qwen2_5_vl, qwen3, qwen3_moe
 from trainer.models.hub_config import HubConfig
 
 __all__ = ["Architecture", "describe"]

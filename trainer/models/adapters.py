@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from trainer.config import Config, Lora
-from trainer.errors import UserError
+from trainer.core.errors import UserError
+from trainer.core.schema import suggest
 from trainer.models.architecture import Architecture
-from trainer.models.weights import Link, Weight
-from trainer.schema import suggest
+from trainer.models.weights import ParamMapping, Weight
 
 PEFT_EXPERTS = {"linear_fc1": "gate_up_proj", "linear_fc2": "down_proj"}
 VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
@@ -18,7 +18,7 @@ class Adapter:
     """Adds `scale * up @ down` to one matrix. Experts have one pair each, which gate and value share as in PEFT."""
 
     target: str  # transformers' module, or its parameter of stacked experts
-    base: Link
+    base: ParamMapping
     part: int  # which of the base parameter's parts; for experts, all of them
     down: Weight
     up: Weight
@@ -38,9 +38,9 @@ class Adapter:
         return self.base.parts if self.down.stacked else (self.base.parts[self.part],)
 
     @property
-    def links(self) -> list[Link]:
+    def links(self) -> list[ParamMapping]:
         return [
-            Link(f"{self.module}.lora.{kind}.{self.part}", (weight,))
+            ParamMapping(f"{self.module}.lora.{kind}.{self.part}", (weight,))
             for kind, weight in (("downs", self.down), ("ups", self.up))
         ]
 
@@ -92,7 +92,7 @@ def _names(adapter: Adapter) -> list[str]:
     return [group] if adapter.down.stacked else [group, adapter.kind]
 
 
-def _of(link: Link, model: Architecture, rank: int) -> Iterator[Adapter]:
+def _of(link: ParamMapping, model: Architecture, rank: int) -> Iterator[Adapter]:
     first = link.parts[0]
     if first.routed:
         assert model.experts

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from trainer.models.weights import Link, Weight
+from trainer.models.weights import ParamMapping, Weight
 
 TOWER = "visual."  # before the name of each of a vision tower's tensors
 # A multimodal wrapper's files have the whole text model under the first, or all but its head under the second.
@@ -96,7 +96,7 @@ class Architecture:
     tied: bool
     norm_epsilon: float
     attention: tuple[Attention, ...]  # by layer
-    links: tuple[Link, ...]
+    links: tuple[ParamMapping, ...]
     experts: Experts | None = None
     tower: Tower | None = None
     activation: Literal["silu", "gelu"] = "silu"

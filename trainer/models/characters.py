@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from trainer import files
+from trainer.core import files
 
 SPECIAL = ["<end>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
 VOCABULARY = [*SPECIAL, *map(chr, range(10, 127))]

@@ -6,7 +6,7 @@ from typing import Any
 
 from trainer.models.architecture import Architecture, Attention, Experts
 from trainer.models.hub_config import HubConfig
-from trainer.models.weights import Group, Link, Weight
+from trainer.models.weights import Group, ParamMapping, Weight
 
 
 @dataclass(frozen=True)
@@ -20,17 +20,17 @@ class Layer:
     def weight(self, name: str, *shape: int, **how: Any) -> Weight:
         return Weight(f"model.layers.{self.index}.{name}", shape, self.index, **how)
 
-    def link(self, parameter: str, *parts: Weight, group: Group | None = None) -> Link:
-        return Link(f"decoder.layers.{self.index}.{parameter}", parts, group)
+    def link(self, parameter: str, *parts: Weight, group: Group | None = None) -> ParamMapping:
+        return ParamMapping(f"decoder.layers.{self.index}.{parameter}", parts, group)
 
-    def norm(self, ours: str, theirs: str, size: int | None = None) -> Link:
+    def norm(self, ours: str, theirs: str, size: int | None = None) -> ParamMapping:
         return self.link(f"{ours}.weight", self.weight(f"{theirs}.weight", size or self.hidden))
 
-    def norms(self, before_mlp: str = "post_attention_layernorm") -> Iterator[Link]:
+    def norms(self, before_mlp: str = "post_attention_layernorm") -> Iterator[ParamMapping]:
         yield self.norm("input_layernorm", "input_layernorm")
         yield self.norm("pre_mlp_layernorm", before_mlp)
 
-    def grouped_attention(self) -> Iterator[Link]:
+    def grouped_attention(self) -> Iterator[ParamMapping]:
         attention, size = self.attention, self.attention.head_size
         rows = {"q": attention.heads * size, "k": attention.kv_heads * size, "v": attention.kv_heads * size}
 
@@ -44,16 +44,16 @@ class Layer:
             yield self.norm(f"self_attention.{part}_norm", f"self_attn.{part}_norm", size)
         yield self.attention_output(size)
 
-    def attention_output(self, size: int) -> Link:
+    def attention_output(self, size: int) -> ParamMapping:
         weight = self.weight("self_attn.o_proj.weight", self.hidden, self.attention.heads * size, axis=1, unit=size)
         return self.link("self_attention.linear_proj.weight", weight, group="attention")
 
-    def mlp(self, width: int, name: str = "mlp") -> Iterator[Link]:
+    def mlp(self, width: int, name: str = "mlp") -> Iterator[ParamMapping]:
         inputs, output = self._gated(name, width)
         yield self.link(f"{name}.linear_fc1.weight", *inputs, group="mlp")
         yield self.link(f"{name}.linear_fc2.weight", output, group="mlp")
 
-    def routed_mlp(self, experts: Experts) -> Iterator[Link]:
+    def routed_mlp(self, experts: Experts) -> Iterator[ParamMapping]:
         """A router, and experts that are stored one by one."""
         every = [self._gated(f"mlp.experts.{index}", experts.width, index) for index in range(experts.count)]
         yield self.link("mlp.router.weight", self.weight("mlp.gate.weight", experts.count, self.hidden))
@@ -79,7 +79,10 @@ def attention(config: HubConfig, head_size: int | None = None, theta: float = 10
 
 
 def describe(
-    config: HubConfig, attentions: Sequence[Attention], layer_links: Callable[[Layer], Iterable[Link]], **traits: Any
+    config: HubConfig,
+    attentions: Sequence[Attention],
+    layer_links: Callable[[Layer], Iterable[ParamMapping]],
+    **traits: Any,
 ) -> Architecture:
     hidden, vocabulary, last = config["hidden_size"], config["vocab_size"], len(attentions) - 1
     tied = config.get("tie_word_embeddings", False)
@@ -98,10 +101,10 @@ def describe(
         attention=tuple(attentions),
         quantization=config.quantization(),
         links=(
-            Link("embedding.word_embeddings.weight", table("model.embed_tokens.weight", 0)),
+            ParamMapping("embedding.word_embeddings.weight", table("model.embed_tokens.weight", 0)),
             *(link for index, each in enumerate(attentions) for link in layer_links(Layer(index, hidden, each))),
-            Link("decoder.final_layernorm.weight", (Weight("model.norm.weight", (hidden,), last),)),
-            *([] if tied else [Link("output_layer.weight", table("lm_head.weight", last))]),
+            ParamMapping("decoder.final_layernorm.weight", (Weight("model.norm.weight", (hidden,), last),)),
+            *([] if tied else [ParamMapping("output_layer.weight", table("lm_head.weight", last))]),
         ),
         **traits,
     )
@@ -113,7 +116,7 @@ def plain(config: HubConfig, attention: Attention, experts: Experts | None = Non
         hidden_act="silu", use_sliding_window=False, layer_types=["full_attention"] * config["num_hidden_layers"]
     )
 
-    def layer_links(layer: Layer) -> Iterator[Link]:
+    def layer_links(layer: Layer) -> Iterator[ParamMapping]:
         yield from layer.norms()
         yield from layer.grouped_attention()
         yield from layer.routed_mlp(experts) if experts else layer.mlp(config["intermediate_size"])

@@ -14,7 +14,7 @@ class Flops:
         used = model.experts.chosen / model.experts.count if model.experts else 0
         text = (weight for weight in model.weights if not weight.name.startswith(TOWER) and not weight.vocabulary)
         matrices = (weight for weight in text if len(weight.shape) > 1 and not LOOKED_UP.search(weight.name))
-        self._token = 2 * sum(weight.box.size * (used if ".experts." in weight.name else 1) for weight in matrices)
+        self._token = 2 * sum(weight.region.size * (used if ".experts." in weight.name else 1) for weight in matrices)
         self._target = 2 * model.vocabulary * model.hidden
         self._pair = Counter[int]()  # of a query and a key, by window
         for layer in model.attention:

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from trainer.config import Model
-from trainer.errors import UserError
-from trainer.files import read_json
+from trainer.core.errors import UserError
+from trainer.core.files import read_json
 
 FILES = ["*.json", "model*.safetensors", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 TOKENIZER_FILES = ["config.json", "tokenizer*", "special_tokens_map.json", "added_tokens.json", "chat_template.*"]

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from trainer.errors import UserError
+from trainer.core.errors import UserError
 from trainer.models.architecture import Rope
 
 # For each kind of RoPE: the fields that it needs, and those that it may have.

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from trainer.errors import UserError
+from trainer.core.errors import UserError
 from trainer.models.architecture import Architecture
 
 REMEDY = "use a teacher with the student's tokenizer"

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from trainer.config import Config
-from trainer.errors import UserError
-from trainer.files import read_json
+from trainer.core.errors import UserError
+from trainer.core.files import read_json
 from trainer.models.architecture import Architecture
 
 PROCESSOR_FILES = ["processor_config.json", "preprocessor_config.json"]

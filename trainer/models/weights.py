@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from trainer.models.pieces import Box
+from trainer.models.slices import TensorSlice
 
 Group = Literal["attention", "mlp", "experts"]
 
@@ -23,34 +23,34 @@ class Weight:
     float32: bool = False  # whatever the model's precision
 
     @property
-    def box(self) -> Box:
-        return Box(self.name, (0,) * len(self.shape), self.shape)
+    def region(self) -> TensorSlice:
+        return TensorSlice(self.name, (0,) * len(self.shape), self.shape)
 
     @property
     def routed(self) -> bool:
         return self.stacked or self.expert is not None
 
-    def tensor_share(self, rank: int, ranks: int, padding: int = 1) -> Box:
+    def tensor_share(self, rank: int, ranks: int, padding: int = 1) -> TensorSlice:
         """A tensor-parallel rank's part, if the axis is first padded to a multiple of `padding`.
 
         Where there are more ranks than heads, neighbours hold the same head.
         """
         if self.axis is None:
-            return self.box
+            return self.region
         units = -(-self.shape[self.axis] // (self.unit * padding)) * padding
         each = -(-units // ranks)
         first = rank * units // ranks if ranks > units else rank * each
-        return self.box.narrow(self.axis, first * self.unit, (first + each) * self.unit)
+        return self.region.narrow(self.axis, first * self.unit, (first + each) * self.unit)
 
-    def expert_share(self, rank: int, each: int) -> Box | None:
+    def expert_share(self, rank: int, each: int) -> TensorSlice | None:
         """The part of an expert-parallel rank that holds `each` whole experts."""
         if self.expert is None:
-            return self.box.narrow(0, rank * each, (rank + 1) * each)
-        return self.box if self.expert // each == rank else None
+            return self.region.narrow(0, rank * each, (rank + 1) * each)
+        return self.region if self.expert // each == rank else None
 
 
 @dataclass(frozen=True)
-class Link:
+class ParamMapping:
     """One of Megatron's parameters. On each rank it is that rank's shares of `parts`, end to end."""
 
     parameter: str

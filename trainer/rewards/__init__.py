@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from trainer.errors import UserError
+from trainer.core.errors import UserError
+from trainer.core.schema import suggest
 from trainer.rewards.maths import math_format_reward, math_reward
-from trainer.schema import suggest
 
 Reward = Callable[..., Any]
 BUILT_IN: dict[str, Reward] = {"math": math_reward, "math_format": math_format_reward}

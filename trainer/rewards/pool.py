@@ -15,8 +15,8 @@ from typing import Any
 import psutil
 
 import trainer
-from trainer.control.signals import STOP_SIGNALS
-from trainer.errors import UserError
+from trainer.core.errors import UserError
+from trainer.core.signals import STOP_SIGNALS
 from trainer.rewards import Score
 
 Outcome = Score | str  # text is a fault

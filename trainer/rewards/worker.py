@@ -12,8 +12,8 @@ from typing import Any
 import psutil
 
 from trainer import rewards
-from trainer.control.signals import STOP_SIGNALS, die_with_parent
-from trainer.errors import UserError
+from trainer.core.errors import UserError
+from trainer.core.signals import STOP_SIGNALS, die_with_parent
 
 
 def score(reward: rewards.Reward, arguments: dict[str, Any], seed: int) -> rewards.Score:

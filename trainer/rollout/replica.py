@@ -24,18 +24,18 @@ class Replica:
         dist.all_gather_object(parts, own, group=self._group)
         return [item for part in parts for item in part]
 
-    def steps(self, go_on: Callable[[], bool]) -> Iterator[None]:
-        """Yields equally often on every rank, until shortly after `go_on()` was false on any."""
+    def steps(self, keep_going: Callable[[], bool]) -> Iterator[None]:
+        """Yields equally often on every rank, until shortly after `keep_going()` was false on any."""
         while self._size == 1:
-            if not go_on():
+            if not keep_going():
                 return
             yield
-        wanted = int(go_on())
+        wanted = int(keep_going())
         while count := self._least(wanted):
             started, willing = time.monotonic(), True
             for _ in range(count):
                 yield
-                willing &= go_on()
+                willing &= keep_going()
             fitting = int(count * AGREEMENT_SECONDS / (time.monotonic() - started))
             wanted = min(max(fitting, 1), MAX_STEPS_UNAGREED) if willing else 0
 

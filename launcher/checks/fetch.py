@@ -1,0 +1,75 @@
+"""`fetch`: brings what a run needs from the hub into the cache, and pins it to commits."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from launcher import console
+from launcher.checks import hub_cache
+from launcher.config import overrides
+from launcher.config import settings as run_settings
+from launcher.config.settings import Training
+from launcher.jobs import hub_token
+from launcher.runs.fork import Fork
+from trainer import data, models
+from trainer.config.data import listed
+from trainer.core.errors import UserError
+from trainer.data import hosted, sources, template
+from trainer.models import hub
+
+
+def fetch(arguments: Sequence[str]) -> None:
+    """Prints the settings that pin what was fetched. An offline `submit` finds the same commits without them."""
+    given = training(arguments)
+    if not hub_cache.is_used(given):
+        console.say("nothing to fetch: the run takes nothing from the hub")
+        return
+    token = hub_token.of_profile(given.cluster)
+    cache = hub.Cache(
+        hub_cache.here(given), remedy="run this on a node that reaches the hub", progress=True, token=token
+    )
+    settings = pin(given, cache)
+    remote = {name: model for name, model in hub_cache.models(settings).items() if hub.looks_like_id(model.path)}
+    for name, model in remote.items():  # a model that cannot be used is not worth its download
+        folder = hub.fetch(model, f"{name}.path", cache, ["config.json"])
+        models.describe(folder / "config.json", model.path, f"{name}.path", settings.train.backend)
+    pins = [f"data.chat_template={settings.data.chat_template}"] * bool(template.repository(given.data.chat_template))
+    for split in data.used_splits(settings):
+        for notice in data.open_split(settings, split, cache=cache).notices:
+            console.notice(notice)
+        specs = getattr(settings.data, split)
+        if any(map(hosted.Spec.parse, listed(specs))):
+            pins.append(f"data.{split}={specs if isinstance(specs, str) else '[' + ','.join(specs) + ']'}")
+    for name, model in remote.items():
+        hub.weight_files(hub.fetch(model, f"{name}.path", cache), model.path, f"{name}.path")
+        pins.append(f"{name}.revision={model.revision}")
+    console.say(f"cached in {cache.folder}:")
+    print(console.plain("\n".join(pins)))
+
+
+def training(arguments: Sequence[str]) -> Training:
+    """The settings that `submit` would make of the same arguments."""
+    given = overrides.from_arguments(arguments)
+    start = Fork.find(str(given["from"])).source.config if given.get("from") else None
+    settings = run_settings.compose(given, (), start)
+    if not isinstance(settings, Training):
+        raise UserError(f"command={settings.command[0]}: has no model and no data; give a training recipe")
+    return settings
+
+
+def pin(settings: Training, cache: hub.Cache) -> Training:
+    """The settings with all that is on the hub at a commit. It downloads only small files."""
+    changes: dict[str, Any] = {}
+    for name, model in hub_cache.models(settings).items():
+        if hub.looks_like_id(model.path):
+            commit = hub.fetch(model, f"{name}.path", cache, ["config.json"]).name
+            changes[name] = getattr(settings, name).model_copy(update={"revision": commit})
+    pinned: dict[str, Any] = {}
+    if (repository := template.repository(settings.data.chat_template)) is not None:
+        pinned["chat_template"] = f"{repository.name}@{cache.download(repository, hub.TOKENIZER_FILES).name}"
+    for split in data.used_splits(settings):
+        given = getattr(settings.data, split)
+        selections = [(spec, sources.select(settings.data, split, spec, cache)) for spec in listed(given)]
+        if any(selection for _, selection in selections):
+            specs = [selection.pinned if selection else spec for spec, selection in selections]
+            pinned[split] = specs if isinstance(given, list) else specs[0]
+    return settings.model_copy(update=changes | {"data": settings.data.model_copy(update=pinned)})

@@ -1,0 +1,155 @@
+"""The bytes that a pass through the trainer needs beside its state, counted from the tensors of `trainer/policy`.
+
+The peak is what the layers keep for the backward pass, plus the temporary tensors of the most demanding operation.
+Experts are taken to be evenly loaded, and prompts to be shared in the way that needs the most memory.
+"""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from trainer.config import Config
+from trainer.config.budgets import CHUNK_LOGITS, KEYS_PER_TOKEN
+from trainer.models import Architecture
+from trainer.models.parallel import TrainLayout
+
+
+def peak(config: Config, model: Architecture, layout: TrainLayout, stage: int, tokens: int, itemsize: int) -> int:
+    """Return the peak of a forward and backward pass on one rank of a stage, for micro-batches of so many tokens."""
+    count = _Bytes(config, model, layout, tokens, itemsize)
+    layers = Counter(_kind(model, layer) for layer in layout.layers(stage))
+    parts = {kind: (count.attention(kind), count.mlp(kind)) for kind in layers}
+    recompute = config.train.recompute  # then only each layer's input is kept, and one layer at a time is run again
+    kept = sum(n * (count.hidden if recompute else sum(part.kept for part in parts[k])) for k, n in layers.items())
+    # By the time of attention's backward pass, that of the layer's MLP has freed what it kept.
+    extras = [
+        recompute * (attention.kept + mlp.kept) + max(mlp.training, attention.training - mlp.kept) + 3 * count.hidden
+        for attention, mlp in parts.values()
+    ]
+    if stage == layout.pp - 1:
+        extras.append(count.head(training=True))
+    if stage == 0:  # the embedding's gradient comes last, when its micro-batch holds nothing else
+        extras.append(count.table_gradient + 2 * count.hidden - kept)
+    # A stage starts a micro-batch for each stage after it before the first comes back.
+    return int((kept + count.hidden) * (layout.pp - stage) + max(extras) + count.gathered)
+
+
+def forward_peak(
+    config: Config, model: Architecture, layout: TrainLayout, stage: int, tokens: int, itemsize: int
+) -> int:
+    """Return the peak of a pass without gradients, in which nothing is kept from one layer to the next."""
+    count = _Bytes(config, model, layout, tokens, itemsize)
+    kinds = {_kind(model, layer) for layer in layout.layers(stage)}
+    extras = [part.forward + 3 * count.hidden for layer in kinds for part in (count.attention(layer), count.mlp(layer))]
+    if stage == layout.pp - 1:
+        extras.append(count.head(training=False))
+    return int(count.hidden + max(extras) + count.gathered)
+
+
+def keys_per_token(config: Config, model: Architecture, tokens: int) -> float:
+    """Return the most keys that a micro-batch can have for each of its tokens, where each answer copies its prompt's.
+
+    Packing charges an answer at least 1 / KEYS_PER_TOKEN of its keys. So the most keys fit if the answers are just so
+    short that this is also their length, which for 8 keys per token is a seventh of their prompt's.
+    """
+    algorithm = config.algorithm
+    answers = algorithm.samples_per_prompt
+    if answers == 1:
+        return 1
+    prompt = min(config.data.max_prompt_tokens, config.model.max_positions or model.max_positions)
+    copies = -(-algorithm.prompts_per_step // algorithm.updates_per_step) * (answers - 1) * prompt  # in a whole update
+    return min(KEYS_PER_TOKEN * answers / (KEYS_PER_TOKEN - 1 + answers), 1 + copies / tokens)
+
+
+def _kind(model: Architecture, layer: int) -> int:
+    """Return the first layer that needs as much memory as this one."""
+    return model.experts.dense_layers if model.experts and model.routes(layer) else 0
+
+
+@dataclass(frozen=True)
+class _Part:
+    """The bytes of a layer's attention or MLP, with the norms around it, for one micro-batch."""
+
+    kept: float  # for the backward pass
+    training: float  # the most that is alive at once beside what is kept
+    forward: float  # the most that is alive at once in a pass without gradients
+
+
+class _Bytes:
+    """Counts bytes for one rank's share of a micro-batch."""
+
+    def __init__(self, config: Config, model: Architecture, layout: TrainLayout, tokens: int, itemsize: int) -> None:
+        self.config, self.model, self.layout, self.itemsize = config, model, layout, itemsize
+        self.fsdp = config.train.backend == "fsdp"
+        self.tokens = tokens / layout.cp
+        # With sequence parallel, the tensor-parallel ranks share out the tokens between layers and for the experts.
+        sharing = layout.tp if not self.fsdp and config.train.sequence_parallel is not False else 1
+        self.own_tokens = self.tokens / sharing
+        self.hidden = self.own_tokens * model.hidden * itemsize
+        self.gathered = (sharing > 1) * sharing * self.hidden  # Megatron's buffer for all those ranks' tokens
+        # A context-parallel rank's early and late run of one long sequence see more keys than the sequence has.
+        self.keys = self.tokens * max(keys_per_token(config, model, tokens), layout.cp + (layout.cp > 1) / 2)
+        self.trained = not config.lora.rank
+        self.vocabulary = model.vocabulary // (1 if self.fsdp else layout.tp)
+        self.table_gradient = self.trained * self.vocabulary * model.hidden * itemsize
+        # A norm keeps its input, and the next matrix its output. Unfused, as on a CPU and in transformers, it also
+        # keeps a float32 tensor. A zero-centred norm keeps its input in float32.
+        self.unfused = 4 / itemsize * (self.fsdp or itemsize == 4)
+        norm = (4 / itemsize if model.zero_centred_norms else 1) + self.unfused
+        self.norms = self.hidden * (1 + norm * (2 if model.post_norms else 1))
+
+    def attention(self, layer: int) -> _Part:
+        shape, cp = self.model.attention[layer], self.layout.cp
+        # Bytes for one token.
+        query, key = (n * shape.head_size * self.itemsize / self.layout.tp for n in (shape.heads, shape.kv_heads))
+        value = key * shape.latent.value_size / shape.head_size if shape.latent else key
+        kept = self.norms + self.tokens * (2 * query + cp * (key + value))
+        if shape.qk_norm:
+            inputs = (query + key) * 4 / self.itemsize if self.model.zero_centred_norms else query + 2 * key
+            kept += self.tokens * (inputs + self.unfused * (query + key))
+        if shape.latent:
+            narrow = shape.latent.query_rank + shape.latent.key_rank
+            kept += self.own_tokens * 2 * narrow * self.itemsize + self.tokens * value
+        # Each sequence gets a copy of its keys and values, for the forward pass and again for the backward pass.
+        copies = self.keys * 2 * key if self.keys > self.tokens else self.tokens * key * (value < key)
+        # Flash attention sums the queries' gradient in float32, and writes the keys' and values' for each query head.
+        gradients = self.tokens * query * (2 + 4 / self.itemsize) + self.keys * 2 * (key + query * (query > key))
+        forward = self.tokens * (2 * query + 2 * cp * (key + value)) + copies
+        return _Part(kept, copies + gradients, forward)
+
+    def mlp(self, layer: int) -> _Part:
+        model, itemsize, experts = self.model, self.itemsize, self.model.experts
+        if not (experts and model.routes(layer)):
+            # It keeps gate, value and product, and transformers' MLP keeps the activation too.
+            inner = self.tokens * model.width / self.layout.tp * itemsize
+            weight_gradient = self.trained * 2 * model.width / self.layout.tp * model.hidden * itemsize
+            return _Part(self.norms + (3 + self.fsdp) * inner, max(4 * inner, weight_gradient), 4 * inner)
+        # A row is one token's copy for one of its experts.
+        rows, inner = (self.own_tokens * experts.chosen * size * itemsize for size in (model.hidden, experts.width))
+        # The router works in float32, and keeps its input only if it is trained.
+        router_input = model.hidden * (itemsize < 4 and self.trained and not self.config.train.freeze_router)
+        router = self.own_tokens * (router_input + 4 * experts.count) * 4
+        shared = 5 * self.tokens * experts.shared_width / self.layout.tp * itemsize
+        # The experts keep their rows, gate, value, product and weighted product. gpt-oss's activation has more steps,
+        # and it weights its outputs, as transformers does.
+        kept = 2 * rows + 7 * inner if experts.clamp else rows + 4 * inner + self.fsdp * rows
+        # Beside what they keep, the experts' rows are alive in the forms in which they are sent and received.
+        if self.fsdp or self.config.train.dispatcher == "allgather":
+            sent = 0.0
+            # Between ranks, the outputs are summed in float32, for the tokens of all ranks.
+            combined = rows + (self.layout.ep > 1) * (rows + self.layout.ep * self.hidden) * 4 / itemsize
+        else:
+            sent = rows * (2 if self.layout.ep > 1 else 1)
+            combined = sent + 2 * rows  # the outputs, in the experts' order and in the senders'
+        # The outputs are made beside the activation. Weighting them takes a float32 copy, and an adapter two more.
+        outputs = rows * (1 + (4 / itemsize + 1) * bool(experts.clamp or self.fsdp) + 2 * (not self.trained))
+        matrices = self.trained * experts.count / self.layout.ep * 2 * experts.width * model.hidden * itemsize
+        training = max(sent + outputs, combined, matrices + rows - 2 * inner)
+        forward = max(sent + rows + outputs + (4 if experts.clamp else 3) * inner, combined + bool(sent) * rows)
+        return _Part(self.norms + router + shared + kept, training, forward)
+
+    def head(self, training: bool) -> float:
+        """A chunk of logits exists three times in float32. Its gradient exists once beside that of the head."""
+        chunk = min(self.tokens * self.vocabulary, CHUNK_LOGITS)
+        targets = self.tokens * self.model.hidden * self.itemsize
+        backward = self.table_gradient + chunk * self.itemsize + targets
+        return self.hidden + targets + max(12 * chunk, training * backward)

@@ -1,0 +1,107 @@
+"""The memory of the fullest rank in each phase."""
+
+from dataclasses import dataclass
+
+from launcher.checks.plan import activations
+from launcher.checks.plan import engine as vllm
+from launcher.checks.plan.sizes import Sizes
+from launcher.config.settings import Training
+from trainer.config.budgets import CPU_TOKENS, GPU_TOKENS
+from trainer.models.parallel import RolloutLayout, TrainLayout
+
+GIB = 2**30
+# Assumed, and not measured on a GPU.
+FIXED = 4 * GIB  # CUDA's context, NCCL's buffers, and what vLLM keeps in its sleep
+
+Parts = dict[str, int]
+
+
+@dataclass(frozen=True)
+class Memory:
+    phases: dict[str, Parts]
+    host: int  # for one rank
+    checkpoint: int
+    sequences: int | None  # of full length, that one vLLM replica's cache holds
+    training: TrainLayout | None
+    rollout: RolloutLayout | None
+
+    @property
+    def peak(self) -> int:
+        return max(sum(parts.values()) for parts in self.phases.values())
+
+
+def state(settings: Training, sizes: Sizes, layout: TrainLayout, stage: int, itemsize: int) -> Parts:
+    """One rank's weights, gradients and optimizer state, wherever they lie."""
+    held = sizes.stage(layout, stage)
+    if settings.train.backend == "megatron":
+        own = held.dense // (layout.replicas * layout.cp) + held.routed // (layout.stage_ranks // layout.ep)
+        weights, optimizer = itemsize * (held.frozen + held.trained), (8 if itemsize == 4 else 12) * own
+        return {"weights": weights, "gradients": 4 * held.trained, "optimizer": optimizer}
+    uncut = sizes.tables - sizes.tables // layout.tp  # the embedding and the head
+    if settings.lora.rank:
+        frozen, own = (held.frozen + uncut) // layout.replicas, sizes.trained
+    else:
+        frozen, own = 0, (held.trained + uncut) // layout.replicas
+    return {"weights": itemsize * frozen + 4 * own, "gradients": 4 * own, "optimizer": 8 * own}
+
+
+def work(settings: Training, sizes: Sizes, layout: TrainLayout, stage: int, tokens: int, itemsize: int) -> int:
+    """What a pass needs beside the state."""
+    kept = activations.peak(settings, sizes.model, layout, stage, tokens, itemsize)
+    if settings.train.backend == "megatron":
+        return kept
+    # The tables and two layers are gathered, and a gradient of each waits to be summed.
+    return kept + (itemsize + 4) * (sizes.tables + 2 * (sizes.total - sizes.tables) // (sizes.model.layers * layout.tp))
+
+
+def estimate(
+    settings: Training, sizes: Sizes, teacher: Sizes | None, ranks: int, capacity: int, on_gpu: bool
+) -> Memory:
+    """Raises UserError for a layout that is impossible."""
+    model, train = sizes.model, settings.train
+    itemsize = 2 if on_gpu or settings.model.dtype == "bfloat16" else 4
+    fixed, longest = {"fixed": FIXED * on_gpu}, settings.longest(model.max_positions)
+    rollout = RolloutLayout.of(settings, model, ranks) if settings.generates else None
+    phases: dict[str, Parts] = {}
+    sequences, engine = None, 0
+    if rollout:
+        engine, sequence = itemsize * sizes.engine(rollout), itemsize * longest * model.cached_numbers(rollout.tp)
+        engine += vllm.adapter_bytes(settings, model, rollout.tp, itemsize)
+        engine_work = vllm.work(settings, model, rollout) if on_gpu else 0
+        room = int(settings.rollout.gpu_memory_utilization * capacity) - engine - engine_work if on_gpu else 2 * GIB
+        sequences = max(room, 0) // sequence
+        phases["generate"] = {"vLLM": engine + engine_work, "cache": max(room, sequence)} | fixed
+    if settings.eval.only:
+        return Memory(phases, 0, 0, sequences, None, rollout)
+
+    layout = TrainLayout.of(settings, model, ranks, teacher.model if teacher else None)
+    budget = train.micro_batch_tokens or (GPU_TOKENS if on_gpu else CPU_TOKENS) * train.cp
+    tokens, forward_tokens = max(budget, longest), max(train.logprob_batch_tokens or 2 * budget, longest)
+    stages = [state(settings, sizes, layout, stage, itemsize) for stage in range(layout.pp)]
+    trains = []
+    for stage, parts in enumerate(stages):
+        passing = work(settings, sizes, layout, stage, tokens, itemsize)
+        passing = max(passing, activations.forward_peak(settings, model, layout, stage, forward_tokens, itemsize))
+        trains.append(parts | {"optimizer": parts["optimizer"] * (not train.optimizer_on_host), "activations": passing})
+    phases["train"] = max(trains, key=lambda parts: sum(parts.values())) | fixed
+    fullest = max(stages, key=lambda parts: sum(parts.values()))
+    weights, checkpoint = fullest["weights"], 12 * sizes.trained
+    # A save copies its share of the state. Everything else that is not on the GPU waits on the host.
+    host = checkpoint // layout.ranks * (2 if settings.generators else 1)
+    host += weights * ((settings.algorithm.kl_coef > 0 and not settings.lora.rank) + 2 * bool(settings.generators))
+    if rollout:
+        buckets = {"buckets": int(2 * settings.rollout.bucket_mib * 2**20) + 2 * itemsize * sizes.largest}
+        beside = phases["generate"] if settings.generators else {"weights": weights, "vLLM": engine} | fixed
+        phases["hand-over"] = beside | buckets
+        host += 2 * vllm.adapter_bytes(settings, model, 1, itemsize)  # as they arrive, and vLLM's pinned copy
+    if train.optimizer_on_host:
+        host += fullest["optimizer"] * 4 // 3
+    if rollout and not settings.generators:
+        host += weights + fullest["optimizer"] * (not train.optimizer_on_host)
+    if teacher:
+        its = TrainLayout.of_teacher(settings, teacher.model, ranks)
+        held = max(teacher.stage(its, stage).frozen + teacher.stage(its, stage).trained for stage in range(its.pp))
+        held = itemsize * held // (its.replicas if train.backend == "fsdp" else 1)
+        passing = activations.forward_peak(settings, teacher.model, its, its.pp - 1, forward_tokens, itemsize)
+        phases["teach"], host = {"teacher": held, "activations": passing} | fixed, host + held
+    return Memory(phases, host, checkpoint, sequences, layout, rollout)

@@ -1,0 +1,80 @@
+"""How many numbers of a model one rank holds."""
+
+import functools
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from trainer.config import Lora
+from trainer.models import Architecture, adapters
+from trainer.models.architecture import TOWER
+from trainer.models.parallel import RolloutLayout, TrainLayout
+from trainer.models.weights import Weight
+
+
+@dataclass(frozen=True)
+class Held:
+    frozen: int = 0
+    dense: int = 0  # trained, and the same on the data- and context-parallel ranks
+    routed: int = 0  # trained, in experts
+
+    @property
+    def trained(self) -> int:
+        return self.dense + self.routed
+
+
+class Sizes:
+    def __init__(self, model: Architecture, lora: Lora, freeze_router: bool, freeze_vision: bool) -> None:
+        def trained(weight: Weight) -> bool:
+            router = weight.name.rpartition(".")[0].endswith(("mlp.gate", "mlp.router"))
+            frozen = (freeze_router and router) or (freeze_vision and weight.name.startswith(TOWER))
+            return not (lora.rank or weight.float32 or frozen)
+
+        self.model = model
+        weights = model.weights or _assumed(model)
+        factors = [weight for adapter in adapters.describe(model, lora) for weight in (adapter.down, adapter.up)]
+        self._base = _kinds(weights)
+        self._kinds = {True: _kinds([*filter(trained, weights), *factors])}
+        self._kinds[False] = _kinds(weight for weight in weights if not trained(weight))
+        self.total = sum(weight.region.size * count for weight, count in self._base.items())
+        self.trained = sum(weight.region.size * count for weight, count in self._kinds[True].items())
+        self.largest = max(weight.region.size for weight in self._base)
+        self.tables = sum(weight.region.size for weight in self._base if weight.vocabulary)
+        self._layers = functools.cache(self._by_layer)
+        self.stage, self.engine = functools.cache(self._stage), functools.cache(self._engine)
+
+    def _stage(self, layout: TrainLayout, stage: int) -> Held:
+        own = [self._layers(layout.tp, layout.ep)[layer] for layer in layout.layers(stage)]
+        if self.model.tied and stage == layout.pp - 1 > 0:  # the head is a copy of the embedding
+            kind = "dense" if any(weight.vocabulary for weight in self._kinds[True]) else "frozen"
+            own.append(Counter({kind: self.tables // layout.tp}))
+        return Held(**sum(own, Counter()))
+
+    def _engine(self, layout: RolloutLayout) -> int:
+        return sum(
+            weight.region.size * count // layout.tp if weight.routed else weight.tensor_share(0, layout.tp).size * count
+            for weight, count in self._base.items()
+        )
+
+    def _by_layer(self, tp: int, ep: int) -> list[Counter[str]]:
+        layers = [Counter[str]() for _ in range(self.model.layers)]
+        for trained, kinds in self._kinds.items():
+            for weight, count in kinds.items():
+                share = weight.region.size * count // ep if weight.routed else weight.tensor_share(0, tp).size * count
+                layers[weight.layer]["frozen" if not trained else "routed" if weight.routed else "dense"] += share
+        return layers
+
+
+def _kinds(weights: Iterable[Weight]) -> Counter[Weight]:
+    return Counter(replace(weight, name="", expert=weight.expert and 0) for weight in weights)
+
+
+def _assumed(model: Architecture) -> list[Weight]:
+    """Of a model without a family only the sizes are known, so it is taken to be built like Llama."""
+    attention, experts = model.attention[0], model.experts
+    rows = 2 * (attention.heads + attention.kv_heads) * attention.head_size
+    rows += 3 * (experts.count * experts.width if experts else model.width)
+    table = Weight("", (model.vocabulary, model.hidden), 0, axis=0, vocabulary=True)
+    return [table, replace(table, layer=model.layers - 1)] + [
+        Weight("", (rows, model.hidden), layer, axis=0) for layer in range(model.layers)
+    ]

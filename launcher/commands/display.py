@@ -1,0 +1,87 @@
+"""Shows runs in a terminal."""
+
+import os
+import sys
+import time
+from collections.abc import Sequence
+
+import click
+from rich.cells import cell_len
+
+from launcher import console
+from launcher.config import duration
+from launcher.runs.status import Failure, Status
+
+COLOURS = {"pending": "yellow", "running": "cyan", "completed": "green", "passed": "green", "failed": "red"}
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    """No cell is cut short or folded, so a path can be copied."""
+    lines = [header, *(["-" if cell is None else console.plain(str(cell)) for cell in row] for row in rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    for line in lines:
+        cells = [cell + " " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True)]
+        print("  ".join(click.style(cell, COLOURS.get(cell.rstrip())) if coloured else cell for cell in cells).rstrip())
+
+
+def _step(status: Status) -> str | None:
+    return None if status.steps is None else f"{status.step}/{status.steps}"
+
+
+def _reward(status: Status) -> str | None:
+    return None if status.reward is None else f"{status.reward:.3f}"
+
+
+def _left(status: Status) -> str | None:
+    return None if status.seconds_left is None else duration.readable(status.seconds_left)
+
+
+def _clock(unix: int | None) -> str | None:
+    return None if unix is None else time.strftime("%m-%d %H:%M:%S", time.localtime(unix))
+
+
+def explain(failure: Failure) -> str:
+    where = "" if failure.rank is None else f" in rank {failure.rank}" + (f" on {failure.node}" if failure.node else "")
+    return f"{failure.cause}{where}: {failure.error}"
+
+
+def overview(statuses: Sequence[Status]) -> None:
+    rows = [
+        (s.run, s.state, s.job_id, _step(s), _reward(s), _left(s), s.failure.cause if s.failure else s.reason)
+        for s in statuses
+    ]
+    print_table(("RUN", "STATE", "JOB", "STEP", "REWARD", "LEFT", "REASON"), rows)
+
+
+def details(status: Status) -> None:
+    kept = "" if status.kept_share is None else f", {status.kept_share:.0%} of them in kept work"
+    lines = {
+        "run": f"{status.run} ({status.run_dir})",
+        "state": status.state + (f" ({status.reason})" if status.reason else ""),
+        "job": f"{status.job_id} (cluster={status.cluster})",
+        "step": _step(status),
+        "reward": _reward(status),
+        "time left": _left(status),
+        "GPU-hours": f"{status.gpu_hours:.2f}{kept}",
+        "failure": status.failure and explain(status.failure),
+    }
+    for label, text in lines.items():
+        if text:
+            print(f"{label:10} {console.plain(text)}")
+    if status.gates:
+        print()
+        print_table(("GATE", "VERDICT", "VALUE"), [(one.gate, one.word, one.finding) for one in status.gates])
+    if not status.attempts:
+        return
+    print()
+    rows = [
+        (a.attempt, a.job_id, a.nodes, _clock(a.start), _clock(a.end), a.cause, a.slurm_state, a.steps_gained, a.log)
+        for a in status.attempts
+    ]
+    print_table(("ATTEMPT", "JOB", "NODES", "START", "END", "CAUSE", "SLURM", "STEPS", "LOG"), rows)
+    for attempt in status.attempts:
+        failure = [explain(attempt.failure)] if attempt.failure and attempt.failure != status.failure else []
+        excluded = [f"node {attempt.excluded} is left out from here on"] if attempt.excluded else []
+        for text in (*attempt.notices, *failure, *excluded):
+            print(f"attempt {attempt.attempt}: {console.plain(text)}")

@@ -1,0 +1,141 @@
+"""What the login node can tell without a job."""
+
+import os
+import pwd
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from launcher import slurm
+from launcher.config import duration
+from launcher.config.profiles import Profile
+from launcher.config.settings import Training
+from trainer.core import files
+from trainer.records.findings import Finding, failed, not_applicable, passed
+
+SLURM_CHECKS = ("Slurm", "account", "partition", "QOS")
+COMMANDS = ("sbatch", "srun", "squeue", "scontrol", "scancel", "sinfo")
+LEAST_FREE_BYTES = 1 << 30
+
+
+def checks(settings: Training) -> Iterator[tuple[str, Finding]]:
+    cluster = settings.cluster
+    if cluster.scheduler == "local":
+        yield from ((name, not_applicable(f"cluster={cluster.name} uses no Slurm")) for name in SLURM_CHECKS)
+    else:
+        config = slurm.ask("scontrol", "show", "config")
+        yield "Slurm", (found := _controller(config))
+        if config and found.verdict == "pass":
+            enforced, held = _setting(config, "AccountingStorageEnforce"), _associations()
+            yield "account", _account(chosen(cluster, "account"), enforced, held)
+            yield "partition", _partition(settings)
+            yield "QOS", _qos(chosen(cluster, "qos"), chosen(cluster, "account"), enforced, held)
+        else:
+            yield from ((name, Finding("not run", "")) for name in SLURM_CHECKS[1:])
+    yield "folder", _folder(Path(settings.runs_dir))
+
+
+def chosen(cluster: Profile, key: str) -> str | None:
+    """Return the account, partition or QOS that sbatch would take from the profile or the environment."""
+    return getattr(cluster, key) or os.environ.get(f"SBATCH_{key.upper()}")
+
+
+def _setting(config: str, name: str) -> str:
+    match = re.search(rf"^{name} *= (.*)", config, re.MULTILINE)
+    return match[1] if match else ""
+
+
+def _rows(text: str | None) -> list[list[str]]:
+    return [line.split("|") for line in (text or "").splitlines() if "|" in line]
+
+
+def _controller(config: str | None) -> Finding:
+    if missing := [command for command in COMMANDS if not shutil.which(command)]:
+        return failed(f"there is no {', '.join(missing)} here", "use a login node, or cluster=local")
+    if not config:
+        return failed("the controller does not answer", "try `scontrol ping`, and check SLURM_CONF")
+    return passed(f"version {_setting(config, 'SLURM_VERSION')}, cluster {_setting(config, 'ClusterName')}")
+
+
+def _associations() -> dict[str, set[str]] | None:
+    """The user's accounts, each with its QOS names. None if Slurm does not tell."""
+    user = pwd.getpwuid(os.getuid()).pw_name
+    text = slurm.ask("sacctmgr", "-nP", "show", "associations", f"user={user}", "format=Account,QOS")
+    held: dict[str, set[str]] = {}
+    for account, names in _rows(text):
+        held.setdefault(account, set()).update(filter(None, names.split(",")))
+    return None if text is None else held
+
+
+def _account(account: str | None, enforced: str, held: dict[str, set[str]] | None) -> Finding:
+    if "associations" not in enforced:
+        return not_applicable("this Slurm does not enforce accounts")
+    if held is None:
+        return not_applicable("sacctmgr does not answer, so it is left to sbatch")
+    if not held:
+        return failed("you have no account", "ask the site for one")
+    if account and account.lower() not in held:
+        return failed(f"cluster.account={account} is not yours", f"choose one of {', '.join(sorted(held))}")
+    return passed(account or f"your default, out of {', '.join(sorted(held))}")
+
+
+def _qos(qos: str | None, account: str | None, enforced: str, held: dict[str, set[str]] | None) -> Finding:
+    if not qos:
+        return not_applicable("cluster.qos is not set, so the site's default is used")
+    if "qos" not in enforced:
+        return not_applicable("this Slurm does not enforce QOS")
+    if held is None:
+        return not_applicable("sacctmgr does not answer, so it is left to sbatch")
+    allowed = sorted(held.get((account or "").lower()) or set().union(*held.values()))
+    if not allowed:
+        return not_applicable("sacctmgr lists none for you, so it is left to sbatch")
+    if qos.lower() not in allowed:
+        return failed(f"cluster.qos={qos} is not open to you", f"choose one of {', '.join(allowed)}")
+    return passed(qos)
+
+
+def _partition(settings: Training) -> Finding:
+    cluster = settings.cluster
+    rows = _rows(slurm.ask("sinfo", "--noheader", "--all", "--format=%P|%a|%l"))
+    states = {name.rstrip("*"): state for name, state, _ in rows}
+    wanted = chosen(cluster, "partition") or next((name[:-1] for name, *_ in rows if name.endswith("*")), "")
+    others = f"set cluster.partition to one of {', '.join(name for name in states if states[name] == 'up')}"
+    if not wanted:
+        return failed("the site has no default partition", others)
+    for name in wanted.split(","):
+        if name not in states:
+            return failed(f"cluster.partition={name} does not exist", others)
+    if all(states[name] != "up" for name in wanted.split(",")):
+        return failed(f"{wanted} is not up", others)
+    limits = [limit for name, _, limit in rows if name.rstrip("*") in wanted.split(",")]
+    # A QOS can lift the partition's limit.
+    if settings.time and not chosen(cluster, "qos") and all(_exceeds(settings.time, limit) for limit in limits):
+        return failed(f"{wanted} takes jobs of at most {limits[0]}", f"lower time={settings.time}")
+    if cluster.device != "cuda" or (cluster.gres or "").partition(":")[0] != "gpu":
+        return passed(f"{wanted} is up")
+    most = max((gpus for _, _, gpus in slurm.node_sizes(wanted)), default=None)
+    if most is not None and most < (cluster.gpus_per_node or 1):
+        return failed(
+            f"the nodes of {wanted} have at most {most} GPU(s), not cluster.gpus_per_node={cluster.gpus_per_node}",
+            "change that, or cluster.partition",
+        )
+    return passed(f"{wanted} is up" + (f", with {most} GPUs a node" if most else ""))
+
+
+def _exceeds(time: str, limit: str) -> bool:
+    """`limit` may be a word, such as `infinite`."""
+    return limit[:1].isdigit() and (duration.seconds(time) or 0) > (duration.seconds(limit) or 0)
+
+
+def _folder(runs_dir: Path) -> Finding:
+    try:
+        runs_dir.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".doctor", dir=runs_dir) as folder:
+            files.write_atomic(Path(folder, "probe"), "probe", replace=False)
+    except OSError as error:
+        return failed(f"{runs_dir} cannot be written ({error.strerror})", "set runs_dir to another, with hard links")
+    free = shutil.disk_usage(runs_dir).free
+    text = f"{runs_dir} has {free / (1 << 30):.1f} GiB free"
+    return passed(text) if free >= LEAST_FREE_BYTES else failed(text, "free some space, or change runs_dir")

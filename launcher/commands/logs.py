@@ -1,0 +1,113 @@
+"""Reads a run's logs across attempts, and waits for it to end."""
+
+import re
+import time
+from collections.abc import Callable, Iterator
+
+from launcher import console, slurm
+from launcher.commands import display
+from launcher.config import duration
+from launcher.runs import Attempt, Run, status
+from launcher.runs.status import Status
+from trainer.core.errors import UserError
+
+LABELLED = re.compile(r" *(\d+): ?(.*)", re.DOTALL)
+TRAINER_SAYS = re.compile(r" *\d+: (\d\d:\d\d:\d\d .*)")
+TICK_SECONDS = 0.3
+LONGEST_POLL_SECONDS = 60
+ACCOUNTING_LAG_SECONDS = 10
+
+
+class Tail:
+    """The lines that have been added to a run's logs since the last call."""
+
+    def __init__(self, run: Run, wanted: Callable[[int], bool] = lambda _: True) -> None:
+        self._run = run
+        self._wanted = wanted
+        self._read: dict[int, int] = {}
+
+    def lines(self, final: bool) -> Iterator[tuple[Attempt, str]]:
+        """Until the `final` call, a line that is still being written is held back."""
+        attempts = self._run.attempts()
+        for attempt in attempts:
+            if not self._wanted(attempt.number) or not attempt.log.exists():
+                continue
+            with attempt.log.open("rb") as stream:
+                stream.seek(self._read.setdefault(attempt.number, 0))
+                for line in stream:
+                    if not line.endswith(b"\n") and not final and attempt == attempts[-1]:
+                        break
+                    self._read[attempt.number] += len(line)
+                    yield attempt, line.decode(errors="replace").rstrip("\r\n")
+
+
+def watch(run: Run) -> Iterator[Status]:
+    """The run's status at every tick, until it has ended. Slurm is asked ever more rarely while nothing happens."""
+    seen, changed, asked = None, 0.0, 0.0
+    while True:
+        record = [attempt.note() for attempt in run.attempts()[-1:]]
+        if record != seen:
+            seen, changed, asked = record, time.monotonic(), 0.0
+        if time.monotonic() - asked > min(1 + (asked - changed) / 10 * bool(asked), LONGEST_POLL_SECONDS):
+            now, asked = status.look([run], accounting=False)[0], time.monotonic()
+        if now.ended:
+            yield _settled(run, now)
+            return
+        yield now
+        time.sleep(TICK_SECONDS)
+
+
+def _settled(run: Run, ended: Status) -> Status:
+    """sacct hears of a job's end some seconds late, and scripts ask it as soon as we return."""
+    jobs = [entry.job_id for entry in run.submissions() if entry.kind != "process" and entry.job_id == ended.job_id]
+    give_up = time.monotonic() + ACCOUNTING_LAG_SECONDS
+    while jobs and time.monotonic() < give_up and (accounts := slurm.accounts(jobs)) is not None:
+        if accounts.get(jobs[0]) and not accounts[jobs[0]][-1].live:
+            break
+        time.sleep(1)
+    return status.look([run])[0]
+
+
+def show(run: Run, *, rank: int | None, attempt: int | None, follow: bool) -> None:
+    attempts = run.attempts()
+    if attempt is not None and attempt > len(attempts) + follow:
+        raise UserError(f"--attempt {attempt}: {run.name} has had {len(attempts)} attempt(s); `status` lists them")
+    ranks = max((int(entry.note()["ranks"]) for entry in attempts), default=None)
+    if rank is not None and ranks and rank >= ranks:
+        raise UserError(f"--rank {rank}: {run.name} has {ranks} rank(s); count from 0")
+    if not attempts and not follow:
+        now = status.look([run])[0]
+        console.say(
+            f"{run.name} is {now.state}, and has no log" + (f": {now.failure.error}" if now.failure else " yet")
+        )
+    tail = Tail(run, lambda number: attempt in (None, number))
+    for final in (now.ended for now in watch(run)) if follow else [True]:
+        for _, line in tail.lines(final):
+            labelled = LABELLED.fullmatch(line)
+            if rank is None or line.startswith("slurm-rl: "):
+                print(console.plain(line), flush=follow)
+            elif labelled and int(labelled[1]) == rank:
+                print(console.plain(labelled[2]), flush=follow)
+
+
+def wait(run: Run, first_attempt: int, write: Callable[[str], None] | None) -> Status:
+    """With `write`, report progress: the trainer's own lines and not the engines', or all that a command prints."""
+    tail, reason = Tail(run, lambda number: number >= first_attempt), None
+    for now in watch(run):
+        if write is None:
+            continue
+        for attempt, line in tail.lines(now.ended):
+            if now.steps is None or line.startswith("slurm-rl: "):
+                write(line)
+            elif said := TRAINER_SAYS.fullmatch(line):
+                left = attempt.note("progress").get("seconds_left") if " step " in said[1][:14] else None
+                write(said[1] + (f"  {duration.readable(float(left))} left" if left and float(left) else ""))
+        if now.state == "pending" and now.reason not in (None, reason):
+            write(f"waiting in the queue ({now.reason})")
+        reason = now.reason
+    console.say(f"{now.run}: {now.state}" + (f" ({now.reason})" if now.reason else ""))
+    if now.failure:
+        console.say(display.explain(now.failure))
+    for verdict in status.judged(run, now).gates or []:
+        console.say(str(verdict))
+    return now

@@ -1,0 +1,98 @@
+"""`plan`: the figures, for people and as JSON."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from launcher import console
+from launcher.checks import fetch, shapes
+from launcher.checks.plan.fit import Fit, as_arguments
+from launcher.checks.plan.memory import GIB
+from launcher.jobs import layout
+from trainer.models import adapters, vision
+
+
+def plan(arguments: Sequence[str], as_json: bool) -> None:
+    settings = fetch.training(arguments)
+    model, teacher = shapes.architectures(settings)
+    adapters.for_backend(model, settings)
+    vision.check_settings(settings, model)
+    fit = Fit(
+        settings, layout.choose(settings, "local" if settings.cluster.scheduler == "local" else "batch"), model, teacher
+    )
+    figures = _figures(fit)
+    print(json.dumps(figures, indent=1) if as_json else console.plain("\n".join(_lines(fit, figures))))
+
+
+def _figures(fit: Fit) -> dict[str, Any]:
+    memory, problems = fit.memory, list(fit.problems().values())
+    proposal = fit.proposal() if problems else None
+    return {
+        "fits": not problems,
+        "peak_gib": memory.peak / GIB,
+        "gpu_gib": fit.capacity / GIB or None,
+        "problems": problems,
+        "proposal": proposal and as_arguments(proposal),
+        "nodes": fit.layout.nodes,
+        "gpus": fit.layout.ranks,
+        "parameters": fit.sizes.total,
+        "trained_parameters": fit.sizes.trained,
+        "stage_layers": memory.training and memory.training.stages,
+        "within_nvlink": _within_nvlink(fit),
+        "phases_gib": {
+            phase: {name: size / GIB for name, size in parts.items()} for phase, parts in memory.phases.items()
+        },
+        "cache_sequences": memory.sequences,
+        "host_gib_per_node": memory.host * fit.layout.tasks_per_node / GIB,
+        "checkpoint_gib": memory.checkpoint / GIB,
+    }
+
+
+def _domain(fit: Fit) -> int:
+    """The GPUs that NVLink joins, of those that the job is sure to get together."""
+    return fit.layout.tasks_per_node * fit.layout.nvlink_nodes
+
+
+def _within_nvlink(fit: Fit) -> dict[str, bool]:
+    """A group's ranks are adjacent."""
+    training, rollout, domain = fit.memory.training, fit.memory.rollout, _domain(fit)
+    groups = {"train.tp": (training.tp, training.ranks), "train.ep": (training.ep, training.ranks)} if training else {}
+    groups |= {"rollout.tp": (rollout.tp, rollout.ranks)} if rollout else {}
+    return {
+        key: domain % size == 0 or ranks <= domain for key, (size, ranks) in groups.items() if size > 1 and fit.on_gpu
+    }
+
+
+def _lines(fit: Fit, figures: dict[str, Any]) -> list[str]:
+    settings, memory, algorithm = fit.settings, fit.memory, fit.settings.algorithm
+    samples, longest = algorithm.samples_per_step, settings.longest(fit.sizes.model.max_positions)
+    total, trained, updates = fit.sizes.total / 1e9, fit.sizes.trained / 1e9, algorithm.updates_per_step
+    leaves = "MAY LEAVE" if settings.cluster.nodes_per_rack else "LEAVES"  # its nodes might share a rack by luck
+    rows = {
+        "model": f"{settings.model.path}: {total:.3g}B parameters, {trained:.3g}B trained",
+        "job": f"{fit.layout} (cluster={settings.cluster.name})",
+        "training": memory.training
+        and f"{memory.training.ranks} rank(s): {memory.training} ({settings.train.backend})",
+        "generation": memory.rollout
+        and f"{memory.rollout.ranks} rank(s): {memory.rollout}; a replica caches {memory.sequences} full sequences",
+        "batch": memory.training
+        and f"{algorithm.prompts_per_step} x {algorithm.samples_per_prompt} = {samples} samples of up to {longest} "
+        f"tokens, in {updates} update(s) of {samples / updates / memory.training.replicas:.4g} a replica",
+        "NVLink": ", ".join(
+            f"{key} {'stays in' if inside else leaves} a domain of {_domain(fit)}"
+            for key, inside in figures["within_nvlink"].items()
+        ),
+    }
+    for phase, parts in sorted(figures["phases_gib"].items()):  # which is also the order in a step
+        terms = " + ".join(f"{size:.1f} {name}" for name, size in parts.items() if size)
+        rows[phase] = f"{sum(parts.values()):5.1f} GiB = {terms}"
+    rows["host"] = f"{figures['host_gib_per_node']:.0f} GiB a node"
+    rows["checkpoint"] = f"{figures['checkpoint_gib']:.4g} GiB each" if memory.checkpoint else ""
+    if not figures["fits"]:
+        remedy = " ".join(figures["proposal"] or ["nothing that was tried helps; try LoRA or shorter sequences"])
+        rows |= {"DOES NOT FIT": "; ".join(figures["problems"]), "it would with": remedy}
+    elif fit.capacity:
+        rows["fits"] = f"{figures['peak_gib']:.1f} of {figures['gpu_gib']:.1f} GiB, by estimate"
+    else:
+        rows["not checked"] = "the GPUs' size is unknown (cluster.gpu_memory_gib)" if fit.on_gpu else "it runs on CPUs"
+    return [f"{label:13} {text}" for label, text in rows.items() if text]

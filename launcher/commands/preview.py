@@ -1,0 +1,56 @@
+"""`preview`: shows what the model would be given, and what the reward makes of an answer."""
+
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import trainer
+from launcher import console
+from launcher.checks import fetch, hub_cache, preflight
+from trainer import rewards
+from trainer.config import Config
+from trainer.core.errors import UserError
+from trainer.models import hub
+
+
+def preview(arguments: Sequence[str], rows: int, answer: str | None) -> None:
+    """The tokenizer and the reward run in another process. No weights are needed."""
+    settings = fetch.training(arguments)
+    if answer is not None and not settings.scores:
+        raise UserError(f"--answer: this {settings.algorithm.name} run scores no answers; drop it")
+    if importlib.util.find_spec("transformers") is None:
+        raise UserError(f"{sys.executable}: has no transformers, which preview needs; install it and math-verify")
+    if settings.scores:
+        rewards.check(settings.reward, settings.reward_kwargs)
+    cache = hub_cache.for_submit(settings, dry=False)
+    settings = fetch.pin(settings, cache)
+    preflight.data(settings)
+    preflight.architecture(settings.model, "model", cache, settings.train.backend)
+    request = {
+        "config": settings.model_dump(mode="json", include=set(Config.model_fields)),
+        "folder": str(
+            hub.fetch(settings.model, cache=cache, patterns=[*hub.TOKENIZER_FILES, "*processor_config.json"])
+        ),
+        "rows": rows,
+        "answer": answer,
+    }
+    path = [str(Path(trainer.__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    env = {"PYTHONPATH": os.pathsep.join(path), "PYTHONUTF8": "1", "CUDA_VISIBLE_DEVICES": ""}
+    env |= {"HF_HUB_CACHE": cache.folder} if cache.folder else {}
+    done = subprocess.run(
+        [sys.executable, "-P", "-m", "trainer.preview"],
+        input=json.dumps(request).encode(),
+        capture_output=True,
+        env=os.environ | env | ({"HF_HUB_OFFLINE": "1"} if cache.only else {}),
+    )
+    shown = console.plain(done.stdout.decode(errors="replace"))
+    print(shown.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding), end="", flush=True)
+    messages = done.stderr.decode(errors="replace").strip()
+    if done.returncode:
+        raise UserError(messages or f"reward={settings.reward}: ended its process with {done.returncode}; mend it")
+    if messages:
+        console.say(messages)

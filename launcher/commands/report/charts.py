@@ -1,0 +1,109 @@
+"""The geometry of a report's curves and timelines. The template draws them."""
+
+import math
+import re
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from launcher.commands.report.facts import Facts
+from launcher.runs.status import AttemptStatus
+
+LEFT, RIGHT, TOP, BOTTOM = 58, 345, 10, 170
+MOST_DOTS = 40
+CURVES = {
+    "train/reward": "Reward",
+    "eval/accuracy": "Evaluation: accuracy",
+    "eval/reward": "Evaluation: reward",
+    "eval/loss": "Evaluation: loss",
+    "train/response_length": "Tokens an answer",
+    "eval/response_length": "Evaluation: tokens an answer",
+    "train/prob_error": "vLLM against the trainer",
+    "train/lr": "Learning rate",
+    "train/loss": "Loss",
+    "train/entropy": "Entropy",
+    "train/grad_norm": "Gradient norm",
+    "time/step": "Seconds a step",
+    "time/tokens_per_second_per_gpu": "Tokens a second a GPU",
+    "time/peak_gib": "Peak memory, GiB",
+}
+DERIVED = {"train/response_length": "train/response_tokens / answers"}
+
+
+@dataclass(frozen=True)
+class Line:
+    run: int
+    points: list[tuple[float, float, str]]  # x, y and what a pointer on it shows
+
+    @property
+    def dotted(self) -> bool:
+        return len(self.points) <= MOST_DOTS
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    metric: str
+    lines: list[Line]
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+
+
+def curves(runs: Sequence[Facts]) -> list[Chart]:
+    """Those of `CURVES` that any run has, each source's accuracy if there are several, and pass@K."""
+    names = {name for facts in runs for row in facts.rows.values() for name in row}
+    sources = sorted(name for name in names if name.startswith("eval/") and name[5:].endswith("/accuracy"))
+    sources = [name for name in sources if "/reward/" not in name]
+    titles = CURVES | {name: f"Evaluation: {name[5:].rpartition('/')[0]}" for name in sources if len(sources) > 1}
+    titles |= {name: f"Evaluation: {name[5:]}" for name in sorted(names) if re.fullmatch(r"eval/pass@(?!1$)\d+", name)}
+    return [_chart(title, name, runs) for name, title in titles.items() if any(facts.points(name) for facts in runs)]
+
+
+def _chart(title: str, metric: str, runs: Sequence[Facts]) -> Chart:
+    series = [facts.points(metric) for facts in runs]
+    steps, values = zip(*(point for points in series for point in points), strict=True)
+    across = _ticks(min(steps), max(*steps, min(steps) + 1), least=1)
+    up = _ticks(min(values), max(values), least=max(map(abs, values)) * 1e-4)
+
+    def x(step: float) -> float:
+        return round(LEFT + (RIGHT - LEFT) * (step - across[0]) / (across[-1] - across[0]), 1)
+
+    def y(value: float) -> float:
+        return round(BOTTOM - (BOTTOM - TOP) * (value - up[0]) / (up[-1] - up[0]), 1)
+
+    lines = [
+        Line(run, [(x(step), y(value), f"step {step}: {value:.6g}") for step, value in points])
+        for run, points in enumerate(series)
+        if points
+    ]
+    x_ticks, y_ticks = [(x(tick), f"{tick:.0f}") for tick in across], [(y(tick), f"{tick:.6g}") for tick in up]
+    return Chart(title, DERIVED.get(metric, metric), lines, x_ticks, y_ticks)
+
+
+def _ticks(low: float, high: float, *, least: float) -> list[float]:
+    """Round numbers, at least `least` apart, from one at or below `low` to one at or above `high`."""
+    if high - low < 1e-300:
+        margin = abs(low) / 10 + (abs(low) < 1e-290)
+        low, high = low - margin, high + margin
+    rough = max(high / 5 - low / 5, least)
+    power = 10.0 ** math.floor(math.log10(rough))
+    gap = next(factor * power for factor in (1, 2, 5, 10, 20) if factor * power >= rough)
+    first = math.floor(low / gap)
+    return [index * gap for index in range(first, max(math.ceil(high / gap), first + 1) + 1)]
+
+
+@dataclass(frozen=True)
+class Span:
+    attempt: AttemptStatus
+    left: float  # in per cent of the time from the first attempt's start to the last one's end
+    width: float
+
+
+def timeline(attempts: Sequence[AttemptStatus]) -> list[Span]:
+    ends = [attempt.end or time.time() for attempt in attempts]
+    start = min((attempt.start for attempt in attempts), default=0)
+    whole = max(max(ends, default=0) - start, 1) / 100
+    return [
+        Span(attempt, round((attempt.start - start) / whole, 2), round(max(end - attempt.start, 0) / whole, 2))
+        for attempt, end in zip(attempts, ends, strict=True)
+    ]

@@ -1,0 +1,140 @@
+"""Advice from a run's own figures. Each piece gives the figure, then the settings that bear on it."""
+
+from collections.abc import Iterator
+
+from launcher.commands.report.facts import Facts
+from launcher.config.settings import Training
+from trainer.config.budgets import GPU_TOKENS
+
+
+def advise(facts: Facts) -> list[str]:
+    if not isinstance(config := facts.settings, Training) or config.eval.only:
+        return []
+    full = facts.status.failure and facts.status.failure.cause == "out_of_memory"
+    memory = [_out_of_memory(config)] if full else _memory(facts, config)
+    return [*memory, *_attempts(facts, config), *_learning(facts, config), *_time(facts, config)]
+
+
+def _out_of_memory(config: Training) -> str:
+    train, megatron = config.train, config.train.backend == "megatron"
+    options = ["set train.optimizer_on_host=true"] * (megatron and not train.optimizer_on_host)
+    options += ["lower train.micro_batch_tokens", "raise train.tp or train.pp" if megatron else "raise train.tp"]
+    options += ["set train.recompute=true"] * (not train.recompute) + ["raise gpus"]
+    engine = " For generation, lower rollout.gpu_memory_utilization or raise rollout.tp." * config.generates
+    return (
+        "The run ran out of memory; its failure names the phase. "
+        f"For training, in order of cost: {'; '.join(options)}.{engine}"
+    )
+
+
+def _attempts(facts: Facts, config: Training) -> Iterator[str]:
+    status = facts.status
+    if len(status.attempts) > 1 and status.kept_share is not None and status.kept_share < 0.7:
+        timed_out = any(attempt.cause == "time_limit" for attempt in status.attempts)
+        yield (
+            f"Only {status.kept_share:.0%} of the GPU-hours of {len(status.attempts)} attempts went into steps that "
+            "were kept; the rest was start-up and lost work. "
+            + ("A longer time= needs fewer start-ups. " if timed_out else "")
+            + f"A lower checkpoint.every_steps (now {config.checkpoint.every_steps}) loses less after a crash."
+        )
+
+
+def _learning(facts: Facts, config: Training) -> Iterator[str]:
+    algorithm = config.algorithm
+    if (error := facts.recent("train/prob_error") or 1) > 1.05:
+        cap = (
+            "" if algorithm.importance_cap or not algorithm.rewarded else " algorithm.importance_cap=2 corrects for it."
+        )
+        yield (
+            f"train/prob_error is {error:.3f}, so vLLM samples from a somewhat different model than the one that is "
+            f"trained. Check rollout.vllm.* and train.megatron.*.{cap}"
+        )
+    if (cut := facts.recent("train/truncated_share") or 0) > 0.1:
+        mask = "" if algorithm.mask_truncated or not algorithm.rewarded else ", or set algorithm.mask_truncated=true"
+        yield (
+            f"{cut:.0%} of the answers are cut at rollout.max_new_tokens={config.rollout.max_new_tokens}. "
+            f"Raise it{mask}."
+        )
+    if (idle := facts.recent("train/zero_advantage_share") or 0) > 0.5:
+        right, wrong = (facts.recent(f"train/all_{kind}_prompts") or 0 for kind in ("right", "wrong"))
+        sampling = "" if algorithm.dynamic_sampling else "set algorithm.dynamic_sampling=true, "
+        yield (
+            f"{idle:.0%} of the answers teach nothing: in a step, {right:.0f} prompts are all right and {wrong:.0f} "
+            f"all wrong. Use {'harder' if right > wrong else 'easier'} data, {sampling}or raise "
+            f"algorithm.samples_per_prompt (now {algorithm.samples_per_prompt})."
+        )
+    if (clipped := facts.recent("train/clipped_share") or 0) > 0.1:
+        yield (
+            f"The clip removes the gradient of {clipped:.0%} of the tokens. Lower train.lr (now {config.train.lr:g}) "
+            f"or algorithm.updates_per_step (now {algorithm.updates_per_step})."
+        )
+    limit = "data.max_prompt_tokens" if config.generates else "data.max_tokens"
+    counted = {
+        "skipped_updates": "update(s) had a gradient that was not finite. Lower train.lr, or raise train.warmup_steps.",
+        "reward_faults": "reward call(s) failed. See the log; if they were slow, raise scoring.timeout_seconds.",
+        "skipped_prompts": f"row(s) were too long and were skipped. To keep them, raise {limit}.",
+    }
+    for name, text in counted.items():
+        if count := sum(value for _, value in facts.points(f"train/{name}")):
+            yield f"{count:.0f} {text}"
+
+
+def _time(facts: Facts, config: Training) -> Iterator[str]:
+    rollout = config.rollout
+    seconds = {phase.name: phase.seconds for phase in facts.phases}
+    share = {phase.name: phase.share for phase in facts.phases}
+    if rollout.gpus and share.get("wait", 0) > 0.2:
+        yield f"Training waits for answers for {share['wait']:.0%} of a step. Raise rollout.gpus (now {rollout.gpus})."
+    elif rollout.gpus and 0 < seconds.get("generate", 0) < seconds.get("train", 0) / 2:
+        yield (
+            f"Generation takes {seconds['generate']:.1f} s beside {seconds['train']:.1f} s of training, so its GPUs "
+            f"are mostly idle. Lower rollout.gpus (now {rollout.gpus})."
+        )
+    elif not rollout.gpus and share.get("generate", 0) > 0.6:
+        options = []
+        if config.cluster.device == "cuda" and rollout.gpu_memory_utilization < 0.8:
+            options += [f"raise rollout.gpu_memory_utilization (now {rollout.gpu_memory_utilization}) for more cache"]
+        if rollout.tp > 1:
+            options += [f"lower rollout.tp (now {rollout.tp}) if the model fits, for more replicas"]
+        if config.algorithm.rewarded:
+            options += ["set rollout.gpus to generate while training goes on"]
+        options = options or [f"lower rollout.max_new_tokens (now {rollout.max_new_tokens})"]
+        yield f"Generation takes {share['generate']:.0%} of a step. You can {'; or '.join(options)}."
+    if (turns := share.get("handover", 0) + share.get("handback", 0)) > 0.2:
+        yield (
+            f"Moving weights takes {turns:.0%} of a step. Raise rollout.bucket_mib (now {rollout.bucket_mib}), or "
+            "raise algorithm.prompts_per_step and algorithm.updates_per_step together, to do it less often."
+        )
+    remedies = {
+        "score": ("Waiting for rewards", "Raise scoring.workers, with cluster.cpus_per_task, or speed the reward up."),
+        "evaluate": ("Evaluation", f"Raise eval.every_steps (now {config.eval.every_steps}), or use fewer rows."),
+        "save": ("Saving", "Raise checkpoint.every_steps and checkpoint.every_minutes."),
+    }
+    for name, (what, remedy) in remedies.items():
+        if share.get(name, 0) > 0.15:
+            yield f"{what} takes {share[name]:.0%} of a step. {remedy}"
+
+
+def _memory(facts: Facts, config: Training) -> Iterator[str]:
+    """A GPU has at least as much as the fullest phase used, which is all that the run tells of its size."""
+    train, memory = config.train, facts.memory
+    if config.cluster.device != "cuda" or "train" not in memory:
+        return
+    fullest = max(memory, key=memory.__getitem__)
+    tokens = train.micro_batch_tokens or GPU_TOKENS * train.cp
+    if memory["train"] < 0.75 * memory[fullest]:
+        options = ["set train.recompute=false, which saves a forward pass"] * train.recompute
+        options += [f"raise train.micro_batch_tokens (now {tokens})"]
+        options += ["set train.optimizer_on_host=false"] * train.optimizer_on_host
+        yield (
+            f"Training peaks at {memory['train']:.1f} GiB on GPUs that held {memory[fullest]:.1f} GiB in {fullest}, "
+            f"so there is room. You can {'; or '.join(options)}."
+        )
+    elif (mfu := facts.recent("time/train_mfu")) is not None and mfu < 0.2:
+        cuts = " or ".join(
+            f"train.{key} (now {size})" for key in ("tp", "pp", "cp") if (size := getattr(train, key)) > 1
+        )
+        yield (
+            f"Training reaches {mfu:.0%} of the GPUs' rating, at {memory['train']:.1f} GiB. If they have more memory, "
+            f"raise train.micro_batch_tokens (now {tokens}){f', or lower {cuts}' if cuts else ''}."
+        )

@@ -1,0 +1,89 @@
+"""One submission of a suite or a sweep. Its file lies beside its runs, so it outlives the shell that made it."""
+
+import json
+import os
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from launcher import console
+from launcher.config import paths
+from launcher.runs import Run
+from trainer.core import files
+from trainer.core.errors import UserError
+from trainer.settings import absolute
+
+FORMAT = 1
+SUFFIX = ".suite.json"
+
+
+@dataclass
+class Member:
+    label: str
+    published: dict[str, Any] | None = None  # for the profile that was used
+    compared: bool = False  # whether the suite has published figures for it at all
+    folders: list[str] = field(default_factory=list)  # the first run, then each rerun
+
+    @property
+    def run(self) -> Run | None:
+        return Run(Path(self.folders[-1])) if self.folders and Run(Path(self.folders[-1])).exists() else None
+
+
+@dataclass
+class Record:
+    name: str
+    workdir: str
+    arguments: list[str]
+    file: str | None = None  # None for a sweep
+    sweeps: list[str] = field(default_factory=list)
+    command: list[str] = field(default_factory=list)
+    members: list[Member] = field(default_factory=list)
+    path: Path = Path()
+
+    def place(self, folder: Path) -> None:
+        self.path = folder / f"{self.name}{SUFFIX}"
+        if self.path.exists():
+            raise UserError(f"name={self.name}: {self.path} exists; choose another name, or use --show or --rerun")
+
+    def create(self) -> None:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self.save()
+        try:
+            _index().parent.mkdir(parents=True, exist_ok=True)
+            with _index().open("a") as stream:
+                stream.write(json.dumps({"version": FORMAT, "file": self.file, "record": str(self.path)}) + "\n")
+        except OSError as error:
+            console.notice(f"{_index()} cannot be written ({error.strerror}), so use {self.path} to refer to it")
+
+    def save(self) -> None:
+        stored = {key: value for key, value in asdict(self).items() if key != "path"}
+        files.write_json(self.path, {"version": FORMAT} | stored)
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            values = files.read_json(path)
+            if (version := values.pop("version")) != FORMAT:
+                raise UserError(f"{path}: has format {version}, from a later slurm-rl; upgrade to read it")
+            members = [Member(**member) for member in values.pop("members")]
+            return cls(**values, members=members, path=path)
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise UserError(f"{path}: is damaged; restore it, or submit the suite again") from None
+
+    @classmethod
+    def find(cls, spec: str) -> Self:
+        """By its own file or name; or the latest submission of the suite that has this file or name."""
+        path = absolute(spec, Path.cwd())
+        for own in [path] * spec.endswith(SUFFIX) + [absolute(f"runs/{spec}{SUFFIX}", Path.cwd())]:
+            if os.path.isfile(own):  # noqa: PTH113 - false, and no error, for a name that is too long
+                return cls.read(Path(own))
+        for row in files.last_rows(_index()):
+            record, file = Path(row["record"]), row["file"]
+            answers = record.name == spec + SUFFIX or (file and (file == path or Path(file).stem == spec))
+            if answers and record.is_file():
+                return cls.read(record)
+        raise UserError(f"{spec}: you have submitted no suite or sweep of that name; submit it, or give its *{SUFFIX}")
+
+
+def _index() -> Path:
+    return paths.state_home() / "suites.jsonl"

@@ -1,0 +1,111 @@
+"""Checks all of a suite's runs, says what they cost, and only then submits them."""
+
+import os
+import re
+import subprocess
+from collections.abc import Sequence
+
+from launcher import console, slurm
+from launcher.commands import cancel, submit
+from launcher.commands.submit import Prepared
+from launcher.commands.suite import verdicts
+from launcher.commands.suite.cases import Case
+from launcher.commands.suite.record import Member, Record
+from launcher.config import duration
+from launcher.jobs import script
+from trainer.core.errors import UserError
+
+FOR_EVER = {"BadConstraints", "PartitionConfig", "PartitionNodeLimit", "PartitionTimeLimit"}
+
+
+def prepare(record: Record, cases: Sequence[Case], arguments: Sequence[str], *, dry: bool) -> dict[str, Prepared]:
+    """Every mistake is reported, not only the first."""
+    members = {member.label: member for member in record.members}
+    ready, errors = {}, []
+    for case in cases:
+        member = members.get(case.label) or Member(case.label)
+        name = f"{record.name}-{case.label}" + f"-rerun{len(member.folders)}" * bool(member.folders)
+        console.say(f"checking {case.label}")
+        try:
+            given = [*case.arguments, *record.arguments, *arguments, f"name={name}"]
+            prepared = submit.prepare(given, record.command, dry=dry, here=False, suite=case.suite)
+            if os.path.lexists(prepared.settings.run_dir):
+                raise UserError(f"name={record.name}: {prepared.settings.run_dir} exists; choose another name")
+            if prepared.job.mode == "batch" and not dry:
+                _ask_slurm(prepared)
+        except UserError as error:
+            errors += [f"{case.label}: {line}" for line in str(error).split("\n")]
+            continue
+        ready[case.label] = prepared
+        figures = [case.published[name] for name in prepared.settings.cluster.lineage if name in case.published]
+        member.compared, member.published = bool(case.published), figures[-1].model_dump() if figures else None
+        if case.label not in members:
+            record.members.append(member)
+    if errors:
+        raise UserError("\n".join([*errors, "nothing was submitted"]))
+    return ready
+
+
+def _ask_slurm(prepared: Prepared) -> None:
+    if complaint := _complaint(prepared):
+        raise UserError(
+            f"cluster={prepared.job.cluster.name}: Slurm would not run {prepared.job.layout} ({complaint}); "
+            "change gpus, time or the profile's keys, such as cluster.partition and cluster.account"
+        )
+
+
+def _complaint(prepared: Prepared) -> str | None:
+    """`--test-only` also fails while nodes are down, for which a job would only wait. An empty job tells which."""
+    dropped = slurm.leaking_variables(script.directives(prepared.job))
+    env = {name: value for name, value in os.environ.items() if name not in dropped}
+    empty = "#!/bin/sh\n" + "".join(re.findall(r"^#SBATCH.*\n", prepared.text, re.MULTILINE)) + "true\n"
+
+    def sbatch(option: str) -> subprocess.CompletedProcess[str]:
+        command = ["sbatch", option, "--job-name=slurm-rl-probe", "--chdir=/", "--output=/dev/null"]
+        return subprocess.run(command, input=empty, env=env, capture_output=True, text=True)
+
+    if sbatch("--test-only").returncode == 0:
+        return None
+    if (probe := sbatch("--parsable")).returncode:
+        said = (re.sub("^(sbatch: )?(error: )?", "", line) for line in probe.stderr.strip().splitlines())
+        return "; ".join(said) or "sbatch failed"
+    job_id = probe.stdout.strip().rpartition("\n")[2].partition(";")[0]
+    reasons = {row.reason for row in slurm.queue(f"--jobs={job_id}") or []} & FOR_EVER
+    if slurm.ask("scancel", "--quiet", job_id) is None:
+        console.notice(f"job {job_id} was queued as a check, and could not be removed; scancel it")
+    return f"it would wait for ever, as {reasons.pop()}" if reasons else None
+
+
+def cost(ready: dict[str, Prepared]) -> list[str]:
+    """GPUs times the time limit: the most that one attempt of each run can take."""
+    lines, hours, width = [], [], max(map(len, ready))
+    for label, prepared in ready.items():
+        limit, ranks = prepared.settings.time, prepared.job.layout.ranks
+        if seconds := limit and duration.seconds(limit):
+            hours.append(ranks * seconds / 3600)
+            lines.append(f"{label:{width}}  {ranks:4} x {duration.readable(seconds):>7} = {hours[-1]:.1f} GPU-hours")
+        else:
+            lines.append(f"{label:{width}}  {ranks:4} x no `time`")
+    unknown = len(ready) - len(hours)
+    total = f"{len(ready)} run(s): up to {sum(hours):,.1f} GPU-hours for one attempt of each"
+    return [*lines, total + f", not counting {unknown} with no `time`" * bool(unknown)]
+
+
+def launch(record: Record, ready: dict[str, Prepared]) -> None:
+    """Runs on this machine would fight for its GPUs, so they take turns."""
+    members = {member.label: member for member in record.members}
+    for count, (label, prepared) in enumerate(ready.items()):
+        try:
+            started = submit.launch(prepared)
+        except UserError as error:
+            rest = f"{count} run(s) were submitted; `suite {record.name} --rerun` submits the rest"
+            raise UserError(f"{label}: {error}\n{rest}") from None
+        members[label].folders.append(str(started.run.folder))
+        record.save()
+        console.say(started.summary.partition("\n")[0])
+        if prepared.job.mode == "local":
+            try:
+                verdicts.wait([members[label]])
+            except KeyboardInterrupt:
+                cancel.cancel(started.run)
+                raise

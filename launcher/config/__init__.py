@@ -1,0 +1,1 @@
+"""Composes the settings of a run from a recipe, a cluster profile and the command line."""

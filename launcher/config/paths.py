@@ -1,0 +1,53 @@
+"""Where shipped files and the user's own are kept."""
+
+import os
+from pathlib import Path
+
+from trainer import settings
+from trainer.core.errors import UserError
+from trainer.core.schema import suggest
+
+SUFFIXES = (".yaml", ".yml")
+
+
+def shipped(kind: str) -> Path:
+    """`clusters`, `recipes`, `suites` or `templates`: inside the package when installed, beside it in a checkout."""
+    package = Path(__file__).parents[1]
+    return package / kind if (package / kind).is_dir() else package.parent / kind
+
+
+def _home(variable: str, default: str) -> Path:
+    return Path(os.environ.get(variable) or Path.home() / default) / "slurm-rl"
+
+
+def config_home() -> Path:
+    return _home("XDG_CONFIG_HOME", ".config")
+
+
+def state_home() -> Path:
+    return _home("XDG_STATE_HOME", ".local/state")
+
+
+def _folders(kind: str) -> list[Path]:
+    return [config_home() / kind, shipped(kind)]
+
+
+def names(kind: str) -> list[str]:
+    paths = (path for folder in _folders(kind) for path in folder.glob("*") if path.suffix in SUFFIXES)
+    return sorted({path.stem for path in paths})
+
+
+def find(kind: str, key: str, spec: str, base: Path, referrer: Path | None = None) -> Path:
+    """The file for a NAME or FILE. A file never finds itself, so a site's `gb200` can extend the shipped one."""
+    path = Path(settings.absolute(spec, base))
+    if "/" in spec or path.suffix in (*SUFFIXES, ".json"):
+        if not os.path.exists(path):  # noqa: PTH110 - false, and no error, for a name that is too long
+            raise UserError(f"{key}={spec}: there is no file {path}; check the path")
+        return path
+    folders = ([base] if referrer else []) + _folders(kind)
+    for candidate in [*(folder / (spec + suffix) for folder in folders for suffix in SUFFIXES), path]:
+        if os.path.isfile(candidate) and not (referrer and candidate.samefile(referrer)):  # noqa: PTH113
+            return candidate
+    known = names(kind)
+    remedy = suggest(spec, known) or f"choose one of {', '.join(known)}, or give a file"
+    raise UserError(f"{key}={spec}: is not among the {kind}, shipped or in {config_home() / kind}; {remedy}")

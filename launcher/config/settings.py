@@ -1,0 +1,205 @@
+"""Composes a recipe, a profile and the command line into the settings of one run."""
+
+import os
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt
+
+from launcher import console
+from launcher.config import duration, overrides, paths, profiles
+from launcher.config.gate_syntax import Gate
+from launcher.config.overrides import Layer
+from launcher.config.profiles import Profile
+from trainer import settings as trainer_settings
+from trainer.config import AlgorithmConfig, Base, Config, Text
+from trainer.config.algorithm import PRESETS
+from trainer.core import schema, yamlio
+from trainer.core.errors import UserError
+from trainer.core.schema import Section
+
+DEFAULT_RECIPE = "quickstart"
+
+
+class Retry(Section):
+    crashes: NonNegativeInt = Field(2, description="Further attempts after crashes and hangs.")
+    time_limits: NonNegativeInt = Field(3, description="Further attempts after time limits that saved nothing.")
+    preemptions: NonNegativeInt = Field(10, description="The same for preemptions, requeues and failed nodes.")
+
+
+def _gate(text: str) -> str:
+    Gate.parse(text)
+    return text
+
+
+def _one_or_more(value: Any) -> Any:
+    return [value] if isinstance(value, str) else [] if value is None else value
+
+
+class Resources(Base):
+    gpus: PositiveInt | None = Field(None, description="Ranks in all. Default: one node, or one rank on `local`.")
+    nodes: PositiveInt | None = Field(None, description="Whole nodes, instead of `gpus`.")
+    time: Annotated[str, AfterValidator(duration.checked)] | None = Field(
+        None, description="The limit of each attempt, in any of Slurm's forms. Default: the partition's."
+    )
+    retry: Retry = Field(default_factory=Retry)
+    gates: Annotated[list[Annotated[str, AfterValidator(_gate)]], BeforeValidator(_one_or_more)] = Field(
+        [], description="[Conditions](suites.md#gates) on the metrics, judged when the run ends."
+    )
+    cluster: Profile
+
+
+class Training(Resources, Config):
+    pass
+
+
+class Command(Resources):
+    command: list[str] = Field(min_length=1)
+    workdir: Text
+
+
+Settings = Training | Command
+
+
+def compose(
+    given: Layer, command: Sequence[str] = (), start: Path | None = None, suite: Sequence[tuple[Path, Layer]] = ()
+) -> Settings:
+    """`given` is the command line. `start` is a run's config.yaml, which stands in for a recipe, but for its name.
+
+    A `suite`'s layers, each with the folder that its paths are relative to, lie just below the command line.
+    """
+    given, here = dict(given), Path.cwd()
+    if "recipe" in given:
+        files = overrides.chain("recipes", "recipe", given.pop("recipe"), here)
+    elif start:
+        files = [(start, {key: value for key, value in yamlio.load_file(start).items() if key != "name"})]
+    elif command:
+        files = []
+    else:
+        files = overrides.chain("recipes", "recipe", DEFAULT_RECIPE, here)
+        _lend_sizes(files[-1][1], given)
+
+    recipes, above = [(path.parent, values) for path, values in files], [*suite, (here, given)]
+    cluster = _choose_profile(recipes + above)
+    blocks = [(base, block) for base, values in recipes for block in _blocks(values.pop("per_cluster", None), cluster)]
+    evaluates = schema.flatten(given).get("eval.only") == "true"
+    label = Path(command[0]).name if command else "eval" if evaluates else "fork" if start else files[-1][0].stem
+    merged: Layer = {"name": fresh_name(label), "runs_dir": str(here / "runs")}
+    for base, values in [*recipes, *blocks, *above]:
+        own = trainer_settings.anchor(values, base)
+        if isinstance(own.get("workdir"), str):
+            own["workdir"] = trainer_settings.absolute(own["workdir"], base)
+        if not isinstance(changes := own.pop("cluster", None) or {}, dict):
+            raise UserError(f"cluster={changes!s:.80}: here it can only hold a profile's keys, such as `partition`")
+        cluster = profiles.overlay(cluster, profiles.anchor(changes, base))
+        merged = _overlay(merged, own)
+    if command:
+        merged["command"] = list(command)
+    if evaluates and isinstance(data := merged.get("data"), dict) and "eval" in data:
+        data.setdefault("train", data["eval"])  # required, and never read
+    if evaluates and "gates" not in given and merged.pop("gates", None):
+        console.notice("an evaluation does not take the gates of a training run; give it its own with gates=")
+    return _validate(merged | {"cluster": cluster}, bool(command))
+
+
+def load(path: Path) -> Settings:
+    return _validate(yamlio.load_file(path), False)
+
+
+def dump(settings: Settings, *, defaults: bool = True) -> str:
+    return yamlio.dump(settings.model_dump(mode="json", exclude_unset=not defaults))
+
+
+def _choose_profile(stack: list[tuple[Path, Layer]]) -> Layer:
+    """The last layer that names a profile, or holds a whole one, decides. What remains in each is its changes."""
+    chosen: tuple[Any, Path] = ("local", Path.cwd())
+    whole = None
+    for base, values in stack:
+        cluster = values.get("cluster", {})
+        if isinstance(cluster, dict) and "lineage" in cluster:
+            whole = values.pop("cluster")
+        elif not isinstance(cluster, dict):
+            chosen, whole = (values.pop("cluster"), base), None
+        elif "extends" in cluster:
+            values["cluster"] = {key: value for key, value in cluster.items() if key != "extends"}
+            chosen, whole = (cluster["extends"], base), None
+    return whole or profiles.read(*chosen)
+
+
+def _blocks(per_cluster: Any, cluster: Layer) -> list[Layer]:
+    """The blocks for this profile and for those that it extends."""
+    per_cluster = per_cluster or {}
+    if not isinstance(per_cluster, dict) or not all(isinstance(block or {}, dict) for block in per_cluster.values()):
+        raise UserError(f"per_cluster={per_cluster!s:.80}: must map each profile's name to its settings")
+    known = [*paths.names("clusters"), *cluster["lineage"]]
+    for name in per_cluster.keys() - known:
+        console.notice(f"per_cluster.{name}: is not used, as there is no such profile. {schema.suggest(name, known)}")
+    for name, block in per_cluster.items():  # a slip should not wait for the day that the block is used
+        _check_keys(overrides.nest(block or {}), f"per_cluster.{name}")
+    return [overrides.nest(per_cluster[name] or {}) for name in cluster["lineage"] if name in per_cluster]
+
+
+def _check_keys(values: Layer, where: str) -> None:
+    try:
+        schema.validate(Training, values)
+    except UserError as error:
+        for line in str(error).split("\n"):
+            if ": unknown key; " in line:
+                raise UserError(f"{where}.{line}") from None
+
+
+def _overlay(low: Layer, high: Layer) -> Layer:
+    if high.keys() & {"gpus", "nodes"}:  # two ways to say one thing
+        low = {key: value for key, value in low.items() if key not in ("gpus", "nodes")}
+    for name in ("model", "teacher"):  # a revision belongs to its path
+        ours, below = high.get(name), low.get(name)
+        if (
+            isinstance(ours, dict)
+            and isinstance(below, dict)
+            and ours.get("path", below.get("path")) != below.get("path")
+        ):
+            low = low | {name: {key: value for key, value in below.items() if key != "revision"}}
+    if isinstance(high.get("algorithm"), dict) and isinstance(below := low.get("algorithm"), dict):
+        # A run's config.yaml spells out the defaults of its algorithm, which must not override those of another.
+        name = str(below.get("name", "grpo"))
+        if "version" in low and (other := str(high["algorithm"].get("name", name))) != name:
+            defaults = AlgorithmConfig.model_validate({"name": name}).model_dump() if name in ("grpo", *PRESETS) else {}
+            changed = PRESETS.get(name, {}).keys() | PRESETS.get(other, {}).keys()
+            dropped = [key for key in changed if yamlio.infer(below.get(key)) == defaults.get(key)]
+            low = low | {"algorithm": {key: value for key, value in below.items() if key not in dropped}}
+    sections = {key.partition(".")[0] for key in schema.keys(Training) if "." in key}
+    return overrides.merge(low, {key: value for key, value in high.items() if value is not None or key not in sections})
+
+
+def _validate(values: Layer, from_line: bool) -> Settings:
+    if "command" not in values:
+        return schema.validate(Training, values)
+    for key in (Training.model_fields.keys() | {"from"}) - Command.model_fields.keys():
+        if key in values:
+            name, value = next(iter(schema.flatten({key: values[key]}).items()), (key, ""))
+            where = "after `--`" if from_line else "in `command`"
+            raise UserError(f"{name}={value}: is a training setting, which the command {where} would not use; drop it")
+    return schema.validate(Command, {"workdir": str(Path.cwd())} | values)
+
+
+def fresh_name(label: str) -> str:
+    safe = "".join(letter if letter.isalnum() or letter in "_-" else "-" for letter in label).strip("-")[:40]
+    return f"{safe or 'run'}-{time.strftime('%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+
+
+def _lend_sizes(recipe: Layer, given: Layer) -> None:
+    """The default recipe is sized for its own task, and must not cripple another without a word."""
+    theirs = schema.flatten(given)
+    if theirs.get("algorithm.name") == "sft":
+        del recipe["rollout"], recipe["algorithm"]["samples_per_prompt"]
+    if "eval.only" in theirs and theirs.keys() & {"data.eval", "data.train"}:
+        for section in recipe.keys() - {"model", "data"}:
+            del recipe[section]
+    elif "data.train" in theirs:
+        recipe.pop("eval", None)  # other data brings no held-out prompts of its own
+        if kept := [f"{key}={value}" for key, value in schema.flatten(recipe).items() if key not in theirs]:
+            console.notice(
+                f"with no recipe=, these come from recipe={DEFAULT_RECIPE}: {' '.join(kept)}; recipe=grpo has none"
+            )

@@ -1,0 +1,177 @@
+"""Turns `gpus` or `nodes` into nodes, tasks, and each task's share of CPUs and memory."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from launcher import console, slurm
+from launcher.config.profiles import Profile
+from launcher.config.settings import Resources, Training
+from trainer.core.errors import UserError
+
+# A job of its own, a step in the user's allocation, or processes on this machine.
+Mode = Literal["batch", "here", "local"]
+
+
+@dataclass(frozen=True)
+class Layout:
+    nodes: int
+    tasks_per_node: int
+    device: str
+    gpus_per_node: int = 0  # to ask Slurm for
+    whole: bool = False
+    cpus_per_task: int | None = None  # None: what the job is given, shared out when it starts
+    memory_mib: int | None = None
+    segment: int | None = None
+    nvlink_nodes: int = 1  # adjacent nodes that are sure to share an NVLink domain
+
+    @property
+    def ranks(self) -> int:
+        return self.nodes * self.tasks_per_node
+
+    def __str__(self) -> str:
+        kind = "GPU" if self.device == "cuda" else "CPU"
+        return f"{self.ranks} {kind} rank{'s' * (self.ranks > 1)} on {self.nodes} node{'s' * (self.nodes > 1)}"
+
+
+def choose(settings: Resources, mode: Mode) -> Layout:
+    if mode == "local":
+        return _on_this_machine(settings)
+    if mode == "here":
+        return _in_allocation(settings)
+    assert settings.cluster.gpus_per_node
+    nodes, tasks = _spread(settings, settings.cluster.gpus_per_node)
+    return request(settings.cluster, nodes, tasks, tasks, _group_sizes(settings))
+
+
+def request(cluster: Profile, nodes: int, tasks: int, gpus: int, groups: Sequence[int] = ()) -> Layout:
+    """What to ask Slurm for, given the tasks and GPUs on each node and the sizes of the parallel groups."""
+    assert cluster.gpus_per_node
+    layout = Layout(nodes, tasks, cluster.device, gpus if cluster.device == "cuda" else 0)
+    layout = _with_segment(replace(layout, cpus_per_task=cluster.cpus_per_task), cluster, groups)
+    # Without --exclusive, a job that names no CPUs gets one for each task.
+    if gpus == cluster.gpus_per_node and str(cluster.sbatch.get("exclusive")).lower() != "false":
+        return replace(layout, whole=True)
+    sizes = slurm.node_sizes(cluster.partition)
+    sizes = [size for size in sizes if size[2] >= max(layout.gpus_per_node, 1)] or sizes
+    cpus = min((size[0] for size in sizes), default=cluster.cpus_per_node or 0)
+    memory = min((size[1] for size in sizes), default=1024 * (cluster.memory_gib_per_node or 0))
+    return replace(
+        layout,
+        cpus_per_task=cluster.cpus_per_task or cpus * gpus // cluster.gpus_per_node // tasks or None,
+        memory_mib=memory * gpus // cluster.gpus_per_node or None,
+    )
+
+
+def _spread(settings: Resources, per_node: int) -> tuple[int, int]:
+    """Nodes, and ranks on each."""
+    gpus = settings.gpus or (settings.nodes or 1) * per_node
+    if gpus > per_node and gpus % per_node:
+        below = gpus - gpus % per_node
+        raise UserError(f"gpus={gpus}: does not fill nodes of {per_node}; use {below} or {below + per_node}")
+    nodes = -(-gpus // per_node)
+    if settings.nodes not in (None, nodes):
+        raise UserError(
+            f"nodes={settings.nodes}: gpus={gpus} takes {nodes} node(s) of {per_node}; give only one of them"
+        )
+    return nodes, gpus // nodes
+
+
+def _group_sizes(settings: Resources) -> list[int]:
+    """Return the sizes of the groups of adjacent ranks that should each stay within one NVLink domain."""
+    if not isinstance(settings, Training):
+        return []
+    train = settings.train
+    training = [] if settings.eval.only and settings.generates else [train.tp, train.tp * train.cp, train.ep]
+    return training + [settings.rollout.tp] * settings.generates
+
+
+def _roomy_segment(rack: int) -> int:
+    """Return the largest segment that a rack can still hold with a few nodes drained: 16 for a rack of 18."""
+    return rack - max(1, rack // 9)
+
+
+def wanted_segment(cluster: Profile, nodes: int, tasks: int = 1, groups: Sequence[int] = ()) -> int | None:
+    """Return the segment for `nodes` nodes of `tasks` ranks each, whose parallel groups have the sizes `groups`.
+
+    In order of importance, it holds whole groups, has more than one node, leaves room in a rack, and is large.
+    """
+    fitting = [size for size in range(1, min(nodes, cluster.nodes_per_rack or nodes) + 1) if nodes % size == 0]
+    if cluster.segment and cluster.segment not in fitting:
+        raise UserError(
+            f"cluster.segment={cluster.segment}: must divide the job's {nodes} node(s) and fit in a rack; "
+            f"use one of {', '.join(map(str, fitting))}"
+        )
+    if cluster.segment is not None or not cluster.nodes_per_rack or nodes == 1:
+        return cluster.segment or None
+    roomy = _roomy_segment(cluster.nodes_per_rack)
+
+    def merit(size: int) -> tuple[int, bool, bool, int]:
+        held = sum(size == nodes or size * tasks % group == 0 for group in groups)
+        return held, size > 1, size <= roomy, size
+
+    return max(fitting, key=merit)
+
+
+def _with_segment(layout: Layout, cluster: Profile, groups: Sequence[int]) -> Layout:
+    nodes, rack = layout.nodes, cluster.nodes_per_rack
+    if (segment := wanted_segment(cluster, nodes, layout.tasks_per_node, groups)) is None:
+        return layout
+    if slurm.installed() and not slurm.has_segment():
+        console.notice(f"this Slurm has no --segment, so --segment={segment} is left out and the job may span racks")
+        return layout
+    if slurm.has_block_topology() is False:
+        console.notice(
+            f"this Slurm has no block topology, so --segment={segment} has no effect and the job may span racks"
+        )
+        return replace(layout, segment=segment)
+    if rack and not cluster.segment and segment == 1:
+        console.notice(f"{nodes} nodes do not divide among racks of {rack}, so they may be scattered")
+    elif rack and not cluster.segment and segment > _roomy_segment(rack):
+        console.notice(
+            f"--segment={segment} needs {segment} of a rack's {rack} nodes, so drained nodes may keep the job waiting; "
+            "change the number of nodes, or set a smaller cluster.segment"
+        )
+    return replace(layout, segment=segment, nvlink_nodes=segment if rack else 1)
+
+
+def _on_this_machine(settings: Resources) -> Layout:
+    cluster = settings.cluster
+    if (settings.nodes or 1) > 1:
+        raise UserError(f"nodes={settings.nodes}: cluster={cluster.name} is one machine; set gpus, or another cluster")
+    found = _local_gpus()
+    device = cluster.device if cluster.device != "auto" else "cuda" if found else "cpu"
+    ranks = settings.gpus or cluster.gpus_per_node or (max(found, 1) if settings.nodes and device == "cuda" else 1)
+    if cluster.gpus_per_node and ranks > cluster.gpus_per_node:
+        raise UserError(f"gpus={ranks}: is more than cluster.gpus_per_node={cluster.gpus_per_node}; lower it")
+    if device == "cuda" and ranks > found:
+        key = f"gpus={ranks}" if found else "cluster.device=cuda"
+        raise UserError(f"{key}: this machine has {found} GPU(s); ask for no more, or set cluster.device=cpu")
+    return Layout(1, ranks, device, cpus_per_task=cluster.cpus_per_task)
+
+
+def _local_gpus() -> int:
+    found = sum(line.startswith("GPU ") for line in (slurm.ask("nvidia-smi", "-L") or "").splitlines())
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return found
+    return min(found, len([entry for entry in visible.split(",") if entry not in ("", "-1")]))
+
+
+def _in_allocation(settings: Resources) -> Layout:
+    cluster, job_id = settings.cluster, os.environ.get("SLURM_JOB_ID")
+    if not job_id:
+        raise UserError("--here: this shell is in no Slurm allocation; run salloc first, or drop --here")
+    have = int(os.environ.get("SLURM_JOB_NUM_NODES", 1))
+    gpus = slurm.allocated_gpus(job_id) // have
+    device = cluster.device if cluster.device != "auto" else "cuda" if gpus else "cpu"
+    if device == "cuda" and cluster.gres and not gpus:
+        raise UserError(f"cluster.device=cuda: allocation {job_id} has no GPUs; ask salloc for some, or set it to cpu")
+    if device == "cuda" and gpus:
+        per_node = min(gpus, cluster.gpus_per_node or gpus)
+    else:
+        per_node = cluster.gpus_per_node or -(-(settings.gpus or 1) // (settings.nodes or have))
+    nodes, tasks = _spread(settings, per_node) if settings.gpus or settings.nodes else (have, per_node)
+    if nodes > have:
+        raise UserError(f"gpus={nodes * tasks}: allocation {job_id} has {have} node(s) of {per_node}; ask for fewer")
+    return Layout(nodes, tasks, device, cpus_per_task=cluster.cpus_per_task)

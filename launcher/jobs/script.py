@@ -1,0 +1,191 @@
+"""Renders the batch script."""
+
+import hashlib
+import os
+import platform
+import re
+import subprocess
+import sys
+import traceback
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from jinja2 import nodes
+
+from launcher.config import duration
+from launcher.config import paths as places
+from launcher.config.profiles import Profile
+from launcher.config.settings import Retry
+from launcher.jobs import container, hub_token
+from launcher.jobs.layout import Layout, Mode
+from launcher.jobs.shell import Shell, expanded, quote
+from trainer.core.errors import UserError
+from trainer.core.schema import suggest
+
+BASE = "job.sbatch.j2"
+LIBRARIES = {
+    "batch": ("attempt.sh", "allocation.sh", "batch.sh"),
+    "here": ("attempt.sh", "allocation.sh", "process.sh", "here.sh"),
+    "local": ("attempt.sh", "process.sh", "local.sh"),
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    folder: Path
+    mode: Mode
+    cluster: Profile
+    layout: Layout
+    time: str | None
+    retry: Retry
+    workdir: Path
+    command: Sequence[str]
+    under_python: bool = False  # `command` holds arguments for the nodes' Python
+    code: Path | None = None  # goes first on that Python's path
+    env: dict[str, str] = field(default_factory=dict)
+    paths: Sequence[Path] = ()  # what the ranks read, for a container to mount
+    directives: dict[str, Any] = field(default_factory=dict)
+    divides_cpus: bool = False  # the program binds each rank to CPUs near its GPU
+
+
+def _directive(option: str, value: Any) -> Shell:
+    # sbatch reads quotes as a shell does, but takes a backslash for an escape even inside them.
+    return Shell(f"--{option}" if value is True else f"--{option}={quote(value)}".replace("\\", "\\\\"))
+
+
+def _given(options: dict[str, Any]) -> dict[str, Any]:
+    flags = {"true": True, "false": None}
+    resolved = {name: flags.get(str(value).lower(), value) for name, value in options.items()}
+    return {name: value for name, value in resolved.items() if value is not None}
+
+
+def directives(job: Job) -> dict[str, Any]:
+    if job.mode != "batch":
+        return {}
+    cluster, layout = job.cluster, job.layout
+    memory = 0 if layout.whole else layout.memory_mib and f"{layout.memory_mib}M"
+    ours = {
+        "job-name": job.name,
+        "account": cluster.account,
+        "partition": cluster.partition,
+        "qos": cluster.qos,
+        "time": job.time,
+        "nodes": layout.nodes,
+        "ntasks-per-node": layout.tasks_per_node,
+        "gres": f"{cluster.gres}:{layout.gpus_per_node}" if cluster.gres and layout.gpus_per_node else None,
+        "cpus-per-task": layout.cpus_per_task,
+        "exclusive": layout.whole or None,
+        "mem": None if _given(cluster.sbatch).keys() & {"mem-per-cpu", "mem-per-gpu"} else memory,
+        "segment": layout.segment,
+        "chdir": job.folder,  # which leads from the job's record in sacct back to its run
+        "output": "logs/slurm-%j.out",
+        "open-mode": "append",
+        "requeue" if cluster.requeue else "no-requeue": True,
+        "signal": f"B:USR2@{cluster.signal_seconds}",
+    }
+    chosen = {name: value for name, value in (ours | job.directives).items() if value is not None}
+    return {name: value for name, value in chosen.items() if cluster.sbatch.get(name) is None} | _given(cluster.sbatch)
+
+
+def _binding(job: Job) -> str | None:
+    """Return the srun option that puts each rank on its GPU's socket, unless the user's own options decide that.
+
+    By default Slurm deals ranks to the sockets in turn, while GPUs are usually numbered socket by socket.
+    """
+    if job.mode == "local" or job.layout.device != "cuda":
+        return None
+    cluster = job.cluster
+    named = {name for name, value in (cluster.sbatch | cluster.srun).items() if value is not None}
+    if named & {"cpu-bind", "distribution", "ntasks-per-socket"}:
+        return None
+    # srun does not take --cpu-bind together with these.
+    if job.divides_cpus and not named & {"hint", "ntasks-per-core", "threads-per-core", "extra-node-info"}:
+        return "--cpu-bind=none"
+    # Ranks that take only some of a node's CPUs would all be packed onto its first socket.
+    return "--distribution=block:block" if job.layout.whole and not job.layout.cpus_per_task else None
+
+
+def render(job: Job, variant: str | None = None, **extra: Any) -> str:
+    """`variant` is a shipped template that extends whichever one the profile uses."""
+    cluster, shipped = job.cluster, places.shipped("templates")
+    own = Path(cluster.template) if cluster.template else None
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader([shipped, *([own.parent] if own else [])]),
+        undefined=jinja2.StrictUndefined,
+        finalize=quote,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters |= {"shell": Shell, "directive": _directive, "combine": lambda low, high: low | high}
+    environment.globals["library"] = lambda name: Shell((shipped / name).read_text().rstrip())
+    srun = [f"--{name}" if value is True else f"--{name}={value}" for name, value in _given(cluster.srun).items()]
+    image = container.prefix(cluster, job.layout.device, [job.workdir, *job.paths])
+    context = {
+        "job": job,
+        "cluster": cluster,
+        "layout": job.layout,
+        "directives": directives(job),
+        "limit_seconds": job.time and duration.seconds(job.time),
+        "python": cluster.python or (cluster.container.image and "python3"),
+        "login": {
+            "python": sys.executable,
+            "arch": platform.machine(),
+            "prefix": sys.prefix,
+            "ranks": Path(__file__).parents[1] / "ranks.py",
+        },
+        "cache_dir": expanded(cluster.cache_dir, "cluster.cache_dir"),
+        "cache_key": hashlib.sha256(bytes(job.folder)).hexdigest()[:12],
+        "binding": _binding(job),
+        "token_file": hub_token.of_shell(),
+        "launch_prefix": [*srun, *image, *cluster.wrapper],
+        "runtime_variables": container.runtime_variables(cluster),
+        "libraries": [*LIBRARIES[job.mode], *["container.sh"] * bool(cluster.container.image)],
+    }
+    try:
+        parent = environment.from_string(own.read_text(encoding="utf-8-sig")) if own else environment.get_template(BASE)
+        text = (environment.get_template(variant) if variant else parent).render(context | extra, parent=parent)
+    except Exception as error:  # a template's expressions can raise anything
+        if not own:
+            raise
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename[0] == "<"]
+        where = f"line {lines[-1]}: " if lines else ""
+        raise UserError(f"cluster.template={own}: {where}{type(error).__name__}: {error}; mend the template") from None
+    if not text.startswith("#!"):
+        raise UserError(f"cluster.template={own}: gives no script; begin it with {{% extends '{BASE}' %}}")
+    if cluster.setup:
+        _check_shell("\n".join(cluster.setup), f"cluster.setup={'; '.join(cluster.setup)!s:.80}")
+    if own:
+        _check_nothing_is_dropped(environment, own)
+        _check_shell(text, f"cluster.template={own}")
+    return text
+
+
+def _check_nothing_is_dropped(environment: jinja2.Environment, own: Path) -> None:
+    """Of a template that extends another, Jinja keeps only the blocks that the other has."""
+    body, blocks = environment.parse(own.read_text(encoding="utf-8-sig")).body, environment.get_template(BASE).blocks
+    if not any(isinstance(node, nodes.Extends) and node.template == nodes.Const(BASE) for node in body):
+        return
+    for node in body:
+        if isinstance(node, nodes.Block) and node.name not in blocks:
+            remedy = suggest(node.name, blocks) or "see docs/clusters.md"
+            raise UserError(
+                f"cluster.template={own}: {BASE} has no block `{node.name}`, so it would be dropped; {remedy}"
+            )
+        if isinstance(node, nodes.Output):
+            for stray in filter(None, (part.data.strip() for part in node.find_all(nodes.TemplateData))):
+                raise UserError(
+                    f"cluster.template={own}: {stray!r:.60} is outside every block, so it would be dropped; "
+                    "move it into `directives`, `setup` or `task`, or make it a {# comment #}"
+                )
+
+
+def _check_shell(text: str, source: str) -> None:
+    """A job would find this only after its wait in the queue, and before it has a log."""
+    checked = subprocess.run(["bash", "-n"], input=os.fsencode(text), capture_output=True)
+    if checked.returncode:
+        complaint = re.sub(r"^bash: line \d+: ", "", os.fsdecode(checked.stderr).partition("\n")[0])
+        raise UserError(f"{source}: is not valid shell ({complaint}); mend it")

@@ -1,0 +1,137 @@
+"""A recipe's `gates:`: conditions on its metrics, which are parsed at submission and judged when the run has ended."""
+
+import contextlib
+import json
+import math
+import re
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeGuard
+
+from launcher.config.gate_syntax import FUNCTIONS, OPERATORS, Gate
+from trainer.core import files
+from trainer.core.errors import UserError
+
+if TYPE_CHECKING:
+    from launcher.runs import Run
+    from trainer.config import Config
+
+SPEED = "time/tokens_per_second_per_gpu"
+
+
+def check(texts: Sequence[str], config: "Config") -> None:
+    """Refuses the gates that this training run could not pass, whatever it learned."""
+    problems = [f"gates={text}: {problem}" for text in texts if (problem := _impossible(Gate.parse(text), config))]
+    if problems:
+        raise UserError("\n".join(problems))
+
+
+def _impossible(gate: Gate, config: "Config") -> str | None:
+    section = gate.metric.partition("/")[0]
+    if section == "eval" and not config.evaluates:
+        return "the run does not evaluate; set data.eval and eval.every_steps, or drop the gate"
+    if problem := _unknown(gate.metric, config):
+        return problem
+    tail = (config.fork or "0").rpartition("@")[2]
+    forked = int(tail) if tail.isdecimal() else 0
+    first, last = (forked, forked) if config.eval.only else (int(section != "eval"), config.train.steps)
+    steps = gate.steps(last)
+    if gate.span and not first <= steps.start < steps.stop <= last + 1:
+        return f"the run has {gate.metric} for steps {first} to {last}; change it or train.steps, or set gates=[]"
+    every = config.eval.every_steps
+    # A fork's earlier steps were evaluated as its source chose.
+    if section == "eval" and steps.start > forked and last not in steps and steps[-1] // every * every not in steps:
+        return f"with eval.every_steps={every} there is no evaluation then; choose a multiple of it, or `last`"
+    return None
+
+
+def _unknown(metric: str, config: "Config") -> str | None:
+    from trainer.core import schema
+    from trainer.records import metrics
+
+    known, count = metrics.names(config), config.eval.samples_per_prompt
+    section, name = metric.partition("/")[0], metric.rpartition("/")[2]
+    overall = f"eval/{name}" if section == "eval" else metric  # a source has the same figures as all rows together
+    if overall in known or ("/reward/" in metric and f"{section}/reward" in known):
+        return None
+    if f"{overall}@{count}" in known:
+        return f"needs both the samples and a step; write {metric}@{count}@last"
+    if re.fullmatch(r"eval/(mean|pass)@\d+", overall) and config.generates:
+        return f"the run has eval.samples_per_prompt={count}; change that or the gate"
+    remedy = schema.suggest(overall, sorted(known)) or "docs/training.md lists the metrics"
+    return f"with these settings the run has no {metric}; {remedy}"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    gate: str
+    passed: bool | None  # None until the run has ended
+    value: float | None = None
+    reason: str | None = None  # why there is no value
+
+    @property
+    def word(self) -> str:
+        return "waiting" if self.passed is None else "passed" if self.passed else "failed"
+
+    @property
+    def finding(self) -> str | None:
+        return self.reason if self.value is None else f"{self.value:.6g}"
+
+    def __str__(self) -> str:
+        return f"gate {self.word}: {self.gate}" + (f" ({self.finding})" if self.finding else "")
+
+
+def judge(run: "Run", state: str) -> list[Verdict]:
+    record = run.record()
+    texts, planned = record["gates"], record["steps"]
+    if state in ("pending", "running"):
+        return [Verdict(text, None) for text in texts]
+    rows = read_metrics(run)
+    last = max(rows, default=0)
+    if state != "completed" or last < (planned or 0):
+        reason = f"the run stopped short, at step {last}" + (f" of {planned}" if planned else "")
+        return [Verdict(text, False, reason=reason) for text in texts]
+    return [_verdict(text, rows, last) for text in texts]
+
+
+def read_metrics(run: "Run") -> dict[int, dict[str, Any]]:
+    """The rows by step. A command writes its own, and may repeat a step after an interruption: the later row counts."""
+    rows: dict[int, dict[str, Any]] = {}
+    for line in files.read_text(run.folder / "metrics.jsonl").split("\n"):  # the last one counts even without its end
+        with contextlib.suppress(ValueError):  # a kill has cut it short
+            if isinstance(row := json.loads(line), dict) and is_number(step := row.get("step")) and step == int(step):
+                rows.setdefault(int(step), {}).update(row)
+    return dict(sorted(rows.items()))
+
+
+def is_number(value: Any) -> TypeGuard[float]:
+    return isinstance(value, int | float) and math.isfinite(value)
+
+
+def speed(rows: dict[int, dict[str, Any]]) -> float | None:
+    """The mean of the last five steps. The first is left out if there are others, as it compiles and warms up."""
+    figures = [row[SPEED] for row in rows.values() if is_number(row.get(SPEED))]
+    return statistics.fmean((figures[1:] or figures)[-5:]) if figures else None
+
+
+def _verdict(text: str, rows: dict[int, dict[str, Any]], last: int) -> Verdict:
+    gate = Gate.parse(text)
+    steps = gate.steps(last)
+    values = {step: row[gate.metric] for step, row in rows.items() if step in steps and gate.metric in row}
+    if not rows:
+        reason = 'metrics.jsonl has no line such as {"step": 1, "loss": 0.3}'
+    elif gate.metric not in (names := {name for row in rows.values() for name in row}):
+        from trainer.core.schema import suggest
+
+        reason = f"metrics.jsonl has no {gate.metric}; {suggest(gate.metric, sorted(names))}".removesuffix("; ")
+    elif gate.span and not min(rows) <= steps.start < steps.stop <= last + 1:
+        reason = f"the run has only steps {min(rows)} to {last}"
+    elif not values:
+        reason = f"{gate.metric} is missing at step {steps.start}" + f" to {steps[-1]}" * (len(steps) > 1)
+    elif broken := [step for step, value in values.items() if not is_number(value)]:
+        reason = f"{gate.metric} is not a finite number at step {broken[0]}"
+    else:
+        value = FUNCTIONS[gate.function or "min"](list(values.values()))
+        return Verdict(text, OPERATORS[gate.comparison](value, gate.limit), value)
+    return Verdict(text, False, reason=reason)

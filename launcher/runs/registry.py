@@ -1,0 +1,76 @@
+"""Finds a run by its name, its directory or any of its job ids, from any folder."""
+
+import json
+import re
+from pathlib import Path
+
+from launcher import console, slurm
+from launcher.config import paths
+from launcher.runs import Run
+from trainer.core import files
+from trainer.core.errors import UserError
+from trainer.core.schema import suggest
+from trainer.settings import absolute
+
+
+def _index() -> Path:
+    return paths.state_home() / "runs.jsonl"
+
+
+def remember(run: Run) -> None:
+    try:
+        _index().parent.mkdir(parents=True, exist_ok=True)
+        with _index().open("a") as stream:
+            stream.write(json.dumps({"version": 1, "run_dir": str(run.folder)}) + "\n")
+    except OSError as error:
+        console.notice(f"{_index()} cannot be written ({error.strerror}), so use the run's directory to refer to it")
+
+
+def everything() -> list[Run]:
+    """The runs in ./runs and those that this user has submitted, the latest last."""
+    nearby = sorted(map(str, Path.cwd().glob("runs/*")))
+    unique: dict[tuple[int, int], Run] = {}
+    for folder in dict.fromkeys(reversed([*nearby, *(row["run_dir"] for row in files.read_rows(_index()))])):
+        if (run := Run(Path(folder))).exists():
+            found = run.folder.stat()
+            unique[found.st_dev, found.st_ino] = _at(run.folder)
+    return list(reversed(unique.values()))
+
+
+def _at(folder: Path) -> Run:
+    """A run's jobs are known by its folder's name, which a link such as `runs/latest` does not share."""
+    return Run(folder.resolve() if folder.is_symlink() else folder)
+
+
+def readable() -> list[Run]:
+    """`everything`, but for runs whose record cannot be read: one of those must not hide the rest."""
+    runs = []
+    for run in everything():
+        try:
+            run.record()
+            runs.append(run)
+        except UserError as error:
+            console.notice(str(error))
+    return runs
+
+
+def find(spec: str, *, to_change: bool = False) -> Run:
+    here = Path.cwd()
+    for folder in (absolute(spec, here), absolute(f"runs/{spec}", here)):
+        if Run(Path(folder)).exists():
+            return _at(Path(folder))
+    runs = everything()
+    found = [run for run in runs if run.name == spec]
+    found = [run for run in found if run.folder.is_relative_to(here)] or found
+    if not found and re.fullmatch(r"[0-9]{1,10}", spec):
+        rows = (slurm.accounts([spec]) or {}).get(spec) or slurm.queue(f"--jobs={spec}") or []
+        found = [run for row in rows[-1:] if (run := Run(Path(row.workdir))).exists()]
+    found = found or [run for run in runs if any(entry.job_id == spec for entry in run.submissions())]
+    if not found:
+        remedy = suggest(spec, [run.name for run in runs]) or "`status` lists them"
+        raise UserError(f"{spec}: is not a run's name, directory or job id; {remedy}")
+    if len(found) > 1:
+        if to_change:
+            raise UserError(f"{spec}: could be {' or '.join(str(run.folder) for run in found)}; give its directory")
+        console.notice(f"{len(found)} runs answer to {spec}; this is the latest, {found[-1].folder}")
+    return found[-1]

@@ -1,0 +1,28 @@
+"""Every family trains through `submit`, across two nodes, and vLLM keeps agreeing with it."""
+
+import pytest
+from safetensors.numpy import load_file
+
+from tests.e2e.test_main_job import TWO_NODES, task
+from tests.support import tiny
+
+LAYOUTS = {
+    "llama": "train.tp=2",
+    "qwen2": "train.cp=2 rollout.tp=2",
+    "qwen3": "train.pp=2 rollout.tp=2 lora.rank=4",
+    "gemma3": "train.pp=2 rollout.tp=2",
+    "qwen3_moe": "train.pp=2 rollout.tp=2 rollout.ep=2",
+    "deepseek_v3": "train.ep=2 rollout.tp=2",
+    "gpt_oss": "train.tp=2 train.ep=2",
+}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("family", LAYOUTS)
+def test_the_engines_agree_after_updates_in_different_layouts(slurm, user, family):
+    model = tiny.make_model(user.folder / "model", family)
+    run = user.submit(*TWO_NODES, *task(user, model), *LAYOUTS[family].split(), "train.steps=4", "--wait")
+    assert [1 <= row["train/prob_error"] < 1.001 for row in run.metrics()] == [True] * 4
+    before, after = (load_file(folder / "model.safetensors") for folder in (model, run.folder / "hf"))
+    assert before.keys() == after.keys()
+    assert all(abs(after[name] - before[name]).max() > 1e-3 for name in before if "o_proj" in name)

@@ -1,0 +1,78 @@
+"""The trainer and the engine take turns, and neither holds more from one step to the next."""
+
+import gc
+
+import pytest
+import torch
+
+from tests.support.harness import record, wrap
+from tests.support.hooks import at, signal_self, together
+from trainer.core.attempt import EXIT_STOPPED
+
+HALF = {"model.dtype": "bfloat16", "train.steps": 5, "data.eval": None, "eval": {}}
+
+
+def bytes_of(tensors):
+    return sum({tensor.untyped_storage()._cdata: tensor.untyped_storage().nbytes() for tensor in tensors}.values())
+
+
+def watch_memory():
+    """Reads the storages themselves, not the trainer's own account of them."""
+    from trainer.devices.cpu import Cpu
+    from trainer.placement.colocated import Colocation
+    from trainer.rollout.vllm.engine import VllmEngine
+
+    Cpu.on_host = False  # copy and free, as on a GPU
+
+    @wrap(Colocation, "__init__")
+    def _(build, colocation, policy, *rest):
+        build(colocation, policy, *rest)
+        parameters = list(policy._model.parameters())
+        state = [tensor for shard in policy.optimizer.shards for tensor in shard.state.values()]
+
+        def observe(method):
+            @wrap(VllmEngine, method)
+            def _(original, engine, *arguments):
+                gradients = [p.main_grad for p in parameters if p.requires_grad]
+                gradients += [each.grad for each in parameters + state if each.is_leaf and each.grad is not None]
+                held = [bytes_of(tensors) for tensors in (parameters, gradients, state)]
+                record("held", (arguments[0] if method == "wake" else method, held))
+                if method == "sleep":
+                    gc.collect()
+                    record("all", bytes_of(each for each in gc.get_objects() if issubclass(type(each), torch.Tensor)))
+                return original(engine, *arguments)
+
+        for method in ("wake", "load", "sleep"):
+            observe(method)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"lora.rank": 2},
+        pytest.param(
+            {"train.freeze_router": True, "train.optimizer_on_host": True, "train.ep": 2}, marks=pytest.mark.full
+        ),
+    ],
+    ids=["with a reference", "frozen under adapters", "optimizer on the host"],
+)
+def test_turns_keep_their_order_and_nothing_grows_over_steps_and_a_resume(new_run, tiny_model, changes):
+    run = new_run(
+        HALF | changes | {"model.path": tiny_model("qwen3_moe", dtype="bfloat16"), "checkpoint.every_steps": 0}
+    )
+    first = run.go(2, hook=together(watch_memory, at("score", 4, signal_self)), ends=EXIT_STOPPED)
+    second = run.go(2, hook=watch_memory)
+
+    events = first.recorded("held") + second.recorded("held")
+    weights, _, state = events[0][1]
+    assert weights > 200_000 and (state > 0) == ("train.optimizer_on_host" in changes)
+    turn = [("weights", weights), ("load", weights), ("kv_cache", 0), ("sleep", 0)]
+    assert events == [(event, [held, 0, state]) for event, held in turn] * 5
+    # From the second step on, when every host buffer has been made. A leak of the smallest matrix would show.
+    totals = first.recorded("all")[1:] + second.recorded("all")
+    assert max(totals) - totals[0] < 2048
+    whole = new_run(run.settings)
+    whole.go(2)
+    run.assert_equals(whole)
+    assert first.log.count("phases: handover ") == 3

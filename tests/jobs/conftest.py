@@ -1,8 +1,0 @@
-import pytest
-
-from tests import tiny
-
-
-@pytest.fixture(scope="session")
-def model(tmp_path_factory):
-    return tiny.make_model(tmp_path_factory.mktemp("model"))

@@ -1,0 +1,198 @@
+"""`plan`, the shipped recipes, and their shrunken forms, before any job."""
+
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from launcher.config import paths
+
+ROOT = Path(__file__).parents[3]
+BASES = ("grpo", "openmath", "quickstart")
+LIBRARY = [name for name in paths.names("recipes") if name not in BASES and not name.startswith("small-")]
+
+
+@pytest.fixture(autouse=True)
+def no_network(monkeypatch, tmp_path):
+    monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("it asked the network"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+
+
+def plan(user, *arguments):
+    return json.loads(user("plan", "--json", *arguments).stdout)
+
+
+@pytest.mark.parametrize("cluster", ["h100", "gb200"])
+@pytest.mark.parametrize("recipe", LIBRARY)
+def test_every_recipe_plans_fits_and_renders(user, recipe, cluster):
+    figures = plan(user, f"recipe={recipe}", f"cluster={cluster}")
+    assert figures["problems"] == [] and figures["fits"] and 10 < figures["peak_gib"] < figures["gpu_gib"]
+    assert figures["cache_sequences"] is None or figures["cache_sequences"] >= 8
+    assert f"--nodes={figures['nodes']}\n" in user.script(f"recipe={recipe}", f"cluster={cluster}")
+
+
+def test_the_library_has_every_row_and_is_listed(user):
+    listed = user("list").stdout
+    assert len(LIBRARY) == 17 and all(f"recipe={name} " in listed for name in LIBRARY) and "cluster=gb200" in listed
+
+
+@pytest.mark.parametrize("recipe", LIBRARY)
+def test_every_recipe_has_its_credit_its_mark_and_gates(user, recipe):
+    text = (paths.shipped("recipes") / f"{recipe}.yaml").read_text()
+    assert re.search(r"# Settings from (NeMo RL|SkyRL|verl)'s \S+.* Not yet run on its hardware", text)
+    for cluster in ("h100", "gb200"):
+        settings = user.settings(f"recipe={recipe}", f"cluster={cluster}")
+        largest = "235b" in recipe or "deepseek" in recipe
+        assert settings.gates and settings.cluster.env["NCCL_NVLS_ENABLE"] == ("0" if largest else "1")
+
+
+def test_null_unsets_a_recipes_engine_option(user):
+    assert user.settings("recipe=dapo-qwen2.5-math-7b", "rollout.vllm.enforce_eager=null").rollout.vllm == {}
+
+
+def test_recipes_keep_their_sources_exceptions(user):
+    def of(recipe, cluster):
+        return user.settings(f"recipe={recipe}", f"cluster={cluster}")
+
+    assert of("gpt-oss-20b", "gb200").rollout.vllm == {"attention_backend": "TRITON_ATTN"}
+    assert of("gpt-oss-20b", "h100").rollout.vllm == {}
+    assert of("dapo-qwen2.5-math-7b", "gb200").rollout.vllm == {"enforce_eager": True}
+    assert [of(name, "gb200").train.weight_decay for name in ("deepseek-v3", "deepseek-v3-dapo-math")] == [0, 0.01]
+    assert "mean(time/step, -6..-2) < 400" in of("qwen3-32b", "h100").gates
+
+
+@pytest.mark.parametrize(
+    ("recipe", "billions"),
+    [
+        ("qwen3-235b", 235.1),
+        ("deepseek-v3", 671.0),
+        ("gpt-oss-20b", 20.9),
+        ("gemma3-27b", 27.0),
+        ("qwen2.5-vl-7b", 8.3),
+        ("small-distillation", 0.1),
+    ],
+)
+def test_the_shipped_shapes_have_the_published_sizes(user, recipe, billions):
+    assert round(plan(user, f"recipe={recipe}", "cluster=gb200")["parameters"] / 1e9, 1) == billions
+
+
+def test_what_does_not_fit_gets_overrides_that_do(user):
+    whole = ("recipe=grpo", "model.path=Qwen/Qwen3-235B-A22B", "data.train=data.jsonl", "cluster=h100", "gpus=8")
+    figures = plan(user, *whole)
+    assert not figures["fits"] and figures["peak_gib"] > 1000 and plan(user, *whole, *figures["proposal"])["fits"]
+    assert "DOES NOT FIT" in user("plan", *whole).stdout
+
+
+def test_the_cheapest_remedy_comes_first(user):
+    seven = ("recipe=grpo", "model.path=Qwen/Qwen2.5-7B-Instruct", "data.train=data.jsonl", "cluster=h100")
+    assert plan(user, *seven, "train.micro_batch_tokens=6144")["proposal"] == ["train.optimizer_on_host=true"]
+    assert plan(user, *seven, "train.micro_batch_tokens=65536")["proposal"] == ["train.micro_batch_tokens=4096"]
+    # The budget is halved no further than it must be.
+    roomy = (*seven, "cluster=gb200", "gpus=8", "train.micro_batch_tokens=65536")
+    assert plan(user, *roomy)["proposal"] == ["train.micro_batch_tokens=16384"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "change"),
+    [
+        ("model.path=Qwen/Qwen3-235B-A22B nodes=1", "nodes=4"),
+        ("model.path=Qwen/Qwen3-32B gpus=2 nodes=1", "gpus=4"),
+        ("model.path=Qwen/Qwen3-32B gpus=8 rollout.gpus=4", "rollout.gpus=8"),
+        ("model.path=Qwen/Qwen3-32B train.backend=fsdp", "gpus=16"),
+        ("model.path=Qwen/Qwen3-32B algorithm.name=sft", "train.optimizer_on_host=true"),
+        (
+            "model.path=Qwen/Qwen2.5-7B-Instruct gpus=32 model.max_positions=132096 rollout.max_new_tokens=131072",
+            "train.cp=4",
+        ),
+    ],
+)
+def test_a_proposal_can_be_pasted_after_the_same_arguments(user, arguments, change):
+    given = ("recipe=grpo", "data.train=data.jsonl", "cluster=h100", *arguments.split())
+    proposal = plan(user, *given)["proposal"]
+    assert change in proposal and plan(user, *given, *proposal)["fits"] and user.script(*given, *proposal)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "recipe=llama3.1-8b cluster=h100 train.backend=megatron",
+        "recipe=qwen3-30b-a3b cluster=h100 train.tp=1 train.pp=1 train.ep=8",
+        "recipe=qwen3-30b-a3b cluster=gb200 gpus=16 train.tp=1 train.pp=1 train.ep=16 rollout.tp=1",
+        "recipe=qwen3-32b cluster=gb200 train.pp=1 rollout.tp=1",
+        "recipe=qwen3-32b cluster=h100 gpus=64 rollout.gpus=32",
+    ],
+)
+def test_other_layouts_with_a_published_speed_fit(user, arguments):
+    assert plan(user, *arguments.split())["problems"] == []
+
+
+def test_max_positions_allows_longer_sequences(user):
+    long = ("recipe=r.yaml", "cluster=h100", "rollout.max_new_tokens=8000")
+    assert "the model has only 4096 positions" in user.refused(*long)
+    assert "the model has only 4096 positions" in user("plan", *long, code=2).stderr
+    for positions, longest in ((8192, 8192), (16384, 1024 + 8000)):
+        assert user.script(*long, f"model.max_positions={positions}")
+        assert f"samples of up to {longest} tokens" in user("plan", *long, f"model.max_positions={positions}").stdout
+
+
+def test_submit_warns_with_the_figures_and_refuses_an_impossible_layout(user):
+    tight = ("recipe=r.yaml", "cluster=h100", "gpus=4")
+    said = user("submit", "--dry-run", *tight, "cluster.gpu_memory_gib=4.001").stderr
+    assert "may not fit" in said and "GiB of a GPU's 4.0" in said and not user("submit", "--dry-run", *tight).stderr
+    assert "train.tp=3: does not divide the 4 ranks; make it one of 1, 2, 4" in user.refused(*tight, "train.tp=3")
+    assert "train.tp=3: does not divide" in user("plan", *tight, "train.tp=3", code=2).stderr
+    assert "did you mean train.tp?" in user.refused(*tight, "train.ttp=2")
+
+
+def test_a_dry_run_checks_a_shipped_model_that_is_not_cached(user):
+    said = user("submit", "--dry-run", "recipe=qwen3-235b", "cluster=h100", "gpus=8", code=2).stderr
+    assert "rollout.tp=16: does not divide the 8 ranks" in said
+
+
+def test_groups_that_leave_an_nvlink_domain_are_marked(user):
+    found = {name: plan(user, "recipe=qwen3-235b", f"cluster={name}")["within_nvlink"] for name in ("h100", "gb200")}
+    assert found["h100"] == {"train.tp": True, "train.ep": False, "rollout.tp": False}
+    assert found["gb200"] == {"train.tp": True, "train.ep": True, "rollout.tp": True}
+
+
+def test_only_a_segment_that_slurm_takes_widens_the_domain(user):
+    job = ("recipe=qwen3-235b", "cluster=gb200")
+    assert "train.ep MAY LEAVE a domain of 4" in user("plan", *job, "cluster.segment=0").stdout
+    user.on_path("sbatch", "exit 1")
+    said = user("plan", *job)
+    assert "no --segment" in said.stderr and "train.tp stays in a domain of 4, train.ep MAY LEAVE" in said.stdout
+
+
+@pytest.mark.parametrize(("plugin", "inside"), [("topology/block", True), ("topology/tree", False)])
+def test_a_segment_is_an_nvlink_domain_only_under_a_block_topology(user, plugin, inside):
+    user.on_path("scontrol", f"[[ $2 == config ]] && echo TopologyPlugin = {plugin}")
+    said = user("plan", "recipe=qwen3-235b", "cluster=gb200")
+    assert ("train.ep stays in" in said.stdout, "no block topology" not in said.stderr) == (inside, inside)
+
+
+def test_a_side_that_lies_in_one_domain_stays_in_it(user):
+    sides = ("recipe=qwen3-32b", "cluster=gb200", "gpus=12", "rollout.gpus=4", "train.tp=8", "train.pp=1")
+    assert plan(user, *sides)["within_nvlink"] == {"train.tp": True, "rollout.tp": True}
+
+
+@pytest.mark.parametrize(("suite", "cluster"), [("release", "gb200"), ("performance", "h100")])
+def test_the_shipped_suites_are_valid(user, suite, cluster):
+    done = user("suite", suite, f"cluster={cluster}", "--dry-run")
+    assert "GPU-hours" in done.stdout + done.stderr and "deepseek-v3" in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code"),
+    [("plan", 0), ("submit train.tp=3", 2), ("submit train.ttp=2", 2)],
+)
+def test_planning_and_refusing_import_no_torch(user, arguments, code):
+    command = [sys.executable, "-X", "importtime", "-m", "launcher", *arguments.split()]
+    command += ["recipe=r.yaml", "cluster=h100", "gpus=4"]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"PYTHONPATH": str(ROOT)})
+    imported = set(re.findall(r"\| +(\w+)$", done.stderr, re.MULTILINE))
+    assert done.returncode == code and "launcher" in imported and "torch" not in imported

@@ -1,0 +1,45 @@
+"""`make setup` on systems that are too old for the lock file, and the files from which the images are built."""
+
+import configparser
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[3]
+
+
+def set_up(user, glibc, machine, *arguments):
+    """Run the script on a made-up system, with a uv that only prints its arguments and stops the script."""
+    user.on_path("getconf", f"echo glibc {glibc}")
+    user.on_path("uname", f"echo {machine}")
+    user.on_path("uv", 'echo "uv $*"; exit 9')
+    return subprocess.run([ROOT / "scripts/environment.sh", *arguments], capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(("glibc", "machine", "needed"), [("2.28", "x86_64", "2.31"), ("2.31", "aarch64", "2.34")])
+def test_an_old_system_is_pointed_to_the_image_and_can_still_get_the_launcher(user, glibc, machine, needed):
+    done = set_up(user, glibc, machine, "native")
+    assert (done.returncode, done.stdout) == (2, "")
+    assert f"has glibc {glibc}" in done.stderr and f"need glibc {needed}" in done.stderr
+    assert "docs/containers.md" in done.stderr
+    assert set_up(user, glibc, machine, "launcher").returncode == 9
+    assert set_up(user, needed, machine, "native").returncode == 9
+
+
+def test_the_arm_environment_takes_wheels_that_run_on_rhel_9(user):
+    assert "--python-platform aarch64-manylinux_2_34 " in set_up(user, "2.28", "x86_64", "arm", "/python").stdout
+
+
+def test_both_images_are_built_from_everything_that_the_package_needs():
+    setup = configparser.ConfigParser()
+    setup.read(ROOT / "setup.cfg")
+    needed = set(re.findall(r"= (\S+)", setup["options"]["package_dir"]))
+    needed |= {"setup.cfg", "pyproject.toml", "README.md", "LICENSE", "requirements.lock", "containers/install.sh"}
+    definition = (ROOT / "containers/slurm-rl.def").read_text()
+    assert set(re.findall(r"^ +(\S+) /opt/source/", definition, re.MULTILINE)) == needed
+    ignored = (ROOT / "containers/Dockerfile.dockerignore").read_text()
+    assert set(re.findall(r"^!(\S+)", ignored, re.MULTILINE)) == needed
+    base = re.compile(r"BASE=(\S+)")
+    assert base.search(definition)[1] == base.search((ROOT / "containers/Dockerfile").read_text())[1]

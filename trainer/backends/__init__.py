@@ -1,0 +1,46 @@
+"""Builds what `train.backend` names. Select the device before calling anything here."""
+
+from collections.abc import Callable
+from typing import Any
+
+from trainer.backends.base import Policy
+from trainer.backends.teacher import Teacher
+from trainer.config import Config
+from trainer.devices import Device
+from trainer.models.parallel import TrainLayout
+from trainer.weights.pretrained import Pretrained
+from trainer.weights.route import Source
+
+
+def _classes(config: Config) -> tuple[Any, Any]:
+    if config.train.backend == "fsdp":
+        from trainer.backends.fsdp.policy import FsdpNetwork, FsdpPolicy
+
+        return FsdpNetwork, FsdpPolicy
+    from trainer.backends.megatron.policy import MegatronNetwork, MegatronPolicy
+
+    return MegatronNetwork, MegatronPolicy
+
+
+def policy(
+    config: Config, base: Pretrained, layout: TrainLayout, device: Device, heartbeat: Callable[[], None]
+) -> Policy:
+    return _classes(config)[1](config, base, layout, device, heartbeat)
+
+
+def teacher(
+    config: Config, base: Pretrained, vocabulary: int, ranks: int, device: Device, heartbeat: Callable[[], None]
+) -> Teacher:
+    layout = TrainLayout.of_teacher(config, base.architecture, ranks)
+    return Teacher(
+        _classes(config)[0](config, base, [], layout, device, heartbeat), config.teacher.top_k, vocabulary, device
+    )
+
+
+def source(config: Config, base: Pretrained, layout: TrainLayout, device: Device) -> Source:
+    """A policy's `source`, for a rank that has no policy."""
+    if config.train.backend != "fsdp":
+        return layout
+    from trainer.backends.fsdp.network import plan
+
+    return plan(base, layout, device.dtype)[1]

@@ -1,0 +1,107 @@
+"""What is put into a transformers model: packed attention, cut and adapted linear layers, and the head."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+from trainer.backends.fsdp import experts, tensor_parallel
+from trainer.backends.fsdp.shards import AXES
+from trainer.backends.ops import flash
+from trainer.backends.ops.head import HeadFn, whole_logits
+from trainer.backends.ops.indexing import gather_rows
+from trainer.batch.packed import PackedBatch
+
+PACKED = "slurm_rl_packed"
+
+
+class Linear:
+    """The forward pass of an `nn.Linear` that is cut over tensor-parallel ranks, or has an adapter, or both."""
+
+    def __init__(self, module: nn.Linear, style: str, group: Any) -> None:
+        self.module, self.style, self.axis, self.group = module, style, AXES.get(style), group
+        self.factors: tuple[Tensor, Tensor] | None = None  # down and up: whole on every rank, in float32
+        self.scale, self.enabled = 1.0, True
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        module, axis, group = self.module, self.axis, self.group
+        if axis == 0:
+            hidden = tensor_parallel.copy(hidden, group)
+        elif self.style == "rowwise_split_input":
+            hidden = tensor_parallel.scatter(hidden, group)
+        output = F.linear(hidden, module.weight, None if axis == 1 else module.bias)
+        if self.factors and self.enabled:
+            down, up = (factor.to(hidden.dtype) for factor in self.factors)
+            down = down.chunk(group.size(), 1)[group.rank()] if axis == 1 else down
+            up = up.chunk(group.size())[group.rank()] if axis == 0 else up
+            output = output + F.linear(F.linear(hidden, down) * self.scale, up)
+        if axis == 1:
+            output = tensor_parallel.reduce(output, group)
+            return output if module.bias is None else output + module.bias
+        if self.style == "colwise_gather_output":
+            return tensor_parallel.gather(output, group)
+        return output
+
+
+def packs(model: Any, head_size: int) -> bool:
+    """Whether attention, in a form that flash attention has, is the only way from one token to another."""
+    config = model.config
+    kinds = set(getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ())
+    recurrent = any(isinstance(module, nn.Conv1d) for module in model.modules())  # all such layers begin with one
+    plain = kinds <= {"full_attention", "sliding_attention"} and not getattr(config, "attn_logit_softcapping", None)
+    sizes = {head_size, *(getattr(module, "head_dim", head_size) for module in model.modules())}
+    fits = model._supports_flash_attn and all(size % 8 == 0 and size <= 256 for size in sizes)
+    return plain and model._supports_attention_backend and not recurrent and fits
+
+
+class Model(nn.Module):
+    """FSDP's root: from a batch to a row for each of its targets."""
+
+    current: PackedBatch  # not every model hands its arguments down to attention
+
+    def __init__(self, model: Any, packed: bool) -> None:
+        super().__init__()
+        self.model = model
+        experts.install(model)
+        AttentionInterface.register(PACKED, _attention)
+        capped = getattr(model.config, "attn_logit_softcapping", None)  # only the eager attention applies it
+        model.set_attn_implementation(PACKED if packed else "sdpa" if model._supports_sdpa and not capped else "eager")
+        self.plain_head: bool | None = None  # whether the logits are one matrix product, and so can be had in chunks
+
+    def forward(self, batch: PackedBatch, readout: HeadFn) -> Tensor:
+        Model.current, head, seen = batch, self.model.get_output_embeddings(), []
+
+        def only_targets(hidden: Tensor) -> Tensor:
+            hidden = gather_rows(hidden[0], batch.target_rows)
+            seen.append((hidden if self.plain_head else whole_logits(hidden, head.weight, head.bias))[None])
+            return seen[0].clone() if self.plain_head is None else seen[0]
+
+        head.forward = only_targets
+        output = self.model(input_ids=batch.tokens[None], position_ids=batch.positions[None], use_cache=False).logits
+        if self.plain_head is None:
+            self.plain_head = head.bias is None and torch.equal(output, seen[0].to(output.dtype))
+            return output
+        if self.plain_head:
+            return readout(output[0].type_as(head.weight), head.weight, batch.asked, None)
+        return readout(output[0], None, batch.asked, None)
+
+
+def _attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: None, scaling: float | None = None, **more: Any
+) -> tuple[Tensor, None]:
+    """[1, heads, tokens, size] in, and [1, tokens, heads, size] out."""
+    query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+    scale = scaling or query.shape[-1] ** -0.5
+    window = more["sliding_window"] if "sliding_window" in more else _masked_window(module)
+    return flash.attend(query, key, value, Model.current, scale, window, more.get("s_aux"))[None], None
+
+
+def _masked_window(attention: Any) -> int | None:
+    """Some models put their window only into the mask, which is not made for packed batches."""
+    config = getattr(attention, "config", None)
+    if config is None or not hasattr(type(config), "sliding_window"):  # a stray field of config.json has no effect
+        return None
+    kinds = getattr(config, "layer_types", None)
+    return config.sliding_window if not kinds or kinds[attention.layer_idx] == "sliding_attention" else None

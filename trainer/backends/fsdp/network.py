@@ -1,0 +1,158 @@
+"""One rank's part of a transformers model, with its weights."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.utils.checkpoint import checkpoint
+
+from trainer.backends import lora
+from trainer.backends.base import LossClosure, Network
+from trainer.backends.fsdp import modules
+from trainer.backends.fsdp.shards import AXES, Shards
+from trainer.backends.ops.head import HeadFn
+from trainer.batch.packed import PackedBatch, collate
+from trainer.batch.samples import Sample
+from trainer.config import Config
+from trainer.devices import Device
+from trainer.models.adapters import Adapter
+from trainer.models.parallel import TrainLayout
+from trainer.models.slices import FlatSlice, TensorSlice
+from trainer.runtime import communicators
+from trainer.runtime.distributed import TIMEOUT
+from trainer.weights import skeleton
+from trainer.weights.merging import merge
+from trainer.weights.pretrained import Pretrained
+
+
+def plan(base: Pretrained, layout: TrainLayout, dtype: torch.dtype) -> tuple[Any, Shards]:
+    """Needs no process group, so that ranks which only generate can know it too."""
+    model = skeleton.build(base.folder, base.setting, dtype, base.architecture.tied)
+    return model, Shards(model, skeleton.linked(model, base.architecture, base.setting), layout.ranks, layout.tp)
+
+
+class FsdpNetwork(Network):
+    def __init__(
+        self,
+        config: Config,
+        base: Pretrained,
+        adapters: Sequence[Adapter],
+        layout: TrainLayout,
+        device: Device,
+        heartbeat: Callable[[], None],
+        trained: bool = False,
+    ) -> None:
+        """What is `trained` is kept in float32, and gathered in the run's precision."""
+        super().__init__(config, base, adapters, layout, device, heartbeat)
+        model, self.shards = plan(base, layout, device.dtype)
+        self.source, self.packs = self.shards, modules.packs(model, base.architecture.attention[0].head_size)
+        grid = torch.arange(layout.ranks).view(layout.replicas, layout.tp)
+        self.dp: Any = dist.new_subgroups_by_enumeration(grid.T.tolist(), TIMEOUT)[0]
+        self.tp: Any = dist.new_subgroups_by_enumeration(grid.tolist(), TIMEOUT)[0]
+        communicators.warm_up([dist.group.WORLD, self.dp, self.tp], device.torch_device)
+        self._model = modules.Model(model, self.packs)
+        self._shard(model, trained and not adapters, config.train.recompute)
+
+        self.parameters: dict[str, Any] = dict(model.named_parameters())
+        self.local: dict[str, Tensor] = {}
+        self.pieces: dict[str, list[FlatSlice]] = {}
+        for name, weights in self.shards.linked.items():
+            if name in self.shards.whole:
+                self._add_whole(name, weights[0].region, self.parameters[name].data)
+            elif name in self.parameters:
+                self.local[name] = self.parameters[name].data.to_local()
+                self.pieces[name] = [p for weight in weights for p in self.shards.pieces(weight, dist.get_rank())]
+            else:
+                self._add_whole(name, weights[0].region, model.get_buffer(name))
+        self.linears = self._adapt(model, config)
+        self._places: dict[str, list[tuple[str, FlatSlice]]] = {}
+        fresh = {weight.name: adapter for adapter in adapters for weight in (adapter.down, adapter.up)}
+        for name, piece in ((name, piece) for name, pieces in self.pieces.items() for piece in pieces):
+            self._places.setdefault(piece.name, []).append((name, piece))
+            values = lora.initial(fresh[name], piece, config.seed) if name in fresh else base.stored.read(piece)
+            view_of(self.local[name], piece).copy_(values)
+            heartbeat()
+        self._adapted = {adapter.base.parts[adapter.part].name: adapter for adapter in adapters}
+        self._scale = config.lora.scale
+        probe = collate([Sample(0, [1], [2], None, False)], lambda _: 0.0, 0)
+        self._schedule([probe], lambda *_: torch.empty(0), lambda rows, _: (rows, None), False)
+
+    def _shard(self, model: Any, trained: bool, recompute: bool) -> None:
+        """A layer at a time, so that only one is ever whole on the device."""
+        device, names = self._device, {parameter: name for name, parameter in model.named_parameters()}
+        float32 = {name for name, weights in self.shards.linked.items() if weights[0].float32}
+        for path, module in model.named_modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                kept = buffer.float() if f"{path}.{name}" in float32 else buffer
+                setattr(module, name, kept.to(device.torch_device))
+        layers: list[Any] = [
+            module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())
+        ]
+        precision = MixedPrecisionPolicy(device.dtype, torch.float32, cast_forward_inputs=False)
+        mesh = DeviceMesh.from_group(self.dp, device.torch_device.type)
+        whole = {model.get_parameter(name) for name in self.shards.whole}
+        for unit in reversed([self._model, *layers]):
+            for parameter in [parameter for parameter in unit.parameters() if parameter.is_meta]:
+                name = names[parameter]
+                dtype = torch.float32 if trained or name in float32 else device.dtype
+                zeros = torch.zeros(self.shards.shapes[name], dtype=dtype, device=device.torch_device)
+                torch.utils.swap_tensors(parameter, nn.Parameter(zeros, trained and parameter.requires_grad))
+            if recompute and unit is not self._model:
+                unit.forward = functools.partial(checkpoint, unit.forward, use_reentrant=False)
+            sharded = fully_shard(unit, mesh=mesh, mp_policy=precision, ignored_params=whole)
+            sharded.set_gradient_divide_factor(1)  # the loss brings its own denominator
+            sharded.set_force_sum_reduction_for_comms(True)
+            sharded.set_reduce_scatter_unused_params(True)  # an expert may get no token on one rank
+
+    def _adapt(self, model: Any, config: Config) -> dict[str, modules.Linear]:
+        adapters, styles = {adapter.target: adapter for adapter in self.adapters}, self.shards.styles
+        linears = {}
+        for name in [name for name in styles if styles[name] in AXES] + list(adapters):
+            module = model.get_submodule(name)
+            module.forward = linears[name] = modules.Linear(module, styles.get(name, ""), self.tp)
+        for name, adapter in adapters.items():
+            down, up = (
+                self._add_whole(w.name, w.region, torch.empty(w.shape, device=self._device.torch_device))
+                for w in (adapter.down, adapter.up)
+            )
+            factors = [nn.Parameter(down), nn.Parameter(up)]
+            self.parameters |= {adapter.down.name: factors[0], adapter.up.name: factors[1]}
+            linears[name].factors, linears[name].scale = (factors[0], factors[1]), config.lora.scale
+        return linears
+
+    def _add_whole(self, name: str, region: TensorSlice, tensor: Tensor) -> Tensor:
+        self.local[name], self.pieces[name] = tensor, [FlatSlice(region.name, region.offset, region.shape, 0)]
+        return tensor
+
+    def tensors(self) -> list[Tensor]:
+        return list(self.local.values())
+
+    def read(self, region: TensorSlice, merged: bool = True) -> Tensor:
+        name, piece = next(place for place in self._places[region.name] if region.overlap(place[1]))
+        values = view_of(self.local[name], piece)[region.index(piece)]
+        if merged and (adapter := self._adapted.get(region.name)):
+            up, down = (self.local[weight.name].to(values.dtype) for weight in (adapter.up, adapter.down))
+            return merge(values, up[region.index()[0]], down[:, region.index()[1]], self._scale, region)
+        return values
+
+    def _run(self, batches: Sequence[PackedBatch], readout: HeadFn, finish: LossClosure, train: bool) -> list[Any]:
+        reports = []
+        for batch in (batch.to(self._device.torch_device) for batch in batches):
+            value, report = finish(self._model(batch, readout), batch)
+            if train:
+                value.backward()
+            reports.append(report)
+            self._beat()
+        for module in self._model.modules():  # a gathered copy would outlive a change of the weights
+            if isinstance(module, FSDPModule):
+                module.reshard()
+        return reports
+
+
+def view_of(shard: Tensor, piece: FlatSlice) -> Tensor:
+    return shard.view(-1)[piece.start : piece.start + piece.size].view(piece.shape)

@@ -1,0 +1,103 @@
+"""Self-attention for Megatron's layers: grouped-query or latent, under tensor, sequence and context parallelism."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from megatron.core import tensor_parallel
+from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer import TransformerConfig
+from torch import Tensor, nn
+
+from trainer.backends.megatron.layers import Norm, Replicated, TensorParallel, parameter
+from trainer.backends.ops import flash
+from trainer.backends.ops.rope import Rotation
+from trainer.batch.packed import PackedBatch
+from trainer.models.architecture import Attention, Rope
+
+
+@dataclass
+class Packing(PackedSeqParams):
+    """What Megatron hands on to each layer's attention."""
+
+    batch: PackedBatch | None = None
+    rotations: dict[Rope, Rotation] = field(default_factory=dict)
+
+
+class SelfAttention(nn.Module):
+    def __init__(
+        self,
+        config: TransformerConfig,
+        shape: Attention,
+        post_norm: bool,
+        pg_collection: ProcessGroupCollection,
+        **unused: Any,
+    ) -> None:
+        super().__init__()
+        self.shape, self.tp, self.cp = shape, TensorParallel(config, pg_collection.tp), pg_collection.cp
+        self.value_size = shape.latent.value_size if shape.latent else shape.head_size
+        self.linear_proj = self.tp.rows(shape.heads * self.value_size, config.hidden_size, shape.output_bias)
+        self.post_norm = Norm(config, config.hidden_size) if post_norm else nn.Identity()
+        self.sinks = parameter(config, shape.heads // self.tp.group.size()) if shape.sinks else None
+        self.build(config)
+
+    def build(self, config: TransformerConfig) -> None:
+        raise NotImplementedError
+
+    def project(self, hidden: Tensor, rotate: Rotation) -> tuple[Tensor, Tensor, Tensor]:
+        """This rank's queries, keys and values, as [tokens, heads, size]."""
+        raise NotImplementedError
+
+    def forward(self, hidden: Tensor, *, packed_seq_params: Packing, **unused: Any) -> tuple[Tensor, None]:
+        """[tokens, 1, hidden size] in and out."""
+        shape, batch = self.shape, packed_seq_params.batch
+        assert batch is not None
+        query, key, value = self.project(hidden, packed_seq_params.rotations[shape.rope])
+        if self.cp.size() > 1:
+            every = tensor_parallel.gather_from_sequence_parallel_region(torch.cat([key, value], -1), group=self.cp)
+            key, value = every.split([shape.head_size, self.value_size], -1)
+        output = flash.attend(query, key, value, batch, shape.scale, shape.window, self.sinks)
+        output, _ = self.linear_proj(output.reshape(len(query), 1, -1))
+        return self.post_norm(output), None
+
+
+class GroupedAttention(SelfAttention):
+    def build(self, config: TransformerConfig) -> None:
+        shape, size = self.shape, self.shape.head_size
+        self.linear_qkv = self.tp.columns(config.hidden_size, (shape.heads + 2 * shape.kv_heads) * size, shape.qkv_bias)
+        self.q_norm, self.k_norm = (Norm(config, size, per_head=True) if shape.qk_norm else nn.Identity() for _ in "qk")
+
+    def project(self, hidden: Tensor, rotate: Rotation) -> tuple[Tensor, Tensor, Tensor]:
+        shape, ranks = self.shape, self.tp.group.size()
+        heads = _heads(self.linear_qkv, hidden, shape.head_size)
+        query, key, value = heads.split([shape.heads // ranks, shape.kv_heads // ranks, shape.kv_heads // ranks], 1)
+        return rotate(self.q_norm(query)), rotate(self.k_norm(key)), value
+
+
+class LatentAttention(SelfAttention):
+    """Queries, keys and values are widened from narrow projections. All heads share the rotated part of the key."""
+
+    def build(self, config: TransformerConfig) -> None:
+        shape, latent = self.shape, self.shape.latent
+        assert latent
+        self.plain_size = shape.head_size - shape.rope.size
+        self.q_down = Replicated(config, config.hidden_size, latent.query_rank)
+        self.q_norm = Norm(config, latent.query_rank)
+        self.q_up = self.tp.columns(latent.query_rank, shape.heads * shape.head_size)
+        self.kv_down = Replicated(config, config.hidden_size, latent.key_rank + shape.rope.size)
+        self.kv_norm = Norm(config, latent.key_rank)
+        self.kv_up = self.tp.columns(latent.key_rank, shape.heads * (self.plain_size + self.value_size))
+
+    def project(self, hidden: Tensor, rotate: Rotation) -> tuple[Tensor, Tensor, Tensor]:
+        plain, turned = self.plain_size, self.shape.rope.size
+        query = _heads(self.q_up, self.q_norm(self.q_down(hidden)[0]), plain + turned)
+        narrow, _ = self.kv_down(hidden)
+        wide = _heads(self.kv_up, self.kv_norm(narrow[..., :-turned]), plain + self.value_size)
+        shared = rotate(self.tp.spread(narrow[..., -turned:].contiguous())).expand(-1, wide.shape[1], -1)
+        query = torch.cat([query[..., :plain], rotate(query[..., plain:])], -1)
+        return query, torch.cat([wide[..., :plain], shared], -1), wide[..., plain:]
+
+
+def _heads(linear: nn.Module, hidden: Tensor, size: int) -> Tensor:
+    return linear(hidden)[0].squeeze(1).unflatten(-1, (-1, size))

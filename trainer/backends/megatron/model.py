@@ -1,0 +1,86 @@
+"""One rank's part of Megatron-Core's GPT model, with no Transformer Engine."""
+
+from typing import Any
+
+import torch
+from megatron.core import tensor_parallel
+from megatron.core.models.gpt import GPTModel
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
+from torch import Tensor
+
+from trainer.backends.megatron import spec
+from trainer.backends.megatron.attention import Packing
+from trainer.backends.megatron.layers import Norm, TensorParallel
+from trainer.backends.megatron.vision_encoder import VisionTower
+from trainer.backends.ops import rope
+from trainer.backends.ops.head import HeadFn
+from trainer.backends.ops.indexing import gather_rows
+from trainer.batch.packed import PackedBatch
+from trainer.config import Train
+from trainer.devices import Device
+from trainer.models import Architecture
+from trainer.models.parallel import TrainLayout
+
+
+class LanguageModel(GPTModel):
+    def __init__(
+        self, model: Architecture, train: Train, layout: TrainLayout, device: Device, groups: ProcessGroupCollection
+    ) -> None:
+        config, stage = spec.model_config(model, train, layout, device.dtype), groups.pp.rank()
+        with device.torch_device:
+            super().__init__(
+                config,
+                TransformerBlockSubmodules([spec.layer_spec(model, layer) for layer in layout.layers(stage)], Norm),
+                model.vocabulary + -model.vocabulary % layout.tp,
+                model.max_positions,
+                pre_process=stage == 0,
+                post_process=stage == layout.pp - 1,
+                share_embeddings_and_output_weights=model.tied,
+                position_embedding_type="none",
+                pg_collection=groups,
+            )
+        self.architecture, self.tp = model, TensorParallel(config, groups.tp)
+        self.visual = None
+        if model.tower and self.pre_process:
+            self.visual = VisionTower(model.tower, self.tp, device.torch_device).requires_grad_(not train.freeze_vision)
+        kinds = {attention.rope for attention in model.attention}
+        self.frequencies = {kind: rope.frequencies(kind).to(device.torch_device) for kind in kinds}
+
+    def forward(self, batch: PackedBatch, readout: HeadFn) -> Tensor:
+        """The last stage returns a row for each of the batch's targets, and the others their hidden states."""
+
+        def head(hidden_states: Tensor, output_weight: Tensor | None, **unused: Any) -> Tensor:
+            weight = self.output_layer.weight if output_weight is None else output_weight
+            hidden = gather_rows(self.tp.spread(hidden_states).squeeze(1), batch.target_rows)
+            asked = batch.asked
+            if batch.own_targets is None:
+                return readout(hidden, weight, asked, self.tp.group)
+            # All context-parallel ranks get all rows, so a loss need not know of them. Gradients stay with each.
+            own = readout(hidden, weight, asked[batch.own_targets], self.tp.group)
+            placed = own.new_zeros(len(asked), own.shape[1]).index_copy(0, batch.own_targets, own)
+            return tensor_parallel.reduce_from_tensor_model_parallel_region(placed, self.pg_collection.cp)
+
+        rotations = {
+            kind: rope.Rotation(kind, frequencies, batch.positions, self.config.params_dtype)
+            for kind, frequencies in self.frequencies.items()
+        }
+        return super().forward(
+            batch.tokens[None],
+            batch.positions[None],
+            attention_mask=None,
+            # To Megatron the batch is one sequence.
+            packed_seq_params=Packing(qkv_format="sbhd", batch=batch, rotations=rotations),
+            output_processor=head,
+        )
+
+    def _preprocess(self, **arguments: Any) -> tuple[Any, ...]:
+        embedded, *rest = super()._preprocess(**arguments)
+        if embedded is not None and self.architecture.embedding_scale != 1:
+            # Rounded to the model's precision first, as in transformers and vLLM.
+            embedded = embedded * torch.tensor(self.architecture.embedding_scale, dtype=embedded.dtype).item()
+        if self.visual is not None:
+            embedded = self.visual(embedded, arguments["packed_seq_params"].batch)
+        if embedded is not None and self.training:
+            embedded.requires_grad_()  # after a frozen embedding, recomputed layers would get no backward pass
+        return embedded, *rest

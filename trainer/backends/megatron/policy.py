@@ -1,0 +1,79 @@
+"""The policy: a network with gradients, updates and state, through Megatron-Core's DDP."""
+
+import math
+from collections.abc import Callable, Iterator
+
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+from torch import Tensor
+
+from trainer.backends.base import Policy
+from trainer.backends.megatron import lora
+from trainer.backends.megatron.experts import Router
+from trainer.backends.megatron.network import MegatronNetwork
+from trainer.backends.megatron.optimizer import Optimizer
+from trainer.backends.megatron.spec import engine_config
+from trainer.backends.offload import Offloadable, storage_of
+from trainer.config import Config
+from trainer.devices import Device
+from trainer.models import adapters
+from trainer.models.parallel import TrainLayout
+from trainer.models.slices import TensorSlice
+from trainer.weights.pretrained import Pretrained
+
+
+class MegatronPolicy(MegatronNetwork, Policy):
+    def __init__(
+        self, config: Config, base: Pretrained, layout: TrainLayout, device: Device, heartbeat: Callable[[], None]
+    ) -> None:
+        super().__init__(config, base, adapters.describe(base.architecture, config.lora), layout, device, heartbeat)
+        for module in self._model.modules():
+            if config.train.freeze_router and isinstance(module, Router):
+                module.requires_grad_(False)
+        self._switches = [module for module in self._model.modules() if isinstance(module, lora.LowRank)]
+
+        ddp = engine_config(
+            DistributedDataParallelConfig, config.train, use_distributed_optimizer=True, grad_reduce_in_fp32=True
+        )
+        self._runner = self._ddp = DistributedDataParallel(self._model.config, ddp, self._model)
+        self._model.config.no_sync_func = self._ddp.no_sync
+        self._model.config.finalize_model_grads_func = lambda chunks, _, **options: finalize_model_grads(
+            chunks, **options
+        )
+        self.optimizer = Optimizer(self._ddp, config.train, device)
+
+        parameters = list(self.holdings.pieces)
+        frozen = [parameter.data for parameter in parameters if not parameter.requires_grad]
+        self.weights = Offloadable((p.data for p in parameters if p.requires_grad), device, constant=frozen)
+        buffers = self._ddp.buffers + self._ddp.expert_parallel_buffers
+        self.gradients = Offloadable((buffer.grad_data for buffer in buffers), device, keep=False)
+        shared = {storage_of(parameter) for parameter in parameters}
+        state = [
+            tensor for shard in self.optimizer.shards if shard.host_gradient is None for tensor in shard.state.values()
+        ]
+        self.optimizer_state = Offloadable((tensor for tensor in state if storage_of(tensor) not in shared), device)
+        self._keep_reference(config)
+
+    def step(self, lr: float) -> float:
+        norm = self._norm(
+            [shard.gradient for shard in self.optimizer.shards if shard.parameter in self.holdings.originals]
+        )
+        if math.isfinite(norm):
+            self.optimizer.step(lr, norm)
+        return norm
+
+    def resume(self, updates: int) -> None:
+        self.optimizer.resume(updates)
+
+    def _zero_gradients(self) -> None:
+        self._ddp.zero_grad_buffer()
+
+    def state(self, *, copies: bool = False) -> Iterator[tuple[str, TensorSlice, Tensor]]:
+        for shard in self.optimizer.shards:
+            wholes = (
+                self.holdings.pieces[shard.parameter] if copies or shard.parameter in self.holdings.originals else []
+            )
+            for piece in (
+                piece for whole in wholes for piece in whole.clip(shard.start, shard.start + len(shard.master))
+            ):
+                for kind, tensor in shard.state.items():
+                    yield kind, piece, tensor[piece.start : piece.start + piece.size].view(piece.shape)

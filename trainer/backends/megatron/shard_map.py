@@ -1,0 +1,96 @@
+"""Which boxes of the checkpoint's tensors one rank's parameters hold."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from torch import Tensor, nn
+
+from trainer.backends.megatron.lora import LowRank
+from trainer.backends.megatron.model import LanguageModel
+from trainer.core.errors import MismatchError
+from trainer.models.adapters import Adapter
+from trainer.models.parallel import TrainLayout
+from trainer.models.slices import FlatSlice, TensorSlice
+from trainer.models.weights import ParamMapping, Weight
+from trainer.weights.merging import merge
+
+
+class ShardMap:
+    """Also gives the model its adapters, which are described in the same terms."""
+
+    def __init__(
+        self, model: LanguageModel, adapters: Sequence[Adapter], scale: float, layout: TrainLayout, rank: int
+    ) -> None:
+        self._layers, self._scale = layout.layers(layout.stage(rank)), scale
+        self.adapters = [adapter for adapter in adapters if adapter.down.layer in self._layers]
+        links = [link for link in model.architecture.links if link.parts[0].layer in self._layers]
+        links += [link for adapter in self.adapters for link in adapter.links]
+        copy = None
+        if model.architecture.tied and model.post_process and not model.pre_process:
+            links.append(copy := ParamMapping("output_layer.weight", model.architecture.links[0].parts))
+        shares = {
+            weight.name: region for link in links for weight in link.parts if (region := layout.share(weight, rank))
+        }
+        self._attach(model, {name: region.shape for name, region in shares.items()})
+
+        parameters = dict(model.named_parameters())
+        if odd := parameters.keys() ^ {self._local(link.parameter) for link in links}:
+            raise MismatchError(f"the model's parameters and its family's tensors differ in {', '.join(sorted(odd))}")
+        self.pieces: dict[nn.Parameter, list[FlatSlice]] = {}
+        # Of a parameter that several tensor-parallel ranks or stages hold, only one is counted and saved.
+        self.originals: set[nn.Parameter] = set()
+        for link in links:
+            parameter, first = parameters[self._local(link.parameter)], link.parts[0]
+            self.pieces[parameter] = list(_lay_out(parameter, link, shares))
+            if link is not copy and (first.routed or first.axis is not None or rank % layout.tp == 0):
+                self.originals.add(parameter)
+        self._places = {piece.name: (holder, piece) for holder, pieces in self.pieces.items() for piece in pieces}
+        self._adapted = {weight.name: (adapter, weight) for adapter in self.adapters for weight in adapter.weights}
+
+    def view(self, name: str) -> Tensor:
+        """This rank's share of a tensor, in place."""
+        parameter, piece = self._places[name]
+        return parameter.data.view(-1)[piece.start : piece.start + piece.size].view(piece.shape)
+
+    def read(self, region: TensorSlice, merged: bool = True) -> Tensor:
+        """Return a part of this rank's share, by default with its adapter merged."""
+        index = region.index(self._places[region.name][1])
+        values = self.view(region.name)[index]
+        if not merged or region.name not in self._adapted:
+            return values
+        left, right = self._factors(*self._adapted[region.name])
+        return merge(values, left[index[:-1]], right[*index[:-2], :, index[-1]], self._scale, region)
+
+    def _factors(self, adapter: Adapter, weight: Weight) -> tuple[Tensor, Tensor]:
+        up, down = self.view(adapter.up.name), self.view(adapter.down.name)
+        if weight.stacked:
+            return down.mT, up.mT
+        if weight.expert is None:
+            return up, down
+        expert, row = divmod(self._places[weight.name][1].start // weight.shape[1], up.shape[1])
+        return up[expert, row : row + weight.shape[0]], down[expert]
+
+    def _attach(self, model: LanguageModel, shapes: dict[str, tuple[int, ...]]) -> None:
+        by_module = defaultdict(list)
+        for adapter in self.adapters:
+            by_module[self._local(adapter.module)].append(adapter)
+        for name, adapters in by_module.items():
+            linear = model.get_submodule(name)
+            with linear.weight.device:
+                LowRank(adapters, shapes, self._scale, model.tp).attach(linear)
+
+    def _local(self, name: str) -> str:
+        """Each stage counts its layers from 0."""
+        return re.sub(r"(?<=^decoder\.layers\.)\d+", lambda number: str(int(number[0]) - self._layers.start), name)
+
+
+def _lay_out(parameter: nn.Parameter, link: ParamMapping, shares: dict[str, TensorSlice]) -> Iterator[FlatSlice]:
+    start = 0
+    for region in (shares[weight.name] for weight in link.parts if weight.name in shares):
+        yield FlatSlice(region.name, region.offset, region.shape, start)
+        start += region.size
+    if link.parts[0].vocabulary:
+        parameter.data.view(-1)[start:].zero_()
+    elif start != parameter.numel():
+        raise MismatchError(f"{link.parameter} has {parameter.numel()} elements, but its tensors have {start}")

@@ -1,0 +1,114 @@
+"""An architecture and a layout in Megatron-Core's terms: its config, and the modules of each layer."""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+from megatron.core.transformer import ModuleSpec, TransformerConfig, TransformerLayer, TransformerLayerSubmodules
+from megatron.core.transformer.mlp import MLPSubmodules
+from megatron.core.transformer.moe.moe_layer import MoESubmodules
+from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
+
+from trainer.backends.megatron.attention import GroupedAttention, LatentAttention
+from trainer.backends.megatron.dispatch import ExpertLayer
+from trainer.backends.megatron.experts import GroupedExperts, Router
+from trainer.backends.megatron.layers import GatedMlp, Norm, PostNormedMlp
+from trainer.config import Train, passthrough
+from trainer.core.errors import UserError
+from trainer.models import Architecture
+from trainer.models.parallel import TrainLayout
+
+ACTIVATIONS = {"silu": F.silu, "gelu": partial(F.gelu, approximate="tanh")}
+
+
+def engine_config[C](kind: type[C], train: Train, **ours: Any) -> C:
+    """One of Megatron's configs, with the user's `train.megatron` options that belong to it."""
+    theirs = passthrough.meant_for(kind, train.megatron)
+    try:
+        return kind(**ours | theirs)
+    except (AssertionError, ValueError) as error:
+        if not theirs:
+            raise
+        raise UserError(f"train.megatron={theirs}: Megatron-Core refuses it ({error}); change or drop it") from error
+
+
+def model_config(model: Architecture, train: Train, layout: TrainLayout, dtype: torch.dtype) -> TransformerConfig:
+    optional: dict[str, Any] = {}
+    if train.recompute:
+        optional |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+    if len(set(layout.stages)) > 1:
+        optional["num_layers_in_first_pipeline_stage"] = layout.stages[0]
+        optional["num_layers_in_last_pipeline_stage"] = layout.stages[-1]
+    if experts := model.experts:
+        optional |= {
+            "num_moe_experts": experts.count,
+            "moe_router_topk": experts.chosen,
+            "moe_router_pre_softmax": True,
+            "moe_router_dtype": "fp32",
+            "moe_router_load_balancing_type": "none",
+            "moe_ffn_hidden_size": experts.width,
+            "moe_shared_expert_intermediate_size": experts.shared_width or None,
+            "moe_token_dispatcher_type": train.dispatcher,
+            "expert_model_parallel_size": layout.ep,
+            "expert_tensor_parallel_size": 1,
+        }
+    config = engine_config(
+        TransformerConfig,
+        train,
+        num_layers=model.layers,
+        hidden_size=model.hidden,
+        ffn_hidden_size=model.width,
+        num_attention_heads=model.attention[0].heads,
+        num_query_groups=model.attention[0].kv_heads,
+        kv_channels=model.attention[0].head_size,
+        normalization="RMSNorm",
+        layernorm_epsilon=model.norm_epsilon,
+        layernorm_zero_centered_gamma=model.zero_centred_norms,
+        gated_linear_unit=True,
+        activation_func=ACTIVATIONS[model.activation],
+        add_bias_linear=False,
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        params_dtype=dtype,
+        pipeline_dtype=dtype,
+        bf16=dtype == torch.bfloat16,
+        transformer_impl="local",
+        perform_initialization=False,
+        tensor_model_parallel_size=layout.tp,
+        sequence_parallel=layout.tp > 1 and train.sequence_parallel is not False,
+        pipeline_model_parallel_size=layout.pp,
+        context_parallel_size=layout.cp,
+        # Megatron then sums gradients over micro-batches and ranks; the loss brings its own denominator.
+        calculate_per_token_loss=True,
+        **optional,
+    )
+    # Stages tell each other the size of each micro-batch. Set late, because Megatron refuses it beside `allgather`,
+    # which needs only that expert-parallel ranks have equal sizes at each moment. The policy sees to that.
+    config.variable_seq_lengths = layout.pp > 1
+    return config
+
+
+def layer_spec(model: Architecture, layer: int) -> ModuleSpec:
+    linears = MLPSubmodules(linear_fc1=ColumnParallelLinear, linear_fc2=RowParallelLinear)
+    mlp = partial((PostNormedMlp if model.post_norms else GatedMlp).as_mlp_submodule, submodules=linears)
+    if model.experts and model.routes(layer):
+        parts = MoESubmodules(
+            experts=partial(GroupedExperts, model.experts),
+            shared_experts=partial(SharedExpertMLP, submodules=linears),
+            router=partial(Router, model.experts),
+        )
+        mlp = partial(ExpertLayer, submodules=parts)
+    shape = model.attention[layer]
+    attention = LatentAttention if shape.latent else GroupedAttention
+    submodules = TransformerLayerSubmodules(
+        input_layernorm=Norm,
+        self_attention=ModuleSpec(attention, params={"shape": shape, "post_norm": model.post_norms}),
+        self_attn_bda=get_bias_dropout_add,
+        pre_mlp_layernorm=Norm,
+        mlp=mlp,
+        mlp_bda=get_bias_dropout_add,
+    )
+    return ModuleSpec(TransformerLayer, submodules=submodules)

@@ -1,0 +1,1 @@
+"""The heavy operations that both training back ends share, in plain torch."""

@@ -1,0 +1,1 @@
+"""Samples, the batch of a training step, and packed micro-batches."""

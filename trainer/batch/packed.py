@@ -1,0 +1,184 @@
+"""The one batch type: samples packed end to end, with no padding between them and each prompt once."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, groupby, pairwise
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainer.batch.samples import Image, Sample
+
+
+class TokenStats(NamedTuple):
+    """What a policy returns for each target, in float32, at the sampling temperature."""
+
+    logprobs: Tensor
+    entropy: Tensor
+    others: Tensor  # [targets, k]: the log-probs of the teacher's tokens
+
+
+@dataclass(frozen=True)
+class PackedBatch:
+    sample_ids: list[int]  # empty in a padding batch
+    response_lengths: list[int]  # in targets
+    policy_version: int  # how many steps had been trained when these samples were drawn
+    longest: int
+    # [tokens]
+    tokens: Tensor
+    positions: Tensor  # with images, [tokens, 3]: time, row and column
+    # [segments + 1]: where each segment's queries and keys begin. Its queries are the last of its keys.
+    query_offsets: Tensor
+    key_offsets: Tensor
+    key_rows: Tensor | None  # which token each key is, among all context-parallel ranks'; None if each is its own
+    # [targets]: one for each token that is trained on
+    target_rows: Tensor  # the token whose output predicts it
+    targets: Tensor
+    weights: Tensor
+    advantages: Tensor
+    rollout_logprobs: Tensor | None
+    old_logprobs: Tensor | None
+    reference_logprobs: Tensor | None
+    # [targets, k]
+    teacher_tokens: Tensor | None
+    teacher_logits: Tensor | None
+    own_targets: Tensor | None = None  # in one context-parallel rank's share: which targets it predicts
+    images: tuple[Image, ...] = ()
+    image_rows: Tensor | None = None  # [tokens]: which of all the images' tokens each is, or -1
+
+    @property
+    def asked(self) -> Tensor:
+        """[targets, 1 + k]: the tokens whose log-probs are wanted."""
+        own = self.targets[:, None]
+        return own if self.teacher_tokens is None else torch.cat([own, self.teacher_tokens], 1)
+
+    def to(self, device: torch.device) -> Self:
+        moved: dict[str, Any] = {name: value.to(device) for name, value in vars(self).items() if torch.is_tensor(value)}
+        return replace(self, **moved)
+
+    def padded(self, length: int) -> Self:
+        """With sequences that predict nothing at the end. They repeat real tokens, so no expert gets all of them."""
+        tokens = len(self.tokens)
+        if length == tokens:
+            return self
+        extra = torch.arange(length - tokens)
+        ends = offsets([len(run) for run in extra.split(self.longest)])[1:]
+        positions = extra % self.longest
+        return replace(
+            self,
+            tokens=torch.cat([self.tokens, self.tokens[extra % tokens]]),
+            positions=torch.cat([self.positions, positions[:, None].expand(-1, 3) if self.images else positions]),
+            image_rows=None if self.image_rows is None else torch.cat([self.image_rows, torch.full_like(extra, -1)]),
+            query_offsets=torch.cat([self.query_offsets, tokens + ends]),
+            key_offsets=torch.cat([self.key_offsets, self.key_offsets[-1] + ends]),
+            key_rows=None if self.key_rows is None else torch.cat([self.key_rows, tokens + extra]),
+        )
+
+    def share(self, rank: int, ranks: int) -> Self:
+        """A context-parallel rank's tokens: an early and a late run, so that all ranks attend to about as many keys."""
+        if ranks == 1:
+            return self
+        runs = torch.arange(len(self.tokens)).view(2 * ranks, -1)
+        held = torch.cat([runs[:ranks], runs.flip(0)[:ranks]], 1)  # [ranks, tokens of one]
+        gathered = held.flatten().argsort()  # each token's place once all ranks' are gathered
+        key_rows = gathered if self.key_rows is None else gathered[self.key_rows]
+        segments = list(zip(pairwise(self.query_offsets.tolist()), pairwise(self.key_offsets.tolist()), strict=True))
+        queries, keys = [], []
+        for first, last in held[rank].view(2, -1)[:, [0, -1]].tolist():
+            for (start, end), (key_start, key_end) in segments:
+                if start <= last and end > first:
+                    keys.append(key_rows[key_start : key_end - max(end - last - 1, 0)])
+                    queries.append(min(end, last + 1) - max(start, first))
+        rows = gathered[self.target_rows] - rank * held.shape[1]
+        own = ((rows >= 0) & (rows < held.shape[1])).nonzero()[:, 0]
+        return replace(
+            self,
+            tokens=self.tokens[held[rank]],
+            positions=self.positions[held[rank]],
+            image_rows=None if self.image_rows is None else self.image_rows[held[rank]],
+            query_offsets=offsets(queries),
+            key_offsets=offsets([len(each) for each in keys]),
+            key_rows=torch.cat(keys),
+            target_rows=rows[own],
+            own_targets=own,
+        )
+
+
+def collate(samples: Sequence[Sample], weight: Callable[[Sample], float], version: int) -> PackedBatch:
+    """`weight` is that of each of a sample's targets. With no samples, the batch has one token of weight 0.
+
+    Of neighbours with one prompt, only the first holds it. The others attend to that copy.
+    """
+    real = bool(samples)
+    samples = samples or [Sample(0, [0], [0], None, False)]
+    tokens: list[int] = []
+    positions, keys, target_rows = [], [], []
+    pictured = any(sample.images for sample in samples)
+    placed: list[tuple[Image, int]] = []  # each with the row of its first token
+    for _, (*group,) in groupby(samples, lambda sample: sample.prompt_key):
+        prompt = group[0].prompt
+        shared = np.arange(len(tokens), len(tokens) + len(prompt))
+        for index, sample in enumerate(group):
+            own = sample.response[:-1] if index else prompt + sample.response[:-1]
+            rows = np.concatenate([shared[: len(sample) - len(own)], np.arange(len(tokens), len(tokens) + len(own))])
+            target_rows.append(rows[len(prompt) - 1 :][sample.predicted])
+            if own:
+                tokens += own
+                first = len(sample) - len(own)
+                positions.append((_on_three_axes(sample) if pictured else np.arange(len(sample)))[first:])
+                placed += [(image, rows[image.start]) for image in sample.images if image.start >= first]
+                keys.append(rows)
+    lengths = [len(sample.predicted) for sample in samples]
+
+    def joined(parts: Sequence[Any], dtype: torch.dtype = torch.float32) -> Any:
+        return None if parts[0] is None else torch.from_numpy(np.concatenate(parts)).to(dtype)
+
+    def repeated(values: list[float]) -> Tensor:
+        return torch.tensor(values, dtype=torch.float32).repeat_interleave(torch.tensor(lengths))
+
+    return PackedBatch(
+        sample_ids=[sample.id for sample in samples if real],
+        response_lengths=lengths,
+        policy_version=version,
+        longest=max(len(sample) for sample in samples),
+        tokens=torch.tensor(tokens),
+        positions=joined(positions, torch.long),
+        query_offsets=offsets([len(each) for each in positions]),
+        key_offsets=offsets([len(each) for each in keys]),
+        key_rows=joined(keys, torch.long) if sum(map(len, keys)) > len(tokens) else None,
+        target_rows=joined(target_rows, torch.long),
+        targets=joined([np.array(sample.response)[sample.predicted] for sample in samples], torch.long),
+        weights=repeated([weight(sample) if real else 0.0 for sample in samples]),
+        advantages=repeated([sample.advantage for sample in samples]),
+        rollout_logprobs=joined([sample.rollout_logprobs for sample in samples]),
+        old_logprobs=joined([sample.old_logprobs for sample in samples]),
+        reference_logprobs=joined([sample.reference_logprobs for sample in samples]),
+        teacher_tokens=joined([sample.teacher and sample.teacher.tokens for sample in samples], torch.long),
+        teacher_logits=joined([sample.teacher and sample.teacher.logits for sample in samples]),
+        images=tuple(image for image, _ in placed),
+        image_rows=_image_rows(placed, len(tokens)) if pictured else None,
+    )
+
+
+def _on_three_axes(sample: Sample) -> np.ndarray:
+    """An image's tokens share a time, and count rows and columns from it. Text goes on after its longer side."""
+    positions = np.arange(len(sample))[:, None].repeat(3, 1)
+    for image in sample.images:
+        end = image.start + image.tokens
+        positions[image.start : end] = positions[image.start] + np.pad(image.cells, ((0, 0), (1, 0)))
+        positions[end:] -= image.tokens - max(image.height, image.width)
+    return positions
+
+
+def _image_rows(placed: Sequence[tuple[Image, int]], tokens: int) -> Tensor:
+    """By place and not by token, since the model may well sample the token that stands for an image."""
+    covered = torch.zeros(tokens, dtype=torch.bool)
+    for image, row in placed:
+        covered[row : row + image.tokens] = True
+    return (covered.cumsum(0) - 1).where(covered, -1)
+
+
+def offsets(lengths: Sequence[int]) -> Tensor:
+    return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)

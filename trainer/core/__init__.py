@@ -1,0 +1,1 @@
+"""Small utilities that every layer uses. They import nothing else from the project."""

@@ -1,0 +1,78 @@
+"""The base of every settings section, and validation errors in the user's terms."""
+
+import difflib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic_core import ErrorDetails
+
+from trainer.core.errors import UserError
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, serialize_by_alias=True, defer_build=True
+    )
+
+
+def validate[S: Section](schema: type[S], values: Mapping[str, Any], prefix: str = "") -> S:
+    try:
+        return schema.model_validate(values)
+    except ValidationError as error:
+        known = [prefix + key for key in keys(schema)]
+        raise UserError("\n".join(_explain(detail, known, prefix) for detail in error.errors())) from None
+
+
+def keys(schema: type[BaseModel]) -> Iterator[str]:
+    """Every dotted key, sections included."""
+    for name, field in schema.model_fields.items():
+        key = field.alias or name
+        yield key
+        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
+            yield from (f"{key}.{inner}" for inner in keys(field.annotation))
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return flat
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """`did you mean X?` for the nearest known name, or nothing."""
+    names = list(known)
+    section, _, leaf = word.rpartition(".")
+    siblings = {name.rpartition(".")[2]: name for name in names if name.rpartition(".")[0] == section}
+    near = (
+        [siblings[name] for name in difflib.get_close_matches(leaf, siblings, 1, 0.8)]
+        or [name for name in names if name.rpartition(".")[2] == leaf][:3]
+        or [siblings[name] for name in difflib.get_close_matches(leaf, siblings, 1, 0.6)]
+        or difflib.get_close_matches(word, names, 1, 0.8)
+    )
+    return f"did you mean {' or '.join(near)}?" if near else ""
+
+
+def _explain(detail: ErrorDetails, known: list[str], prefix: str) -> str:
+    key = prefix + ".".join(str(part) for part in detail["loc"])
+    value = detail["input"]
+    if detail["type"] == "missing":
+        inner = next((name for name in known if name.startswith(key + ".")), key)
+        return f"{inner}: is required; add {inner}=VALUE"
+    if detail["type"] == "extra_forbidden":
+        section = key.rpartition(".")[0]
+        choices = ", ".join(name.rpartition(".")[2] for name in known if name.rpartition(".")[0] == section)
+        remedy = suggest(key, known) or f"the keys here are {choices}"
+        if isinstance(value, dict) and value:
+            rest, value = next(iter(flatten(value).items()), ("", value))
+            key = f"{key}.{rest}"
+            remedy = suggest(key, known) or remedy
+        return f"{key}={value!s:.80}: unknown key; {remedy}"
+    message = detail["msg"].removeprefix("Value error, ")
+    if detail["type"] == "model_type":
+        inner = next(name for name in known if name.startswith(key + "."))
+        message = f"is a section; set one of its keys, such as {inner}"
+    elif detail["type"] == "value_error" and isinstance(value, dict):
+        return message
+    return f"{key}={'null' if value is None else value!s:.80}: {message[0].lower()}{message[1:]}"

@@ -1,0 +1,139 @@
+"""YAML in which the schema, not the parser, decides each value's type.
+
+YAML 1.1 reads `4:00:00` as 14400 and `1e-6` as text; YAML 1.2 reads the name `695e0514` as infinity. Here every scalar
+stays text until it is validated.
+"""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from trainer.core.errors import UserError
+
+MAX_BYTES = 1 << 20
+MAX_VALUES = 20_000
+MAX_DEPTH = 16
+
+
+class Plain(str):
+    """A scalar written without quotes, which may stand for a number or a boolean."""
+
+
+def load_file(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as stream:
+            raw = stream.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise UserError(f"{path}: cannot be read ({error.strerror}); check the path") from None
+    if len(raw) > MAX_BYTES:
+        raise UserError(f"{path}: is over {MAX_BYTES >> 20} MiB, too large for settings; is it the right file?")
+    value = load(raw, str(path))
+    if value is None:
+        return {}
+    if not isinstance(value, dict):
+        raise UserError(f"{path}: holds {value!r:.60}, not settings; write `key: value` lines")
+    return value
+
+
+def load(text: str | bytes, source: str) -> Any:
+    try:
+        node = yaml.compose(text, yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(f"{source}{line}: is not valid YAML ({error.problem}); {_remedy(error)}") from None
+    except yaml.YAMLError:
+        raise UserError(f"{source}: is not readable text; save it as UTF-8") from None
+    except RecursionError:
+        raise UserError(f"{source}: nests deeper than {MAX_DEPTH} levels; flatten it") from None
+    return None if node is None else _Builder(source).build(node, 0)
+
+
+def _remedy(error: yaml.MarkedYAMLError) -> str:
+    """Names a character that the user cannot see."""
+    mark = error.problem_mark
+    lines = mark.buffer.splitlines()[: mark.line + 1] if mark and mark.buffer else []
+    if "\t" in "".join(lines[-1:]):
+        return "replace its tabs with spaces"
+    for number, line in enumerate(lines, 1):
+        if "\xa0" in line.partition("#")[0]:
+            return f"replace the no-break space in line {number} with a plain one"
+    return "mend the syntax"
+
+
+def scalar(text: str) -> Plain | None:
+    return None if text in ("", "~", "null", "Null", "NULL") else Plain(text)
+
+
+def infer(value: Any) -> Any:
+    """Give unquoted scalars their YAML 1.2 types, for settings that have no schema of ours."""
+    if isinstance(value, dict):
+        return {key: infer(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [infer(item) for item in value]
+    if not isinstance(value, Plain):
+        return value
+    if value.lower() in ("true", "false"):
+        return value.lower() == "true"
+    if re.fullmatch(r"[-+]?\d+", value):
+        return int(value)
+    if re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", value):
+        return float(value)
+    return str(value)
+
+
+def dump(value: Any) -> str:
+    return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1000)
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        # Only double quotes have escapes: elsewhere a line break such as U+0085 would be read back as a space.
+        style = '"' if not text.isprintable() else "'" if re.match(r"[-+.]?\d", text) else None
+        return self.represent_scalar("tag:yaml.org,2002:str", str(text), style=style)
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
+_Dumper.add_representer(Plain, _Dumper.represent_text)
+
+
+class _Builder:
+    def __init__(self, source: str) -> None:
+        self.source = source
+        self.values = 0
+
+    def fail(self, node: yaml.Node, problem: str) -> UserError:
+        return UserError(f"{self.source}:{node.start_mark.line + 1}: {problem}")
+
+    def build(self, node: yaml.Node, depth: int) -> Any:
+        self.values += 1
+        if depth > MAX_DEPTH or self.values > MAX_VALUES:
+            raise self.fail(node, f"expands past {MAX_DEPTH} levels or {MAX_VALUES} values; use fewer aliases")
+        if not node.tag.startswith("tag:yaml.org,2002:") or "python" in node.tag:
+            raise self.fail(node, f"the tag {node.tag} is not supported; write a plain value")
+        if isinstance(node, yaml.ScalarNode):
+            if "\0" in node.value:
+                raise self.fail(node, "holds a NUL, which no path or argument can; use single quotes around a `\\`")
+            return node.value if node.style else scalar(node.value)
+        if isinstance(node, yaml.SequenceNode):
+            return [self.build(item, depth + 1) for item in node.value]
+        return self.mapping(node, depth)
+
+    def mapping(self, node: yaml.Node, depth: int) -> dict[str, Any]:
+        own: dict[str, Any] = {}
+        merged: dict[str, Any] = {}
+        for key, item in node.value:
+            value = self.build(item, depth + 1)
+            if not isinstance(key, yaml.ScalarNode):
+                raise self.fail(key, "a key must be a plain name")
+            if key.tag == "tag:yaml.org,2002:merge":
+                for part in value if isinstance(value, list) else [value]:
+                    if not isinstance(part, dict):
+                        raise self.fail(key, "`<<` needs a mapping")
+                    merged = part | merged
+            elif key.value in own:
+                raise self.fail(key, f"`{key.value}` is given twice; keep one")
+            else:
+                own[key.value] = value
+        return merged | own

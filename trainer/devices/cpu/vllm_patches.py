@@ -1,0 +1,104 @@
+"""Switches on the CPU platform that vLLM's CUDA wheel holds without its compiled kernels."""
+
+import functools
+import mmap
+import sys
+from typing import Any
+
+import torch
+
+from trainer.core.errors import MismatchError
+from trainer.devices.cpu import vllm_attention, vllm_experts, vllm_kernels
+
+FEW_ROWS = range(4, 129)
+_caches: list[mmap.mmap] = []
+
+
+def _cache(size: int, device: torch.device) -> torch.Tensor:
+    """Zeros that take memory only where they are written."""
+    _caches.append(mmap.mmap(-1, size, mmap.MAP_PRIVATE))
+    return torch.frombuffer(_caches[-1], dtype=torch.int8)
+
+
+def _linear(layer: Any, rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    """BLAS repacks a product's right side in every call, which while decoding should not be the weight."""
+    if rows.dim() != 2 or len(rows) not in FEW_ROWS:
+        return torch.nn.functional.linear(rows, weight, bias)
+    output = (weight @ rows.T.contiguous()).T.contiguous()
+    return output if bias is None else output.add_(bias)
+
+
+def _add_lora(
+    wrapper: Any, output: torch.Tensor, rows: torch.Tensor, downs: Any, ups: Any, scale: float, widths: Any, **_: Any
+) -> None:
+    """Add the one adapter to the rows of the requests that carry it. vLLM's own code copies it for every row."""
+    if wrapper.no_lora:
+        return
+    carries = (wrapper.token_lora_indices == 0)[:, None]
+    for part, down, up in zip(output.split(list(widths), -1), downs, ups, strict=True):
+        part += (rows @ down[0, 0].T * scale * carries) @ up[0, 0].T
+
+
+def _sleep(worker: Any, level: int = 1) -> None:
+    """Frees the KV cache, and spoils the weights, which a GPU would lose: an incomplete hand-over then cannot pass.
+
+    What vLLM derives from the weights, such as MLA's absorbed matrices, is among the parameters.
+    """
+    for parameter in worker.get_model().parameters():
+        parameter.data.fill_(torch.nan)
+    for cache in _caches:
+        cache.madvise(mmap.MADV_DONTNEED)
+
+
+def _wake_up(worker: Any, tags: list[str] | None = None) -> None:
+    if tags is None or "kv_cache" in tags:
+        for name, parameter in worker.get_model().named_parameters():
+            if parameter.sum().isnan():
+                raise MismatchError(f"the hand-over left vLLM's {name} unwritten, or the trained weights hold NaN")
+
+
+def _gelu_new(out: torch.Tensor, x: torch.Tensor) -> None:
+    out.copy_(torch.nn.functional.gelu(x, approximate="tanh"))
+
+
+@functools.cache
+def install() -> torch.library.Library:
+    assert "vllm" not in sys.modules, "select the device before importing vLLM"
+    library = torch.library.Library("_C", "FRAGMENT")
+    library.define("init_cpu_memory_env(int[] nodes) -> ()")
+    library.impl("init_cpu_memory_env", lambda nodes: None, "CompositeExplicitAutograd")
+    library.define("gelu_new(Tensor(a!) out, Tensor x) -> ()")
+    library.impl("gelu_new", _gelu_new, "CPU")
+
+    from vllm.platforms.cpu import CpuPlatform
+    from vllm.platforms.interface import CpuArchEnum
+
+    # An unknown architecture, and no Triton even beside a GPU, select the runner that is written in plain torch.
+    CpuPlatform.get_cpu_architecture = classmethod(lambda cls: CpuArchEnum.OTHER)
+    CpuPlatform.import_kernels = classmethod(lambda cls: None)
+    CpuPlatform.uses_standalone_cpu_model_runner = classmethod(lambda cls: True)
+
+    from vllm import _cpu_ops
+    from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
+    from vllm.model_executor.layers import utils as layers
+    from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
+    from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding
+    from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
+    from vllm.v1.sample.ops import topk_topp_sampler
+    from vllm.v1.worker import utils as workers
+    from vllm.v1.worker.cpu_worker import CPUWorker
+
+    for name, kernel in (vllm_kernels.KERNELS | vllm_attention.KERNELS).items():
+        assert hasattr(_cpu_ops, name), name
+        setattr(_cpu_ops, name, kernel)
+    # As on a GPU. Answers share their prompt only in whole blocks, and vLLM's own CPU kernels would want 32.
+    CPUAttentionBackend.get_supported_kernel_block_sizes = staticmethod(lambda *_: [16])
+    topk_topp_sampler.HAS_TRITON = False
+    RotaryEmbedding.forward_cpu = RotaryEmbedding.forward_native
+    CPUUnquantizedExperts.apply = vllm_experts.apply
+    CPUUnquantizedExperts.output_alignment = 1
+    CPUUnquantizedExperts.process_weights_after_loading = lambda experts, layer: None
+    layers.cpu_unquantized_gemm, workers._allocate_kv_cache_buffer = _linear, _cache
+    PunicaWrapperCPU.add_lora_linear = _add_lora
+    CPUWorker.sleep, CPUWorker.wake_up = _sleep, _wake_up
+    return library

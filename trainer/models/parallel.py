@@ -1,0 +1,206 @@
+"""Which rank holds what, in training and in generation. Imports no torch."""
+
+import bisect
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Self
+
+from trainer.config import Config, Train
+from trainer.core.errors import UserError
+from trainer.models import Architecture
+from trainer.models.slices import TensorSlice
+from trainer.models.weights import Weight
+
+VLLM_VOCABULARY_PADDING = 64
+NO_FSDP_TP = ("DeepseekV3ForCausalLM", "GptOssForCausalLM")  # transformers' plans for them are not of columns and rows
+
+
+@dataclass(frozen=True)
+class TrainLayout:
+    """Ranks count through tensor, context, data and pipeline, as Megatron's do; for experts: expert, data, pipeline.
+
+    An expert is never cut, so tensor-parallel ranks hold different experts or copies of the same.
+    """
+
+    ranks: int
+    tp: int
+    cp: int
+    ep: int
+    stages: tuple[int, ...]  # the layers in each
+    experts: int
+
+    @classmethod
+    def of(cls, config: Config, model: Architecture, ranks: int, teacher: Architecture | None = None) -> Self:
+        train = config.train
+        if not model.experts:
+            shared = set() if teacher and teacher.experts else {"ep", "dispatcher"}
+            given = train.model_dump(include={"freeze_router", *shared}, exclude_defaults=True)
+            given |= {f"megatron.{key}": value for key, value in train.megatron.items() if shared and "moe_" in key}
+            for key, value in given.items():
+                raise UserError(f"train.{key}={value}: the model has no experts; drop it")
+        return cls._checked(train, model, config.training_ranks(ranks))
+
+    @classmethod
+    def of_teacher(cls, config: Config, teacher: Architecture, ranks: int) -> Self:
+        """The student's sizes, with stages of its own."""
+        train = config.train.model_copy(update={"first_stage_layers": None, "last_stage_layers": None})
+        try:
+            return cls._checked(train, teacher, ranks)
+        except UserError as error:
+            raise UserError(f"teacher.path={config.teacher.path}: runs in the training layout, but {error}") from None
+
+    @classmethod
+    def _checked(cls, train: Train, model: Architecture, ranks: int) -> Self:
+        if train.backend == "fsdp" and train.tp > 1 and model.name in NO_FSDP_TP:
+            raise UserError(f"train.tp={train.tp}: train.backend=fsdp cannot cut a {model.name}; drop either")
+        _divides(ranks, "ranks", **{"train.tp": train.tp, "train.cp": train.cp, "train.pp": train.pp})
+        _divides(model.attention[0].kv_heads, "key-value heads", **{"train.tp": train.tp})
+        _widths_divide(model, "train.tp", train.tp)
+        if not model.experts:
+            return cls(ranks, train.tp, train.cp, 1, _stages(train, model.layers), 0)
+        _divides(ranks, "ranks", **{"train.ep": train.ep, "train.pp": train.pp})
+        _divides(model.experts.count, "experts", **{"train.ep": train.ep})
+        if train.tp > 1 and train.sequence_parallel is False:
+            raise UserError("train.sequence_parallel=false: experts need it when train.tp is above 1; drop it")
+        return cls(ranks, train.tp, train.cp, train.ep, _stages(train, model.layers), model.experts.count)
+
+    @property
+    def pp(self) -> int:
+        return len(self.stages)
+
+    @property
+    def stage_ranks(self) -> int:
+        return self.ranks // self.pp
+
+    @property
+    def replicas(self) -> int:
+        return self.stage_ranks // (self.tp * self.cp)
+
+    def stage(self, rank: int) -> int:
+        return rank // self.stage_ranks
+
+    def replica(self, rank: int) -> int:
+        return rank % self.stage_ranks // (self.tp * self.cp)
+
+    def reports(self, rank: int) -> bool:
+        """Whether it is the one rank that speaks for its replica's results."""
+        return self.stage(rank) == self.pp - 1 and rank % (self.tp * self.cp) == 0
+
+    def layers(self, stage: int) -> range:
+        return range(sum(self.stages[:stage]), sum(self.stages[: stage + 1]))
+
+    def place(self, weight: Weight) -> tuple[int, int | None]:
+        """Its stage, and the expert-parallel rank if it has one of its own."""
+        stage = bisect.bisect_right(list(accumulate(self.stages)), weight.layer)
+        return stage, None if weight.expert is None else weight.expert // (self.experts // self.ep)
+
+    def share(self, weight: Weight, rank: int) -> TensorSlice | None:
+        """What this rank holds of it, if the rank is of the weight's stage."""
+        if weight.routed:
+            return weight.expert_share(rank % self.ep, self.experts // self.ep)
+        return weight.tensor_share(rank % self.tp, self.tp)
+
+    def sources(self, weight: Weight, rank: int) -> list[tuple[int, TensorSlice]]:
+        """The ranks nearest to `rank` that between them hold the whole weight once, with their shares."""
+        stage, owner = self.place(weight)
+        twin = stage * self.stage_ranks + rank % self.stage_ranks
+        size = self.ep if weight.routed else 1 if weight.axis is None else self.tp
+        first = twin - twin % size
+        holders = range(first, first + size) if owner is None else [first + owner]
+        return [(holder, region) for holder in holders if (region := self.share(weight, holder))]
+
+    def __str__(self) -> str:
+        sizes = {"DP": self.replicas, "TP": self.tp, "CP": self.cp, "EP": self.ep, "PP": self.pp}
+        text = ", ".join(f"{name} {size}" for name, size in sizes.items() if size > 1 or name == "DP")
+        return text + (f" with {' + '.join(map(str, self.stages))} layers" if self.pp > 1 else "")
+
+
+@dataclass(frozen=True)
+class RolloutLayout:
+    """vLLM's replicas, each on adjacent ranks. Within one, experts are either cut like the rest or dealt out whole."""
+
+    ranks: int
+    tp: int
+    ep: int
+    experts: int
+
+    @classmethod
+    def of(cls, config: Config, model: Architecture, ranks: int) -> Self:
+        tp, ep, attention = config.rollout.tp, config.rollout.ep, model.attention[0]
+        size, ranks = {"rollout.tp": tp}, config.generators or ranks
+        _divides(ranks, "ranks", **size)
+        _divides(attention.heads, "attention heads", **size)
+        if tp % attention.kv_heads or attention.sinks:  # vLLM copies a head to several ranks, but not gpt-oss's
+            _divides(attention.kv_heads, "key-value heads", **size)
+        _divides(-(-model.vocabulary // VLLM_VOCABULARY_PADDING) * VLLM_VOCABULARY_PADDING, "padded tokens", **size)
+        _widths_divide(model, "rollout.tp", tp)
+        if model.experts and ep > 1:
+            _divides(model.experts.count, "experts", **{"rollout.ep": ep})
+        elif model.experts:
+            _divides(model.experts.width, "channels of an expert", **size)
+            if tp > model.experts.count and model.name == "Qwen3MoeForCausalLM":
+                raise UserError(f"rollout.tp={tp}: vLLM takes no more than the {model.experts.count} experts; lower it")
+        elif ep > 1:
+            raise UserError(f"rollout.ep={ep}: the model has no experts; drop it")
+        return cls(ranks, tp, ep, model.experts.count if model.experts else 0)
+
+    @property
+    def replicas(self) -> int:
+        return self.ranks // self.tp
+
+    def place(self, weight: Weight) -> int | None:
+        """The expert-parallel rank, if it has one of its own."""
+        return None if weight.expert is None else weight.expert // (self.experts // self.ep)
+
+    def share(self, weight: Weight, rank: int) -> TensorSlice | None:
+        """The part that vLLM's loader reads on this rank."""
+        if weight.routed and self.ep > 1:
+            return weight.expert_share(rank % self.ep, self.experts // self.ep)
+        return weight.tensor_share(rank % self.tp, self.tp, VLLM_VOCABULARY_PADDING if weight.vocabulary else 1)
+
+    def __str__(self) -> str:
+        return f"DP {self.replicas}" + (f", TP {self.tp}" if self.tp > 1 else "") + (f", EP {self.ep}" * (self.ep > 1))
+
+
+def _divides(total: int, what: str, **sizes: int) -> None:
+    product = 1
+    for size in sizes.values():
+        product *= size
+    if total % product:
+        given = " x ".join(f"{key}={size}" for key, size in sizes.items() if size > 1)
+        fitting = [str(size) for size in range(1, min(total, 256) + 1) if total % size == 0]
+        more = ", or change gpus" if what == "ranks" else ""
+        raise UserError(f"{given}: does not divide the {total} {what}; make it one of {', '.join(fitting)}{more}")
+
+
+def _widths_divide(model: Architecture, key: str, size: int) -> None:
+    if not model.routes(0):
+        _divides(model.width, "channels of the MLP", **{key: size})
+    if model.experts:
+        _divides(model.experts.shared_width, "channels of the shared experts", **{key: size})
+
+
+def _stages(train: Train, layers: int) -> tuple[int, ...]:
+    """The ends get fewer layers, since they also hold the embedding and the head."""
+    pp, first, last = train.pp, train.first_stage_layers, train.last_stage_layers
+    if pp > layers:
+        raise UserError(f"train.pp={pp}: the model has only {layers} layers; lower it")
+    if pp == 1:
+        return (layers,)
+    middle = -(-layers // pp)
+    if layers - middle * (pp - 2) < 2:
+        middle -= 1
+    ends = layers - middle * (pp - 2)
+    chosen = (ends - ends // 2, *[middle] * (pp - 2), ends // 2)
+    if first is None and last is None:
+        return chosen
+    others, rest = pp - (first is not None) - (last is not None), layers - (first or 0) - (last or 0)
+    each = rest // max(others, 1)
+    if each * others != rest or (others and each < 1):
+        given = train.model_dump(include={"first_stage_layers", "last_stage_layers"}, exclude_none=True)
+        raise UserError(
+            f"{' and '.join(f'train.{key}={value}' for key, value in given.items())}: leaves {rest} of the {layers} "
+            f"layers for {others} other stage(s), which must be equal and not empty; drop it to get "
+            f"{' + '.join(map(str, chosen))}"
+        )
+    return (first or each, *[each] * (pp - 2), last or each)

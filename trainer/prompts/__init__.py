@@ -1,0 +1,1 @@
+"""Turns rows into token ids and pixels."""

@@ -1,0 +1,19 @@
+"""Loads a model's tokenizer. Unlike the rest of this package, it imports transformers."""
+
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub.errors import StrictDataclassError
+from transformers import AutoTokenizer
+
+from trainer.core.errors import UserError
+
+
+def load(folder: Path, setting: str) -> Any:
+    """`setting` is how the user named the model, as in `model.path=NAME`."""
+    try:
+        return AutoTokenizer.from_pretrained(folder)
+    except StrictDataclassError as error:
+        raise UserError(f"{setting}: transformers refuses its config.json ({error}); mend it") from error
+    except (OSError, ValueError) as error:
+        raise UserError(f"{setting}: its tokenizer does not load ({error}); add its files") from error

@@ -1,0 +1,1 @@
+"""The formats in a run directory that both the launcher and the trainer read. Imports no torch."""

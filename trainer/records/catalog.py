@@ -1,0 +1,134 @@
+"""The checkpoints in a folder, and what their manifests say. Imports no torch.
+
+A checkpoint is written under a name that starts with a dot, and takes its real name only when it is whole.
+"""
+
+import contextlib
+import json
+import math
+import re
+import shutil
+import zlib
+from pathlib import Path
+from typing import Any
+
+from trainer.batch.state import State
+from trainer.config import Config
+from trainer.core import files
+from trainer.core.errors import StorageError, UserError
+from trainer.models import hub
+
+FORMAT = 1
+NAME = re.compile(r"step-(\d+)(?:\+(\d+))?")
+
+
+class DamagedError(Exception):
+    pass
+
+
+def name_of(state: State) -> str:
+    """`step-000012` is the end of step 12; `step-000012+3` is stage 3 of step 13."""
+    return f"step-{state.step:06}" + (f"+{state.stage}" if state.stage else "")
+
+
+def position_of(path: Path) -> tuple[int, int]:
+    match = NAME.fullmatch(path.name)
+    assert match
+    return int(match[1]), int(match[2] or 0)
+
+
+def listed(folder: Path) -> list[Path]:
+    """Newest first."""
+    return sorted((path for path in folder.glob("step-*") if NAME.fullmatch(path.name)), key=position_of, reverse=True)
+
+
+def best(folder: Path, metric: str) -> list[Path]:
+    """The checkpoints of steps whose evaluation has that figure, the best first. Of equals, the earlier."""
+    values = {}
+    for path in reversed(listed(folder)):
+        with contextlib.suppress(DamagedError):
+            value = read_manifest(path)["state"]["evaluation"].get(metric, math.nan)
+            if position_of(path)[1] == 0 and not math.isnan(value):
+                values[path] = value if metric.endswith("/loss") else -value
+    return sorted(values, key=values.__getitem__)
+
+
+def prune(folder: Path, config: Config) -> None:
+    """Remove all but the newest and the best, and whatever an interrupted save or removal left."""
+    keep, keep_best = config.checkpoint.keep, config.checkpoint.keep_best
+    every = listed(folder)
+    kept = every[:keep]
+    if keep > 1 and all(position_of(path)[1] for path in kept):  # only a step's end can be exported or forked
+        kept[-1:] = [path for path in every if not position_of(path)[1]][:1] or kept[-1:]
+    for old in set(every).difference(kept, best(folder, config.best_metric)[:keep_best] if keep_best else ()):
+        old.rename(old.with_name(f".{old.name}.old"))
+    for leftover in folder.glob(".step-*"):
+        shutil.rmtree(leftover, ignore_errors=True)
+
+
+def checksum(path: Path) -> int:
+    value = 0
+    with path.open("rb") as stream:
+        while block := stream.read(1 << 24):
+            value = zlib.crc32(block, value)
+    return value
+
+
+def write_manifest(folder: Path, content: dict[str, Any]) -> None:
+    content = {"version": FORMAT} | content
+    files.write_json(folder / "manifest.json", content | {"crc32": _checksum_of(content)})
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    try:
+        content = dict(json.loads((folder / "manifest.json").read_bytes()))
+    except (FileNotFoundError, ValueError, TypeError):
+        raise DamagedError("manifest.json is missing or unreadable") from None
+    if content.pop("crc32", None) != _checksum_of(content):
+        raise DamagedError("manifest.json fails its checksum")
+    if content["version"] != FORMAT:
+        raise StorageError(f"{folder}: has format {content['version']}, from a later slurm-rl; upgrade to read it")
+    return content
+
+
+def _checksum_of(content: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(content, sort_keys=True).encode())
+
+
+def check_forks(manifest: dict[str, Any], config: Config) -> None:
+    """A checkpoint holds only what was trained, so a fork must train the same tensors."""
+    trained, wanted = manifest["settings"], config.identity()
+    source = trained["model.path"]
+    if source != config.model.path and (hub.looks_like_id(source) or Path(source).exists()):  # else it was moved
+        raise UserError(f"model.path={config.model.path}: the checkpoint brings the weights of {source}; drop either")
+    for key in (
+        "train.backend",
+        "lora.rank",
+        "lora.alpha",
+        "lora.targets",
+        "train.freeze_router",
+        "train.freeze_vision",
+    ):
+        if trained.get(key, wanted[key]) != wanted[key]:
+            raise UserError(
+                f"{key}={wanted[key]}: the checkpoint holds what was trained with {trained[key]}; keep that, or start "
+                "a new run with the other's hf/ folder as model.path"
+            )
+
+
+def check_continues(manifest: dict[str, Any], config: Config, data_fingerprint: str) -> None:
+    """Refuse, by name, whatever would make this run another one than the checkpoint's."""
+    step = manifest["state"]["step"]
+    fork = f"restore it, or fork the run with `submit from={config.name}@{step}`"
+    if manifest["data"] != data_fingerprint:
+        raise UserError(f"data.train={config.data.train}: its content has changed since the run trained on it; {fork}")
+    trained, wanted = manifest["settings"], config.identity()
+    for key in sorted(trained.keys() & wanted.keys(), key=lambda key: key == "train.steps"):
+        if trained[key] != wanted[key]:
+            why = f" (the {config.train.schedule} schedule depends on it)" if key == "train.steps" else ""
+            raise UserError(f"{key}={wanted[key]}: the run has trained with {trained[key]}{why}; {fork}")
+    begun = step + any(manifest["state"]["underway"].values())
+    if config.train.steps < begun:
+        raise UserError(
+            f"train.steps={config.train.steps}: the run has already reached step {begun}; give at least that"
+        )

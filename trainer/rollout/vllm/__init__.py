@@ -1,0 +1,1 @@
+"""The inference engine, implemented with vLLM."""

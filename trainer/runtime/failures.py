@@ -1,0 +1,51 @@
+"""Turns an exception into a cause that says whether another attempt could help."""
+
+import errno
+import re
+import sys
+import time
+import traceback
+
+from trainer.core.attempt import EXIT_STOPPED
+from trainer.core.errors import FatalError, UserError
+from trainer.runtime.monitor import Monitor
+
+OUT_OF_MEMORY = re.compile(
+    r"out of memory|can't allocate memory|No available memory for the cache|larger than the available KV cache"
+    r"|less than desired GPU memory|less than requested memory",
+    re.IGNORECASE,
+)
+LOST_PEER = re.compile(r"Connection (closed|reset)|Broken pipe|remote process exited|Failed to recv|gloo.*error", re.I)
+ENGINE_REMEDY = "change rollout.gpu_memory_utilization, lower rollout.max_new_tokens, or raise rollout.tp"
+TRAINER_REMEDY = (
+    "lower train.micro_batch_tokens, set train.recompute=true or train.optimizer_on_host=true, or spread the model "
+    "over more gpus with train.tp, train.pp, train.cp or train.ep"
+)
+ECHO_SECONDS = 5
+
+
+def report(error: BaseException, monitor: Monitor) -> int:
+    """Log and record why this rank ends, and return its exit code."""
+    text = f"{type(error).__name__}: {error}".strip()[:2000]
+    cause = "crash"
+    if isinstance(error, FatalError):
+        cause, text = error.cause, str(error)
+    else:
+        traceback.print_exception(error)
+        if isinstance(error, MemoryError) or OUT_OF_MEMORY.search(text):
+            engine = monitor.current in ("start-up", "handover", "generate", "evaluate")
+            cause = "out_of_memory"
+            text = f"out of memory in {monitor.current}; {ENGINE_REMEDY if engine else TRAINER_REMEDY} ({text[:300]})"
+        elif isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            cause, text = "storage", f"the disk is full ({error}); free some space, then resume"
+        elif isinstance(error, ModuleNotFoundError) and monitor.current == "start-up":
+            cause = "user_error"
+            text = f"cluster.python={sys.executable}: has no `{error.name}`; install slurm-rl's `train` extra there"
+        elif isinstance(error, RuntimeError) and LOST_PEER.search(text) and monitor.attempt.ranks > 1:
+            # Another rank died, and this is its echo. Waiting lets that death be the one on record.
+            time.sleep(ECHO_SECONDS)
+            if monitor.stop_requested:  # the other rank had nothing to save, and left at once
+                return EXIT_STOPPED
+    print(f"error: {text}", file=sys.stderr, flush=True)
+    monitor.attempt.fail(cause, text, phase=monitor.current)
+    return 2 if isinstance(error, UserError) else 1

@@ -1,0 +1,162 @@
+"""Knows which phase this rank is in, whether it has been asked to stop, and whether the job still advances.
+
+It imports no torch, so it is listening before the engines' slow imports begin.
+"""
+
+import contextlib
+import math
+import os
+import signal
+import socket
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from trainer.core.attempt import EXIT_STOPPED, Attempt
+from trainer.core.signals import STOP_SIGNALS
+from trainer.runtime import hang
+
+TICK = 0.25
+REJOINED = 1 << 32
+DEADLINE_SLACK = 5.0
+QUIET_SECONDS = 60  # a rank that has heard of no advance for this long looks whether another has called the roll
+
+
+class Stop(Exception):
+    """Raised on all ranks at the same point, where the state can be saved."""
+
+
+class Monitor:
+    def __init__(self, attempt: Attempt) -> None:
+        self.attempt = attempt
+        self.stop_requested = False
+        self.timeout = math.inf  # seconds without an advance on any rank
+        self.save_seconds = 0.0
+        self.seconds: dict[str, float] = defaultdict(float)  # by phase, since the caller last cleared it
+        self.current = "start-up"
+        self.label: Callable[[str], Any] = contextlib.nullcontext  # marks a phase for a profiler
+        self.phases = 0  # entered so far; every rank goes through the same ones
+        self.heartbeats = 0  # within the current phase
+        self.nodes: list[str] = []  # by rank, so that the node of a rank that stops answering can be named
+        self._nothing_to_save = True
+        self._last_advance = self._last_poll = time.monotonic()
+        self._longest_deafness = 0.0
+        self._beat_unshared = False
+        self._closed = threading.Event()
+        self._relay: threading.Thread | None = None
+        self._relay_tick = TICK * (1 + attempt.ranks / 128)
+
+    def start(self) -> None:
+        """Listen for signals. The socket wakes our thread even while the main one is inside a collective."""
+        self._woken, self._waker = socket.socketpair()
+        self._waker.setblocking(False)
+        self._woken.settimeout(TICK)
+        signal.set_wakeup_fd(self._waker.fileno(), warn_on_full_buffer=False)
+        for number in STOP_SIGNALS:
+            signal.signal(number, lambda *_: setattr(self, "stop_requested", True))
+        threading.Thread(target=self._watch, daemon=True, name="watchdog").start()
+
+    def connect(self, store: Any) -> None:
+        """Share advances and stop requests with the other ranks, through a torch store of our own."""
+        self._relay = threading.Thread(target=self._share, args=(store,), daemon=True, name="relay")
+        self._relay.start()
+
+    def disconnect(self) -> None:
+        self._closed.set()
+        if self._relay:
+            self._relay.join()
+
+    @contextlib.contextmanager
+    def phase(self, name: str, *, nothing_to_save: bool = False) -> Iterator[None]:
+        """With `nothing_to_save`, a stop request ends the process on the spot."""
+        if self._nothing_to_save:
+            self._last_poll = time.monotonic()
+        self.current, self._nothing_to_save = name, nothing_to_save
+        self.enter()
+        started = time.monotonic()
+        with self.label(name):
+            yield
+        self.seconds[name] += time.monotonic() - started
+
+    def enter(self) -> None:
+        """Mark a point that every rank passes, such as a collective."""
+        self.phases += 1
+        self.heartbeats = -1
+        self.heartbeat()
+
+    def rejoin(self) -> None:
+        """Mark a point that every rank passes, though each side has passed others on its way."""
+        self.phases += REJOINED - self.phases % REJOINED
+        self.enter()
+
+    @contextlib.contextmanager
+    def waiting(self, name: str) -> Iterator[None]:
+        """A phase spent waiting for ranks that listen for a stop. However long it is, it does not delay one."""
+        self.should_stop()
+        with self.phase(name):
+            yield
+        self._last_poll = time.monotonic()
+
+    def heartbeat(self) -> None:
+        self.heartbeats += 1
+        self._last_advance = time.monotonic()
+        self._beat_unshared = True
+
+    def should_stop(self) -> bool:
+        now = time.monotonic()
+        self._longest_deafness = max(self._longest_deafness, now - self._last_poll)
+        self._last_poll = now
+        return self.stop_requested
+
+    def keep_going(self) -> bool:
+        """For inner loops: report an advance, and ask whether to continue."""
+        self.heartbeat()
+        return not self.should_stop()
+
+    @property
+    def margin(self) -> float:
+        """The seconds that a stop may take."""
+        return 1.5 * (self.save_seconds + self._longest_deafness) + DEADLINE_SLACK
+
+    def _watch(self) -> None:
+        end_time, next_look = math.inf, 0.0
+        while True:
+            with contextlib.suppress(TimeoutError):
+                if set(self._woken.recv(64)) & set(STOP_SIGNALS):
+                    self.stop_requested = True
+            now, called = time.monotonic(), False
+            if now >= next_look:
+                next_look = now + 2
+                # Without the store each rank has a clock of its own, and one that fires late must not seem dead.
+                if now - self._last_advance > min(QUIET_SECONDS, self.timeout / 4):
+                    called = hang.roll_call_has_begun(self.attempt)
+                hang.arm_backstop(self.timeout)
+                if self.attempt.rank == 0:
+                    end_time = self.attempt.limits().get("end_time", end_time)
+            if time.time() + self.margin > end_time and not self.stop_requested:
+                self.attempt.say(f"the time limit is near, and stopping may take {self.margin:.0f} s")
+                self.attempt.note("stopped", cause="time_limit")
+                self.stop_requested = True
+            if self.stop_requested and self._nothing_to_save:
+                print(f"stopping in {self.current}, with nothing to save", flush=True)
+                if self._relay:
+                    time.sleep(3 * self._relay_tick)  # so that the other ranks hear of it
+                os._exit(EXIT_STOPPED)
+            if called or now - self._last_advance > self.timeout:
+                hang.report_and_exit(
+                    self.attempt, self.current, (self.phases, self.heartbeats), self.timeout, self.nodes
+                )
+
+    def _share(self, store: Any) -> None:
+        # A rank that waits for a slower one is not hung: the clock restarts whenever any rank advances.
+        seen = 0
+        with contextlib.suppress(RuntimeError):  # the store goes with rank 0
+            while not self._closed.wait(self._relay_tick):
+                advanced, self._beat_unshared = self._beat_unshared, False
+                total = store.add("advances", int(advanced))
+                if total > seen:
+                    seen, self._last_advance = total, time.monotonic()
+                if store.add("stop", int(self.stop_requested)):
+                    self.stop_requested = True

@@ -1,0 +1,1 @@
+"""Reports a run's metrics and samples."""

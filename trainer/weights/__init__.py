@@ -1,0 +1,1 @@
+"""Reads a pretrained model's tensors, and moves tensors between parallel layouts."""

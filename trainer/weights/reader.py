@@ -1,0 +1,123 @@
+"""The tensors of a published checkpoint, checked against its config and read a box at a time."""
+
+import contextlib
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy
+import torch
+from safetensors import SafetensorError, safe_open
+
+from trainer.core.errors import UserError
+from trainer.models import Architecture, hub
+from trainer.models.slices import TensorSlice
+from trainer.weights import quantized
+
+DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Plain:
+    """A tensor as it lies in a file."""
+
+    path: Path
+    start: int
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    def read(self, index: tuple[slice, ...]) -> torch.Tensor:
+        # Mapped anew each time: the pages of a lasting map would add up to the whole model in this process.
+        mapped = numpy.memmap(self.path, numpy.uint8, "r", self.start, (*self.shape, self.dtype.itemsize))
+        return torch.from_numpy(numpy.array(mapped[index])).view(self.dtype)[..., 0]
+
+
+def _never(name: str) -> bool:
+    return False
+
+
+class SafetensorsReader:
+    def __init__(self, folder: Path, source: str, architecture: Architecture, key: str = "model.path") -> None:
+        self._setting = f"{key}={source}"
+        found: dict[str, Plain] = {}
+        for path in hub.weight_files(folder, source, key):
+            found |= self._header(path)
+        try:
+            stored = quantized.join(found, architecture.quantization)
+        except ValueError as error:
+            raise UserError(f"{self._setting}: {error}; mend it or its config.json") from None
+        self._unread: Callable[[str], bool] = _never
+        self._tensors = {name: tensor for name, tensor in stored.items() if name.startswith(architecture.carried)}
+        # The dtype is None for a tensor that is dequantised as it is read.
+        self.carried: dict[str, tuple[tuple[int, ...], torch.dtype | None]] = {
+            name: (tensor.shape, tensor.dtype if isinstance(tensor, Plain) else None)
+            for name, tensor in self._tensors.items()
+        }
+
+        ours = {architecture.published(name): name for name in architecture.tensors}
+        expected = dict(zip(ours, architecture.tensors.values(), strict=True))
+        head = architecture.published("lm_head.weight")
+        for name, tensor in stored.items():
+            derived = name.endswith("rotary_emb.inv_freq") or (name == head and architecture.tied)
+            if derived or name in self.carried:
+                continue
+            if tensor.shape != expected.get(name):
+                raise self._disagrees(f"{name} as {tensor.shape}", expected.get(name, "no such tensor"))
+            if isinstance(tensor, Plain) and tensor.dtype.itemsize == 1:
+                raise self._disagrees(f"{name} as {tensor.dtype} without scales", "a quantization_config and scales")
+            self._tensors[ours[name]] = tensor
+        for name in expected.keys() - stored:
+            raise self._disagrees(f"no {name}", expected[name])
+
+    @contextlib.contextmanager
+    def leaving(self, unread: Callable[[str], bool]) -> Iterator[None]:
+        """Meanwhile NaN stands for tensors that the caller will overwrite."""
+        self._unread = unread
+        yield
+        self._unread = _never
+
+    def read(self, region: TensorSlice) -> torch.Tensor:
+        """A new tensor on the host: in the stored precision, or in one that holds the dequantised values.
+
+        The text model's tensors are named as in `architecture.weights`, and carried ones as they are stored.
+        """
+        if self._unread(region.name):
+            return torch.full((), torch.nan, device="cpu").expand(region.shape)
+        tensor = self._tensors[region.name]
+        return (
+            tensor.read(region.index()) if region.size else torch.empty(region.shape, dtype=tensor.dtype, device="cpu")
+        )
+
+    def _header(self, path: Path) -> dict[str, Plain]:
+        try:
+            with (
+                safe_open(path, "pt"),
+                path.open("rb") as file,
+            ):  # safetensors checks the offsets but keeps them private
+                size = int.from_bytes(file.read(8), "little")
+                entries = json.loads(file.read(size))
+        except SafetensorError as error:
+            raise UserError(f"{self._setting}: {path.name} is damaged ({error}); fetch it again") from None
+        entries.pop("__metadata__", None)
+        for name, entry in entries.items():
+            if entry["dtype"] not in DTYPES:
+                raise UserError(f"{self._setting}: has {name} as {entry['dtype']}; use a model in BF16")
+        return {
+            name: Plain(path, 8 + size + entry["data_offsets"][0], tuple(entry["shape"]), DTYPES[entry["dtype"]])
+            for name, entry in entries.items()
+        }
+
+    def _disagrees(self, found: str, expected: object) -> UserError:
+        return UserError(f"{self._setting}: has {found}, but its config.json implies {expected}; mend either")

@@ -1,0 +1,128 @@
+"""A transformers model without weights, and which of the checkpoint's tensors make up each of its own."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.core_model_loading import revert_weight_conversion
+
+from trainer.core.errors import UserError
+from trainer.models import Architecture, hub
+from trainer.models.architecture import NESTED, PREFIX
+from trainer.models.weights import Group, ParamMapping, Weight
+
+Parts = list[tuple[str, tuple[int, ...]]]  # names and shapes, in the order in which they lie
+
+
+def build(folder: Path, setting: str, dtype: torch.dtype, tied: bool = False) -> Any:
+    """The text model, with parameters on the meta device. Buffers are real: most are computed, and never stored."""
+
+    def on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+        return parameter if parameter.is_meta else nn.Parameter(parameter.data.to("meta"), parameter.requires_grad)
+
+    hook = nn.modules.module.register_module_parameter_registration_hook(on_meta)  # type: ignore[arg-type]
+    try:
+        whole = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config = whole.get_text_config()
+        vars(config).pop("quantization_config", None)
+        if config is not whole:  # either of the two may hold a mere default
+            config.tie_word_embeddings = tied or all(getattr(c, "tie_word_embeddings", True) for c in (whole, config))
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False).eval()
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"{setting}: transformers cannot build it as a causal text model ({error!s:.200}); use another model"
+        ) from None
+    finally:
+        hook.remove()
+    for name, tensor in model.state_dict(keep_vars=True).items():  # as `from_pretrained` would
+        if any(re.search(pattern.replace("*", ".*"), name) for pattern in model._get_dtype_plan(dtype)):
+            tensor.data = tensor.data.float() if tensor.is_floating_point() else tensor.data
+    return model
+
+
+class _Uncopied(TorchDispatchMode):
+    """What would be a copy stays a view, and so still shows where it lies."""
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (
+            torch.ops.aten.alias(args[0])
+            if operator is torch.ops.aten.clone.default
+            else operator(*args, **kwargs or {})
+        )
+
+
+def parts(model: Any, setting: str) -> dict[str, Parts]:
+    """By parameter or stored buffer. transformers renames some tensors as it loads them, and stacks experts."""
+    names = dict(model.named_parameters()).keys() | (dict(model.named_buffers()).keys() & model.state_dict().keys())
+    own = {name: torch.empty(t.shape, device="meta") for name, t in model.state_dict().items() if name in names}
+    owners = {tensor.untyped_storage()._cdata: name for name, tensor in own.items()}
+    with _Uncopied():
+        stored: dict[str, Tensor] = revert_weight_conversion(model, own)
+    found: dict[str, Parts] = defaultdict(list)
+    for name, view in sorted(stored.items(), key=lambda item: item[1].storage_offset()):
+        if view.untyped_storage()._cdata not in owners or not view.is_contiguous():
+            raise UserError(f"{setting}: transformers rearranges its {name} as it loads, which cannot be done by shard")
+        found[owners[view.untyped_storage()._cdata]].append((name, tuple(view.shape)))
+    return {name: found[name] for name in own}
+
+
+def linked(model: Any, architecture: Architecture, setting: str) -> dict[str, list[Weight]]:
+    """The same in the architecture's terms."""
+    weights, prefix = {weight.name: weight for weight in architecture.weights}, f"{model.base_model_prefix}."
+    found = {
+        name: [weights.get(part) or weights.get(part.removeprefix(prefix)) for part, _ in its]
+        for name, its in parts(model, setting).items()
+    }
+    return {name: [weight for weight in its if weight] for name, its in found.items() if any(its)}
+
+
+def completed(architecture: Architecture, folder: Path, setting: str) -> Architecture:
+    """Gives an architecture that has no family its tensors. Those that transformers would not load are carried."""
+    stored: dict[str, str] = {}  # the precision of each
+    for file in hub.weight_files(folder, setting.partition("=")[2]):
+        with safe_open(file, "pt") as opened:
+            stored |= {name: opened.get_slice(name).get_dtype() for name in opened.keys()}  # noqa: SIM118 - no mapping
+    if wrapped := bool(architecture.prefix):
+        prefix = next((each for each in (PREFIX, NESTED) if any(name.startswith(each) for name in stored)), "")
+        architecture = replace(architecture, prefix=prefix)
+    model = build(folder, setting, torch.bfloat16, wrapped and architecture.published("lm_head.weight") not in stored)
+    links = tuple(_links(model, lambda name: stored.get(architecture.published(name)), setting))
+    used = {architecture.published(weight.name) for link in links for weight in link.parts}
+    if tied := model.get_output_embeddings().weight is model.get_input_embeddings().weight:
+        used.add(architecture.published("lm_head.weight"))  # carried along, a stored copy would untie the export
+    return replace(
+        architecture,
+        name=type(model).__name__ if wrapped else architecture.name,
+        links=links,
+        tied=tied,
+        carried=tuple(sorted(name for name in stored if name.removesuffix("_scale_inv") not in used)),
+    )
+
+
+def _links(model: Any, stored: Callable[[str], str | None], setting: str) -> Iterator[ParamMapping]:
+    buffers, prefix, own = dict(model.named_buffers()), f"{model.base_model_prefix}.", model.state_dict(keep_vars=True)
+    tables = [each.weight for each in (model.get_input_embeddings(), model.get_output_embeddings())]
+    # Early checkpoints hold the base model alone, without its prefix.
+    found = {
+        name: [(part.removeprefix(prefix) if stored(part.removeprefix(prefix)) else part, shape) for part, shape in its]
+        for name, its in parts(model, setting).items()
+    }
+    # Float32 marks a tensor as delicate only in a checkpoint that is otherwise narrower.
+    narrow = any(stored(its[0][0]) != "F32" for name, its in found.items() if own[name] is tables[0])
+    for name, its in found.items():
+        table = any(own[name] is each for each in tables)
+        float32 = not table and (own[name].dtype == torch.float32 or (narrow and stored(its[0][0]) == "F32"))
+        weights = tuple(Weight(part, shape, 0, vocabulary=table, float32=float32) for part, shape in its)
+        group: Group = "attention" if "att" in name else "mlp"
+        linear = type(model.get_submodule(name.rpartition(".")[0])) is nn.Linear and name.endswith(".weight")
+        adaptable = linear and not (table or float32) and weights[0].name == name
+        if name not in buffers or stored(weights[0].name):
+            yield ParamMapping(name, weights, group if adaptable else None)
