@@ -125,7 +125,7 @@ def policy_of(machine: Machine, base: Any, **sections: dict[str, Any]) -> Iterat
 def packed(samples: Sequence[Sample], tokens: int | None = None) -> PackedBatch:
     """Return one micro-batch, whose loss is a sum divided by `tokens`, or else the mean over its own targets."""
     tokens = tokens or sum(len(sample.response) for sample in samples)
-    return collate(samples, lambda _: 1 / tokens, 0)
+    return collate(samples, lambda _: 1 / tokens)
 
 
 def loss(stats: TokenStats, batch: PackedBatch) -> tuple[Tensor, dict[str, Tensor]]:

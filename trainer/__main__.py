@@ -1,45 +1,42 @@
-"""`python -m trainer CONFIG`: one rank of a run."""
+"""`python -m trainer CONFIG` runs one rank of a run."""
 
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from trainer.core import allocator, signals
 from trainer.core.attempt import EXIT_STOPPED, Attempt
+from trainer.core.errors import Stop
 from trainer.runtime import failures
 from trainer.runtime.monitor import Monitor
 
+# Called with a rank's `Resources` and its worker, once both are built.
+Work = Callable[[Any, Any], None]
 
-def run(monitor: Monitor) -> int:
+
+def run(config_file: Path, monitor: Monitor, work: Work) -> None:
+    """Build this rank and do its work. The imports are slow, so they come after the monitor has started to listen."""
     from trainer import settings
 
-    config, device = settings.load(Path(sys.argv[1]))
+    config, device_kind = settings.load(config_file)
     monitor.timeout = 60 * config.watchdog.startup_minutes
 
-    if config.eval.only:
-        from trainer.setup import Setup
+    from trainer.resources import Resources
 
-        session = Setup(config, device, monitor)
+    resources = Resources(config, device_kind, monitor)
 
-        from trainer import eval_only
+    from trainer import build
 
-        complete = eval_only.evaluate(session)
-    else:
-        from trainer.session import Session
-
-        session = Session(config, device, monitor)
-
-        from trainer import loop
-
-        monitor.timeout = 60 * config.watchdog.minutes
-        complete = loop.train(session)
-    session.close()
-    if complete and monitor.attempt.rank == 0:
+    with build.worker(resources) as worker:
+        work(resources, worker)
+    if monitor.attempt.rank == 0:
         monitor.attempt.note("stopped", cause="completed")
-    return 0 if complete else EXIT_STOPPED
 
 
-def main() -> None:
+def main(work: Work = lambda resources, worker: worker.run()) -> None:
+    """Run the rank, and end the process with 0 (complete), 75 (saved and stopped), 2 (the user's error) or 1."""
     if len(sys.argv) != 2 or sys.argv[1].startswith("-"):
         print("usage: python -m trainer CONFIG (alone, or under torchrun)", file=sys.stderr)
         sys.exit(0 if sys.argv[1:] in (["-h"], ["--help"]) else 2)
@@ -49,10 +46,13 @@ def main() -> None:
     if monitor.attempt.rank == 0 and monitor.attempt.folder:  # the monitor passes a stop on to the other ranks
         signals.watch_stop_file(monitor.attempt.folder)
     try:
-        code = run(monitor)
+        run(Path(sys.argv[1]), monitor, work)
+        code = 0
+    except Stop:
+        code = EXIT_STOPPED
     except BaseException as error:
         code = failures.report(error, monitor)
-    # The engines' destructors can wait for ever on ranks that have gone. Everything of ours is on the disk.
+    # The engines' destructors can wait for ever on ranks that have exited. All of our files are on the disk by now.
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(code)

@@ -1,79 +1,132 @@
 """Measures the model on the held-out rows. It draws on no random stream that training uses."""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+import statistics
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from trainer.batch.samples import part
+from trainer.batch.partition import Partition
+from trainer.config import Config
 from trainer.core.errors import UserError
 from trainer.core.schema import suggest
+from trainer.learner import Learner
 from trainer.prompts.stream import Prompt, PromptStream
-from trainer.records import metrics
-from trainer.rollout.engine import Sampling
-from trainer.rollout.runner import Answers
-from trainer.setup import Setup
-from trainer.tracking.tracker import Journal
-
-if TYPE_CHECKING:
-    from trainer.rollout.vllm.engine import VllmEngine
-    from trainer.session import Session
+from trainer.rewards import Score
+from trainer.rollout.engine import InferenceEngine, Sampling
+from trainer.rollout.runner import RolloutRunner
+from trainer.runtime.distributed import ControlGroup
+from trainer.runtime.monitor import Monitor
 
 
-def evaluate(run: "Session", step: int) -> dict[str, float]:
-    if run.config.generates:
-        figures = by_answering(run, run.colocation.to_engine(), run.journal, step)
-    else:
-        figures = _by_reading(run, step)
-    _check_best_metric(run, figures)
-    return figures
+class Response(NamedTuple):
+    """What the metrics need to know about one response."""
+
+    source: str
+    row: int
+    length: int
+    truncated: bool
+    score: Score | None
 
 
-def by_answering(run: Setup, engine: "VllmEngine", journal: Journal, step: int) -> dict[str, float]:
-    config, world, count = run.config, run.world, run.config.eval.samples_per_prompt
-    sampling = Sampling(config.eval_temperature, config.new_tokens("eval"), config.eval.top_p, config.eval.top_k)
-    with run.monitor.phase("evaluate"):
-        prompts, ids, skipped = _own(run, count)
-        answers = Answers(run, ("eval", step), prompts, count)
-        answers.generate(engine, ids, sampling)
-        scores = answers.score()
-    own = [
-        metrics.Answer(answers.prompt(s.id).row.data_source, s.row, len(s.response), s.truncated, scores[s.id])
-        for s in answers.samples
-    ]
-    # Every rank offers its part of the readable ones.
-    gathered: list[Any] = world.gather((own, answers.readable(scores, -(-config.log.samples // world.size) + 1)))
-    records = sorted((record for _, records in gathered for record in records), key=lambda record: record["id"] % count)
-    journal.samples("eval", step, sorted(records[: config.log.samples], key=lambda record: record["row"]))
-    every = [answer for results, _ in gathered for answer in results]
-    return world.broadcast(metrics.of_evaluation(every, count) if every else {}) | {"eval/skipped_prompts": skipped}
+class Evaluation(NamedTuple):
+    metrics: dict[str, float]
+    records: list[dict[str, Any]]  # some of the responses, on the first of the evaluating ranks
 
 
-def _by_reading(run: "Session", step: int) -> dict[str, float]:
-    with run.monitor.phase("evaluate"):
-        prompts, _, skipped = _own(run, 1)
-        own_sources = {prompt.row.data_source for prompt in prompts.values()}
-        sums = {
-            source: run.learner.run([p.as_sample(id) for id, p in prompts.items() if p.row.data_source == source], step)
-            for source in sorted(set().union(*run.world.all_gather(own_sources)))
-        }
-    return metrics.of_held_out_loss(sums, run.config.algorithm) | {"eval/skipped_prompts": skipped}
+@dataclass(frozen=True)
+class Evaluator:
+    """Evaluates on `eval_set`, which is None in a run that never does. Its methods are collective."""
+
+    config: Config
+    eval_set: PromptStream | None
+    world: ControlGroup
+    monitor: Monitor
+
+    def generate(self, runner: RolloutRunner, engine: InferenceEngine, step: int) -> Evaluation:
+        """Generate and score responses to every row."""
+        config, world, count = self.config, self.world, self.config.eval.samples_per_prompt
+        sampling = Sampling(config.eval_temperature, config.new_tokens("eval"), config.eval.top_p, config.eval.top_k)
+        with self.monitor.phase("evaluate"):
+            prompts, partition, skipped = self._own_prompts(count)
+            episodes = runner.start(("eval", step), prompts, partition)
+            runner.generate(engine, episodes, sampling, scored=True)
+            runner.score(episodes)
+        own = [
+            Response(e.prompt.row.data_source, e.sample.row, len(e.sample.response), e.sample.truncated, e.score)
+            for e in episodes
+        ]
+        gathered = world.gather((own, runner.records(episodes, -(-config.log.samples // world.size) + 1)))
+        responses = [response for some, _ in gathered for response in some]
+        # Every row's first response comes before any row's second.
+        offered = sorted((r for _, some in gathered for r in some), key=lambda r: partition.locate(r["id"])[1])
+        records = sorted(offered[: config.log.samples], key=lambda record: record["row"])
+        metrics = world.broadcast(response_metrics(responses, count) if responses else {})
+        return Evaluation(metrics | {"eval/skipped_prompts": skipped}, records)
+
+    def loss(self, learner: Learner) -> dict[str, float]:
+        """Return the training loss on the held-out conversations, overall and for each source."""
+        with self.monitor.phase("evaluate"):
+            prompts, _, skipped = self._own_prompts(1)
+            by_source = defaultdict(list)
+            for row, prompt in prompts.items():
+                by_source[prompt.row.data_source].append(prompt.as_sample(row))
+            sources = sorted(set().union(*self.world.all_gather(set(by_source))))
+            sums = {source: learner.measure(by_source[source]) for source in sources}
+        unit = "counted_samples" if self.config.algorithm.average == "sequence" else "counted_tokens"
+        losses = {f"eval/{source}/loss": each["loss"] for source, each in sums.items()}
+        overall = statistics.fmean(losses.values(), [each[unit] for each in sums.values()])
+        return losses | {"eval/loss": overall, "eval/skipped_prompts": skipped}
+
+    def _own_prompts(self, count: int) -> tuple[dict[int, Prompt], Partition, int]:
+        """Return this rank's prompts that fit, by group; the partition of all rows; and how many rows do not fit."""
+        rows, rank = self.eval_set, self.world.rank
+        assert rows
+        partition = Partition(range(len(rows.dataset)), count, 1, self.world.size)
+        prompts = {group: prompt for group in partition.groups_of(rank) if rows.fits(prompt := rows.at(group))}
+        fitting = sum(partition.locate(id)[0] in prompts for id in partition.ids_of(rank))
+        if not (total := int(self.world.sum([fitting])[0])):
+            raise rows.nothing_fits("eval")
+        return prompts, partition, len(rows.dataset) - total // count
 
 
-def _own(run: Setup, count: int) -> tuple[dict[int, Prompt], list[int], int]:
-    """This rank's prompts that fit and their sample ids, and how many rows of all do not fit."""
-    held_out = run.held_out
-    assert isinstance(held_out, PromptStream)
-    ids = part(range(len(held_out.dataset) * count), run.world.rank, run.world.size)
-    drawn = (held_out.at(place) for place in dict.fromkeys(id // count for id in ids))
-    first = ids.start // count
-    prompts = {place: prompt for place, prompt in enumerate(drawn, first) if held_out.fits(prompt)}
-    fitting = [id for id in ids if id // count in prompts]
-    if not (total := int(run.world.sum([len(fitting)])[0])):
-        raise held_out.nothing_fits("eval")
-    return prompts, fitting, len(held_out.dataset) - total // count
+def response_metrics(responses: Sequence[Response], count: int) -> dict[str, float]:
+    """Return the `eval/` metrics over all responses, and over those of each source. Each row has `count` responses."""
+    sources: dict[str, list[Response]] = defaultdict(list)
+    for response in responses:
+        sources[f"eval/{response.source}"].append(response)
+    every = {"eval": responses} | sources
+    return {f"{prefix}/{name}": value for prefix, some in every.items() for name, value in _of(some, count).items()}
 
 
-def _check_best_metric(run: Setup, figures: Mapping[str, float]) -> None:
-    name = run.config.best_metric
-    if run.config.checkpoint.keep_best and name not in figures and not name.endswith(("_right", "_wrong")):
-        remedy = suggest(name, figures) or f"choose from {', '.join(figures)}"
-        raise UserError(f"checkpoint.best_metric={name}: the evaluation has no such figure; {remedy}")
+def _of(responses: Sequence[Response], count: int) -> dict[str, float]:
+    """Return the metrics of some responses. One whose reward failed is not correct, and is in no mean of rewards."""
+    scored = [(response, response.score) for response in responses if response.score]
+    correct = [response for response, score in scored if score.right]
+    lengths = [response.length for response in responses]
+    means: dict[str, list[float]] = {
+        "reward": [score.reward for _, score in scored],
+        "response_length": list(lengths),
+        "response_length_right": [response.length for response in correct],
+        "response_length_wrong": [response.length for response, score in scored if not score.right],
+        "truncated_share": [response.truncated for response in responses],
+    }
+    for name, value in (item for _, score in scored for item in score.numbers.items()):
+        means.setdefault(f"reward/{name}", []).append(value)
+    return {name: statistics.fmean(values) for name, values in means.items() if values} | {
+        "accuracy": len(correct) / len(responses),
+        f"mean@{count}": len(correct) / len(responses),
+        f"pass@{count}": len({response.row for response in correct}) / len({response.row for response in responses}),
+        "response_length_min": min(lengths),
+        "response_length_max": max(lengths),
+        "response_length_std": statistics.pstdev(lengths),
+        "reward_faults": len(responses) - len(scored),
+    }
+
+
+def check_best_metric(config: Config, metrics: Mapping[str, float]) -> None:
+    """Refuse a `checkpoint.best_metric` that the evaluation lacks, such as one of a source that does not exist."""
+    name = config.best_metric
+    if config.checkpoint.keep_best and name not in metrics and not name.endswith(("_right", "_wrong")):
+        remedy = suggest(name, metrics) or f"choose from {', '.join(metrics)}"
+        raise UserError(f"checkpoint.best_metric={name}: the evaluation has no such metric; {remedy}")

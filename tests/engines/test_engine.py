@@ -219,7 +219,7 @@ def test_gpt_oss_runs_on_ranks_that_do_not_divide_its_width(on_ranks, model):
 def stop_on_one_rank(rig):
     from vllm.v1.engine.llm_engine import LLMEngine
 
-    from trainer.rollout.replica import MAX_STEPS_UNAGREED, Replica
+    from trainer.rollout.vllm.replica import MAX_STEPS_UNAGREED, Replica
 
     calls = []
     wrap(LLMEngine, "step")(lambda step, engine: calls.append("step") or step(engine))

@@ -91,7 +91,9 @@ class Cluster:
 
     @contextlib.contextmanager
     def down(self, node):
-        self("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=test")
+        # A node that is only down returns to service as soon as its slurmd registers again.
+        for state in ("DRAIN", "DOWN"):
+            self("scontrol", "update", f"NodeName={node}", f"State={state}", "Reason=test")
         try:
             yield
         finally:

@@ -1,4 +1,4 @@
-"""The one batch type: samples packed end to end, with no padding between them and each prompt once."""
+"""A micro-batch: samples packed end to end, with no padding between them and with each shared prompt once."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.batch.samples import Image, Sample
+from trainer.batch.samples import COLUMNS, Image, Sample
 
 
 class TokenStats(NamedTuple):
@@ -17,15 +17,16 @@ class TokenStats(NamedTuple):
 
     logprobs: Tensor
     entropy: Tensor
-    others: Tensor  # [targets, k]: the log-probs of the teacher's tokens
+    top_k_logprobs: Tensor  # [targets, k]: the log-probs of the teacher's most likely tokens
 
 
 @dataclass(frozen=True)
 class PackedBatch:
+    """The tensors of a micro-batch. A target is a token that is trained on, and a segment is one attention sequence."""
+
     sample_ids: list[int]  # empty in a padding batch
     response_lengths: list[int]  # in targets
-    policy_version: int  # how many steps had been trained when these samples were drawn
-    longest: int
+    longest: int  # the most tokens in one sample
     # [tokens]
     tokens: Tensor
     positions: Tensor  # with images, [tokens, 3]: time, row and column
@@ -36,30 +37,28 @@ class PackedBatch:
     # [targets]: one for each token that is trained on
     target_rows: Tensor  # the token whose output predicts it
     targets: Tensor
-    weights: Tensor
+    weights: Tensor  # of each target in the loss
     advantages: Tensor
-    rollout_logprobs: Tensor | None
-    old_logprobs: Tensor | None
-    reference_logprobs: Tensor | None
-    # [targets, k]
-    teacher_tokens: Tensor | None
-    teacher_logits: Tensor | None
+    columns: dict[str, Tensor]  # the samples' per-token columns, at their targets
     own_targets: Tensor | None = None  # in one context-parallel rank's share: which targets it predicts
     images: tuple[Image, ...] = ()
     image_rows: Tensor | None = None  # [tokens]: which of all the images' tokens each is, or -1
 
     @property
     def asked(self) -> Tensor:
-        """[targets, 1 + k]: the tokens whose log-probs are wanted."""
+        """Return the tokens whose log-probs are wanted, as [targets, 1 + k]: each target, and the teacher's top k."""
         own = self.targets[:, None]
-        return own if self.teacher_tokens is None else torch.cat([own, self.teacher_tokens], 1)
+        return torch.cat([own, self.columns["teacher_tokens"]], 1) if "teacher_tokens" in self.columns else own
 
     def to(self, device: torch.device) -> Self:
         moved: dict[str, Any] = {name: value.to(device) for name, value in vars(self).items() if torch.is_tensor(value)}
-        return replace(self, **moved)
+        return replace(self, **moved, columns={name: column.to(device) for name, column in self.columns.items()})
 
     def padded(self, length: int) -> Self:
-        """With sequences that predict nothing at the end. They repeat real tokens, so no expert gets all of them."""
+        """Return the batch filled up to `length` tokens with sequences that predict nothing.
+
+        They repeat real tokens, so that they are not all routed to one expert.
+        """
         tokens = len(self.tokens)
         if length == tokens:
             return self
@@ -77,7 +76,10 @@ class PackedBatch:
         )
 
     def share(self, rank: int, ranks: int) -> Self:
-        """A context-parallel rank's tokens: an early and a late run, so that all ranks attend to about as many keys."""
+        """Return a context-parallel rank's shard of the batch.
+
+        It has an early and a late chunk of the tokens, so that all ranks attend to about as many keys.
+        """
         if ranks == 1:
             return self
         runs = torch.arange(len(self.tokens)).view(2 * ranks, -1)
@@ -106,16 +108,18 @@ class PackedBatch:
         )
 
 
-def collate(samples: Sequence[Sample], weight: Callable[[Sample], float], version: int) -> PackedBatch:
-    """`weight` is that of each of a sample's targets. With no samples, the batch has one token of weight 0.
+def collate(samples: Sequence[Sample], weight: Callable[[Sample], float]) -> PackedBatch:
+    """Pack samples into a micro-batch. This is the only place where the loss mask is applied.
 
-    Of neighbours with one prompt, only the first holds it. The others attend to that copy.
+    `weight` gives the weight in the loss of each of a sample's targets. Without samples, the result is a padding batch
+    with one token of weight 0. Of adjacent samples with the same prompt, only the first holds the prompt's tokens, and
+    the others attend to that copy.
     """
     real = bool(samples)
-    samples = samples or [Sample(0, [0], [0], None, False)]
+    samples = samples or [Sample(0, [0], [0])]
     tokens: list[int] = []
     positions, keys, target_rows = [], [], []
-    pictured = any(sample.images for sample in samples)
+    has_images = any(sample.images for sample in samples)
     placed: list[tuple[Image, int]] = []  # each with the row of its first token
     for _, (*group,) in groupby(samples, lambda sample: sample.prompt_key):
         prompt = group[0].prompt
@@ -123,17 +127,20 @@ def collate(samples: Sequence[Sample], weight: Callable[[Sample], float], versio
         for index, sample in enumerate(group):
             own = sample.response[:-1] if index else prompt + sample.response[:-1]
             rows = np.concatenate([shared[: len(sample) - len(own)], np.arange(len(tokens), len(tokens) + len(own))])
-            target_rows.append(rows[len(prompt) - 1 :][sample.predicted])
+            target_rows.append(rows[len(prompt) - 1 :][sample.target_positions])
             if own:
                 tokens += own
                 first = len(sample) - len(own)
-                positions.append((_on_three_axes(sample) if pictured else np.arange(len(sample)))[first:])
+                positions.append((_on_three_axes(sample) if has_images else np.arange(len(sample)))[first:])
                 placed += [(image, rows[image.start]) for image in sample.images if image.start >= first]
                 keys.append(rows)
-    lengths = [len(sample.predicted) for sample in samples]
+    lengths = [len(sample.target_positions) for sample in samples]
 
-    def joined(parts: Sequence[Any], dtype: torch.dtype = torch.float32) -> Any:
-        return None if parts[0] is None else torch.from_numpy(np.concatenate(parts)).to(dtype)
+    def joined(parts: Sequence[Any], dtype: torch.dtype) -> Tensor:
+        return torch.from_numpy(np.concatenate(parts)).to(dtype)
+
+    def at_targets(name: str, dtype: torch.dtype) -> Tensor:
+        return joined([_masked(getattr(sample, name), sample) for sample in samples], dtype)
 
     def repeated(values: list[float]) -> Tensor:
         return torch.tensor(values, dtype=torch.float32).repeat_interleave(torch.tensor(lengths))
@@ -141,7 +148,6 @@ def collate(samples: Sequence[Sample], weight: Callable[[Sample], float], versio
     return PackedBatch(
         sample_ids=[sample.id for sample in samples if real],
         response_lengths=lengths,
-        policy_version=version,
         longest=max(len(sample) for sample in samples),
         tokens=torch.tensor(tokens),
         positions=joined(positions, torch.long),
@@ -149,21 +155,29 @@ def collate(samples: Sequence[Sample], weight: Callable[[Sample], float], versio
         key_offsets=offsets([len(each) for each in keys]),
         key_rows=joined(keys, torch.long) if sum(map(len, keys)) > len(tokens) else None,
         target_rows=joined(target_rows, torch.long),
-        targets=joined([np.array(sample.response)[sample.predicted] for sample in samples], torch.long),
+        targets=at_targets("response", torch.long),
         weights=repeated([weight(sample) if real else 0.0 for sample in samples]),
         advantages=repeated([sample.advantage for sample in samples]),
-        rollout_logprobs=joined([sample.rollout_logprobs for sample in samples]),
-        old_logprobs=joined([sample.old_logprobs for sample in samples]),
-        reference_logprobs=joined([sample.reference_logprobs for sample in samples]),
-        teacher_tokens=joined([sample.teacher and sample.teacher.tokens for sample in samples], torch.long),
-        teacher_logits=joined([sample.teacher and sample.teacher.logits for sample in samples]),
+        columns={
+            name: at_targets(name, getattr(torch, column.dtype))
+            for name, column in COLUMNS.items()
+            if getattr(samples[0], name) is not None
+        },
         images=tuple(image for image, _ in placed),
-        image_rows=_image_rows(placed, len(tokens)) if pictured else None,
+        image_rows=_image_rows(placed, len(tokens)) if has_images else None,
     )
 
 
+def _masked(column: Any, sample: Sample) -> np.ndarray:
+    assert len(column) == len(sample.response), "a per-token column must be aligned with the response"
+    return np.asarray(column) if sample.loss_mask is None else np.asarray(column)[sample.loss_mask]
+
+
 def _on_three_axes(sample: Sample) -> np.ndarray:
-    """An image's tokens share a time, and count rows and columns from it. Text goes on after its longer side."""
+    """Return each token's time, row and column, as [tokens, 3], for multimodal RoPE.
+
+    An image's tokens share a time, and count their rows and columns from it. Text continues after its longer side.
+    """
     positions = np.arange(len(sample))[:, None].repeat(3, 1)
     for image in sample.images:
         end = image.start + image.tokens
@@ -173,7 +187,10 @@ def _on_three_axes(sample: Sample) -> np.ndarray:
 
 
 def _image_rows(placed: Sequence[tuple[Image, int]], tokens: int) -> Tensor:
-    """By place and not by token, since the model may well sample the token that stands for an image."""
+    """Return for each token which of the images' tokens it is, or -1 for text.
+
+    This goes by position and not by token id, because the model may sample the token that stands for an image.
+    """
     covered = torch.zeros(tokens, dtype=torch.bool)
     for image, row in placed:
         covered[row : row + image.tokens] = True
@@ -181,4 +198,5 @@ def _image_rows(placed: Sequence[tuple[Image, int]], tokens: int) -> Tensor:
 
 
 def offsets(lengths: Sequence[int]) -> Tensor:
+    """Return where each of some consecutive segments begins, and where the last one ends."""
     return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)

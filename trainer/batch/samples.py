@@ -1,23 +1,16 @@
-"""Samples, and which rank and update each belongs to."""
+"""A sample: one prompt with one response, and the values that belong to each token of the response."""
 
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, fields
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 
-class Likeliest(NamedTuple):
-    """A teacher's likeliest tokens at each position of a response, and their logits: arrays of [positions, k]."""
-
-    tokens: Any
-    logits: Any
-
-
 @dataclass(frozen=True)
 class Image:
-    """An image in a prompt, where it takes `height` rows of `width` tokens."""
+    """An image in a sample, where it takes `height` rows of `width` tokens."""
 
-    start: int  # the place of its first token
+    start: int  # the position of its first token
     height: int
     width: int
     digest: str  # of its file
@@ -29,65 +22,111 @@ class Image:
 
     @property
     def cells(self) -> np.ndarray:
-        """[tokens, 2]: the row and column of each."""
+        """Return the row and column of each token, as [tokens, 2]."""
         return np.indices((self.height, self.width)).reshape(2, -1).T
+
+
+class Column(NamedTuple):
+    """How a per-token field of `Sample` is batched and stored."""
+
+    dtype: str = "float32"  # in a micro-batch
+    stored_as: str | None = None  # its key in a checkpoint. A column without one is computed again after a resume
+
+
+def column(**options: Any) -> dict[str, Column]:
+    """Mark a field of `Sample` as having an entry, or a row of entries, for each token of the response.
+
+    That is all a new column needs. `collate` then applies the loss mask to it and hands it to the loss.
+    """
+    return {"column": Column(**options)}
 
 
 @dataclass
 class Sample:
-    """One answer, as the ids that were sampled: text is never encoded again."""
+    """A prompt and a response, as the token ids that were sampled. Their text is never encoded again."""
 
-    id: int  # position in the step: prompt index * samples per prompt + sample index
+    id: int  # its position in the step's batch, which decides the update that trains on it and the rank that owns it
     prompt: list[int]
-    response: list[int]  # ends with the stop token, unless truncated
-    rollout_logprobs: list[float] | None
-    truncated: bool
-    old_logprobs: list[float] | None = None
-    reference_logprobs: list[float] | None = None
+    response: list[int]  # ends with the stop token, unless it was truncated
+    rollout_logprobs: list[float] | None = field(default=None, metadata=column(stored_as="rollout_logprobs"))
+    truncated: bool = False
+    # The inference engine gives the rollout log-probs. The trainer gives the old ones, before the step's first update.
+    old_logprobs: list[float] | None = field(default=None, metadata=column(stored_as="old_logprobs"))
+    reference_logprobs: list[float] | None = field(default=None, metadata=column(stored_as="reference_logprobs"))
     advantage: float = 0.0
-    row: int = 0  # the prompt's place in its data set
-    spoken: list[int] | None = None  # in a conversation: the places in `response` that are the assistant's
-    teacher: Likeliest | None = None
-    images: tuple[Image, ...] = ()  # in a conversation, some may lie in `response`
+    row: int = 0  # the prompt's index in its data set
+    group: int = 0  # responses to the same drawn prompt share it, and are compared with each other
+    index: int = 0  # within its group
+    loss_mask: list[bool] | None = None  # which tokens of the response are trained on; None means all
+    # The teacher's k most likely tokens at each position, and their logits: [response, k].
+    teacher_tokens: np.ndarray | None = field(default=None, metadata=column(dtype="int64"))
+    teacher_logits: np.ndarray | None = field(default=None, metadata=column())
+    images: tuple[Image, ...] = ()  # in a whole conversation, some may lie in `response`
 
     def __len__(self) -> int:
-        """Tokens that the model reads: the last one is only predicted."""
+        """Return the number of tokens that the model reads. The last token is only predicted."""
         return len(self.prompt) + len(self.response) - 1
 
     @property
-    def prompt_key(self) -> tuple[Any, ...]:
-        """Equal for samples that can share a prompt. Its hash is the same in every process, unlike a string's."""
-        return tuple(self.prompt), *((image.start, int(image.digest, 16)) for image in self.images)
-
-    def without_pixels(self) -> "Sample":
-        """To be stored or sent far. `rounds.restore_images` brings them back."""
-        return replace(self, images=tuple(replace(image, pixels=None) for image in self.images))
+    def target_positions(self) -> list[int] | range:
+        """Return the positions in the response of the tokens that are trained on."""
+        if self.loss_mask is None:
+            return range(len(self.response))
+        return [position for position, trained in enumerate(self.loss_mask) if trained]
 
     @property
-    def predicted(self) -> list[int] | range:
-        return range(len(self.response)) if self.spoken is None else self.spoken
+    def prompt_key(self) -> tuple[Any, ...]:
+        """Return a key that is equal for samples with the same prompt. Every process gives it the same hash."""
+        return tuple(self.prompt), *((image.start, int(image.digest, 16)) for image in self.images)
+
+    def aligned(self, target_values: np.ndarray) -> np.ndarray:
+        """Return a column that has these values at the target positions, and zeros at masked tokens."""
+        values = np.zeros((len(self.response), *target_values.shape[1:]), target_values.dtype)
+        values[self.target_positions] = target_values
+        return values
+
+    def to_record(self) -> dict[str, Any]:
+        """Return the sample as a checkpoint stores it. The keys are a released format, and must not be renamed.
+
+        Pixels are large, so they are left out and read again from the data.
+        """
+        return {
+            "id": self.id,
+            "group": self.group,
+            "index": self.index,
+            "row": self.row,
+            "prompt": self.prompt,
+            "response": self.response,
+            "spoken": None if self.loss_mask is None else self.target_positions,
+            "truncated": self.truncated,
+            "advantage": self.advantage,
+            "images": [
+                {"start": image.start, "height": image.height, "width": image.width, "digest": image.digest}
+                for image in self.images
+            ],
+        } | {each.stored_as: getattr(self, name) for name, each in COLUMNS.items() if each.stored_as}
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any], group_size: int) -> Self:
+        """Read a stored sample. In a record that has no group, the id gives it."""
+        group, index = divmod(record["id"], group_size)
+        targets = None if record["spoken"] is None else set(record["spoken"])
+        columns: dict[str, Any] = {name: record.get(each.stored_as) for name, each in COLUMNS.items() if each.stored_as}
+        return cls(
+            id=record["id"],
+            group=record.get("group", group),
+            index=record.get("index", index),
+            row=record["row"],
+            prompt=record["prompt"],
+            response=record["response"],
+            loss_mask=None if targets is None else [position in targets for position in range(len(record["response"]))],
+            truncated=record["truncated"],
+            advantage=record["advantage"],
+            images=tuple(
+                Image(image["start"], image["height"], image["width"], image["digest"]) for image in record["images"]
+            ),
+            **columns,
+        )
 
 
-def part(ids: range, index: int, parts: int) -> range:
-    """One of some consecutive runs whose lengths differ by at most one, the first never empty."""
-    return ids[-(-len(ids) * index // parts) : -(-len(ids) * (index + 1) // parts)]
-
-
-@dataclass(frozen=True)
-class Partition:
-    """Each rank keeps a part of each update. An update's members do not depend on the number of ranks."""
-
-    ids: range
-    updates: int
-    ranks: int
-
-    def by_update(self, rank: int) -> list[range]:
-        updates = (part(self.ids, index, self.updates) for index in range(self.updates))
-        return [part(update, rank, self.ranks) for update in updates if update]
-
-    def of(self, rank: int) -> list[int]:
-        return [id for share in self.by_update(rank) for id in share]
-
-    def owner_rank(self, id: int) -> int:
-        update = part(self.ids, (id - self.ids.start) * self.updates // len(self.ids), self.updates)
-        return (id - update.start) * self.ranks // len(update)
+COLUMNS: dict[str, Column] = {each.name: each.metadata["column"] for each in fields(Sample) if each.metadata}

@@ -1,23 +1,22 @@
-"""Continues from the newest checkpoint that is whole."""
+"""Finds and loads the newest checkpoint that is complete and undamaged."""
 
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from trainer.backends.base import Policy
 from trainer.batch.samples import Sample
-from trainer.batch.state import State, Underway
+from trainer.batch.state import RolloutBatch, TrainState
 from trainer.checkpoints import shards
 from trainer.config import Config
 from trainer.core.attempt import Attempt
-from trainer.core.errors import StorageError
+from trainer.core.errors import StorageError, UserError
+from trainer.prompts.stream import PromptStream
 from trainer.records import catalog
 from trainer.runtime.distributed import ControlGroup
-
-if TYPE_CHECKING:
-    from trainer.backends.base import Policy
 
 
 @dataclass(frozen=True)
@@ -25,30 +24,38 @@ class StoredCheckpoint:
     path: Path
     manifest: dict[str, Any]
     index: shards.Index
-    forked: bool  # it is another run's, and its settings need not be ours
+    forked: bool  # it comes from another run, whose settings may differ
 
-    def load(self, policy: "Policy", data_fingerprint: str) -> State:
-        state = State(**self.manifest["state"] | {"underway": Underway(**self.manifest["state"]["underway"])})
+    @property
+    def step(self) -> int:
+        return int(self.manifest["state"]["step"])
+
+    def load(self, policy: Policy, data_fingerprint: str) -> TrainState:
+        """Fill the policy's weights and optimizer state, and return the run's state without its samples."""
+        state = TrainState.from_record(self.manifest["state"])
         if self.forked:
-            state.gpu_seconds, state.underway = 0.0, Underway()
+            state.gpu_seconds, state.batch = 0.0, RolloutBatch()
         if self.forked and self.manifest["data"] != data_fingerprint:
-            state.position = 0
+            state.data_position = 0
         shards.Reader(self.path, self.index).fill(policy.state(copies=True))
         policy.resume(state.optimizer_updates)
         return state
 
     def replaces(self, config: Config) -> Callable[[str], bool]:
-        """Whether a tensor of the base model need not be read. A KL term needs them all, and a fork may freeze some."""
+        """Return a test for the tensors of the base model that need not be read, because this checkpoint holds them.
+
+        A KL term needs all of them, and a fork may freeze some.
+        """
         if self.forked or config.algorithm.kl_coef:
             return lambda name: False
         return functools.partial(shards.Reader(self.path, self.index).holds, "weight")
 
-    def samples(self, ids: set[int]) -> list[Sample]:
-        return shards.read_samples(self.path, self.index, ids)
-
 
 def find(config: Config, data_fingerprint: str, world: ControlGroup, attempt: Attempt) -> StoredCheckpoint | None:
-    """All ranks call this together, and share out the reading. Damaged checkpoints are named and set aside."""
+    """Return the checkpoint to continue from. Damaged ones are reported and renamed.
+
+    This is collective, and each rank verifies a share of the files.
+    """
     own, fork = config.run_dir / "checkpoints", config.run_dir / "fork"
     candidates = world.broadcast(catalog.listed(own) + catalog.listed(fork))
     damaged: dict[Path, str] = {}
@@ -73,6 +80,21 @@ def find(config: Config, data_fingerprint: str, world: ControlGroup, attempt: At
             attempt.notice(f"{problem}. It is now {aside.name}, and the one before it is used")
         catalog.prune(own, config)
     return found
+
+
+def reload_images(samples: Sequence[Sample], prompts: PromptStream) -> None:
+    """Give restored samples their pixels, which a checkpoint does not hold, and check that the files are unchanged."""
+    with_images = [sample for sample in samples if sample.images]
+    by_row = {row: prompts[row] for row in {sample.row for sample in with_images}}
+    for sample in with_images:
+        prompt = by_row[sample.row]
+        images = prompt.images[: len(sample.images)]
+        if images != sample.images:
+            raise UserError(
+                f"{prompt.row.images[0].where} has another image than when it was drawn "
+                f"({', '.join(map(str, prompt.row.images))}); restore the original file"
+            )
+        sample.images = images
 
 
 def _verified(path: Path, forked: bool, world: ControlGroup) -> StoredCheckpoint:

@@ -1,12 +1,13 @@
-"""One rank's files in a checkpoint.
+"""Writes and reads the files of a checkpoint, of which each rank has its own.
 
-Tensors are stored as boxes of the Hugging Face tensors, named `KIND/TENSOR@OFFSET`, so any layout can read any other's.
+Tensors are stored as slices of the Hugging Face tensors, named `KIND/TENSOR@OFFSET`, so that any parallel layout
+can read what another has written.
 """
 
 import json
 import shutil
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from trainer.batch.samples import Image, Sample
+from trainer.batch.samples import Sample
 from trainer.core import files
 from trainer.core.errors import UserError
 from trainer.models.slices import TensorSlice
@@ -28,6 +29,7 @@ def key_of(kind: str, region: TensorSlice) -> str:
 
 
 def write(folder: Path, rank: int, tensors: dict[str, Tensor], samples: list[dict[str, Any]]) -> Index:
+    """Write one rank's tensors and samples, and return their entries for the index."""
     folder.mkdir(parents=True, exist_ok=True)
     tensor_file, sample_file = folder / f"rank-{rank:05}.safetensors", folder / f"rank-{rank:05}.samples.json"
     files.write_atomic(sample_file, json.dumps(samples))
@@ -43,13 +45,8 @@ def write(folder: Path, rank: int, tensors: dict[str, Tensor], samples: list[dic
     }
 
 
-def records(samples: Sequence[Sample]) -> list[dict[str, Any]]:
-    """A teacher's logits and the images' pixels are large, and are made again."""
-    return [vars(s) | {"teacher": None, "images": list(map(vars, s.without_pixels().images))} for s in samples]
-
-
 def verified(folder: Path, rank: int, ranks: int) -> tuple[dict[str, Any], Index]:
-    """The manifest and the index, once this rank's part of the files has been found whole."""
+    """Check the checksums of this rank's share of the files, and return the manifest and the index."""
     manifest = catalog.read_manifest(folder)
     _verify(folder / "index.json", manifest["index_crc32"])
     index = files.read_json(folder / "index.json")
@@ -66,6 +63,8 @@ def _verify(file: Path, expected: int) -> None:
 
 
 class Reader:
+    """Reads any slice of a stored tensor."""
+
     def __init__(self, folder: Path, index: Index) -> None:
         self._folder = folder
         self._stored: dict[str, list[tuple[str, str, TensorSlice]]] = defaultdict(list)
@@ -80,7 +79,7 @@ class Reader:
         return f"{kind}/{name}" in self._stored
 
     def fill(self, wanted: Iterable[tuple[str, TensorSlice, Tensor]]) -> None:
-        """Each wanted view, from whichever stored boxes overlap it."""
+        """Fill each wanted view from the stored slices that overlap it."""
         copies: dict[str, list[tuple[str, tuple[slice, ...], Tensor]]] = defaultdict(list)
         for kind, region, view in wanted:
             found = 0
@@ -98,9 +97,8 @@ class Reader:
                     target.copy_(opened.get_slice(key)[where])
 
 
-def read_samples(folder: Path, index: Index, ids: set[int]) -> list[Sample]:
+def read_samples(folder: Path, index: Index, ids: set[int], group_size: int) -> list[Sample]:
+    """Return the samples with these ids in order, from whichever ranks' files hold them."""
     holders = [file for file, entry in index.items() if ids.intersection(entry.get("samples", ()))]
     found = [record for file in holders for record in json.loads((folder / file).read_bytes()) if record["id"] in ids]
-    for record in found:
-        record["images"] = tuple(Image(**image) for image in record.get("images", ()))
-    return [Sample(**record) for record in sorted(found, key=lambda record: record["id"])]
+    return [Sample.from_record(record, group_size) for record in sorted(found, key=lambda record: record["id"])]

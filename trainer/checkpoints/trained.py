@@ -1,4 +1,4 @@
-"""The model at a checkpoint, read a box at a time without a trainer."""
+"""Reads the model of a checkpoint one slice at a time, without building a trainer."""
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from trainer.weights.pretrained import Pretrained
 
 
 class CheckpointWeights:
-    """What the checkpoint does not hold was frozen, and comes from the base model."""
+    """A checkpoint's weights. Those that it does not hold were frozen, and come from the base model."""
 
     def __init__(self, config: Config, base: Pretrained, checkpoint: Reader | None, dtype: torch.dtype) -> None:
         self._base, self._checkpoint, self._dtype, self._scale = base, checkpoint, dtype, config.lora.scale

@@ -1,8 +1,16 @@
-"""Failures that another attempt would only repeat."""
+"""The errors that end an attempt without a traceback."""
+
+
+class CollectiveError(Exception):
+    """An error that all training ranks raise at the same point, so that they can still shut down together."""
+
+
+class Stop(CollectiveError):
+    """The run was asked to stop. It is raised where the state can be saved, and another attempt continues the run."""
 
 
 class FatalError(Exception):
-    """Ends the run with a message and no traceback. `cause` is what `status` shows."""
+    """A failure that another attempt would only repeat. `cause` is the name under which `status` shows it."""
 
     cause = "fatal"
 
@@ -14,9 +22,13 @@ class UserError(FatalError):
 
 
 class MismatchError(FatalError):
-    """The generating and the training model are not the same model."""
+    """The inference engine and the trainer do not hold the same model."""
 
     cause = "mismatch"
+
+
+class ProbabilityMismatchError(MismatchError, CollectiveError):
+    """The inference engine and the trainer give the sampled tokens different probabilities."""
 
 
 class StorageError(FatalError):
@@ -25,7 +37,7 @@ class StorageError(FatalError):
     cause = "storage"
 
 
-class NoSignalError(FatalError):
+class NoSignalError(FatalError, CollectiveError):
     """Dynamic sampling found nothing to learn from."""
 
     cause = "no_signal"

@@ -1,5 +1,6 @@
-"""Starts the engines as a real run does, watches the memory of one turn, and trains one step."""
+"""Starts the engines as a real run does, measures the memory while each has the GPU, and trains one step."""
 
+import contextlib
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -7,17 +8,27 @@ import torch
 
 from trainer import settings
 from trainer.core import files
+from trainer.core.errors import Stop
 from trainer.devices import probes
 from trainer.devices.probes import Memory, Probe
 from trainer.doctor import folder, model
+from trainer.loop import Trainer
+from trainer.placement.colocated import Colocated
 from trainer.records.findings import Finding, failed, passed, report
+from trainer.resources import Resources
 from trainer.runtime.monitor import Monitor
-from trainer.session import Session
 
 MOST_PROB_ERROR = {torch.float32: 1.001, torch.bfloat16: 1.05}
 
 
 def examine(config_file: Path, monitor: Monitor) -> bool:
+    """Run and report the checks that need the engines, and return whether all passed."""
+    with contextlib.suppress(Stop):
+        return _examine(config_file, monitor)
+    return False
+
+
+def _examine(config_file: Path, monitor: Monitor) -> bool:
     attempt = monitor.attempt
     config, kind = settings.load(config_file)
     monitor.timeout = 60 * config.watchdog.startup_minutes
@@ -26,28 +37,26 @@ def examine(config_file: Path, monitor: Monitor) -> bool:
     folder.meet(attempt, "written")
     probe = probes.select(kind, attempt.local_rank)
     taken = probe.taken_bytes()
-    session = Session(config, kind, monitor)
+    resources = Resources(config, kind, monitor)
 
-    from vllm.distributed import get_tensor_model_parallel_world_size
+    from trainer import build
 
-    from trainer import loop
+    with build.worker(resources) as trainer:
+        assert isinstance(trainer, Trainer) and isinstance(trainer.placement, Colocated)
+        report(attempt, "engines", started(resources.device.description, config.rollout.tp))
+        report(attempt, "kernels", probe.kernels(resources.device))
+        trainer.placement.acquire_engine()
+        generating = _memory(trainer.placement, probe)
+        trainer.placement.to_trainer()
+        training = _memory(trainer.placement, probe)
+        fit = report(attempt, "sleep", probe.sleep(taken, generating, training))
+        fit &= report(attempt, "offload", offload(probe, generating, training))
 
-    monitor.timeout = 60 * config.watchdog.minutes
-    report(attempt, "engines", started(session.device.description, get_tensor_model_parallel_world_size()))
-    report(attempt, "kernels", probe.kernels(session.device))
-    with session.colocation.generating():
-        generating = _memory(session, probe)
-    training = _memory(session, probe)
-    fit = report(attempt, "sleep", probe.sleep(taken, generating, training))
-    fit &= report(attempt, "offload", offload(probe, generating, training))
-
-    if not loop.train(session):
-        return False
-    # Only the rank that wrote the file is sure to see its end.
-    rows = files.read_rows(config.run_dir / "metrics.jsonl") if attempt.rank == 0 else []
-    row = session.world.broadcast(rows[-1:])[0]
-    fit &= report(attempt, "training", step(row, MOST_PROB_ERROR[session.device.dtype]))
-    session.close()
+        trainer.run()
+        # Only the rank that wrote the file is sure to see its end.
+        rows = files.read_rows(config.run_dir / "metrics.jsonl") if attempt.rank == 0 else []
+        row = resources.world.broadcast(rows[-1:])[0]
+        fit &= report(attempt, "training", step(row, MOST_PROB_ERROR[resources.device.dtype]))
     return fit
 
 
@@ -60,22 +69,23 @@ def started(device: str, replica_ranks: int) -> Finding:
     return passed(f"{text}, and vLLM has replicas of {replica_ranks} ranks")
 
 
-def _memory(session: Session, probe: Probe) -> Memory:
-    parts = (session.policy.weights, session.policy.gradients, session.policy.optimizer_state)
+def _memory(placement: Colocated, probe: Probe) -> Memory:
+    policy = placement.learner.policy
+    parts = (policy.weights, policy.gradients, policy.optimizer_state)
     reserved = probe.reserved_bytes()
-    return Memory(session.device.used_bytes(), reserved, sum(part.resident_bytes for part in parts))
+    return Memory(placement.device.used_bytes(), reserved, sum(part.resident_bytes for part in parts))
 
 
 def offload(probe: Probe, generating: Memory, training: Memory) -> Finding:
     if generating.trainer:
         problem = f"the trainer keeps {generating.trainer} of its {training.trainer} bytes while vLLM generates"
-        return failed(problem, "drop any train.megatron.* setting, or report it as a fault of slurm-rl")
+        return failed(problem, "remove any train.megatron.* setting, or report it as a fault of slurm-rl")
     return probe.offload(generating, training)
 
 
 def step(row: Mapping[str, float], limit: float) -> Finding:
     error, norm = row["train/prob_error"], row["train/grad_norm"]
-    remedy = "drop any rollout.vllm.* or train.megatron.* setting, and try rollout.vllm.enforce_eager=true"
+    remedy = "remove any rollout.vllm.* or train.megatron.* setting, and try rollout.vllm.enforce_eager=true"
     if error is None or not error < limit:
         return failed(f"train/prob_error is {error}, not under {limit}: vLLM and the trainer disagree", remedy)
     if row["train/skipped_updates"] or not norm:

@@ -7,110 +7,122 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from torch import Tensor
 
-from trainer.algorithms import losses
+from trainer.algorithms import Algorithm
 from trainer.backends.base import Policy
 from trainer.backends.teacher import Teacher
 from trainer.batch.packed import PackedBatch, collate
-from trainer.batch.samples import Likeliest, Sample
+from trainer.batch.samples import Sample
 from trainer.config import Config
 from trainer.core.attempt import Attempt
 from trainer.learner.balancer import LoadBalancer
+from trainer.learner.objective import micro_batch_loss
+from trainer.records.metrics import TOKEN_SUMS
 from trainer.runtime.distributed import ControlGroup
 
 
 class Learner:
-    """All ranks call it together, each with the samples that it keeps. Sums are over all of them."""
+    """Runs samples through the policy.
 
-    def __init__(self, config: Config, policy: Policy, world: ControlGroup, micro_batch_tokens: int) -> None:
-        self._algorithm, self._policy, self._world = config.algorithm, policy, world
-        self._dealer = LoadBalancer(world, policy.layout)
-        self._loss = functools.partial(losses.loss, algorithm=config.algorithm)
-        self._budget = config.train.micro_batch_tokens or micro_batch_tokens * config.train.cp
-        self._logprob_budget = config.train.logprob_batch_tokens or 2 * self._budget
+    Every method is collective: all training ranks call it together, each with the samples that it owns. The sums that
+    they return are over all ranks.
+    """
+
+    def __init__(
+        self, config: Config, algorithm: Algorithm, policy: Policy, world: ControlGroup, micro_batch_tokens: int
+    ) -> None:
+        """`micro_batch_tokens` is the device's default, for a config that gives none."""
+        self.policy, self.algorithm = policy, algorithm
+        self._settings, self._world = config.algorithm, world
+        self._balancer = LoadBalancer(world, policy.layout)
+        self._training_tokens = config.train.micro_batch_tokens or micro_batch_tokens * config.train.cp
+        self._forward_tokens = config.train.logprob_batch_tokens or 2 * self._training_tokens
         if not policy.packs:
-            self._budget = self._logprob_budget = 1
+            self._training_tokens = self._forward_tokens = 1
             given = config.train.model_dump(include={"micro_batch_tokens", "logprob_batch_tokens"}, exclude_none=True)
             for key, value in given.items():
                 Attempt.from_environment().notice(
                     f"train.{key}={value} has no effect: this model's samples cannot be packed, so each runs alone"
                 )
 
-    def update(self, samples: Sequence[Sample], version: int, lr: float) -> dict[str, float]:
-        if self._algorithm.kl_coef:
-            with self._policy.as_reference():
-                logprobs = self._read(self._policy.logprobs, samples, version)
-            for sample in samples:
-                sample.reference_logprobs = logprobs[sample.id].tolist()
-        sums = self.run(samples, version, self._has_gradient)
-        norm = self._policy.step(lr)
+    def update(self, samples: Sequence[Sample], lr: float) -> dict[str, float]:
+        """Make one optimizer update on a minibatch, and return the sums for its metrics."""
+        if self.algorithm.needs_reference:
+            with self.policy.as_reference():
+                for sample, logprobs in self._forward(self.policy.logprobs, samples):
+                    sample.reference_logprobs = logprobs.tolist()
+        sums = self.forward_backward(samples, self._has_gradient)
+        norm = self.policy.step(lr)
         applied = math.isfinite(norm)
         return sums | {"grad_norm": norm if applied else 0.0, "skipped_updates": float(not applied)}
 
-    def run(
-        self, samples: Sequence[Sample], version: int, learned: Callable[[Sample], bool] | None = None
+    def measure(self, samples: Sequence[Sample]) -> dict[str, float]:
+        """Return the loss and the other sums of some samples, without computing a gradient."""
+        return self.forward_backward(samples, None)
+
+    def forward_backward(
+        self, samples: Sequence[Sample], has_gradient: Callable[[Sample], bool] | None
     ) -> dict[str, float]:
-        """Measure all samples, and leave the gradient of those that are `learned` in the policy."""
-        backward = [sample for sample in samples if learned and learned(sample)]
-        forward = [sample for sample in samples if not (learned and learned(sample))]
+        """Return the sums of all samples, and leave in the policy the gradient of those that `has_gradient` selects."""
+        backward = [sample for sample in samples if has_gradient and has_gradient(sample)]
+        forward = [sample for sample in samples if not (has_gradient and has_gradient(sample))]
         counts = self._world.sum_by_name(self._counts(samples) | {"forward_only": len(forward)})
-        weight, own = functools.partial(self._weight, counts), dict.fromkeys(losses.MEASURES, 0.0)
-        passes = [(forward, self._logprob_budget, False)] if counts["forward_only"] else []
-        for members, budget, train in passes + ([(backward, self._budget, True)] if learned else []):
-            batches = [collate(batch, weight, version) for batch in self._dealer.deal(members, budget).batches]
-            for name, value in self._policy.run(batches, self._loss, train).items():
-                own[name] += value
-        return counts | self._world.sum_by_name(own | {"flops": self._policy.spent()})
+        weight = functools.partial(self._token_weight, counts)
+        loss = functools.partial(micro_batch_loss, loss=self.algorithm.loss)
+        passes = [(forward, self._forward_tokens, False)] if counts["forward_only"] else []
+        passes += [(backward, self._training_tokens, True)] if has_gradient else []
+        own = dict.fromkeys(("loss", *TOKEN_SUMS), 0.0)
+        for members, budget, train in passes:
+            batches = [collate(batch, weight) for batch in self._balancer.balance(members, budget).batches]
+            for name, value in self.policy.run(batches, loss, train).items():
+                own[name] = own.get(name, 0.0) + value
+        return counts | self._world.sum_by_name(own | {"flops": self.policy.spent()})
 
-    def remember_logprobs(self, samples: Sequence[Sample], version: int) -> None:
-        """Keep the log-probs under the weights that generated, before an earlier update changes them."""
-        logprobs = self._read(self._policy.logprobs, samples, version)
-        for sample in samples:
-            sample.old_logprobs = logprobs[sample.id].tolist()
+    def compute_old_logprobs(self, samples: Sequence[Sample]) -> None:
+        """Store each sample's log-probs under the current weights, before an update changes them."""
+        for sample, logprobs in self._forward(self.policy.logprobs, samples):
+            sample.old_logprobs = logprobs.tolist()
 
-    def consult(self, teacher: Teacher, samples: Sequence[Sample], version: int) -> None:
-        found = self._read(teacher.top_k_logits, samples, version, teacher.packs)
-        for sample in samples:
-            sample.teacher = Likeliest(*found[sample.id].transpose(1, 0, 2))
+    def teacher_forward(self, teacher: Teacher, samples: Sequence[Sample]) -> None:
+        """Store the teacher's most likely tokens and their logits in each sample."""
+        for sample, top_k in self._forward(teacher.top_k_logits, samples, teacher.packs):
+            sample.teacher_tokens, sample.teacher_logits = top_k.transpose(1, 0, 2)
 
-    def _read(
-        self,
-        network: Callable[[list[PackedBatch]], list[Tensor]],
-        samples: Sequence[Sample],
-        version: int,
-        packs: bool = True,
-    ) -> dict[int, np.ndarray]:
-        """By sample id, an array with a row for each of its targets."""
-        hand = self._dealer.deal(samples, self._logprob_budget if packs else 1)
-        batches = [collate(batch, lambda _: 0.0, version) for batch in hand.batches]
+    def _forward(
+        self, network: Callable[[list[PackedBatch]], list[Tensor]], samples: Sequence[Sample], packs: bool = True
+    ) -> list[tuple[Sample, np.ndarray]]:
+        """Run a pass without gradients, and return each sample with its results, aligned with its response."""
+        micro_batches = self._balancer.balance(samples, self._forward_tokens if packs else 1)
+        batches = [collate(batch, lambda _: 0.0) for batch in micro_batches.batches]
         results = {
             id: rows.numpy()
             for batch, result in zip(batches, network(batches), strict=False)
             for id, rows in zip(batch.sample_ids, result.cpu().split(batch.response_lengths), strict=False)
         }
-        return self._dealer.give_back(hand, results)
+        returned = self._balancer.return_to_owners(micro_batches, results)
+        return [(sample, sample.aligned(returned[sample.id])) for sample in samples]
 
-    def _counted(self, sample: Sample) -> bool:
-        return not (sample.truncated and self._algorithm.mask_truncated)
+    def _in_loss(self, sample: Sample) -> bool:
+        return not (sample.truncated and self._settings.mask_truncated)
 
     def _has_gradient(self, sample: Sample) -> bool:
-        algorithm = self._algorithm
-        return self._counted(sample) and bool(sample.advantage or algorithm.kl_coef or not algorithm.rewarded)
+        return self._in_loss(sample) and not (self.algorithm.skip_zero_advantage and sample.advantage == 0)
 
     def _counts(self, samples: Sequence[Sample]) -> dict[str, float]:
-        counted = [sample for sample in samples if self._counted(sample)]
+        counted = [sample for sample in samples if self._in_loss(sample)]
         return {
             "samples": len(samples),
-            "response_tokens": sum(len(sample.predicted) for sample in samples),
-            "prompt_tokens": sum(len(sample) + 1 - len(sample.predicted) for sample in samples),
+            "response_tokens": sum(len(sample.target_positions) for sample in samples),
+            "prompt_tokens": sum(len(sample) + 1 - len(sample.target_positions) for sample in samples),
             "truncated": sum(sample.truncated for sample in samples),
             "zero_advantage": sum(not sample.advantage for sample in samples),
             "counted_samples": len(counted),
-            "counted_tokens": sum(len(sample.predicted) for sample in counted),
+            "counted_tokens": sum(len(sample.target_positions) for sample in counted),
         }
 
-    def _weight(self, counts: dict[str, float], sample: Sample) -> float:
-        if not self._counted(sample):
+    def _token_weight(self, counts: dict[str, float], sample: Sample) -> float:
+        """Return the weight in the loss of each of a sample's trained tokens."""
+        if not self._in_loss(sample):
             return 0.0
-        if self._algorithm.average == "sequence":
-            return 1 / (counts["counted_samples"] * len(sample.predicted))
+        if self._settings.average == "sequence":
+            return 1 / (counts["counted_samples"] * len(sample.target_positions))
         return 1 / counts["counted_tokens"]

@@ -1,4 +1,4 @@
-"""Lends each rank's samples to the replicas that have room for them."""
+"""Moves samples between data-parallel replicas, so that each replica gets about as many tokens."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,7 +8,8 @@ from trainer.batch.samples import Sample
 from trainer.models.parallel import TrainLayout
 from trainer.runtime.distributed import ControlGroup
 
-TEAM_REPLICAS = 8  # samples move only within a team, so a rank's work does not grow with the cluster
+# Samples move only within a balance group of this many replicas, so a rank's work does not grow with the cluster.
+GROUP_REPLICAS = 8
 
 
 @dataclass(frozen=True)
@@ -16,34 +17,35 @@ class MicroBatches:
     """The micro-batches of this rank's replica."""
 
     batches: list[list[Sample]]
-    keepers: dict[int, int]  # by sample id: the member of the team that lent it
+    owners: dict[int, int]  # by sample id, the rank in the balance group that owns it
 
 
 class LoadBalancer:
-    """All ranks call it together."""
+    """Plans micro-batches within this rank's balance group. Its constructor and its methods are collective."""
 
     def __init__(self, world: ControlGroup, layout: TrainLayout) -> None:
         self._world = world
-        self._team = world.divided(lambda rank: layout.replica(rank) // TEAM_REPLICAS)
-        self._places = [layout.replica(rank) % TEAM_REPLICAS for rank in self._team.members]
+        self._group = world.divided(lambda rank: layout.replica(rank) // GROUP_REPLICAS)
+        self._replica_of = [layout.replica(rank) % GROUP_REPLICAS for rank in self._group.members]
 
-    def deal(self, samples: Sequence[Sample], budget: int) -> MicroBatches:
-        team, own, replicas = self._team, {sample.id: sample for sample in samples}, max(self._places) + 1
-        kept = team.all_gather([packing.Size(s.id, hash(s.prompt_key), len(s.prompt), len(s)) for s in samples])
-        bundles = packing.bundle([size for sizes in kept for size in sizes], replicas, budget)
+    def balance(self, samples: Sequence[Sample], budget: int) -> MicroBatches:
+        """Offer this rank's samples, and return its replica's micro-batches of at most `budget` tokens."""
+        group, own, replicas = self._group, {sample.id: sample for sample in samples}, max(self._replica_of) + 1
+        owned = group.all_gather([packing.Size(s.id, hash(s.prompt_key), len(s.prompt), len(s)) for s in samples])
+        bundles = packing.bundle([size for sizes in owned for size in sizes], replicas, budget)
         lengths = {number: bundle.tokens for number, bundle in enumerate(bundles)}
         plan = [
             [[id for number in batch for id in bundles[number].ids] for batch in batches]
-            for batches in packing.balance(lengths, replicas, budget, lambda rounds: int(self._world.max([rounds])[0]))
+            for batches in packing.balance(lengths, replicas, budget, lambda count: int(self._world.max([count])[0]))
         ]
-        parcels = [[own[id] for batch in batches for id in batch if id in own] for batches in plan]
-        lent = {sample.id: sample for sample in team.exchange([parcels[place] for place in self._places])}
-        batches = [[lent[id] for id in batch] for batch in plan[self._places[team.rank]]]
-        return MicroBatches(batches, {size.id: member for member, sizes in enumerate(kept) for size in sizes})
+        by_replica = [[own[id] for batch in batches for id in batch if id in own] for batches in plan]
+        received = {sample.id: sample for sample in group.exchange([by_replica[each] for each in self._replica_of])}
+        batches = [[received[id] for id in batch] for batch in plan[self._replica_of[group.rank]]]
+        return MicroBatches(batches, {size.id: rank for rank, sizes in enumerate(owned) for size in sizes})
 
-    def give_back[T](self, hand: MicroBatches, results: Mapping[int, T]) -> dict[int, T]:
-        """By sample id, the results for the samples that this rank has lent."""
-        parcels: list[list[tuple[int, T]]] = [[] for _ in range(self._team.size)]
+    def return_to_owners[T](self, micro_batches: MicroBatches, results: Mapping[int, T]) -> dict[int, T]:
+        """Send each sample's result to its owner, and return those of this rank's own samples, by id."""
+        send_lists: list[list[tuple[int, T]]] = [[] for _ in range(self._group.size)]
         for id, result in results.items():
-            parcels[hand.keepers[id]].append((id, result))
-        return dict(self._team.exchange(parcels))
+            send_lists[micro_batches.owners[id]].append((id, result))
+        return dict(self._group.exchange(send_lists))

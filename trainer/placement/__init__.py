@@ -1,1 +1,1 @@
-"""Who holds the GPU, and the hand-over of weights."""
+"""Where generation and training run: in turns on the same GPUs, or at the same time on different ones."""

@@ -1,88 +1,105 @@
-"""The trainer, the engine and a teacher take turns on one device."""
+"""On-policy training: the trainer, the inference engine and a teacher take turns on the same GPUs."""
 
 import contextlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
-from trainer.backends.base import Policy
 from trainer.backends.teacher import Teacher
-from trainer.devices import Device
-from trainer.runtime.monitor import Monitor
+from trainer.batch.state import TrainState
+from trainer.evaluation import Evaluator
+from trainer.placement.base import Placement
+from trainer.rollout.collector import RolloutCollector
+from trainer.rollout.engine import InferenceEngine
+from trainer.tracking import Tracker
 from trainer.weights.transfer import Transfer, complete
 
-if TYPE_CHECKING:
-    from trainer.rollout.vllm.engine import VllmEngine
 
+@dataclass
+class Colocated(Placement):
+    """The GPU stays with whoever asked for it last. The others' tensors are offloaded, and must not be used."""
 
-class Colocation:
-    """The device stays with whoever asked last, at first the trainer. Meanwhile the others' tensors are void."""
+    engine: InferenceEngine
+    transfer: Transfer
+    collector: RolloutCollector
+    evaluator: Evaluator
+    tracker: Tracker
+    teacher: Teacher | None = None
+    _holder: Literal["trainer", "engine", "teacher"] = field(default="trainer", init=False)
 
-    def __init__(
-        self,
-        policy: Policy,
-        engine: "tuple[VllmEngine, Transfer] | None",
-        teacher: Teacher | None,
-        device: Device,
-        monitor: Monitor,
-    ) -> None:
-        self._policy, self._teacher, self._device, self._monitor = policy, teacher, device, monitor
-        self._engine: VllmEngine | None = engine[0] if engine else None
-        self._transfer: Transfer | None = engine[1] if engine else None
-        self._holder = "trainer"
-        self.used_bytes: dict[str, int] = {}  # by phase
+    def collect(self, state: TrainState) -> Iterator[None]:
+        return self.collector.collect(state, self)
 
-    def measure(self, phase: str) -> None:
-        """Call it where the phase holds most. torch keeps what it has freed, so this is near the phase's peak."""
-        self.used_bytes[phase] = self._device.used_bytes()
+    def evaluate(self, state: TrainState, step: int) -> dict[str, float]:
+        metrics, records = self.evaluator.generate(self.collector.runner, self.acquire_engine(), step)
+        self.tracker.log_samples("eval", step, records)
+        return metrics
 
-    def to_engine(self) -> "VllmEngine":
-        """Only during the copy are both sets of weights on the device, and then nothing else is."""
-        policy, engine, transfer = self._policy, self._engine, self._transfer
-        assert engine and transfer
+    @contextlib.contextmanager
+    def training(self, state: TrainState) -> Iterator[None]:
+        if self.teacher:
+            self._teach(self.teacher, state)
+        with super().training(state):
+            yield
+
+    def acquire_engine(self) -> InferenceEngine:
+        """Sync the weights to the engine, and give it the GPU.
+
+        Both sets of weights are on the GPU only during the sync, and then nothing else is.
+        """
+        policy = self.learner.policy
         if self._holder != "engine":
             self.to_trainer()
-            with self._monitor.phase("handover"):
+            with self.monitor.phase("handover"):
                 policy.gradients.offload()
                 policy.optimizer_state.offload()
-                engine.wake("weights")
-                stream = transfer.stream(policy.read_for_engine, self._monitor.heartbeat)
-                engine.load(complete(stream, transfer.route.wanted))
-                self.measure("handover")
+                self.engine.wake("weights")
+                tensors = self.transfer.stream(policy.read_for_engine, self.monitor.heartbeat)
+                self.engine.load_weights(complete(tensors, self.transfer.route.wanted))
+                self.measure_memory("handover")
                 policy.weights.offload()
-                engine.wake("kv_cache")
+                self.engine.wake("kv_cache")
             self._holder = "engine"
-        return engine
+        return self.engine
 
-    def to_teacher(self) -> Teacher:
-        assert self._teacher
-        with self._monitor.phase("handover"):
-            self._vacate()
-            self._teacher.weights.restore()
-        self._holder = "teacher"
-        return self._teacher
+    def release_engine(self) -> None:
+        self.to_trainer()
+
+    def log_samples(self, step: int, records: list[dict[str, Any]]) -> None:
+        self.tracker.log_samples("train", step, records)
 
     def to_trainer(self) -> None:
-        policy = self._policy
+        policy = self.learner.policy
         if self._holder != "trainer":
-            with self._monitor.phase("handback"):
+            with self.monitor.phase("handback"):
                 self._vacate()
                 for part in (policy.weights, policy.optimizer_state, policy.gradients):
                     part.restore()
-                self.measure("handback")
+                self.measure_memory("handback")
             self._holder = "trainer"
 
-    @contextlib.contextmanager
-    def generating(self) -> "Iterator[VllmEngine]":
-        yield self.to_engine()
-        self.to_trainer()
+    def _teach(self, teacher: Teacher, state: TrainState) -> None:
+        """Run the teacher on the samples of the remaining updates."""
+        minibatches = state.batch.minibatches(self.config.algorithm, self.world.rank, self.world.size)
+        if not (remaining := minibatches[state.batch.updates_done :]):
+            return
+        with self.monitor.phase("handover"):
+            self._vacate()
+            teacher.weights.restore()
+        self._holder = "teacher"
+        with self.monitor.phase("teach"):
+            for samples in remaining:  # one at a time, so that a resumed step packs them alike and gets the same bits
+                self.learner.teacher_forward(teacher, samples)
 
     def _vacate(self) -> None:
-        if self._engine and self._holder == "engine":
-            self.measure("generate")
-            self._engine.sleep()
-        elif self._teacher and self._holder == "teacher":
-            self.measure("teach")
-            self._teacher.weights.offload()
+        """Free the GPU of whoever holds it."""
+        policy = self.learner.policy
+        if self._holder == "engine":
+            self.measure_memory("generate")
+            self.engine.sleep()
+        elif self.teacher and self._holder == "teacher":
+            self.measure_memory("teach")
+            self.teacher.weights.offload()
         else:
-            for part in (self._policy.gradients, self._policy.optimizer_state, self._policy.weights):
+            for part in (policy.gradients, policy.optimizer_state, policy.weights):
                 part.offload()

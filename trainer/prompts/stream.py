@@ -30,11 +30,11 @@ class Prompt:
 
     def as_sample(self, id: int) -> Sample:
         assert self.spoken
-        places = [place for place, spoken in enumerate(self.spoken) if spoken and place]
-        first, spoken = places[0], [place - places[0] for place in places]
-        prompt, response = self.tokens[:first], self.tokens[first : places[-1] + 1]
-        images = tuple(image for image in self.images if image.start < places[-1])
-        return Sample(id, prompt, response, None, False, row=self.index, spoken=spoken, images=images)
+        targets = [position for position, trained in enumerate(self.spoken) if trained and position]
+        span = slice(targets[0], targets[-1] + 1)
+        images = tuple(image for image in self.images if image.start < targets[-1])
+        prompt, response, loss_mask = self.tokens[: span.start], self.tokens[span], self.spoken[span]
+        return Sample(id, prompt, response, row=self.index, group=id, loss_mask=loss_mask, images=images)
 
 
 class PromptStream:

@@ -1,6 +1,6 @@
-"""The checkpoints in a folder, and what their manifests say. Imports no torch.
+"""Lists and prunes the checkpoints in a folder, and reads and checks their manifests.
 
-A checkpoint is written under a name that starts with a dot, and takes its real name only when it is whole.
+A checkpoint is written under a name that starts with a dot, and takes its real name only when it is complete.
 """
 
 import contextlib
@@ -12,38 +12,41 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from trainer.batch.state import State
+from pydantic_core import to_jsonable_python
+
 from trainer.config import Config
 from trainer.core import files
 from trainer.core.errors import StorageError, UserError
 from trainer.models import hub
 
 FORMAT = 1
+UNSET = "(not set)"
 NAME = re.compile(r"step-(\d+)(?:\+(\d+))?")
 
 
 class DamagedError(Exception):
-    pass
+    """A checkpoint's file is missing or fails its checksum."""
 
 
-def name_of(state: State) -> str:
-    """`step-000012` is the end of step 12; `step-000012+3` is stage 3 of step 13."""
-    return f"step-{state.step:06}" + (f"+{state.stage}" if state.stage else "")
+def name_of(step: int, stage: int) -> str:
+    """Return a checkpoint's name: `step-000012` is the end of step 12, and `step-000012+3` is stage 3 of step 13."""
+    return f"step-{step:06}" + (f"+{stage}" if stage else "")
 
 
 def position_of(path: Path) -> tuple[int, int]:
+    """Return the step and the stage of a checkpoint."""
     match = NAME.fullmatch(path.name)
     assert match
     return int(match[1]), int(match[2] or 0)
 
 
 def listed(folder: Path) -> list[Path]:
-    """Newest first."""
+    """Return the checkpoints in a folder, the newest first."""
     return sorted((path for path in folder.glob("step-*") if NAME.fullmatch(path.name)), key=position_of, reverse=True)
 
 
 def best(folder: Path, metric: str) -> list[Path]:
-    """The checkpoints of steps whose evaluation has that figure, the best first. Of equals, the earlier."""
+    """Return the end-of-step checkpoints that have this metric, the best first. In a tie the earlier one wins."""
     values = {}
     for path in reversed(listed(folder)):
         with contextlib.suppress(DamagedError):
@@ -54,7 +57,7 @@ def best(folder: Path, metric: str) -> list[Path]:
 
 
 def prune(folder: Path, config: Config) -> None:
-    """Remove all but the newest and the best, and whatever an interrupted save or removal left."""
+    """Remove all but the newest and the best checkpoints, and whatever an interrupted save or removal has left."""
     keep, keep_best = config.checkpoint.keep, config.checkpoint.keep_best
     every = listed(folder)
     kept = every[:keep]
@@ -96,11 +99,13 @@ def _checksum_of(content: dict[str, Any]) -> int:
 
 
 def check_forks(manifest: dict[str, Any], config: Config) -> None:
-    """A checkpoint holds only what was trained, so a fork must train the same tensors."""
+    """Check that a fork trains the same tensors as its source, because a checkpoint holds only those."""
     trained, wanted = manifest["settings"], config.identity()
     source = trained["model.path"]
     if source != config.model.path and (hub.looks_like_id(source) or Path(source).exists()):  # else it was moved
-        raise UserError(f"model.path={config.model.path}: the checkpoint brings the weights of {source}; drop either")
+        raise UserError(
+            f"model.path={config.model.path}: the checkpoint brings the weights of {source}; remove one of the two"
+        )
     for key in (
         "train.backend",
         "lora.rank",
@@ -109,26 +114,44 @@ def check_forks(manifest: dict[str, Any], config: Config) -> None:
         "train.freeze_router",
         "train.freeze_vision",
     ):
-        if trained.get(key, wanted[key]) != wanted[key]:
+        if (before := trained.get(key, _default(key))) != wanted[key]:
             raise UserError(
-                f"{key}={wanted[key]}: the checkpoint holds what was trained with {trained[key]}; keep that, or start "
+                f"{key}={wanted[key]}: the checkpoint holds what was trained with {before}; keep that, or start "
                 "a new run with the other's hf/ folder as model.path"
             )
 
 
 def check_continues(manifest: dict[str, Any], config: Config, data_fingerprint: str) -> None:
-    """Refuse, by name, whatever would make this run another one than the checkpoint's."""
+    """Check that the settings and the data are those with which the checkpoint was trained, and name any difference.
+
+    A setting that the manifest lacks did not exist when it was written, and counts as its default.
+    """
     step = manifest["state"]["step"]
     fork = f"restore it, or fork the run with `submit from={config.name}@{step}`"
     if manifest["data"] != data_fingerprint:
         raise UserError(f"data.train={config.data.train}: its content has changed since the run trained on it; {fork}")
     trained, wanted = manifest["settings"], config.identity()
-    for key in sorted(trained.keys() & wanted.keys(), key=lambda key: key == "train.steps"):
-        if trained[key] != wanted[key]:
+    # A key of the manifest alone no longer affects training, unless it is one of the reward's own arguments.
+    keys = wanted.keys() | {key for key in trained if key.startswith("reward_kwargs.")}
+    for key in sorted(keys, key=lambda key: (key == "train.steps", key)):
+        before, now = trained.get(key, _default(key)), wanted.get(key, UNSET)
+        if before != now:
             why = f" (the {config.train.schedule} schedule depends on it)" if key == "train.steps" else ""
-            raise UserError(f"{key}={wanted[key]}: the run has trained with {trained[key]}{why}; {fork}")
+            raise UserError(f"{key}={now}: the run has trained with {before}{why}; {fork}")
     begun = step + any(manifest["state"]["underway"].values())
     if config.train.steps < begun:
         raise UserError(
             f"train.steps={config.train.steps}: the run has already reached step {begun}; give at least that"
         )
+
+
+def _default(key: str) -> Any:
+    """Return the default of a dotted setting, as a manifest would store it."""
+    section: Any = Config
+    for name in key.split("."):
+        fields: dict[str, Any] = getattr(section, "model_fields", {})
+        if name not in fields:
+            return UNSET
+        field = fields[name]
+        section = field.annotation
+    return UNSET if field.is_required() else to_jsonable_python(field.get_default(call_default_factory=True))

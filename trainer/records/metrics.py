@@ -1,128 +1,190 @@
-"""A step's figures, from its sums."""
+"""The table of all metrics: their names, how they are computed, and which runs report them.
 
-import statistics
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+The trainer computes a step's metrics from it, the launcher checks gates against it, and docs/metrics.md shows it.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from trainer.batch.state import Underway
-from trainer.config import AlgorithmConfig, Config
-from trainer.rewards import Score
-
-PHASES = ("read", "handover", "generate", "handback", "score", "teach", "train", "check", "wait", "evaluate", "save")
+from trainer.config import Config
 
 
-class Answer(NamedTuple):
-    source: str
-    row: int
-    length: int
-    truncated: bool
-    score: Score | None
+class Condition(NamedTuple):
+    """Which runs report a metric, in words and as a test."""
+
+    text: str
+    holds: Callable[[Config], object]
 
 
-def of_training(config: Config, step: Underway, lr: float) -> dict[str, float]:
-    algorithm, sums = config.algorithm, step.sums
-    means = {
-        "entropy": True,
-        "prob_error": config.generates,
-        "clipped_share": algorithm.rewarded,
-        "kl": algorithm.kl_coef,
-        "capped_share": algorithm.importance_cap,
-    }
-    counts = ["skipped_updates", "response_tokens", "prompt_tokens", "skipped_prompts"]
-    figures = {name: sums[name] / sums["response_tokens"] for name, measured in means.items() if measured} | {
-        "loss": sums["loss"] / step.updates,
-        "lr": lr,
-        "grad_norm": sums["grad_norm"] / max(step.updates - sums["skipped_updates"], 1),
-    }
-    if config.generators:
-        figures["lag_error"] = figures["prob_error"]
-        if step.ahead:
-            figures["prob_error"] = sums["checked_error"] / sums["checked_tokens"]
-    if config.generates:
-        figures["truncated_share"] = sums["truncated"] / sums["samples"]
-    if algorithm.rewarded:
-        counts += ["reward_faults", "all_right_prompts", "all_wrong_prompts"]
-        figures |= {"reward": (sums["reward"] + sums["fine_reward"]) / sums["scored"]}
-        figures |= {"zero_advantage_share": sums["zero_advantage"] / sums["samples"]}
-        details = [name.removeprefix("sum/") for name in sums if name.startswith("sum/")]
-        figures |= {f"reward/{name}": sums[f"sum/{name}"] / sums[f"count/{name}"] for name in details}
-    if algorithm.overlong_penalty:
-        figures["overlong_penalty"] = sums["overlong_penalty"] / sums["scored"]
-    if algorithm.dynamic_sampling:
-        counts += ["discarded_prompts", "generated_tokens"]
-        figures |= {"rounds": step.rounds, "prompts": step.prompts}
-    return {f"train/{name}": value for name, value in (figures | {name: int(sums[name]) for name in counts}).items()}
+TRAINING = Condition("", lambda config: True)
+GENERATING = Condition("not `sft`", lambda config: config.generates)
+REWARDED = Condition("`grpo`, `dapo`", lambda config: config.algorithm.rewarded)
+SFT = Condition("`sft`", lambda config: not config.generates)
+ONE_STEP_OFF = Condition("`rollout.gpus`", lambda config: config.generators)
 
 
-def of_evaluation(answers: Sequence[Answer], count: int) -> dict[str, float]:
-    """Over all answers, and over each source's."""
-    sources: dict[str, list[Answer]] = defaultdict(list)
-    for answer in answers:
-        sources[f"eval/{answer.source}"].append(answer)
-    every = {"eval": answers} | sources
-    return {f"{prefix}/{name}": value for prefix, some in every.items() for name, value in _of(some, count).items()}
+def _with(setting: str) -> Condition:
+    return Condition(f"`algorithm.{setting}`", lambda config: getattr(config.algorithm, setting))
 
 
-def _of(answers: Sequence[Answer], count: int) -> dict[str, float]:
-    """An answer whose reward failed is not right, and is in neither the mean reward nor the wrong ones' length."""
-    scored = [(answer, answer.score) for answer in answers if answer.score]
-    right = [answer for answer, score in scored if score.right]
-    lengths = [answer.length for answer in answers]
-    means: dict[str, list[float]] = {
-        "reward": [score.reward for _, score in scored],
-        "response_length": list(lengths),
-        "response_length_right": [answer.length for answer in right],
-        "response_length_wrong": [answer.length for answer, score in scored if not score.right],
-        "truncated_share": [answer.truncated for answer in answers],
-    }
-    for name, value in (item for _, score in scored for item in score.numbers.items()):
-        means.setdefault(f"reward/{name}", []).append(value)
-    return {name: statistics.fmean(values) for name, values in means.items() if values} | {
-        "accuracy": len(right) / len(answers),
-        f"mean@{count}": len(right) / len(answers),
-        f"pass@{count}": len({answer.row for answer in right}) / len({answer.row for answer in answers}),
-        "response_length_min": min(lengths),
-        "response_length_max": max(lengths),
-        "response_length_std": statistics.pstdev(lengths),
-        "reward_faults": len(answers) - len(scored),
-    }
+@dataclass(frozen=True)
+class Metric:
+    """A row of the table. A training metric is the step's sum named `total`, divided by the one named `per`."""
+
+    name: str
+    meaning: str
+    when: Condition = TRAINING
+    per: str | None = None
+    total: str | None = None  # by default, the sum with the metric's own name
 
 
-def of_held_out_loss(sources: Mapping[str, Mapping[str, float]], algorithm: AlgorithmConfig) -> dict[str, float]:
-    unit = "counted_samples" if algorithm.average == "sequence" else "counted_tokens"
-    overall = statistics.fmean(*zip(*((sums["loss"], sums[unit]) for sums in sources.values()), strict=True))
-    return {"eval/loss": overall} | {f"eval/{source}/loss": sums["loss"] for source, sums in sources.items()}
+# What each denominator counts.
+DENOMINATORS = {
+    "scored": "scored responses, discarded ones included",
+    "samples": "samples of the batch",
+    "response_tokens": "trained tokens",
+    "checked_tokens": "trained tokens (with `rollout.gpus`, of one sample in eight)",
+    "updates": "updates",
+    "applied_updates": "updates that were not skipped",
+}
+TRAIN = (
+    Metric("reward", "The reward, before any length penalty", REWARDED, "scored"),
+    Metric("reward_faults", "Calls of the reward function that failed", REWARDED),
+    Metric("all_right_prompts", "Prompts whose responses were all correct", REWARDED),
+    Metric("all_wrong_prompts", "Prompts whose responses were all incorrect", REWARDED),
+    Metric("overlong_penalty", "The penalty for length", _with("overlong_penalty"), "scored"),
+    Metric("zero_advantage_share", "Samples with advantage 0", REWARDED, "samples", "zero_advantage"),
+    Metric("truncated_share", "Responses that reached `rollout.max_new_tokens`", GENERATING, "samples", "truncated"),
+    Metric("rounds", "Rounds of generation", _with("dynamic_sampling")),
+    Metric("prompts", "Prompts that were kept", _with("dynamic_sampling")),
+    Metric("discarded_prompts", "Prompts that were not kept", _with("dynamic_sampling")),
+    Metric("generated_tokens", "Response tokens of both", _with("dynamic_sampling")),
+    Metric("loss", "The loss", per="updates"),
+    Metric("grad_norm", "The gradient's norm before clipping", per="applied_updates"),
+    Metric("lr", "The learning rate"),
+    Metric("skipped_updates", "Updates that were skipped because their gradient was not finite"),
+    Metric("entropy", "The policy's entropy in nats, at the sampling temperature", per="response_tokens"),
+    Metric("kl", "The k3 estimate of the KL divergence from the base model", _with("kl_coef"), "response_tokens"),
+    Metric("clipped_share", "Tokens whose policy gradient the clip removed", REWARDED, "response_tokens"),
+    Metric("capped_share", "Tokens whose importance weight was truncated", _with("importance_cap"), "response_tokens"),
+    Metric(
+        "prob_error",
+        "exp(abs(vLLM's log-prob - the trainer's)) under the same weights. Ideally 1",
+        GENERATING,
+        "checked_tokens",
+        "checked_error",
+    ),
+    Metric(
+        "lag_error",
+        "The same, with the trainer's weights one step newer than vLLM's",
+        ONE_STEP_OFF,
+        "response_tokens",
+        "prob_error",
+    ),
+    Metric("response_tokens", "Tokens of the batch that are trained on"),
+    Metric("prompt_tokens", "All its other tokens"),
+    Metric("skipped_prompts", "Rows that were skipped because they are too long"),
+)
+EVAL = (
+    Metric("accuracy", "The share of responses that are correct", GENERATING),
+    Metric("mean@K", "The same. `K` is `eval.samples_per_prompt`", GENERATING),
+    Metric("pass@K", "The share of rows with at least one correct response", GENERATING),
+    Metric("reward", "The mean reward of the responses that could be scored", GENERATING),
+    Metric("reward_faults", "Calls of the reward function that failed. Those responses count as incorrect", GENERATING),
+    Metric("response_length", "The mean number of tokens in a response", GENERATING),
+    Metric("response_length_min", "The shortest", GENERATING),
+    Metric("response_length_max", "The longest", GENERATING),
+    Metric("response_length_std", "Their population standard deviation", GENERATING),
+    Metric("response_length_right", "The mean for correct responses. Absent if there is none", GENERATING),
+    Metric(
+        "response_length_wrong", "The mean for scored responses that are incorrect. Absent if there is none", GENERATING
+    ),
+    Metric("truncated_share", "The share of responses that reached the length limit", GENERATING),
+    Metric("loss", "The training loss on the held-out conversations", SFT),
+    Metric("skipped_prompts", "Rows that were too long. It is not given for each source"),
+)
+# A step has the key of a phase only if it went through that phase, so these have no conditions.
+PHASES = {
+    "read": "reading conversations for `sft`",
+    "handover": "the weight sync, and loading a teacher onto the GPU",
+    "generate": "generating. With `rollout.gpus` it is the generating ranks' time, and not a part of `time/step`",
+    "handback": "loading the trainer back onto the GPU, or with `rollout.gpus` receiving the samples",
+    "score": "waiting for rewards after generation. With `rollout.gpus` it is not a part of `time/step`",
+    "teach": "the teacher's forward pass",
+    "train": "the forward and backward passes and the optimizer",
+    "check": "the pass that measures `train/prob_error` with `rollout.gpus`",
+    "wait": "waiting for the generating ranks. If it is large, raise `rollout.gpus`, and if it is 0, try fewer",
+    "evaluate": "the evaluation",
+    "save": "saving. A save after a step counts towards the next step",
+}
+TIME = (
+    *(Metric(name, f"Rank 0's seconds in {meaning}") for name, meaning in PHASES.items()),
+    Metric("step", "The sum of the phases"),
+    Metric("gpu_seconds", "That sum times the number of ranks"),
+    Metric("total_gpu_seconds", "The same over all steps since the start or the fork"),
+    Metric("tokens_per_second_per_gpu", "The batch's prompt and response tokens per GPU-second, without evaluation"),
+    Metric(
+        "train_mfu", "The trainer's FLOPs per second of `time/train`, as a share of its GPUs' dense bfloat16 rating"
+    ),
+    Metric("mfu", "The same with the FLOPs of generation, over all GPUs and the whole step without evaluation"),
+    Metric("peak_gib", "The most GPU memory that a rank used in any phase. On a CPU it is the resident memory"),
+    Metric("unix", "When the row was written"),
+)
+
+# The sums over tokens that have a row in the table. Any other metric of a loss is reported as `train/loss/NAME`.
+TOKEN_SUMS = ("entropy", "prob_error", "clipped_share", "capped_share", "kl")
 
 
-def names(config: Config) -> set[str]:
-    """What a run can report, but for each source's figures and those of a reward's dict, which only the job knows."""
-    found = set()
-    if config.evaluates and config.generates:
-        answers = [Answer("", 0, 1, False, Score(reward)) for reward in (0, 1)]
-        found |= {f"eval/{name}" for name in _of(answers, config.eval.samples_per_prompt)}
-    if config.evaluates:
-        found |= {"eval/skipped_prompts"} | (set() if config.generates else {"eval/loss"})
-    if not config.eval.only:
-        step, times = Underway(updates=1), of_time(dict.fromkeys(PHASES, 1.0) | {"evaluate": 0.0}, 1)
-        step.sums = defaultdict(lambda: 1.0)
-        found |= {*of_training(config, step, 0), *times, *of_speed(step, times, 1, 1, 1)}
-        found |= {"time/peak_gib", "time/total_gpu_seconds", "time/unix"}
-    return found
+def sum_name(loss_metric: str) -> str:
+    """Return the name under which a step sums a metric that its loss reports."""
+    return loss_metric if loss_metric in TOKEN_SUMS else f"loss/{loss_metric}"
 
 
-def of_time(seconds: dict[str, float], ranks: int) -> dict[str, float]:
-    total = sum(seconds.values())
-    return {f"time/{name}": value for name, value in (seconds | {"step": total, "gpu_seconds": total * ranks}).items()}
+def of_training(config: Config, sums: Mapping[str, float], lr: float, **counts: int) -> dict[str, float]:
+    """Return a step's `train/` metrics from its sums, and from the `counts` of its rounds, prompts and updates."""
+    totals = {"checked_error": sums["prob_error"], "checked_tokens": sums["response_tokens"], **sums, **counts}
+    totals["applied_updates"] = max(totals["updates"] - totals["skipped_updates"], 1)
+    totals["reward"] = sums.get("reward", 0) + sums.get("fine_reward", 0)
+    values = {"lr": lr}
+    for metric in TRAIN:
+        if metric.name not in values and metric.when.holds(config):
+            total = totals[metric.total or metric.name]
+            values[metric.name] = total / totals[metric.per] if metric.per else int(total)
+    for key, total in sums.items():
+        kind, _, name = key.partition("/")
+        if kind == "sum":  # another number in a reward's dict
+            values[f"reward/{name}"] = total / sums[f"count/{name}"]
+        elif kind == "loss" and name:
+            values[key] = total / sums["response_tokens"]
+    return {f"train/{name}": value for name, value in values.items()}
+
+
+def of_time(phase_seconds: Mapping[str, float], ranks: int) -> dict[str, float]:
+    """Return the `time/` metrics of the phases and their sum."""
+    total = sum(phase_seconds.values())
+    values = {**phase_seconds, "step": total, "gpu_seconds": total * ranks}
+    return {f"time/{name}": value for name, value in values.items()}
 
 
 def of_speed(
-    step: Underway, times: Mapping[str, float], ranks: int, trainers: int, flops_per_second: float
+    sums: Mapping[str, float], times: Mapping[str, float], ranks: int, trainers: int, flops_per_second: float
 ) -> dict[str, float]:
-    """Evaluation's seconds are left out, as its work is."""
-    sums, seconds = step.sums, ranks * (times["time/step"] - times.get("time/evaluate", 0))
+    """Return a step's throughput and MFU. Both the work and the seconds of an evaluation are left out."""
+    seconds = ranks * (times["time/step"] - times.get("time/evaluate", 0))
     return {
         "time/tokens_per_second_per_gpu": (sums["prompt_tokens"] + sums["response_tokens"]) / seconds,
         "time/mfu": (sums["flops"] + sums.get("generated_flops", 0)) / (seconds * flops_per_second),
         "time/train_mfu": sums["flops"] / (trainers * times["time/train"] * flops_per_second),
+    }
+
+
+def names(config: Config) -> set[str]:
+    """Return the metrics that a run can report, except those whose names come from its data, reward or loss."""
+    tables = {"eval": EVAL * config.evaluates} | ({} if config.eval.only else {"train": TRAIN, "time": TIME})
+    return {
+        f"{section}/{metric.name.replace('@K', f'@{config.eval.samples_per_prompt}')}"
+        for section, table in tables.items()
+        for metric in table
+        if metric.when.holds(config)
     }

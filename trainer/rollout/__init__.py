@@ -1,1 +1,1 @@
-"""Generation, on vLLM. Select the device before importing anything here."""
+"""Generates responses with an inference engine, scores them in environments, and collects them into a batch."""

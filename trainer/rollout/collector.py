@@ -1,136 +1,154 @@
-"""Fills a step's batch. A round draws prompts, answers and scores them, and keeps the groups that are wanted.
+"""Fills a step's batch.
 
-A round's sample ids follow those that are kept so far. Without dynamic sampling one round is the batch.
+A round draws prompts, generates and scores their responses, and keeps the groups that are wanted. Without dynamic
+sampling, one round is the whole batch.
 """
 
-from collections.abc import Mapping
-from dataclasses import replace
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
 
-from trainer.batch.samples import Partition, Sample, part
-from trainer.batch.state import Underway
-from trainer.config import AlgorithmConfig
-from trainer.core.errors import UserError
-from trainer.prompts.stream import Prompt
-from trainer.rewards import Score
+from trainer.algorithms import Algorithm
+from trainer.batch.partition import Partition
+from trainer.batch.state import RolloutBatch, TrainState
+from trainer.config import Config
+from trainer.models.flops import Flops
+from trainer.prompts.stream import Prompt, PromptStream
 from trainer.rollout import groups
-from trainer.rollout.engine import Sampling
-from trainer.rollout.runner import Answers
+from trainer.rollout.engine import InferenceEngine, Sampling
+from trainer.rollout.runner import Episode, RolloutRunner
 from trainer.runtime.distributed import ControlGroup
-
-if TYPE_CHECKING:
-    from trainer.session import Session
+from trainer.runtime.monitor import Monitor
 
 
-def round_shares(world: ControlGroup, algorithm: AlgorithmConfig, underway: Underway) -> Partition:
-    first, size = underway.prompts * algorithm.samples_per_prompt, algorithm.samples_per_prompt
-    return Partition(range(first, first + algorithm.round_prompts * size), algorithm.updates_per_step, world.size)
+class RolloutHost(Protocol):
+    """What the collector needs from the place where it runs."""
+
+    def acquire_engine(self) -> InferenceEngine:
+        """Return the engine, awake and with the weights that are to generate."""
+
+    def release_engine(self) -> None:
+        """Learn that this batch needs the engine no more."""
+
+    def log_samples(self, step: int, records: list[dict[str, Any]]) -> None:
+        """Take some of the first round's responses, for `samples/`."""
 
 
-def batch_shares(world: ControlGroup, algorithm: AlgorithmConfig, underway: Underway) -> Partition:
-    return Partition(range(underway.prompts * algorithm.samples_per_prompt), algorithm.updates_per_step, world.size)
+@dataclass(frozen=True)
+class RolloutCollector:
+    """Collects batches of generated responses. It is collective over the ranks that generate."""
 
+    config: Config
+    algorithm: Algorithm
+    prompts: PromptStream
+    runner: RolloutRunner
+    flops: Flops
+    world: ControlGroup
+    monitor: Monitor
 
-def kept_by(world: ControlGroup, algorithm: AlgorithmConfig, underway: Underway) -> set[int]:
-    """The ids that this rank takes from a checkpoint."""
-    batch = batch_shares(world, algorithm, underway)
-    if underway.full:
-        return set(batch.of(world.rank))
-    waiting = round_shares(world, algorithm, underway).of(world.rank) if underway.unscored else []
-    return {*part(batch.ids, world.rank, world.size), *waiting}
+    def collect(self, state: TrainState, host: RolloutHost) -> Iterator[None]:
+        """Fill `state.batch`, and yield after each round, when the state can be saved.
 
+        The batch is not full at the end only if dynamic sampling has found no usable group in all its rounds.
+        """
+        batch = state.batch
+        while not batch.full:
+            self._round(state, host)
+            if not batch.full and self._out_of_rounds(batch):
+                batch.fruitless_rounds = batch.rounds
+                return
+            yield
 
-def restore_images(run: "Session") -> None:
-    """Give this rank's samples that came without pixels those of their rows."""
-    bare = [sample for sample in run.samples if any(image.pixels is None for image in sample.images)]
-    prompts = {row: run.prompts[row] for row in {sample.row for sample in bare}}
-    for sample in bare:
-        prompt = prompts[sample.row]
-        images = prompt.images[: len(sample.images)]
-        if images != sample.images:
-            raise UserError(
-                f"{prompt.row.images[0].where} has another image than when it was drawn "
-                f"({', '.join(map(str, prompt.row.images))}); put the former back"
+    def _round(self, state: TrainState, host: RolloutHost) -> None:
+        settings, batch = self.config.algorithm, state.batch
+        partition = batch.round_partition(settings, self.world.size)
+        episodes = self._generate(state, partition, host)
+        zero_variance, sums = set[int](), dict[str, float]()
+        if self.algorithm.advantages:
+            if not settings.dynamic_sampling:  # no round follows, so the trainer can return while rewards are computed
+                host.release_engine()
+            with self.monitor.phase("score"):
+                self.runner.score(episodes)
+            zero_variance, sums = groups.assign_advantages(episodes, self.algorithm.advantages, partition, self.world)
+            sums |= groups.reward_sums(episodes, self.config)
+        if not batch.rounds:
+            host.log_samples(state.step + 1, self.runner.records(episodes, self.config.log.samples))
+        batch.add_sums(self.world.sum_by_name(sums | {"generated_flops": self._generation_flops(episodes)}))
+        batch.rounds, batch.has_unscored_round = batch.rounds + 1, False
+        if settings.dynamic_sampling:
+            self._filter(batch, partition, zero_variance)
+        else:
+            batch.groups, batch.full = settings.prompts_per_step, True
+
+    def _generate(self, state: TrainState, partition: Partition, host: RolloutHost) -> list[Episode]:
+        """Return the episodes of the next round, or of the unscored one that a checkpoint has brought."""
+        batch, rollout = state.batch, self.config.rollout
+        label = ("train", state.step + 1, *([batch.rounds] if batch.rounds else []))
+        if batch.has_unscored_round:
+            unscored = [sample for sample in batch.samples if sample.group in partition.groups]
+            prompts = {row: self.prompts[row] for row in {sample.row for sample in unscored}}
+            return [self.runner.resume(label, prompts[sample.row], sample) for sample in unscored]
+
+        engine = host.acquire_engine()
+        with self.monitor.phase("generate"):
+            prompts, position = _draw(self.prompts, state, partition, self.world)
+            episodes = self.runner.start(label, prompts, partition)
+            sampling = Sampling(rollout.temperature, rollout.max_new_tokens)
+            self.runner.generate(engine, episodes, sampling, scored=self.algorithm.advantages is not None)
+        _advance(state, partition, position)
+        batch.samples += [episode.sample for episode in episodes]
+        batch.has_unscored_round = True
+        return episodes
+
+    def _filter(self, batch: RolloutBatch, partition: Partition, zero_variance: set[int]) -> None:
+        """Keep as many of the round's groups with unequal rewards as the batch needs, and close the gaps in the ids."""
+        settings, world, first = self.config.algorithm, self.world, partition.groups.start
+        useless = set(world.flagged([group - first for group in zero_variance], len(partition.groups)))
+        wanted = [group for group in partition.groups if group - first not in useless]
+        renumbered = {old: new for new, old in enumerate(wanted[: settings.prompts_per_step - first], first)}
+        batch.samples = [sample for sample in batch.samples if sample.group < first] + [
+            replace(
+                sample, group=renumbered[sample.group], id=partition.members(renumbered[sample.group])[sample.index]
             )
-        sample.images = images
+            for sample in batch.samples
+            if sample.group in renumbered
+        ]
+        batch.groups += len(renumbered)
+        batch.add_sums({"discarded_prompts": len(partition.groups) - len(renumbered)})
+        if batch.groups == settings.prompts_per_step or (batch.groups and self._out_of_rounds(batch)):
+            received = world.exchange(batch.by_owner(batch.partition(settings, world.size), world.size))
+            batch.samples, batch.full = sorted(received, key=lambda sample: sample.id), True
+
+    def _out_of_rounds(self, batch: RolloutBatch) -> bool:
+        return batch.rounds - batch.fruitless_rounds >= self.config.algorithm.max_rounds
+
+    def _generation_flops(self, episodes: Sequence[Episode]) -> float:
+        """Return the FLOPs that generating these episodes took, with each group's prompt counted once."""
+        samples = [episode.sample for episode in episodes]
+        segments = [(len(sample.response) - 1 if sample.index else len(sample), len(sample)) for sample in samples]
+        return self.flops.forward(segments, sum(len(sample.response) for sample in samples))
 
 
-def read(run: "Session") -> None:
-    """A batch of conversations, which need no answer."""
-    algorithm, state = run.config.algorithm, run.state
-    with run.monitor.phase("read"):
-        prompts, position = _draw(run, round_shares(run.world, algorithm, state.underway).of(run.world.rank))
-        run.samples = [prompt.as_sample(id) for id, prompt in prompts.items()]
-    _advance(run, position)
-    state.underway.rounds, state.underway.prompts, state.underway.full = 1, algorithm.prompts_per_step, True
+def read_conversations(config: Config, prompts: PromptStream, state: TrainState, world: ControlGroup) -> None:
+    """Fill `state.batch` with whole conversations, which need no generation. This is collective."""
+    batch = state.batch
+    partition = batch.round_partition(config.algorithm, world.size)
+    conversations, position = _draw(prompts, state, partition, world)
+    batch.samples = [conversation.as_sample(group) for group, conversation in conversations.items()]
+    _advance(state, partition, position)
+    batch.rounds, batch.groups, batch.full = 1, len(partition.groups), True
 
 
-def generate(run: "Session") -> Answers:
-    """The next round, or the one that a checkpoint has brought."""
-    config, state, underway = run.config, run.state, run.state.underway
-    size, shares = config.algorithm.samples_per_prompt, round_shares(run.world, config.algorithm, underway)
-    label = ("train", state.step + 1, *([underway.rounds] if underway.rounds else []))
-    if underway.unscored:
-        waiting = [sample for sample in run.samples if sample.id in shares.ids]
-        prompts = {sample.id // size: run.prompts[sample.row] for sample in waiting}
-        return Answers(run, label, prompts, size, samples=waiting)
-
-    engine, ids = run.colocation.to_engine(), shares.of(run.world.rank)
-    with run.monitor.phase("generate"):
-        prompts, position = _draw(run, ids)
-        answers = Answers(run, label, prompts, size, scored=config.algorithm.rewarded)
-        answers.generate(engine, ids, Sampling(config.rollout.temperature, config.rollout.max_new_tokens))
-    _advance(run, position)
-    run.samples, underway.unscored = run.samples + answers.samples, True
-    return answers
+def _draw(
+    prompts: PromptStream, state: TrainState, partition: Partition, world: ControlGroup
+) -> tuple[dict[int, Prompt], int]:
+    """Return the prompts of this rank's groups in a round, and the position in the stream after all ranks' prompts."""
+    first = partition.groups.start
+    own = dict.fromkeys(group - first for group in partition.groups_of(world.rank))
+    drawn, position = prompts.draw(state.data_position, len(partition.groups), own, world.flagged)
+    return {first + offset: prompt for offset, prompt in drawn.items()}, position
 
 
-def keep(run: "Session", answers: Answers, scores: Mapping[int, Score | None]) -> None:
-    """Give the round's samples their advantages, and add those that are wanted to the batch."""
-    world, algorithm, underway = run.world, run.config.algorithm, run.state.underway
-    shares, first = round_shares(world, algorithm, underway), underway.prompts
-    alike, sums = groups.compare(run.config, world, shares, answers.samples, scores) if algorithm.rewarded else ((), {})
-    # A group's prompt counts once.
-    segments = [
-        (len(s.response) - 1 if s.id % algorithm.samples_per_prompt else len(s), len(s)) for s in answers.samples
-    ]
-    flops = run.flops.forward(segments, sum(len(sample.response) for sample in answers.samples))
-    underway.add(world.sum_by_name(sums | {"generated_flops": flops}))
-    underway.rounds, underway.unscored = underway.rounds + 1, False
-    if not algorithm.dynamic_sampling:
-        underway.prompts, underway.full = algorithm.prompts_per_step, True
-        return
-
-    useless = set(world.flagged([group - first for group in alike], algorithm.round_prompts))
-    wanted = [first + place for place in range(algorithm.round_prompts) if place not in useless]
-    places = {group: place for place, group in enumerate(wanted[: algorithm.prompts_per_step - first], first)}
-    earlier = [sample for sample in run.samples if sample.id not in shares.ids]
-    run.samples = earlier + _moved(answers.samples, places, algorithm.samples_per_prompt)
-    underway.prompts += len(places)
-    underway.add({"discarded_prompts": algorithm.round_prompts - len(places)})
-    if underway.prompts == algorithm.prompts_per_step or (underway.prompts and exhausted(algorithm, underway)):
-        underway.full, batch = True, batch_shares(world, algorithm, underway)
-        parcels: list[list[Sample]] = [[] for _ in range(world.size)]
-        for sample in run.samples:
-            parcels[batch.owner_rank(sample.id)].append(sample)
-        run.samples = sorted(world.exchange(parcels), key=lambda sample: sample.id)
-
-
-def exhausted(algorithm: AlgorithmConfig, underway: Underway) -> bool:
-    return underway.rounds - underway.fruitless_rounds >= algorithm.max_rounds
-
-
-def _moved(samples: list[Sample], places: dict[int, int], size: int) -> list[Sample]:
-    return [replace(s, id=places[s.id // size] * size + s.id % size) for s in samples if s.id // size in places]
-
-
-def _draw(run: "Session", ids: list[int]) -> tuple[dict[int, Prompt], int]:
-    algorithm, first = run.config.algorithm, run.state.underway.prompts
-    own = dict.fromkeys(id // algorithm.samples_per_prompt - first for id in ids)
-    prompts, position = run.prompts.draw(run.state.position, algorithm.round_prompts, own, run.world.flagged)
-    return {first + place: prompt for place, prompt in prompts.items()}, position
-
-
-def _advance(run: "Session", position: int) -> None:
-    run.state.underway.add({"skipped_prompts": position - run.state.position - run.config.algorithm.round_prompts})
-    run.state.position = position
+def _advance(state: TrainState, partition: Partition, position: int) -> None:
+    state.batch.add_sums({"skipped_prompts": position - state.data_position - len(partition.groups)})
+    state.data_position = position

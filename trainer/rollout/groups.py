@@ -1,73 +1,101 @@
-"""Compares the answers to each prompt. A rank talks only to those that keep other answers to its own prompts."""
+"""Compares the responses to each prompt. A rank talks only to the ranks that own other responses to its prompts."""
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
-from trainer.algorithms.advantages import group_advantages, overlong_penalty
-from trainer.batch.samples import Partition, Sample
+from trainer.algorithms.advantages import Outcome, overlong_penalty
+from trainer.batch.partition import Partition
 from trainer.config import Config
-from trainer.rewards import Score
+from trainer.rollout.runner import Episode
 from trainer.runtime.distributed import ControlGroup
 
-# An answer's reward (NaN for a fault), its penalty, and whether it is right.
-Mark = tuple[float, float, float]
+
+class _Result(NamedTuple):
+    """An episode's result, as the numbers that the ranks exchange."""
+
+    reward: float  # NaN if the reward failed
+    correct: float
+    length: float
+    truncated: float
+
+    @property
+    def outcome(self) -> Outcome:
+        return Outcome(None if math.isnan(self.reward) else self.reward, int(self.length), bool(self.truncated))
 
 
-def compare(
-    config: Config,
+def assign_advantages(
+    episodes: Sequence[Episode],
+    advantages: Callable[[Sequence[Outcome]], list[float]],
+    partition: Partition,
     world: ControlGroup,
-    shares: Partition,
-    samples: Sequence[Sample],
-    scores: Mapping[int, Score | None],
 ) -> tuple[set[int], dict[str, float]]:
-    """Set each sample's advantage. Returns this rank's groups whose rewards are all alike, and its sums."""
-    algorithm, size = config.algorithm, config.algorithm.samples_per_prompt
-    sums = dict.fromkeys(("scored", "reward", "reward_faults", "all_right_prompts", "all_wrong_prompts"), 0.0)
-    sums |= {"generated_tokens": sum(len(sample.response) for sample in samples), "overlong_penalty": 0.0}
-    sums["fine_reward"] = 0.0
-    details: dict[str, float] = defaultdict(float)
-    own: dict[int, Mark] = {}
-    for sample in samples:
-        penalty = overlong_penalty(len(sample.response), config.rollout.max_new_tokens, algorithm)
-        if score := scores[sample.id]:
-            own[sample.id] = (score.reward, penalty, score.right)
-            # In two parts, each of which adds up without rounding, so that the mean does not depend on the ranks.
-            fine = math.remainder(score.reward, 2.0**-26)
-            added = {"scored": 1, "reward": score.reward - fine, "fine_reward": fine, "overlong_penalty": penalty}
-            for name, value in added.items():
-                sums[name] += value
-            for name, value in score.numbers.items():
-                details[f"sum/{name}"] += value
-                details[f"count/{name}"] += 1
-        else:
-            own[sample.id] = (math.nan, penalty, False)
+    """Set the advantage of each episode's sample. This is collective.
+
+    Return this rank's groups whose rewards are all equal, and its counts of all-correct and all-wrong groups.
+    """
+    own = {episode.sample.id: _result(episode) for episode in episodes}
+    results = own | _results_of_other_ranks(episodes, own, partition, world)
+    zero_variance, counts = set(), {"all_right_prompts": 0.0, "all_wrong_prompts": 0.0}
+    by_group = {}
+    for group in dict.fromkeys(episode.sample.group for episode in episodes):
+        ids = partition.members(group)
+        by_group[group] = advantages([results[id].outcome for id in ids])
+        scored = [results[id] for id in ids if not math.isnan(results[id].reward)]
+        if len({result.reward for result in scored}) < 2:
+            zero_variance.add(group)
+        # The owner of a group's first sample counts it.
+        if ids[0] in own and len(verdicts := {result.correct for result in scored}) == 1:
+            counts["all_right_prompts" if verdicts.pop() else "all_wrong_prompts"] += 1
+    for episode in episodes:
+        episode.sample.advantage = by_group[episode.sample.group][episode.sample.index]
+    return zero_variance, counts
+
+
+def reward_sums(episodes: Sequence[Episode], config: Config) -> dict[str, float]:
+    """Return this rank's sums for the metrics of rewards."""
+    sums = defaultdict(
+        float, dict.fromkeys(("scored", "reward", "fine_reward", "reward_faults", "overlong_penalty"), 0.0)
+    )
+    sums["generated_tokens"] = sum(len(episode.sample.response) for episode in episodes)
+    for episode in episodes:
+        if not (score := episode.score):
             sums["reward_faults"] += 1
-
-    marks, alike = own | _of_others(world, shares, own, size), set()
-    advantages: dict[int, float] = {}
-    for group in dict.fromkeys(id // size for id in own):
-        ids = range(group * size, (group + 1) * size)
-        members = [marks[id] for id in ids]
-        shaped = [None if math.isnan(reward) else reward - penalty for reward, penalty, _ in members]
-        advantages |= dict(zip(ids, group_advantages(shaped, algorithm), strict=True))
-        scored = [mark for mark in members if not math.isnan(mark[0])]
-        if len({reward for reward, _, _ in scored}) < 2:
-            alike.add(group)
-        if ids[0] in own and len(verdicts := {right for _, _, right in scored}) == 1:
-            sums["all_right_prompts" if verdicts.pop() else "all_wrong_prompts"] += 1
-    for sample in samples:
-        sample.advantage = advantages[sample.id]
-    return alike, sums | details
+            continue
+        # Each of the two parts adds up without rounding, so the mean does not depend on the number of ranks.
+        fine = math.remainder(score.reward, 2.0**-26)
+        sums["scored"] += 1
+        sums["reward"] += score.reward - fine
+        sums["fine_reward"] += fine
+        length = len(episode.sample.response)
+        sums["overlong_penalty"] += overlong_penalty(length, config.rollout.max_new_tokens, config.algorithm)
+        for name, value in score.numbers.items():
+            sums[f"sum/{name}"] += value
+            sums[f"count/{name}"] += 1
+    return dict(sums)
 
 
-def _of_others(world: ControlGroup, shares: Partition, own: Mapping[int, Mark], size: int) -> dict[int, Mark]:
-    theirs: dict[int, list[int]] = defaultdict(list)  # by rank
-    for group in dict.fromkeys(id // size for id in own):
-        for id in range(group * size, (group + 1) * size):
+def _result(episode: Episode) -> _Result:
+    score, sample = episode.score, episode.sample
+    reward, correct = (score.reward, score.right) if score else (math.nan, False)
+    return _Result(reward, correct, len(sample.response), sample.truncated)
+
+
+def _results_of_other_ranks(
+    episodes: Sequence[Episode], own: Mapping[int, _Result], partition: Partition, world: ControlGroup
+) -> dict[int, _Result]:
+    """Exchange results with the ranks that share a group with this one, and return theirs by sample id."""
+    ids_by_rank: dict[int, list[int]] = defaultdict(list)
+    shared_groups: dict[int, set[int]] = defaultdict(set)
+    for group in dict.fromkeys(episode.sample.group for episode in episodes):
+        for id in partition.members(group):
             if id not in own:
-                theirs[shares.owner_rank(id)].append(id)
-    common = {rank: {id // size for id in ids} for rank, ids in theirs.items()}
-    sent = {rank: [own[id] for id in own if id // size in common[rank]] for rank in theirs}
-    received = world.swap(sent, {rank: len(ids) for rank, ids in theirs.items()})
-    return {id: (a, b, c) for rank, ids in theirs.items() for id, (a, b, c) in zip(ids, received[rank], strict=True)}
+                ids_by_rank[rank := partition.owner_rank(id)].append(id)
+                shared_groups[rank].add(group)
+    sent = {
+        rank: [own[episode.sample.id] for episode in episodes if episode.sample.group in groups]
+        for rank, groups in shared_groups.items()
+    }
+    received = world.swap(sent, {rank: len(ids) for rank, ids in ids_by_rank.items()})
+    return {id: _Result(*row) for rank, ids in ids_by_rank.items() for id, row in zip(ids, received[rank], strict=True)}

@@ -1,103 +1,126 @@
-"""One batch of prompts, answered and scored: the part that training and evaluation share."""
+"""Plays episodes for training and evaluation: the engine generates each response, and an environment scores it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import Any
 
+from trainer.batch.partition import Partition
 from trainer.batch.samples import Sample
+from trainer.config import Config
 from trainer.core import seeds
-from trainer.core.errors import UserError
+from trainer.core.errors import Stop, UserError
 from trainer.prompts.stream import Prompt
 from trainer.rewards import Score
-from trainer.rewards.pool import Outcome
-from trainer.rollout.engine import Request, Sampling
-from trainer.runtime.monitor import Stop
-from trainer.setup import Setup
+from trainer.rollout.engine import InferenceEngine, Request, Sampling, generate
+from trainer.rollout.environment import Environment, EnvironmentFactory, StepResult
+from trainer.runtime.distributed import ControlGroup
+from trainer.runtime.monitor import Monitor
 
-if TYPE_CHECKING:
-    from trainer.rollout.vllm.engine import VllmEngine
+# What some episodes are for and when they are played, such as ("train", 3). It is a part of their seeds.
+Label = tuple[Any, ...]
 
 
 @dataclass
-class Answers:
-    """This rank's share of the answers. `generate` and `score` are collective, and raise Stop on all ranks or none."""
+class Episode:
+    environment: Environment
+    prompt: Prompt
+    seed: int  # for sampling
+    sample: Sample  # its response is empty until it has been generated
+    result: Future[StepResult] | None = None
 
-    run: Setup
-    label: tuple[Any, ...]  # what they are for, and when: with the sample id, this decides the seeds
-    prompts: Mapping[int, Prompt]  # by sample id // group_size
-    group_size: int
-    scored: bool = True
-    samples: list[Sample] = field(default_factory=list)
-    _scores: dict[int, Future[Outcome]] = field(default_factory=dict)
+    @property
+    def score(self) -> Score | None:
+        """Return the score, which is None if the episode was not scored or its reward failed."""
+        return self.result.result().score if self.result else None
 
-    def generate(self, engine: "VllmEngine", ids: Sequence[int], sampling: Sampling) -> None:
-        """A batch's make-up moves its numbers, so a part of one is worth nothing."""
-        requests = [Request(id, self.prompt(id).tokens, self._seed("sample", id), self.prompt(id).images) for id in ids]
-        for sample in engine.generate(requests, sampling, self.run.monitor.keep_going):
-            sample.row = self.prompt(sample.id).index
-            self.samples.append(sample)
-            if self.scored:
-                self._submit(sample)
-        self.samples.sort(key=lambda sample: sample.id)
-        if self.run.world.any(len(self.samples) < len(ids))[0]:
+
+@dataclass(frozen=True)
+class RolloutRunner:
+    """Plays this rank's episodes. `generate` and `score` are collective, and raise `Stop` on all ranks or on none."""
+
+    config: Config
+    make_environment: EnvironmentFactory
+    decode: Callable[[list[int]], str]  # the text of a response, without special tokens
+    world: ControlGroup
+    monitor: Monitor
+
+    def start(self, label: Label, prompts: Mapping[int, Prompt], partition: Partition) -> list[Episode]:
+        """Begin an episode for each id that this rank owns and whose group is in `prompts`."""
+        episodes = []
+        for id in partition.ids_of(self.world.rank):
+            group, index = partition.locate(id)
+            if group in prompts:
+                episode = self.resume(label, prompts[group], Sample(id, [], [], group=group, index=index))
+                sample, prompt = episode.sample, episode.prompt
+                sample.prompt, sample.row, sample.images = prompt.tokens, prompt.index, prompt.images
+                episodes.append(episode)
+        return episodes
+
+    def resume(self, label: Label, prompt: Prompt, sample: Sample) -> Episode:
+        """Return the episode of an existing sample, such as one that a checkpoint holds unscored."""
+
+        def seed(purpose: str) -> int:
+            return seeds.derive(self.config.seed, purpose, *label, sample.group, sample.index)
+
+        environment = self.make_environment(prompt, seed("reward"))
+        return Episode(environment, environment.reset(), seed("sample"), sample)
+
+    def generate(self, engine: InferenceEngine, episodes: Sequence[Episode], sampling: Sampling, scored: bool) -> None:
+        """Fill in each episode's response. If `scored`, its scoring starts as soon as it is complete.
+
+        A stop discards all of them, because the other requests of a batch affect the last bits of each one's numbers.
+        """
+        waiting = {episode.sample.id: episode for episode in episodes}
+        requests = [Request(id, e.sample.prompt, e.seed, sampling, e.sample.images) for id, e in waiting.items()]
+        for completion in generate(engine, requests, self.monitor.keep_going):
+            episode = waiting.pop(completion.id)
+            episode.sample.response, episode.sample.rollout_logprobs = completion.tokens, completion.logprobs
+            episode.sample.truncated = completion.truncated
+            if scored:
+                self._reply(episode)
+        if self.world.any(bool(waiting))[0]:
             raise Stop
 
-    def score(self) -> dict[int, Score | None]:
-        """By sample id, with None for a fault."""
-        monitor, world = self.run.monitor, self.run.world
-        for sample in self.samples:
-            if sample.id not in self._scores:
-                self._submit(sample)
-        waiting = set(self._scores.values())
+    def score(self, episodes: Sequence[Episode]) -> None:
+        """Wait until every episode has its result, and report the rewards that failed."""
+        results = [episode.result or self._reply(episode) for episode in episodes]
+        waiting = set(results)
         while waiting:
             done, waiting = wait(waiting, timeout=0.1)
             if done:
-                monitor.heartbeat()
-            if monitor.should_stop():
+                self.monitor.heartbeat()
+            if self.monitor.should_stop():
                 break
-        if world.any(bool(waiting))[0]:
+        if self.world.any(bool(waiting))[0]:
             raise Stop
+        self._report_errors([result.result() for result in results])
 
-        outcomes = {sample.id: self._scores[sample.id].result() for sample in self.samples}
-        faults = [outcome for outcome in outcomes.values() if isinstance(outcome, str)]
-        faulted, total = world.sum([len(faults), len(outcomes)])
-        if faulted:
-            fault = world.broadcast(next(filter(None, world.gather(faults[0] if faults else None)), None))
-            if faulted == total:
-                raise UserError(f"reward={self.run.config.reward}: failed on every answer ({fault}); mend it")
-            monitor.attempt.say(f"{faulted:.0f} reward call(s) failed, such as: {fault}", world.rank == 0)
-        return {id: None if isinstance(outcome, str) else outcome for id, outcome in outcomes.items()}
+    def records(self, episodes: Sequence[Episode], count: int) -> list[dict[str, Any]]:
+        """Return up to `count` episodes as rows of a file in `samples/`, spread over as many prompts as possible."""
+        chosen = sorted(episodes, key=lambda episode: (episode.sample.index, episode.sample.id))[:count]
+        return [self._record(episode) for episode in sorted(chosen, key=lambda episode: episode.sample.id)]
 
-    def readable(self, scores: Mapping[int, Score | None], count: int) -> list[dict[str, Any]]:
-        """Up to `count` of this rank's samples, spread over its prompts."""
-        chosen = sorted(self.samples, key=lambda sample: (sample.id % self.group_size, sample.id))[:count]
-        records = []
-        for sample in sorted(chosen, key=lambda sample: sample.id):
-            row, score = self.prompt(sample.id).row, scores.get(sample.id)
-            where = {"id": sample.id, "row": sample.row, "data_source": row.data_source, "prompt": row.messages}
-            where |= {"images": list(map(str, row.images))} if row.images else {}
-            answer = {"response": self._text(sample), "truncated": sample.truncated, "ground_truth": row.ground_truth}
-            records.append(where | answer | {"reward": score and score.reward, "details": score and score.details})
-        return records
+    def _record(self, episode: Episode) -> dict[str, Any]:
+        sample, row, score = episode.sample, episode.prompt.row, episode.score
+        record = {"id": sample.id, "row": sample.row, "data_source": row.data_source, "prompt": row.messages}
+        record |= {"images": list(map(str, row.images))} if row.images else {}
+        record |= {"response": self._text(sample), "truncated": sample.truncated, "ground_truth": row.ground_truth}
+        return record | {"reward": score and score.reward, "details": score and score.details}
 
-    def prompt(self, id: int) -> Prompt:
-        return self.prompts[id // self.group_size]
-
-    def _submit(self, sample: Sample) -> None:
-        row = self.prompt(sample.id).row
-        arguments = {
-            "data_source": row.data_source,
-            "solution_str": self._text(sample),
-            "ground_truth": row.ground_truth,
-            "extra_info": {"num_turns": None, "rollout_reward_scores": {}} | row.extra_info,  # as verl passes them
-        }
-        seed = self._seed("reward", sample.id)
-        self._scores[sample.id] = self.run.pool.submit(arguments | self.run.config.reward_kwargs, seed)
+    def _reply(self, episode: Episode) -> Future[StepResult]:
+        episode.result = episode.environment.step(self._text(episode.sample))
+        return episode.result
 
     def _text(self, sample: Sample) -> str:
-        answer = sample.response if sample.truncated else sample.response[:-1]
-        return str(self.run.base.tokenizer.decode(answer, skip_special_tokens=True))
+        return self.decode(sample.response if sample.truncated else sample.response[:-1])
 
-    def _seed(self, purpose: str, id: int) -> int:
-        return seeds.derive(self.run.config.seed, purpose, *self.label, *divmod(id, self.group_size))
+    def _report_errors(self, results: Sequence[StepResult]) -> None:
+        errors = [result.error for result in results if result.score is None]
+        failed, total = self.world.sum([len(errors), len(results)])
+        if not failed:
+            return
+        first = self.world.broadcast(next(filter(None, self.world.gather(errors[0] if errors else None)), None))
+        if failed == total:
+            raise UserError(f"reward={self.config.reward}: failed on every response ({first}); fix it, then resume")
+        self.monitor.attempt.say(f"{failed:.0f} reward call(s) failed, such as: {first}", self.world.rank == 0)

@@ -1,6 +1,6 @@
-"""Knows which phase this rank is in, whether it has been asked to stop, and whether the job still advances.
+"""Tracks this rank's phase, whether it has been asked to stop, and whether the job still advances.
 
-It imports no torch, so it is listening before the engines' slow imports begin.
+It imports no torch, so it is already listening when the engines' slow imports begin.
 """
 
 import contextlib
@@ -18,17 +18,15 @@ from trainer.core.attempt import EXIT_STOPPED, Attempt
 from trainer.core.signals import STOP_SIGNALS
 from trainer.runtime import hang
 
-TICK = 0.25
-REJOINED = 1 << 32
+TICK = 0.25  # seconds between the watchdog's checks
+REJOINED = 1 << 32  # the count of phases jumps to a multiple of this where training and generating ranks meet
 DEADLINE_SLACK = 5.0
-QUIET_SECONDS = 60  # a rank that has heard of no advance for this long looks whether another has called the roll
-
-
-class Stop(Exception):
-    """Raised on all ranks at the same point, where the state can be saved."""
+QUIET_SECONDS = 60  # after this long without an advance, a rank checks whether another rank's watchdog has fired
 
 
 class Monitor:
+    """One rank's phase timer, stop flag and watchdog."""
+
     def __init__(self, attempt: Attempt) -> None:
         self.attempt = attempt
         self.stop_requested = False
@@ -36,14 +34,15 @@ class Monitor:
         self.save_seconds = 0.0
         self.seconds: dict[str, float] = defaultdict(float)  # by phase, since the caller last cleared it
         self.current = "start-up"
-        self.label: Callable[[str], Any] = contextlib.nullcontext  # marks a phase for a profiler
+        # Each is called with a phase's name, and its result is entered around the phase, as a profiler needs.
+        self.phase_observers: list[Callable[[str], contextlib.AbstractContextManager[Any]]] = []
         self.phases = 0  # entered so far; every rank goes through the same ones
         self.heartbeats = 0  # within the current phase
         self.nodes: list[str] = []  # by rank, so that the node of a rank that stops answering can be named
         self._nothing_to_save = True
         self._last_advance = self._last_poll = time.monotonic()
-        self._longest_deafness = 0.0
-        self._beat_unshared = False
+        self._longest_poll_gap = 0.0
+        self._heartbeat_unshared = False
         self._closed = threading.Event()
         self._relay: threading.Thread | None = None
         self._relay_tick = TICK * (1 + attempt.ranks / 128)
@@ -70,13 +69,15 @@ class Monitor:
 
     @contextlib.contextmanager
     def phase(self, name: str, *, nothing_to_save: bool = False) -> Iterator[None]:
-        """With `nothing_to_save`, a stop request ends the process on the spot."""
+        """Time a phase. With `nothing_to_save`, a stop request during it ends the process at once."""
         if self._nothing_to_save:
             self._last_poll = time.monotonic()
         self.current, self._nothing_to_save = name, nothing_to_save
         self.enter()
         started = time.monotonic()
-        with self.label(name):
+        with contextlib.ExitStack() as observers:
+            for observer in self.phase_observers:
+                observers.enter_context(observer(name))
             yield
         self.seconds[name] += time.monotonic() - started
 
@@ -87,38 +88,40 @@ class Monitor:
         self.heartbeat()
 
     def rejoin(self) -> None:
-        """Mark a point that every rank passes, though each side has passed others on its way."""
+        """Mark a point where training and generating ranks meet, after each side has passed phases of its own."""
         self.phases += REJOINED - self.phases % REJOINED
         self.enter()
 
     @contextlib.contextmanager
     def waiting(self, name: str) -> Iterator[None]:
-        """A phase spent waiting for ranks that listen for a stop. However long it is, it does not delay one."""
+        """Time a phase that waits for other ranks. They watch for a stop, so its length does not widen `margin`."""
         self.should_stop()
         with self.phase(name):
             yield
         self._last_poll = time.monotonic()
 
     def heartbeat(self) -> None:
+        """Tell the watchdog that this rank advances."""
         self.heartbeats += 1
         self._last_advance = time.monotonic()
-        self._beat_unshared = True
+        self._heartbeat_unshared = True
 
     def should_stop(self) -> bool:
+        """Return whether a stop has been requested, and record the time since the last call."""
         now = time.monotonic()
-        self._longest_deafness = max(self._longest_deafness, now - self._last_poll)
+        self._longest_poll_gap = max(self._longest_poll_gap, now - self._last_poll)
         self._last_poll = now
         return self.stop_requested
 
     def keep_going(self) -> bool:
-        """For inner loops: report an advance, and ask whether to continue."""
+        """Report an advance, and return whether to continue. Inner loops call this."""
         self.heartbeat()
         return not self.should_stop()
 
     @property
     def margin(self) -> float:
-        """The seconds that a stop may take."""
-        return 1.5 * (self.save_seconds + self._longest_deafness) + DEADLINE_SLACK
+        """Return the seconds that a stop may take: until the next call of `should_stop`, and then a save."""
+        return 1.5 * (self.save_seconds + self._longest_poll_gap) + DEADLINE_SLACK
 
     def _watch(self) -> None:
         end_time, next_look = math.inf, 0.0
@@ -154,7 +157,7 @@ class Monitor:
         seen = 0
         with contextlib.suppress(RuntimeError):  # the store goes with rank 0
             while not self._closed.wait(self._relay_tick):
-                advanced, self._beat_unshared = self._beat_unshared, False
+                advanced, self._heartbeat_unshared = self._heartbeat_unshared, False
                 total = store.add("advances", int(advanced))
                 if total > seen:
                     seen, self._last_advance = total, time.monotonic()

@@ -1,1 +1,71 @@
-"""Reports a run's metrics and samples."""
+"""Reports a run's metrics and samples to every logger."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from trainer.batch.state import TrainState
+from trainer.config import Config
+from trainer.records import metrics
+from trainer.runtime.distributed import ControlGroup
+from trainer.runtime.monitor import Monitor
+from trainer.tracking.base import Logger, Record, Start
+from trainer.tracking.console import ConsoleLogger
+from trainer.tracking.jsonl import JsonlLogger, kept_rows
+from trainer.tracking.tensorboard import TensorBoardLogger
+
+# To add a logger, write a subclass of `Logger` and list it here.
+LOGGERS: list[type[Logger]] = [
+    JsonlLogger,
+    TensorBoardLogger,
+    ConsoleLogger,
+]
+
+
+@dataclass
+class Usage:
+    """What a placement has measured, beside the phases of the training ranks."""
+
+    memory_bytes: dict[str, int] = field(default_factory=dict)  # by phase
+    overlapped_seconds: dict[str, float] = field(default_factory=dict)  # by phase, on ranks that only generate
+
+
+class Tracker:
+    """Passes metrics and samples to the loggers, which exist only on rank 0."""
+
+    def __init__(self, config: Config, state: TrainState, world: ControlGroup, monitor: Monitor) -> None:
+        """Start the loggers. Steps after `state` were lost with an attempt, so they learn which rows still count."""
+        self._world, self._monitor = world, monitor
+        self._loggers: list[Logger] = []
+        if monitor.attempt.rank == 0:
+            last = state.step if state.has_begun else -1
+            start = Start(config, monitor.attempt, kept_rows(config, last), last, last + (state.batch.rounds > 0))
+            self._loggers = [logger(start) for logger in LOGGERS]
+
+    def log(self, step: int, values: Mapping[str, float]) -> None:
+        row = dict(sorted(values.items())) | {"time/unix": time.time()}
+        for logger in self._loggers:
+            logger.log(step, row)
+
+    def log_samples(self, kind: str, step: int, records: Sequence[Record]) -> None:
+        for logger in self._loggers if records else ():
+            logger.log_samples(kind, step, records)
+
+    def log_step(self, state: TrainState, values: Mapping[str, float], usage: Usage, flops_per_second: float) -> None:
+        """Log the metrics of the step in progress together with its times and memory. This is collective."""
+        seconds, ranks = self._monitor.seconds, self._monitor.attempt.ranks
+        times = metrics.of_time(seconds, ranks)
+        times |= metrics.of_speed(state.batch.sums, times, ranks, self._world.size, flops_per_second)
+        times |= {f"time/{phase}": value for phase, value in usage.overlapped_seconds.items()}
+        state.gpu_seconds += times["time/gpu_seconds"]
+        most = self._world.max(list(usage.memory_bytes.values()))
+        peaks = {phase: used / 2**30 for phase, used in zip(usage.memory_bytes, most, strict=True)}
+        times |= {"time/peak_gib": max(peaks.values()), "time/total_gpu_seconds": state.gpu_seconds}
+        self.log(state.step + 1, {**values, **times})
+        # `report` reads this line from the log.
+        shown = [f"{phase} {times.get(f'time/{phase}', 0):.1f} s {peak:.2f} GiB" for phase, peak in peaks.items()]
+        self._monitor.attempt.log(f"phases: {', '.join(shown)}")
+
+    def close(self) -> None:
+        for logger in self._loggers:
+            logger.close()

@@ -79,7 +79,7 @@ class FsdpNetwork(Network):
             heartbeat()
         self._adapted = {adapter.base.parts[adapter.part].name: adapter for adapter in adapters}
         self._scale = config.lora.scale
-        probe = collate([Sample(0, [1], [2], None, False)], lambda _: 0.0, 0)
+        probe = collate([Sample(0, [1], [2])], lambda _: 0.0)
         self._schedule([probe], lambda *_: torch.empty(0), lambda rows, _: (rows, None), False)
 
     def _shard(self, model: Any, trained: bool, recompute: bool) -> None:

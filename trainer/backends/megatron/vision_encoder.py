@@ -12,7 +12,8 @@ from trainer.backends.megatron.layers import TensorParallel
 from trainer.backends.ops import flash, rope
 from trainer.backends.ops.indexing import gather_rows
 from trainer.batch.packed import PackedBatch, offsets
-from trainer.batch.samples import Image, part
+from trainer.batch.partition import part
+from trainer.batch.samples import Image
 from trainer.models.architecture import Rope, Tower
 
 EPSILON = 1e-6

@@ -1,4 +1,4 @@
-"""What vLLM is asked to build: the model that is trained, in the run's precision and without weights."""
+"""The arguments with which vLLM builds the model that is trained, in the run's precision and without its weights."""
 
 import functools
 from typing import Any
@@ -16,6 +16,7 @@ LOGITS_DTYPE = "float32"  # as in the trainer. In bfloat16, a logit near 27 woul
 
 
 def engine_arguments(config: Config, base: Pretrained, device: Device, layout: RolloutLayout) -> dict[str, Any]:
+    """Return the arguments of `vllm.LLM`. The user's `rollout.vllm` options override ours."""
     model = base.architecture
     length = config.longest(model.max_positions)
     kv_bytes = model.cached_numbers(layout.tp) * device.dtype.itemsize * (length + SPARE_TOKENS)
@@ -31,7 +32,7 @@ def engine_arguments(config: Config, base: Pretrained, device: Device, layout: R
         "distributed_executor_backend": "external_launcher",
         "distributed_timeout_seconds": int(TIMEOUT.total_seconds()),
         "cpu_distributed_timeout_seconds": int(TIMEOUT.total_seconds()),
-        # The weights are read once, by the trainer; the engine gets them in every hand-over.
+        # The weights are read once, by the trainer; the engine gets them in each weight sync.
         "load_format": "dummy",
         "skip_tokenizer_init": True,
         # The model's own sampling defaults (top-k, penalties) would change the distribution behind the loss's back.
@@ -51,7 +52,10 @@ def engine_arguments(config: Config, base: Pretrained, device: Device, layout: R
 
 
 def _image_arguments(tower: Tower, length: int) -> dict[str, Any]:
-    """Requests bring their pixels. vLLM's processor, which wants the tokenizer, serves only to measure memory."""
+    """Return the arguments for a model with a vision encoder.
+
+    Requests bring their own pixels. vLLM's processor, which needs the tokenizer, is only used to measure memory.
+    """
     token_pixels = (tower.patch * tower.merge) ** 2
     return {
         "skip_tokenizer_init": False,

@@ -1,32 +1,31 @@
-"""vLLM in this process, as one rank of a replica."""
+"""Runs vLLM in this process, as one rank of a replica."""
 
 import sys
 import traceback
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from vllm import LLM, CompletionOutput, ModelRegistry, SamplingParams
 from vllm.distributed import get_tp_group
 from vllm.sampling_params import RequestOutputKind
 
-from trainer.batch.samples import Sample
 from trainer.config import Config
 from trainer.core.errors import UserError
 from trainer.devices import Device
 from trainer.models.adapters import for_engine
 from trainer.models.parallel import RolloutLayout
-from trainer.rollout.engine import Request, Sampling
-from trainer.rollout.replica import Replica
+from trainer.rollout.engine import Completion, Request
 from trainer.rollout.vllm.arguments import engine_arguments
 from trainer.rollout.vllm.inputs import Inputs
 from trainer.rollout.vllm.lora import EngineAdapters
+from trainer.rollout.vllm.replica import Replica
 from trainer.weights.pretrained import Pretrained
 
 
 def register(name: str) -> None:
-    """Registered as a class, the model is inspected here and not in a second Python that imports vLLM again."""
+    """Register a model as a class, so that vLLM inspects it here and not in a second process that imports it all."""
     if name not in ModelRegistry.models:  # vLLM then runs transformers' own model
         return
     model = ModelRegistry.models[name].load_model_cls()
@@ -36,79 +35,82 @@ def register(name: str) -> None:
         vars(sys.modules[model.__module__])["dist"] = types.SimpleNamespace(is_initialized=lambda: False)
 
 
-def _start(arguments: dict[str, Any], theirs: dict[str, Any]) -> LLM:
+def _start(arguments: dict[str, Any], user_options: dict[str, Any]) -> LLM:
+    """Start vLLM. If it refuses one of the user's own options, raise `UserError`, so that the job is not retried."""
     try:
         return LLM(**arguments)
     except (AssertionError, TypeError, ValueError) as error:
-        # A refused option must not be taken for a crash, and retried.
         frames = traceback.extract_tb(error.__traceback__)
-        if theirs and any(frame.filename.endswith("vllm/engine/arg_utils.py") for frame in frames):
-            raise UserError(f"rollout.vllm={theirs}: vLLM refuses it ({error}); change or drop it") from error
+        if user_options and any(frame.filename.endswith("vllm/engine/arg_utils.py") for frame in frames):
+            raise UserError(f"rollout.vllm={user_options}: vLLM refuses it ({error}); change or remove it") from error
         raise
 
 
 class VllmEngine:
-    """All ranks must build it together. It starts asleep."""
+    """An `InferenceEngine`. All generating ranks must build it together, and it starts asleep."""
 
     def __init__(self, config: Config, base: Pretrained, device: Device, layout: RolloutLayout) -> None:
         register(base.architecture.name)
         self._adapters = EngineAdapters(for_engine(base.architecture, config, device.dtype.itemsize), config.lora)
-        self._llm = _start(engine_arguments(config, base, device, layout), config.rollout.vllm)
-        self._adapters.prepare(self._llm)
+        self.llm = _start(engine_arguments(config, base, device, layout), config.rollout.vllm)
+        self._adapters.prepare(self.llm)
         self._replica = Replica(get_tp_group().cpu_group)
         self._stop_tokens, self._tower = base.stop_tokens, base.architecture.tower
+        self._unfinished: dict[str, Request] = {}  # of the whole replica, by vLLM's request id
+        self._own: set[int] = set()
         self.sleep()
 
-    def sleep(self) -> None:
-        """Level 2 drops the weights and the KV cache."""
-        self._llm.sleep(level=2)
-
-    def wake(self, part: str) -> None:
-        assert part in ("weights", "kv_cache")
-        self._llm.wake_up([part])
-
-    def load(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
-        """Whole tensors in any order. Only this rank's share of each is read, and before the next is asked for.
-
-        They are the model's weights, and the factors of the adapters that vLLM applies itself.
-        """
-        self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": self._adapters.set_aside(tensors)})
-        self._adapters.install(self._llm)
-
-    def generate(
-        self, requests: Sequence[Request], sampling: Sampling, keep_going: Callable[[], bool]
-    ) -> Iterator[Sample]:
-        """This rank's samples as they finish. Every rank of the replica must read to the end, even with no requests.
-
-        Soon after `keep_going()` is false on one of them, all drop the rest.
-        """
-        # It may be from older weights; and what it saves would make a round's numbers depend on the round before.
-        if not self._llm.reset_prefix_cache():
-            raise RuntimeError("vLLM kept its prefix cache, which holds keys and values of the old weights")
-        engine, own = self._llm.llm_engine, {request.id for request in requests}
-        if self._tower:
-            engine.reset_encoder_cache()  # the same holds for what the tower has made of an image
+    def add(self, requests: Sequence[Request]) -> None:
+        self._own |= {request.id for request in requests}
         inputs = Inputs(self._tower)
-        pending: dict[str, Request] = {}
         for request in sorted(self._replica.pool(requests), key=lambda request: request.id):
-            assert pending.setdefault(str(request.id), request) == request, f"two requests have the id {request.id}"
-        for name, request in pending.items():
-            engine.add_request(
-                name, inputs(request), self._options(request, sampling), lora_request=self._adapters.request
-            )
-        for _ in self._replica.steps(keep_going) if pending else ():
-            for result in engine.step():
-                request = pending.pop(result.request_id)
-                if request.id in own:
-                    yield _sample(request, result.outputs[0])
-            if not pending:
-                break
-        # Given several, vLLM frees their blocks in the order of a set, which would differ between the ranks.
-        for name in pending:
-            engine.abort_request([name])
+            if (name := str(request.id)) in self._unfinished:  # several ranks may ask for the same completion
+                assert self._unfinished[name] == request, f"two different requests have the id {name}"
+                continue
+            self._unfinished[name] = request
+            options, lora = self._sampling_params(request), self._adapters.request
+            self.llm.llm_engine.add_request(name, inputs(request), options, lora_request=lora)
 
-    def _options(self, request: Request, sampling: Sampling) -> SamplingParams:
-        # One request a sample: with n > 1, vLLM's child seeds are consecutive and overlap between prompts.
+    def ticks(self, keep_going: Callable[[], bool]) -> Iterator[None]:
+        for _ in self._replica.steps(keep_going) if self._unfinished else ():
+            yield
+            if not self._unfinished:
+                return
+
+    def step(self) -> list[Completion]:
+        finished = [(self._unfinished.pop(each.request_id).id, each.outputs[0]) for each in self.llm.llm_engine.step()]
+        completions = [_completion(id, output) for id, output in finished if id in self._own]
+        self._own -= {completion.id for completion in completions}
+        return completions
+
+    def abort(self) -> list[Request]:
+        # Given several at once, vLLM would free their blocks in the order of a set, which differs between the ranks.
+        for name in self._unfinished:
+            self.llm.llm_engine.abort_request([name])
+        aborted = [request for request in self._unfinished.values() if request.id in self._own]
+        self._unfinished, self._own = {}, set()
+        return aborted
+
+    def reset_cache(self) -> None:
+        if not self.llm.reset_prefix_cache():
+            raise RuntimeError("vLLM kept its prefix cache, which holds keys and values of the old weights")
+        if self._tower:
+            self.llm.llm_engine.reset_encoder_cache()
+
+    def load_weights(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
+        """Load the model's weights, and the factors of the LoRA adapters that vLLM applies itself."""
+        self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": self._adapters.set_aside(tensors)})
+        self._adapters.install(self.llm)
+
+    def sleep(self) -> None:
+        self.llm.sleep(level=2)
+
+    def wake(self, part: Literal["weights", "kv_cache"]) -> None:
+        self.llm.wake_up([part])
+
+    def _sampling_params(self, request: Request) -> SamplingParams:
+        # Each sample is a request of its own. With n > 1, vLLM's seeds are consecutive and overlap between prompts.
+        sampling = request.sampling
         return SamplingParams(
             temperature=sampling.temperature,
             top_p=sampling.top_p,
@@ -122,9 +124,9 @@ class VllmEngine:
         )
 
 
-def _sample(request: Request, answer: CompletionOutput) -> Sample:
-    if answer.finish_reason not in ("stop", "length"):
-        raise RuntimeError(f"vLLM ended sample {request.id} with `{answer.finish_reason}`")
-    tokens = list(answer.token_ids)
-    logprobs = [top[token].logprob for token, top in zip(tokens, answer.logprobs, strict=True)]
-    return Sample(request.id, request.prompt, tokens, logprobs, answer.finish_reason == "length", images=request.images)
+def _completion(id: int, output: CompletionOutput) -> Completion:
+    if output.finish_reason not in ("stop", "length"):
+        raise RuntimeError(f"vLLM ended request {id} with `{output.finish_reason}`")
+    tokens = list(output.token_ids)
+    logprobs = [top[token].logprob for token, top in zip(tokens, output.logprobs, strict=True)]
+    return Completion(id, tokens, logprobs, truncated=output.finish_reason == "length")

@@ -1,4 +1,4 @@
-"""A request in the form that vLLM's own preprocessing would give, so that the trainer's pixels arrive untouched."""
+"""Builds vLLM's inputs as its own preprocessing would, so that it gets exactly the pixels that the trainer reads."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from trainer.rollout.engine import Request
 
 
 class Inputs:
-    """For one round, in which the answers to a prompt share its tensors."""
+    """Converts requests. Those with the same image share its tensors."""
 
     def __init__(self, tower: Tower | None) -> None:
         self._tower = tower

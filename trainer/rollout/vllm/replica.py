@@ -1,4 +1,4 @@
-"""The ranks of one vLLM replica each run the whole scheduler, so all must make the same calls in the same order."""
+"""Keeps the ranks of a vLLM replica in step. Each runs the whole scheduler, so all must make the same calls."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -7,17 +7,18 @@ import torch
 import torch.distributed as dist
 
 AGREEMENT_SECONDS = 0.25
-MAX_STEPS_UNAGREED = 32  # since steps can suddenly get slower
+MAX_STEPS_UNAGREED = 32  # a limit, because steps can suddenly get slower
 
 
 class Replica:
+    """The ranks of one replica, joined by a gloo group. Its methods are collective."""
+
     def __init__(self, group: dist.ProcessGroup) -> None:
-        """`group` is over gloo."""
         self._group = group
         self._size = dist.get_world_size(group)
 
     def pool[T](self, own: Sequence[T]) -> list[T]:
-        """Every rank's items."""
+        """Return the items of all ranks."""
         if self._size == 1:
             return list(own)
         parts: list[Sequence[T]] = [()] * self._size
@@ -25,7 +26,10 @@ class Replica:
         return [item for part in parts for item in part]
 
     def steps(self, keep_going: Callable[[], bool]) -> Iterator[None]:
-        """Yields equally often on every rank, until shortly after `keep_going()` was false on any."""
+        """Yield equally often on every rank, until shortly after `keep_going()` was false on any.
+
+        The ranks agree on several steps at a time, because a collective for each step would slow down decoding.
+        """
         while self._size == 1:
             if not keep_going():
                 return

@@ -1,23 +1,21 @@
-"""Writes checkpoints in the background."""
+"""Writes checkpoints in the background, and resumes from them."""
 
 import copy
 import shutil
 import time
-from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict
-from typing import Any
+from typing import Any, NamedTuple
 
 from safetensors import SafetensorError
 from torch import Tensor
 
 from trainer.backends.base import Policy
-from trainer.batch.samples import Sample
-from trainer.batch.state import State
-from trainer.checkpoints import shards
+from trainer.batch.state import TrainState
+from trainer.checkpoints import restore, shards
 from trainer.config import Config
 from trainer.core import files
 from trainer.devices import Device
+from trainer.prompts.stream import PromptStream
 from trainer.records import catalog
 from trainer.runtime.distributed import ControlGroup
 from trainer.runtime.monitor import Monitor
@@ -25,7 +23,20 @@ from trainer.runtime.monitor import Monitor
 ASSUMED_BYTES_PER_SECOND = 200e6  # for one rank, until a save has been timed
 
 
+class _Snapshot(NamedTuple):
+    name: str
+    state: dict[str, Any]
+    samples: list[dict[str, Any]]
+
+
+def _snapshot(state: TrainState) -> _Snapshot:
+    samples = [sample.to_record() for sample in state.batch.samples]
+    return _Snapshot(catalog.name_of(state.step, state.stage), copy.deepcopy(state.to_record()), samples)
+
+
 class Checkpointer:
+    """Saves the policy and the state. Its constructor, `save` and `resume` are collective."""
+
     def __init__(
         self,
         config: Config,
@@ -36,7 +47,7 @@ class Checkpointer:
         monitor: Monitor,
     ) -> None:
         self._folder = config.run_dir / "checkpoints"
-        self._config = config
+        self._config, self._fingerprint = config, data_fingerprint
         self._header = {
             "settings": config.identity(),
             "data": data_fingerprint,
@@ -49,33 +60,45 @@ class Checkpointer:
         self._pending: Future[None] | None = None
         self._last_started = time.monotonic()
         self._warned, self._device = False, device
-        self._held: tuple[State, list[dict[str, Any]]] | None = None
+        self._held: _Snapshot | None = None
         self._buffers: dict[str, Tensor] = {}
-        self.newest = ""  # the name of the newest checkpoint known to be whole
+        self.newest = ""  # the name of the newest checkpoint known to be complete
         monitor.save_seconds = sum(view.nbytes for _, _, view in policy.state()) / ASSUMED_BYTES_PER_SECOND
 
+    def resume(self, checkpoint: restore.StoredCheckpoint, prompts: PromptStream) -> TrainState:
+        """Load a checkpoint into the policy, and return its state with this rank's samples."""
+        settings, world = self._config.algorithm, self._world
+        state = checkpoint.load(self._policy, self._fingerprint)
+        ids = state.batch.ids_to_restore(settings, world.rank, world.size)
+        state.batch.samples = shards.read_samples(checkpoint.path, checkpoint.index, ids, settings.samples_per_prompt)
+        restore.reload_images(state.batch.samples, prompts)
+        self.newest = "" if checkpoint.forked else checkpoint.path.name
+        self._monitor.save_seconds = checkpoint.manifest["save_seconds"]
+        self._monitor.attempt.say(f"continuing from {checkpoint.path}")
+        return state
+
     def overdue(self) -> bool:
+        """Return whether `checkpoint.every_minutes` have passed since the last save began."""
         minutes = self._config.checkpoint.every_minutes
         return minutes > 0 and time.monotonic() - self._last_started > 60 * minutes
 
-    def hold(self, state: State, samples: Sequence[Sample]) -> None:
-        """Until `release`, a save writes the run as it is now."""
+    def hold(self, state: TrainState) -> None:
+        """Take a snapshot of the policy and the state. Until `release`, every save writes this snapshot."""
         for kind, region, view in self._policy.state():
             if (key := shards.key_of(kind, region)) not in self._buffers:
                 self._buffers[key] = self._device.host_buffer(view)
             self._buffers[key].copy_(view, non_blocking=True)
         self._device.synchronize()
-        self._held = copy.deepcopy(state), shards.records(samples)
+        self._held = _snapshot(state)
 
     def release(self) -> None:
         self._held = None
 
-    def save(self, state: State, samples: Sequence[Sample]) -> None:
-        """Copy the state to the host, and return while it is written. All ranks call this together."""
+    def save(self, state: TrainState) -> None:
+        """Copy the policy and the state to the host, and return while they are being written."""
         self.wait()
-        state, records = self._held or (state, shards.records(samples))
-        name = catalog.name_of(state)
-        if name == self.newest or (state.step, state.stage) == (0, 0):
+        name, record, samples = self._held or _snapshot(state)
+        if name in (self.newest, catalog.name_of(0, 0)):
             return
         self._last_started = time.monotonic()
         views = (
@@ -83,13 +106,12 @@ class Checkpointer:
             if self._held
             else {shards.key_of(kind, region): view for kind, region, view in self._policy.state()}
         )
-        # A copy of its own: training changes the originals, and the next offload frees them.
+        # They are copied, because training changes the originals, and the next offload frees them.
         tensors = {key: view.to("cpu", copy=True) for key, view in views.items()}
-        self._pending = self._thread.submit(
-            self._write, name, self._header | {"state": asdict(state)}, tensors, records
-        )
+        self._pending = self._thread.submit(self._write, name, self._header | {"state": record}, tensors, samples)
 
     def wait(self) -> None:
+        """Wait until the last save has been written."""
         if self._pending:
             self._pending.result()
         self._pending = None
@@ -112,7 +134,7 @@ class Checkpointer:
         self._timed(name, time.monotonic() - self._last_started)
 
     def _commit(self, name: str, manifest: dict[str, Any], results: list[shards.Index | str]) -> str | None:
-        """On rank 0, once every rank has written. Nothing is removed until the new checkpoint is whole."""
+        """Complete a checkpoint on rank 0, and only then remove old ones. Return what went wrong, if anything did."""
         draft = self._folder / f".{name}.draft"
         problem = next((result for result in results if isinstance(result, str)), None)
         if problem is None:
@@ -133,6 +155,7 @@ class Checkpointer:
         return problem
 
     def _timed(self, name: str, seconds: float) -> None:
+        """Record how long a save took, and warn once if a preemption would not leave that much time."""
         attempt = self._monitor.attempt
         self._monitor.save_seconds = seconds
         attempt.say(f"saved {name} in {seconds:.1f} s")

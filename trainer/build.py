@@ -1,0 +1,234 @@
+"""Makes the parts that a rank needs, connects them, and returns what the rank is to run."""
+
+import contextlib
+import functools
+import gc
+import os
+from collections.abc import Iterator
+
+import torch
+
+from trainer import algorithms, backends
+from trainer.backends.base import Policy
+from trainer.backends.teacher import Teacher
+from trainer.batch.state import TrainState
+from trainer.checkpoints import restore, shards
+from trainer.checkpoints.checkpointer import Checkpointer
+from trainer.checkpoints.trained import CheckpointWeights
+from trainer.core.errors import CollectiveError
+from trainer.eval_only import EvalOnly
+from trainer.evaluation import Evaluator
+from trainer.export.gathered import Exporter
+from trainer.learner import Learner
+from trainer.loop import Trainer
+from trainer.models import adapters, vision
+from trainer.models import teacher as teacher_checks
+from trainer.models.flops import Flops
+from trainer.models.parallel import RolloutLayout, TrainLayout
+from trainer.models.weights import Weight
+from trainer.placement.base import Placement, TrainOnly
+from trainer.placement.channel import Channel
+from trainer.placement.colocated import Colocated
+from trainer.placement.one_step_off import OneStepOff
+from trainer.placement.rollout_server import RolloutServer
+from trainer.resources import Resources
+from trainer.rollout.collector import RolloutCollector
+from trainer.rollout.engine import InferenceEngine
+from trainer.rollout.environment import SingleTurn
+from trainer.rollout.runner import RolloutRunner
+from trainer.tracking import Tracker
+from trainer.weights.pretrained import Pretrained
+from trainer.weights.route import Source
+from trainer.weights.transfer import Shifted, Transfer
+
+Worker = Trainer | RolloutServer | EvalOnly
+
+
+@contextlib.contextmanager
+def worker(resources: Resources) -> Iterator[Worker]:
+    """Yield this rank's worker, and afterwards shut down together with the other ranks.
+
+    After an error that only some ranks raise there is no orderly shutdown, because it would wait for ever.
+    """
+    config, monitor = resources.config, resources.monitor
+    built: Worker
+    if config.eval.only:
+        built = _eval_only(resources)
+    else:
+        built = _trainer(resources) if resources.trains else _rollout_server(resources)
+    resources.all_ranks.barrier()
+    monitor.timeout = 60 * config.watchdog.minutes
+    try:
+        yield built
+    except CollectiveError as error:
+        built.close(error)
+        resources.close()
+        raise
+    built.close(None)
+    resources.close()
+
+
+def _trainer(resources: Resources) -> Trainer:
+    config, device, world, monitor = resources.config, resources.device, resources.world, resources.monitor
+    base, ranks, prompts = resources.base, monitor.attempt.ranks, resources.prompts["train"]
+    teacher_model = _teacher_model(resources)
+    layout = TrainLayout.of(config, base.architecture, ranks, teacher_model.architecture if teacher_model else None)
+    generating = f"; generating with {_rollout_layout(resources)}" if config.generates else ""
+    monitor.attempt.say(f"training with {layout}{generating}")
+    checkpoint = restore.find(config, prompts.dataset.fingerprint, world, monitor.attempt)
+
+    # The engine measures the free memory as it starts, so it comes first. Each leaves the GPU empty for the next.
+    engine = _engine(resources) if resources.generates else None
+    teacher = None
+    if teacher_model:
+        vocabulary = base.architecture.vocabulary
+        teacher = backends.teacher(config, teacher_model, vocabulary, layout.ranks, device, monitor.heartbeat)
+    with base.stored.leaving(checkpoint.replaces(config)) if checkpoint else contextlib.nullcontext():
+        policy = backends.policy(config, base, layout, device, monitor.heartbeat)
+
+    learner = Learner(config, algorithms.from_config(config), policy, world, device.micro_batch_tokens)
+    checkpoints = Checkpointer(config, prompts.dataset.fingerprint, policy, world, device, monitor)
+    state = checkpoints.resume(checkpoint, prompts) if checkpoint else TrainState()
+    monitor.seconds.update(state.phase_seconds)
+    tracker = Tracker(config, state, world, monitor)
+    placement = _placement(resources, learner, engine, teacher, checkpoints, tracker)
+    export = functools.partial(_export, resources, policy)
+    return Trainer(
+        config, state, placement, learner, checkpoints, tracker, export, resources.compile_cache, world, monitor
+    )
+
+
+def _placement(
+    resources: Resources,
+    learner: Learner,
+    engine: InferenceEngine | None,
+    teacher: Teacher | None,
+    checkpoints: Checkpointer,
+    tracker: Tracker,
+) -> Placement:
+    common = (resources.config, learner, resources.device, resources.world, resources.monitor)
+    if not resources.config.generates:
+        return TrainOnly(*common, resources.prompts["train"], _evaluator(resources))
+    transfer = _transfer(resources, learner.policy.source)
+    if engine:
+        return Colocated(*common, engine, transfer, _collector(resources), _evaluator(resources), tracker, teacher)
+    return OneStepOff(*common, _channel(resources), transfer, checkpoints, tracker)
+
+
+def _rollout_server(resources: Resources) -> RolloutServer:
+    config, base, device, monitor = resources.config, resources.base, resources.device, resources.monitor
+    engine, layout = _engine(resources), TrainLayout.of(config, base.architecture, monitor.attempt.ranks)
+    return RolloutServer(
+        config=config,
+        channel=_channel(resources),
+        engine=engine,
+        transfer=_transfer(resources, backends.source(config, base, layout, device)),
+        collector=_collector(resources),
+        evaluator=_evaluator(resources),
+        compile_cache=resources.compile_cache,
+        device=device,
+        world=resources.world,
+        monitor=monitor,
+    )
+
+
+def _eval_only(resources: Resources) -> EvalOnly:
+    """Build an evaluation, for which each rank reads its shard of the weights straight into the engine."""
+    config, world, monitor = resources.config, resources.world, resources.monitor
+    checkpoint = restore.find(config, "", world, monitor.attempt)
+    reader = shards.Reader(checkpoint.path, checkpoint.index) if checkpoint else None
+    engine = _engine(resources)
+    engine.wake("weights")
+    engine.load_weights(_shards(resources, CheckpointWeights(config, resources.base, reader, resources.device.dtype)))
+    engine.wake("kv_cache")
+    step, tracker = checkpoint.step if checkpoint else 0, Tracker(config, TrainState(), world, monitor)
+    return EvalOnly(step, engine, _runner(resources), _evaluator(resources), tracker, monitor)
+
+
+def _shards(resources: Resources, weights: CheckpointWeights) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yield each tensor that the engine needs, at full shape but with only this rank's shard filled in."""
+    unmerged = {weight.name for adapter in _engine_adapters(resources) for weight in adapter.weights}
+    layout = _rollout_layout(resources)
+    for weight in _synced_weights(resources):
+        if region := layout.share(weight, resources.world.rank):
+            values = weights.read(region, merged=weight.name not in unmerged)
+            whole = torch.empty(weight.shape, dtype=values.dtype, device=resources.device.torch_device)
+            whole[region.index()] = values
+            resources.monitor.heartbeat()
+            yield weight.name, whole
+
+
+def _teacher_model(resources: Resources) -> Pretrained | None:
+    config, student = resources.config, resources.base
+    if not config.teacher_model:
+        return None
+    teacher = resources.pretrained(config.teacher_model, "teacher.path")
+    teacher_checks.check(student.folder, student.architecture, teacher.folder, teacher.architecture)
+    if first_image := resources.prompts["train"].dataset.pictured:
+        vision.check_rows(config, first_image, student.architecture, teacher.architecture)
+    return teacher
+
+
+def _engine(resources: Resources) -> InferenceEngine:
+    from trainer.rollout.vllm.engine import VllmEngine  # only ranks that generate pay for importing vLLM
+
+    gc.freeze()  # vLLM collects garbage again and again, and would walk through every imported module each time
+    # vLLM takes the generating ranks for the whole job.
+    among_generators = {"RANK": str(resources.world.rank), "WORLD_SIZE": str(resources.world.size)}
+    before = {name: os.environ[name] for name in among_generators}
+    os.environ.update(among_generators)
+    engine = VllmEngine(resources.config, resources.base, resources.device, _rollout_layout(resources))
+    os.environ.update(before)
+    return engine
+
+
+def _rollout_layout(resources: Resources) -> RolloutLayout:
+    return RolloutLayout.of(resources.config, resources.base.architecture, resources.monitor.attempt.ranks)
+
+
+def _engine_adapters(resources: Resources) -> list[adapters.Adapter]:
+    return adapters.for_engine(resources.base.architecture, resources.config, resources.device.dtype.itemsize)
+
+
+def _synced_weights(resources: Resources) -> list[Weight]:
+    return [*resources.base.architecture.weights, *adapters.factors(_engine_adapters(resources))]
+
+
+def _transfer(resources: Resources, source: Source) -> Transfer:
+    """Plan the weight sync from the training layout to the engine's."""
+    config, layout = resources.config, _rollout_layout(resources)
+    target = Shifted(layout, config.training_ranks(resources.all_ranks.size)) if config.generators else layout
+    group = resources.weight_sync_group
+    return Transfer(_synced_weights(resources), source, target, resources.device, config.rollout.bucket_mib, group)
+
+
+def _channel(resources: Resources) -> Channel:
+    return Channel(resources.all_ranks, resources.config.training_ranks(resources.all_ranks.size), resources.monitor)
+
+
+def _runner(resources: Resources) -> RolloutRunner:
+    config = resources.config
+    make_environment = functools.partial(SingleTurn, resources.reward_pool, config.reward_kwargs)
+    decode = functools.partial(resources.base.tokenizer.decode, skip_special_tokens=True)
+    return RolloutRunner(config, make_environment, decode, resources.world, resources.monitor)
+
+
+def _collector(resources: Resources) -> RolloutCollector:
+    config, flops, prompts = resources.config, Flops(resources.base.architecture), resources.prompts["train"]
+    algorithm, runner = algorithms.from_config(config), _runner(resources)
+    return RolloutCollector(config, algorithm, prompts, runner, flops, resources.world, resources.monitor)
+
+
+def _evaluator(resources: Resources) -> Evaluator:
+    return Evaluator(resources.config, resources.prompts.get("eval"), resources.world, resources.monitor)
+
+
+def _export(resources: Resources, policy: Policy) -> None:
+    """Write the trained model to `hf/`, and its adapters to `adapter/`."""
+    config, monitor = resources.config, resources.monitor
+    with monitor.phase("export", nothing_to_save=True):
+        exporter = Exporter(config, resources.base, policy, resources.device, resources.world, monitor.heartbeat)
+        if policy.adapters:
+            exporter.adapter(config.run_dir / "adapter")
+        exporter.model(config.run_dir / "hf")
+    monitor.attempt.say(f"the trained model is in {config.run_dir / 'hf'}")

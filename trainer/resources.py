@@ -1,0 +1,130 @@
+"""What a rank sets up before any engine is imported: its device, process groups, reward, data and model files.
+
+Only `build.py` and the entry points see this object. Each part of the trainer is given just the pieces that it uses.
+"""
+
+import os
+from typing import TYPE_CHECKING, Any
+
+from trainer import devices
+from trainer.config import Config, Model
+from trainer.data import Dataset, Split, open_split, used_splits
+from trainer.models import hub, vision
+from trainer.prompts import image_processing
+from trainer.prompts.chat import Chat
+from trainer.prompts.stream import PromptStream
+from trainer.rewards.pool import RewardPool
+from trainer.runtime import communicators, distributed, lock
+from trainer.runtime.compile_cache import CompileCache
+from trainer.runtime.distributed import ControlGroup
+from trainer.runtime.monitor import Monitor
+
+if TYPE_CHECKING:
+    from trainer.weights.pretrained import Pretrained
+
+MAX_REWARD_WORKERS = 8
+
+
+def allocated_cpus() -> int:
+    """Return the number of CPUs that the job has given this rank, which may be fewer than the host has."""
+    visible = len(os.sched_getaffinity(0))
+    return min(int(os.environ.get("RL_CPUS") or max(1, visible // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))), visible)
+
+
+class Resources:
+    """All ranks create it together. Cheap checks come first, so that a mistake costs only seconds."""
+
+    def __init__(self, config: Config, device_kind: str, monitor: Monitor) -> None:
+        self.config, self.monitor, attempt = config, monitor, monitor.attempt
+        if attempt.rank == 0:
+            config.run_dir.mkdir(parents=True, exist_ok=True)
+            lock.hold(config.run_dir)
+        self.compile_cache = CompileCache(config.run_dir, attempt)
+        self.compile_cache.fetch()
+        self.trains = attempt.rank < config.training_ranks(attempt.ranks)
+        self.generates = config.generates and not (config.generators and self.trains)
+
+        workers = config.scoring.workers or min(allocated_cpus(), MAX_REWARD_WORKERS)
+        workers *= config.scores and self.generates
+        self.reward_pool = RewardPool(config.reward, attempt.reward_snapshot, workers, config.scoring.timeout_seconds)
+        datasets = {split: open_split(config, split) for split in used_splits(config)}
+        self.reward_pool.wait_until_ready()
+
+        self.device = devices.select(
+            device_kind, config.model.dtype, attempt.local_rank, allocated_cpus(), self.generates
+        )
+        # `world` has the ranks with this one's role. It differs from `all_ranks` only if some ranks only generate.
+        self.world, self.all_ranks, self.weight_sync_group = self._connect()
+        hardware = f"{self.device.description}, {self.device.dtype}"
+        attempt.say(f"{attempt.ranks} rank(s) on {hardware}, {workers} reward worker(s) each")
+        for notice in (notice for dataset in datasets.values() for notice in dataset.notices):
+            attempt.say(notice)
+
+        self.base = self.pretrained(config.model, "model.path")
+        if config.generates:
+            self._agree_on_kernels()
+        self.prompts = self._prompt_streams(datasets)
+
+    def pretrained(self, model: Model, key: str) -> "Pretrained":
+        """Open the model that the setting `key` names. Rank 0 downloads it, and the others find it in the cache."""
+        from trainer.weights.pretrained import Pretrained  # which imports transformers, and takes seconds
+
+        # However long the download takes, it is not a hang while bytes arrive.
+        cache = hub.Cache(on_progress=self.monitor.heartbeat)
+        fetched = hub.fetch(model, key, cache) if self.all_ranks.rank == 0 else None
+        self.all_ranks.barrier()
+        return Pretrained(fetched or hub.fetch(model, key), model.path, key, self.config.train.backend)
+
+    def close(self) -> None:
+        """Wait until all ranks have finished writing, because the first one to exit ends the others."""
+        self.reward_pool.close()
+        self.all_ranks.barrier()  # until here, the watchdog of a waiting rank hears that the others advance
+        self.monitor.disconnect()
+        self.all_ranks.barrier()
+
+    def _connect(self) -> tuple[ControlGroup, ControlGroup, Any]:
+        monitor, attempt, backend = self.monitor, self.monitor.attempt, self.device.backend
+        monitor.connect(store := distributed.connect(attempt, backend, self.config.generators))
+        world = all_ranks = ControlGroup(monitor.enter)
+        weight_sync_group = None
+        if self.config.generators:
+            all_ranks = ControlGroup(monitor.rejoin, distributed.spanning(attempt, distributed.BACKEND, store, "all"))
+            weight_sync_group = distributed.spanning(attempt, backend, store, "weight-sync")
+            communicators.warm_up([weight_sync_group], self.device.torch_device)  # while both sides are still in step
+        monitor.nodes = all_ranks.all_gather(attempt.node)
+        return world, all_ranks, weight_sync_group
+
+    def _agree_on_kernels(self) -> None:
+        """Make the generating ranks agree on compiled graphs and kernels, before vLLM is imported."""
+
+        def first_problem(own: str) -> str:
+            return self.world.broadcast(next(filter(None, self.world.gather(own)), ""))
+
+        notice = ""
+        if self.generates:
+            self.compile_cache.drop_partial_graphs(self.world)
+            notice = self.device.choose_kernels(self.base.architecture, self.config.rollout, first_problem)
+        if notice := self.all_ranks.broadcast(notice, self.all_ranks.size - 1):  # the last rank always generates
+            self.monitor.attempt.notice(notice)
+
+    def _prompt_streams(self, datasets: dict[Split, Dataset]) -> dict[Split, PromptStream]:
+        config, base, model = self.config, self.base, self.base.architecture
+        chat = Chat(base.tokenizer, config.data)
+        base.stop_also(chat.stop_tokens)
+        for dataset in datasets.values():
+            if dataset.pictured:
+                vision.check_rows(config, dataset.pictured, model)
+        images = image_processing.of(config, base.folder, model, base.tokenizer)
+        # Held-out rows come in a fixed order that mixes the sources, so that no rank gets all the long responses.
+        seeds = {"train": config.seed if config.data.shuffle else None, "eval": 0}
+        return {
+            split: PromptStream(
+                dataset,
+                chat,
+                config.max_prompt_length(model.max_positions, split),
+                seeds[split],
+                not config.generates,
+                images,
+            )
+            for split, dataset in datasets.items()
+        }

@@ -1,0 +1,41 @@
+"""The interface of a logger."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from trainer.config import Config
+from trainer.core.attempt import Attempt
+
+Record = dict[str, Any]  # a line of `metrics.jsonl` or of a file in `samples/`
+
+
+@dataclass(frozen=True)
+class Start:
+    """What a logger is told when an attempt begins.
+
+    An attempt continues from a checkpoint, so it may repeat steps that an earlier one has already logged. A logger
+    that stores its output should discard what comes after `last_step`, or write it anew from `rows`.
+    """
+
+    config: Config
+    attempt: Attempt
+    rows: Sequence[Record]  # the rows of metrics that still count, each with its `step`. A NaN is None here
+    last_step: int  # the last step that will not be logged again, or -1 in a new run
+    last_sampled_step: int  # the same for training samples, which are logged before their step ends
+
+
+class Logger:
+    """Receives a run's metrics and samples on rank 0. Override the methods that you need."""
+
+    def __init__(self, start: Start) -> None:
+        pass
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Take the metrics of a step. Step 0 has only the first evaluation. A value may be NaN or infinite."""
+
+    def log_samples(self, kind: str, step: int, records: Sequence[Record]) -> None:
+        """Take some responses with their prompts and rewards. `kind` is `train` or `eval`."""
+
+    def close(self) -> None:
+        """Finish writing. It is not called if the attempt crashes or is killed, so `log` should not buffer."""
