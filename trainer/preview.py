@@ -1,4 +1,4 @@
-"""The part of `launcher preview` that needs the tokenizer and runs the reward. Its request comes on stdin."""
+"""The part of `launcher preview` that loads the tokenizer and runs the reward. It reads its request from stdin."""
 
 import itertools
 import json
@@ -23,11 +23,13 @@ MEASURED_ROWS_WITH_IMAGES = 200
 
 
 def show(config: Config, folder: Path, rows: int, answer: str | None) -> None:
+    """Print each split's lengths, and its first `rows` rows as the model sees them, each with a reward.
+
+    `folder` holds the model's config and tokenizer. The reward scores `answer`, or by default a correct response.
+    """
     tokenizer = load_tokenizer(folder, f"model.path={config.model.path}")
-    chat, model = (
-        Chat(tokenizer, config.data),
-        models.describe(folder / "config.json", config.model.path, backend=config.train.backend),
-    )
+    chat = Chat(tokenizer, config.data)
+    model = models.describe(folder / "config.json", config.model.path, backend=config.train.backend)
     reward = rewards.load(config.reward) if config.scores else None
     image_processor = image_processing.of(config, folder, model, tokenizer)
     for split in data.used_splits(config):
@@ -36,20 +38,20 @@ def show(config: Config, folder: Path, rows: int, answer: str | None) -> None:
         print(f"data.{split}: {_lengths(prompts, config, limit)}")
         for index in range(min(rows, len(dataset))):
             prompt = prompts[index]
-            row, tokens, trained = prompt.row, prompt.tokens, prompt.spoken or []
-            size = f"{len(tokens)} tokens" + f", {sum(trained)} trained on (between ⟦ and ⟧)" * bool(trained)
+            row, tokens, loss_mask = prompt.row, prompt.tokens, prompt.spoken or []
+            size = f"{len(tokens)} tokens" + f", {sum(loss_mask)} trained on (between ⟦ and ⟧)" * bool(loss_mask)
             print(f"\n--- row {index + 1} ({row.data_source}): {size}{', too long' * (len(tokens) > limit)}")
-            shown = list(itertools.zip_longest(tokens, trained))
+            shown = list(itertools.zip_longest(tokens, loss_mask))
             for image in reversed(prompt.images):
                 del shown[image.start + 1 : image.start + image.tokens]
-            for picture, image in zip(row.images, prompt.images, strict=True):
-                print(f"--- image {picture}: {image.height} x {image.width} tokens, shown as one")
-            for learned, run in itertools.groupby(shown, lambda pair: pair[1]):
+            for file, image in zip(row.images, prompt.images, strict=True):
+                print(f"--- image {file}: {image.height} x {image.width} tokens, shown as one")
+            for trained, run in itertools.groupby(shown, lambda pair: pair[1]):
                 text = tokenizer.decode([token for token, _ in run], clean_up_tokenization_spaces=False)
-                print(f"⟦{text}⟧" if learned else text, end="")
+                print(f"⟦{text}⟧" if trained else text, end="")
             print(f"\n--- ground truth: {row.ground_truth!r}" if config.generates else "")
             if reward and (split == "eval" or config.algorithm.rewarded):
-                text = _right_answer(row) if answer is None else answer
+                text = _correct_response(row) if answer is None else answer
                 print(f"--- answer: {text!r}", flush=True)
                 print(f"--- reward: {_score(reward, config, row, text)}")
         print()
@@ -57,8 +59,8 @@ def show(config: Config, folder: Path, rows: int, answer: str | None) -> None:
 
 def _lengths(prompts: PromptStream, config: Config, limit: int) -> str:
     dataset = prompts.dataset
-    most = MEASURED_ROWS_WITH_IMAGES if dataset.pictured else MEASURED_ROWS
-    chosen = random.Random(0).sample(range(len(dataset)), min(len(dataset), most))
+    sample_size = MEASURED_ROWS_WITH_IMAGES if dataset.pictured else MEASURED_ROWS
+    chosen = random.Random(0).sample(range(len(dataset)), min(len(dataset), sample_size))
     lengths = [len(prompts[index].tokens) for index in chosen]
     long = round(sum(length > limit for length in lengths) * len(dataset) / len(chosen))
     sampled = len(chosen) < len(dataset)
@@ -66,26 +68,26 @@ def _lengths(prompts: PromptStream, config: Config, limit: int) -> str:
         f"{len(dataset):,} rows, {dataset.repeats:,} repeated{' and dropped' * config.data.drop_repeats}, "
         f"{'about ' * sampled}{long:,} too long (over {limit} tokens)\n"
         f"tokens{f' in a sample of {len(chosen):,}' * sampled}: "
-        f"least {min(lengths)}, median {statistics.median_low(lengths)}, most {max(lengths)}"
+        f"min {min(lengths)}, median {statistics.median_low(lengths)}, max {max(lengths)}"
     )
 
 
-def _right_answer(row: data.Row) -> str:
-    """In each of the forms that common rewards look for."""
+def _correct_response(row: data.Row) -> str:
+    """Return a response that gives the ground truth in each of the formats that common rewards look for."""
     truth = row.ground_truth[0] if isinstance(row.ground_truth, list) and row.ground_truth else row.ground_truth
     return f"\\boxed{{{truth}}}\n#### {truth}\nAnswer: {truth}" if row.answered else "I do not know."
 
 
 def _score(reward: rewards.Reward, config: Config, row: data.Row, text: str) -> str:
     seconds = config.scoring.timeout_seconds
-    late = f"reward={config.reward}: took over {seconds:g} s; make it quicker, or raise scoring.timeout_seconds"
+    late = f"reward={config.reward}: took over {seconds:g} s; make it faster, or raise scoring.timeout_seconds"
     timer = threading.Timer(seconds, _fail, [late])
     timer.start()
     try:
         given = {"data_source": row.data_source, "ground_truth": row.ground_truth, "extra_info": row.extra_info}
         score = rewards.call(reward, given | {"solution_str": text} | config.reward_kwargs)
     except (Exception, SystemExit) as error:
-        raise UserError(f"reward={config.reward}: failed with {type(error).__name__}: {error}; mend it") from None
+        raise UserError(f"reward={config.reward}: failed with {type(error).__name__}: {error}; fix it") from None
     finally:
         timer.cancel()
     return ", ".join([str(score.reward), *(f"{name}={value!r}" for name, value in score.details.items())])

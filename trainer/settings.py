@@ -1,4 +1,4 @@
-"""Reads a run's settings from a file, with paths made absolute."""
+"""Loads a run's settings from a file, and makes the paths in them absolute."""
 
 import copy
 import glob
@@ -13,17 +13,18 @@ from trainer.core.errors import UserError
 from trainer.data import hosted, template
 from trainer.models import hub
 
-# What the launcher adds to a run's config.yaml.
+# The keys that the launcher adds to a run's config.yaml, and that are not part of `Config`.
 LAUNCHER_KEYS = ("gpus", "nodes", "time", "retry", "gates", "cluster")
 PATHS = ("runs_dir", "reward", "model.path", "teacher.path", "data.train", "data.eval", "data.chat_template")
 
 
 def absolute(path: str, base: Path) -> str:
+    """Return `path` as an absolute path, taken relative to `base` and with `~` expanded."""
     return os.path.abspath(base / os.path.expanduser(path))  # noqa: PTH100, PTH111 - keeps symbolic links as written
 
 
 def anchor(values: dict[str, Any], base: Path) -> dict[str, Any]:
-    """`values` with the paths in it taken relative to `base`."""
+    """Return a copy of `values` with its paths made absolute from `base`. Hub ids and built-ins are unchanged."""
     values = copy.deepcopy(values)
     for key in PATHS:
         name, _, leaf = key.rpartition(".")
@@ -40,7 +41,8 @@ def _anchored(key: str, value: Any, base: Path) -> Any:
     path = absolute(value, base)
     if key == "reward":
         return value if value in rewards.BUILT_IN or ".py" not in value else path
-    if key == "runs_dir" or os.path.exists(path):  # noqa: PTH110 - false, and no error, for a name that is too long
+    # os.path.exists returns False, instead of raising, if the name is too long.
+    if key == "runs_dir" or os.path.exists(path):  # noqa: PTH110
         return path
     if key in ("data.train", "data.eval"):
         if value.startswith(BUILTIN) or hosted.Spec.parse(value):
@@ -51,11 +53,13 @@ def _anchored(key: str, value: Any, base: Path) -> Any:
 
 
 def load(path: Path) -> tuple[Config, str]:
-    """The settings, and the kind of device that they ask for."""
+    """Return the settings in a file, and the kind of device that they ask for (`auto`, `cuda` or `cpu`)."""
     values = anchor(yamlio.load_file(path), path.parent)
     for key in ("extends", "per_cluster"):
         if key in values:
-            raise UserError(f"{path}: `{key}` is resolved by the launcher; pass a run's config.yaml, or a plain recipe")
+            raise UserError(
+                f"{path}: only the launcher can resolve `{key}`; pass a run's config.yaml, or a recipe without it"
+            )
     cluster = values.get("cluster")
     device = cluster.get("device", "auto") if isinstance(cluster, dict) else "auto"
     return schema.validate(Config, {key: value for key, value in values.items() if key not in LAUNCHER_KEYS}), device

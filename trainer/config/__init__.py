@@ -11,14 +11,14 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    model_validator,
 )
-from pydantic import model_validator as validator
 
 from trainer.config import unused
 from trainer.config.algorithm import AlgorithmConfig, Teacher
 from trainer.config.data import BUILTIN, Data
 from trainer.config.engines import Lora, Model, Rollout, Train
-from trainer.config.types import Arguments, Text, listed, only
+from trainer.config.types import Arguments, Text, as_list, only
 from trainer.core.errors import UserError
 from trainer.core.schema import Section, flatten
 
@@ -26,7 +26,8 @@ __all__ = ["BUILTIN", "AlgorithmConfig", "Base", "Config", "Data", "Lora", "Mode
 
 FORMAT = 1
 
-# Settings that decide how the work is laid out, watched and stored, but not what is learned.
+# Settings that decide how the work is parallelised, monitored and stored, but not what is learned. They may change when
+# a run is resumed. An entry that ends in a dot covers a whole section.
 OPERATIONAL = (
     "version",
     "name",
@@ -64,59 +65,112 @@ OPERATIONAL = (
 
 def _folder_name(name: str) -> str:
     if not name.isprintable() or "/" in name or name[0] in ".-" or len(name.encode()) > 200:
-        raise ValueError("names a folder, so keep it to 200 printable bytes with no `/` and no leading `.` or `-`")
+        raise ValueError("names a folder, so use at most 200 printable bytes, no `/`, and no leading `.` or `-`")
     return name
 
 
 class Scoring(Section):
-    workers: PositiveInt | None = Field(None, description="Reward processes a rank. Default: its CPUs, at most 8.")
-    timeout_seconds: PositiveFloat = Field(60, description="A slower reward call is killed and counted as a fault.")
+    """`scoring.*`: the processes that run the reward function."""
+
+    workers: PositiveInt | None = Field(
+        None, description="Reward worker processes per rank. Default: the rank's number of CPUs, at most 8."
+    )
+    timeout_seconds: PositiveFloat = Field(
+        60, description="A reward call that takes longer is killed and counted as a reward fault."
+    )
 
 
 class Checkpoint(Section):
-    every_steps: NonNegativeInt = Field(10, description="0 turns it off. The last step is always saved.")
-    every_minutes: NonNegativeFloat = Field(30, description="Since the last save, even within a step; 0 turns it off.")
-    keep: PositiveInt = Field(2, description="How many stay, counted over all attempts.")
-    keep_best: NonNegativeInt = Field(0, description="Also save each evaluated step, and keep so many of the best.")
+    """`checkpoint.*`: when checkpoints are saved, and which are kept."""
+
+    every_steps: NonNegativeInt = Field(
+        10,
+        description="Save a checkpoint at this interval, in steps; 0 turns this off. The last step is always saved. In "
+        "verl: `save_freq`.",
+    )
+    every_minutes: NonNegativeFloat = Field(
+        30,
+        description="Also save when this many minutes have passed since the last checkpoint, even in the middle of a "
+        "step; 0 turns this off.",
+    )
+    keep: PositiveInt = Field(2, description="How many of the latest checkpoints are kept, counted over all attempts.")
+    keep_best: NonNegativeInt = Field(
+        0,
+        description="If above 0, also save at each evaluated step, and keep this many checkpoints with the best "
+        "`checkpoint.best_metric`.",
+    )
     best_metric: Text | None = Field(
-        None, description="Highest is best, but for a loss. Default: `eval/reward`; for `sft`, `eval/loss`."
+        None,
+        description="The metric that ranks checkpoints. Higher is better, except for a loss. Default: `eval/reward`, "
+        "or `eval/loss` for `sft`.",
     )
 
 
 class Eval(Section):
-    every_steps: NonNegativeInt = Field(10, description="Also before the first step and after the last; 0 for never.")
-    samples_per_prompt: PositiveInt = Field(1, description="Answers to each held-out prompt.")
-    temperature: NonNegativeFloat | None = Field(
-        None, description="Default: 0 for one sample a prompt, else `rollout.temperature`."
+    """`eval.*`: evaluation on `data.eval`."""
+
+    every_steps: NonNegativeInt = Field(
+        10,
+        description="Evaluate at this interval, in steps, and before the first step and after the last; 0 turns "
+        "evaluation off. In verl: `test_freq`.",
     )
-    top_p: float = Field(1.0, gt=0, le=1, description="Sample from the likeliest tokens that add up to this.")
-    top_k: PositiveInt | None = Field(None, description="Sample from so many of the likeliest tokens.")
-    max_new_tokens: PositiveInt | None = Field(None, description="Default: `rollout.max_new_tokens`.")
-    only: bool = Field(False, description="Evaluate once, and do not train. The `eval` command sets it.")
+    samples_per_prompt: PositiveInt = Field(
+        1, description="Responses sampled for each evaluation prompt. In verl: `val_kwargs.n`."
+    )
+    temperature: NonNegativeFloat | None = Field(
+        None,
+        description="The sampling temperature in evaluation. Default: 0 (greedy) with one sample per prompt, otherwise "
+        "`rollout.temperature`.",
+    )
+    top_p: float = Field(
+        1.0,
+        gt=0,
+        le=1,
+        description="Top-p (nucleus) sampling in evaluation: sample from the most likely tokens whose probabilities "
+        "add up to this.",
+    )
+    top_k: PositiveInt | None = Field(
+        None,
+        description="Top-k sampling in evaluation: sample from this many of the most likely tokens. Default: no limit.",
+    )
+    max_new_tokens: PositiveInt | None = Field(
+        None, description="The maximum response length in evaluation, in tokens. Default: `rollout.max_new_tokens`."
+    )
+    only: bool = Field(False, description="Evaluate once and do not train. The `eval` command sets this.")
 
 
 class Log(Section):
-    samples: NonNegativeInt = Field(16, description="Answers kept in `samples/` for each step and evaluation.")
-    profile_steps: Annotated[list[PositiveInt], BeforeValidator(listed)] = Field(
-        [], description="Steps of which rank 0 writes a torch profile to `profiles/`."
+    """`log.*`: what is recorded besides the metrics."""
+
+    samples: NonNegativeInt = Field(
+        16, description="How many responses are written to `samples/` for each step and each evaluation."
+    )
+    profile_steps: Annotated[list[PositiveInt], BeforeValidator(as_list)] = Field(
+        [], description="The steps for which rank 0 writes a torch profiler trace to `profiles/`."
     )
 
 
 class Watchdog(Section):
-    minutes: PositiveFloat = Field(20, description="An attempt in which no rank advances for this long is ended.")
-    startup_minutes: PositiveFloat = Field(60, description="The same, while the model is fetched, loaded and compiled.")
+    """`watchdog.*`: when a job counts as hung."""
+
+    minutes: PositiveFloat = Field(
+        20, description="End the attempt as hung if no rank makes progress for this many minutes."
+    )
+    startup_minutes: PositiveFloat = Field(
+        60, description="The same limit during start-up, while the model is downloaded, loaded and compiled."
+    )
 
 
 class Base(Section):
-    """What every run has, whether it trains or runs a command."""
+    """The settings that every run has, whether it trains or runs a command."""
 
     version: Annotated[int, only(FORMAT, "this file was written for another release of slurm-rl")] = Field(
-        FORMAT, description="The format of this file."
+        FORMAT, description="The version of the settings format."
     )
     name: Annotated[Text, AfterValidator(_folder_name)] = Field(
-        "run", description="The run's folder and job name. Default: the recipe's name and the time."
+        "run", description="The name of the run's directory and of its job. Default: the recipe's name and the time."
     )
-    runs_dir: Text = Field("runs", description="Where run directories go. Every node must see it.")
+    runs_dir: Text = Field("runs", description="The folder that holds the run directories. Every node must see it.")
 
     @property
     def run_dir(self) -> Path:
@@ -124,12 +178,20 @@ class Base(Section):
 
 
 class Config(Base):
-    seed: NonNegativeInt = Field(0, description="Decides data order and every sample.")
-    fork: str | None = Field(None, alias="from", description="`RUN@STEP`: start from another run's checkpoint.")
+    """All settings of a training run, checked for consistency."""
+
+    seed: NonNegativeInt = Field(0, description="The seed that determines the data order and all sampling.")
+    fork: str | None = Field(
+        None, alias="from", description="`RUN@STEP`: start from a checkpoint of another run (a fork)."
+    )
     model: Model
     data: Data
-    reward: Text = Field("math", description="`math`, `math_format`, or `FILE.py:function`.")
-    reward_kwargs: Arguments = Field({}, description="Further keyword arguments of the reward.")
+    reward: Text = Field(
+        "math",
+        description="The reward function: the built-in `math` or `math_format`, or your own as `FILE.py:function`, "
+        "with the signature of verl's `compute_score`.",
+    )
+    reward_kwargs: Arguments = Field({}, description="Extra keyword arguments for the reward function.")
     scoring: Scoring = Field(default_factory=Scoring)
     algorithm: AlgorithmConfig = Field(default_factory=AlgorithmConfig)
     teacher: Teacher = Field(default_factory=Teacher)
@@ -141,16 +203,17 @@ class Config(Base):
     log: Log = Field(default_factory=Log)
     watchdog: Watchdog = Field(default_factory=Watchdog)
 
-    @validator(mode="before")
+    @model_validator(mode="before")
     @classmethod
-    def _corrected_for_lag(cls, values: Any) -> Any:
+    def _default_importance_cap(cls, values: Any) -> Any:
+        """Turn on truncated importance sampling for one-step-off runs, whose rollouts are off-policy."""
         rollout, algorithm = values.get("rollout"), values.get("algorithm") or {}
-        ahead = isinstance(rollout, dict) and str(rollout.get("gpus", 0)) != "0" and isinstance(algorithm, dict)
-        if ahead and algorithm.get("importance_cap") is None and algorithm.get("name") in (None, "grpo", "dapo"):
+        lagged = isinstance(rollout, dict) and str(rollout.get("gpus", 0)) != "0" and isinstance(algorithm, dict)
+        if lagged and algorithm.get("importance_cap") is None and algorithm.get("name") in (None, "grpo", "dapo"):
             return values | {"algorithm": algorithm | {"importance_cap": 2.0}}
         return values
 
-    @validator(mode="after")
+    @model_validator(mode="after")
     def _consistent(self) -> Self:
         algorithm, evaluation = self.algorithm, self.eval
         if algorithm.updates_per_step > algorithm.samples_per_step:
@@ -166,7 +229,9 @@ class Config(Base):
         if evaluation.only and not self.data.held_out:
             raise ValueError("data.eval: is required to evaluate; add data.eval=FILE")
         if algorithm.rewarded and algorithm.samples_per_prompt < 2:
-            raise ValueError(f"algorithm.samples_per_prompt=1: {algorithm.name} compares answers; take at least 2")
+            raise ValueError(
+                f"algorithm.samples_per_prompt=1: {algorithm.name} compares the responses to a prompt; use at least 2"
+            )
         if algorithm.name == "distillation" and not self.teacher.path:
             raise ValueError("teacher.path: is required for algorithm.name=distillation; add teacher.path=MODEL")
         if (algorithm.overlong_tokens or 0) > self.rollout.max_new_tokens:
@@ -176,47 +241,52 @@ class Config(Base):
             )
         if max(self.log.profile_steps, default=0) > self.train.steps:
             raise ValueError(
-                f"log.profile_steps={self.log.profile_steps}: the run has {self.train.steps} steps; lower it"
+                f"log.profile_steps={self.log.profile_steps}: the run has {self.train.steps} steps; list earlier ones"
             )
         if algorithm.round_prompts * algorithm.max_rounds < algorithm.prompts_per_step:
             raise ValueError(
                 f"algorithm.prompts_per_round={algorithm.round_prompts}: algorithm.max_rounds={algorithm.max_rounds} "
-                f"of them cannot fill a step of {algorithm.prompts_per_step} prompts; raise either"
+                f"rounds of that size cannot fill a step of {algorithm.prompts_per_step} prompts; raise either setting"
             )
         if self.rollout.ep not in (1, self.rollout.tp):
             raise ValueError(
-                f"rollout.ep={self.rollout.ep}: vLLM deals experts out over its tensor-parallel ranks; "
+                f"rollout.ep={self.rollout.ep}: vLLM distributes experts over its tensor-parallel ranks; "
                 f"make it 1 or equal to rollout.tp={self.rollout.tp}"
             )
         if self.rollout.tp > 1 and self.rollout.vllm.get("enable_return_routed_experts"):
             raise ValueError(
                 "rollout.vllm.enable_return_routed_experts=true: vLLM keeps the routes on a replica's first rank "
-                f"only, and stops on the others with rollout.tp={self.rollout.tp}; drop it"
+                f"only, and crashes on the others with rollout.tp={self.rollout.tp}; remove the setting"
             )
         unused.check(self)
         return self
 
     @property
     def evaluates(self) -> bool:
+        """Whether the run evaluates on held-out data."""
         return self.data.held_out is not None and (self.eval.every_steps > 0 or self.eval.only)
 
     @property
     def generates(self) -> bool:
-        """If not, the rows are whole conversations."""
+        """Whether the run generates responses with vLLM. If it does not, its rows are complete conversations."""
         return self.algorithm.name != "sft" or self.eval.only
 
     @property
     def generators(self) -> int:
-        """The ranks that only generate, beside others that train."""
+        """The number of ranks that only generate rollouts. It is 0 when all ranks both generate and train."""
         return 0 if self.eval.only else self.rollout.gpus
 
     def training_ranks(self, ranks: int) -> int:
+        """Return how many of the job's `ranks` train."""
         if self.generators >= ranks:
-            raise UserError(f"rollout.gpus={self.generators}: leaves none of the {ranks} rank(s) to train; raise gpus")
+            raise UserError(
+                f"rollout.gpus={self.generators}: leaves none of the {ranks} rank(s) to train; lower it, or raise gpus"
+            )
         return ranks - self.generators
 
     @property
     def scores(self) -> bool:
+        """Whether the run calls the reward function, in training or in evaluation."""
         return self.algorithm.rewarded or (self.generates and self.evaluates)
 
     @property
@@ -226,23 +296,24 @@ class Config(Base):
         return self.rollout.temperature if self.eval.samples_per_prompt > 1 else 0.0
 
     def new_tokens(self, split: str) -> int:
+        """Return the maximum response length for the split `train` or `eval`."""
         return (split == "eval" and self.eval.max_new_tokens) or self.rollout.max_new_tokens
 
     def max_prompt_length(self, positions: int, split: str) -> int:
-        """The longest row that is used, for a model with so many positions."""
+        """Return the most tokens that a usable row of `split` may have, for a model with `positions` of context."""
         positions = self.model.max_positions or positions
         if not self.generates:
             return min(self.data.max_tokens, positions)
         if (new := self.new_tokens(split)) >= positions:
             key = "eval" if split == "eval" and self.eval.max_new_tokens else "rollout"
             raise UserError(
-                f"{key}.max_new_tokens={new}: the model has only {positions} positions, for prompt and answer "
+                f"{key}.max_new_tokens={new}: the model has only {positions} positions, for prompt and response "
                 "together; lower it, or raise model.max_positions"
             )
         return min(self.data.max_prompt_tokens, positions - new)
 
     def longest(self, positions: int) -> int:
-        """The most tokens that a prompt and its answer can have."""
+        """Return the most tokens that a prompt and its response can have together."""
         splits = ["train"] * (not self.eval.only) + ["eval"] * self.evaluates
         return max(
             self.max_prompt_length(positions, split) + self.new_tokens(split) * self.generates for split in splits
@@ -254,17 +325,19 @@ class Config(Base):
 
     @property
     def teacher_model(self) -> Model | None:
+        """The teacher for distillation, or None if the run does not load one."""
         wanted = self.teacher.path and not self.eval.only
         return Model(path=self.teacher.path, revision=self.teacher.revision) if wanted and self.teacher.path else None
 
     def identity(self) -> dict[str, Any]:
-        """The settings on which trained steps depend. A checkpoint is continued only under the same ones."""
+        """Return the settings that affect what is learned. A checkpoint is resumed only if they are unchanged."""
         flat = flatten(self.model_dump(mode="json", include=set(Config.model_fields)))
         flat["rollout.gpus"] = "some" if self.rollout.gpus else 0
-        # The content of the data counts, not its path; a constant rate does not depend on the number of steps.
+        # The data is compared by content, not by path. A constant learning rate does not depend on the number of steps.
         free = {"data.train"} | ({"train.steps"} if self.train.schedule == "constant" else set())
         return {key: value for key, value in flat.items() if key not in free and not operational(key)}
 
 
 def operational(key: str) -> bool:
+    """Return whether the dotted `key` is one of `OPERATIONAL`, and so may change when a run is resumed."""
     return any(key.startswith(entry) if entry.endswith(".") else key == entry for entry in OPERATIONAL)

@@ -1,18 +1,18 @@
-"""Sizes that bound the memory of both engines. `plan` needs them too, without torch."""
+"""Batch sizes that bound the memory of vLLM and of the trainer. They are here because `plan` needs them too."""
 
 from trainer.config import Config
 
-GPU_TOKENS, CPU_TOKENS = 4096, 1024  # in a micro-batch by default, before `train.cp`
-CHUNK_LOGITS = 1 << 26  # that the head computes at a time
-KEYS_PER_TOKEN = 8  # each answer has a copy of its prompt's keys, and so many of them weigh as much as a token
-ENGINE_TOKENS = 8192  # in one of vLLM's steps on a GPU. Its workspace for experts grows with them
-ENGINE_SEQUENCES = range(256, 1025)  # the fewest leaves room for an evaluation that is larger than a training step
+GPU_TOKENS, CPU_TOKENS = 4096, 1024  # the default tokens per micro-batch, before multiplying by `train.cp`
+CHUNK_LOGITS = 1 << 26  # how many logits the output head computes at a time
+KEYS_PER_TOKEN = 8  # each response has a copy of its prompt's keys; in packing, this many keys count as one token
+ENGINE_TOKENS = 8192  # tokens per vLLM step on a GPU; its workspace for experts grows with this
+ENGINE_SEQUENCES = range(256, 1025)  # the minimum leaves space for an evaluation that is larger than a training step
 
 
 def engine_batch(config: Config, replicas: int, length: int) -> tuple[int, int]:
-    """Return the most tokens and the most sequences in one of vLLM's steps on a GPU.
+    """Return the maximum numbers of tokens and of sequences per vLLM step on a GPU.
 
-    `length` is that of the longest sequence. The user's own `rollout.vllm` values win.
+    `length` is the length of the longest sequence. The user's own `rollout.vllm` values take precedence.
     """
     given, algorithm = config.rollout.vllm, config.algorithm
     wanted = -(-algorithm.round_prompts * algorithm.samples_per_prompt // replicas)

@@ -1,4 +1,4 @@
-"""Where the rows come from, and how they become prompts."""
+"""The settings of the data: where the rows come from, and how they become prompts."""
 
 import re
 from typing import Annotated, Any
@@ -9,7 +9,7 @@ from trainer.config.types import Arguments, Text
 from trainer.core.schema import Section
 
 BUILTIN = "builtin:"
-# Single braces are left alone, because prompts are full of LaTeX: `\boxed{answer}` must not give the answer away.
+# Single braces are left alone, because prompts are full of LaTeX: filling in `\boxed{answer}` would leak the answer.
 PLACEHOLDER = re.compile(r"\{\{\s*(\w[\w .-]*?)\s*\}\}")
 
 
@@ -28,6 +28,7 @@ def _has_placeholder(template: str) -> str:
 
 
 def listed(sources: Any) -> list[str]:
+    """Return a value of `data.train` or `data.eval` as a list."""
     return sources if isinstance(sources, list) else [] if sources is None else [sources]
 
 
@@ -35,28 +36,63 @@ Sources = Annotated[str | list[str], PlainValidator(_sources)]
 
 
 class Data(Section):
+    """`data.*`: the data sets, their columns, and the templates."""
+
     train: Sources = Field(
-        description="A file, folder, glob, hub id (`OWNER/NAME:CONFIG:SPLIT`) or `builtin:addition`, or a list of them."
+        description="The training data: a file, folder, glob, hub id (`OWNER/NAME:CONFIG:SPLIT`) or "
+        "`builtin:addition`, or a list of them. In verl: `train_files`."
     )
-    eval: Sources | None = Field(None, description="Held-out rows, in the same forms. A built-in task brings its own.")
-    prompt_column: Text | None = Field(None, description="Holds the prompt or the messages. Default: recognised.")
-    answer_column: Text | None = Field(None, description="Holds the ground truth. Default: recognised.")
-    response_column: Text | None = Field(None, description="For `sft`: holds the text to learn. Default: recognised.")
+    eval: Sources | None = Field(
+        None, description="The evaluation data, in the same forms. A built-in task has its own. In verl: `val_files`."
+    )
+    prompt_column: Text | None = Field(
+        None,
+        description="The column with the prompt or the chat messages. Default: the first of `prompt`, `messages`, "
+        "`question` and `problem`.",
+    )
+    answer_column: Text | None = Field(
+        None,
+        description="The column with the ground truth. Default: the first of verl's `reward_model.ground_truth`, "
+        "`ground_truth`, `answer` and `expected_answer`.",
+    )
+    response_column: Text | None = Field(
+        None,
+        description="For `sft`: the column with the response to learn. Default: the first of `response`, `completion`, "
+        "`generated_solution`, `solution` and `answer`.",
+    )
     prompt_template: Annotated[str, AfterValidator(_has_placeholder)] | None = Field(
-        None, description="What the user's message becomes, with `{{ prompt }}` or any `{{ COLUMN }}` filled in."
+        None,
+        description="A template for each user's message. `{{ prompt }}` stands for the message, and `{{ COLUMN }}` for "
+        "any column of the row.",
     )
-    system_prompt: Text | None = Field(None, description="The system message of every row, in place of its own.")
+    system_prompt: Text | None = Field(None, description="A system message for every row. It replaces the row's own.")
     chat_template: Text | None = Field(
-        None, description="A `.jinja` file, or another tokenizer's folder or hub id. Default: the model's own."
+        None,
+        description="The chat template: a `.jinja` file, or the folder or hub id of another tokenizer. Default: the "
+        "model's own.",
     )
-    chat_template_kwargs: Arguments = Field({}, description="Variables of that template, such as `enable_thinking`.")
-    drop_repeats: bool = Field(False, description="Keep only the first row of each prompt; for `sft`, conversation.")
-    max_prompt_tokens: PositiveInt = Field(1024, description="Longer prompts are skipped and counted.")
-    max_tokens: PositiveInt = Field(4096, description="For `sft`: longer conversations are skipped and counted.")
-    min_pixels: PositiveInt | None = Field(None, description="Smaller images are enlarged. Default: the model's own.")
-    max_pixels: PositiveInt | None = Field(None, description="Larger images are shrunk. Default: the model's own.")
-    shuffle: bool = Field(True, description="Draw each epoch in a new seeded order.")
+    chat_template_kwargs: Arguments = Field(
+        {}, description="Variables for the chat template, such as `enable_thinking`."
+    )
+    drop_repeats: bool = Field(
+        False, description="Of rows with the same prompt (for `sft`, the same conversation), keep only the first."
+    )
+    max_prompt_tokens: PositiveInt = Field(
+        1024,
+        description="Prompts with more tokens are skipped and counted, never truncated. In verl: `max_prompt_length`.",
+    )
+    max_tokens: PositiveInt = Field(
+        4096, description="For `sft`: conversations with more tokens are skipped and counted, never truncated."
+    )
+    min_pixels: PositiveInt | None = Field(
+        None, description="Images with fewer pixels are scaled up. Default: the model's own limit."
+    )
+    max_pixels: PositiveInt | None = Field(
+        None, description="Images with more pixels are scaled down. Default: the model's own limit."
+    )
+    shuffle: bool = Field(True, description="Shuffle the rows for each epoch, in an order that depends on `seed`.")
 
     @property
     def held_out(self) -> str | list[str] | None:
+        """The evaluation data: `data.eval`, or else the built-in tasks of `data.train`, which have their own."""
         return self.eval or (self.train if all(spec.startswith(BUILTIN) for spec in listed(self.train)) else None)

@@ -1,79 +1,166 @@
-"""The model, and how vLLM and Megatron-Core run it."""
+"""The settings of the model, and of how vLLM generates with it and the training back end trains it."""
 
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from trainer.config import passthrough
-from trainer.config.types import Names, Share, Text, only
+from trainer.config.types import Fraction, Names, Text, only
 from trainer.core.schema import Section
 
 
 class Model(Section):
-    path: Text = Field(description="A Hugging Face hub id or a folder.")
-    revision: str | None = Field(None, description="The hub revision. Pinned to a commit at submission.")
-    max_positions: PositiveInt | None = Field(None, description="Allow longer sequences than its config.json does.")
-    dtype: Literal["auto", "bfloat16", "float32"] = Field("auto", description="`auto`: bfloat16 on GPUs, else float32.")
+    """`model.*`: the model to train."""
+
+    path: Text = Field(description="The model: a Hugging Face hub id or a folder.")
+    revision: str | None = Field(None, description="The model's hub revision. It is pinned to a commit at submission.")
+    max_positions: PositiveInt | None = Field(
+        None, description="The context length in tokens, to allow longer sequences than the model's config.json does."
+    )
+    dtype: Literal["auto", "bfloat16", "float32"] = Field(
+        "auto", description="`auto`, `bfloat16` or `float32`. `auto` is bfloat16 on GPUs and float32 on CPU."
+    )
 
 
 class Rollout(Section):
-    max_new_tokens: PositiveInt = Field(1024, description="The longest answer.")
-    temperature: float = Field(1.0, ge=0.01, description="Applied in generation and in the loss alike.")
-    top_p: Annotated[float, only(1.0, "a cut-off would make sampled and trained probabilities differ")] = Field(
-        1.0, description="Must be 1: the loss is over the whole vocabulary."
+    """`rollout.*`: generation with vLLM."""
+
+    max_new_tokens: PositiveInt = Field(
+        1024, description="The maximum response length, in tokens. In verl: `max_response_length`."
     )
-    gpus: NonNegativeInt = Field(0, description="Ranks set aside to generate one step ahead. 0: all take turns.")
-    tp: PositiveInt = Field(1, description="vLLM's tensor-parallel size. It may span nodes.")
-    ep: PositiveInt = Field(1, description="1 cuts each expert over those ranks; `rollout.tp` deals them out whole.")
-    bucket_mib: PositiveFloat = Field(512, description="The most that a rank sends or receives at once in a hand-over.")
-    merge_lora: bool = Field(False, description="Give vLLM merged weights, even where it could apply the adapters.")
-    gpu_memory_utilization: float = Field(0.6, gt=0, lt=1, description="vLLM's share of a GPU while it is awake.")
+    temperature: float = Field(
+        1.0, ge=0.01, description="The sampling temperature. The trainer applies it to its log-probs too."
+    )
+    top_p: Annotated[float, only(1.0, "a cut-off would make sampled and trained probabilities differ")] = Field(
+        1.0, description="Must be 1, because the trainer computes probabilities over the whole vocabulary."
+    )
+    gpus: NonNegativeInt = Field(
+        0,
+        description="The number of GPUs that only generate, one step ahead of training (disaggregated, one step "
+        "off-policy). With 0, generation and training are colocated and alternate on all GPUs.",
+    )
+    tp: PositiveInt = Field(
+        1, description="vLLM's tensor-parallel size: the GPUs per vLLM replica. A replica may span nodes."
+    )
+    ep: PositiveInt = Field(
+        1,
+        description="vLLM's expert-parallel size: 1 or equal to `rollout.tp`. With 1, every expert is sharded over the "
+        "`rollout.tp` GPUs of a replica. Otherwise each of those GPUs holds a share of the experts, "
+        "unsharded.",
+    )
+    bucket_mib: PositiveFloat = Field(
+        512, description="The bucket size of the weight sync, in MiB: the most that a rank sends or receives at once."
+    )
+    merge_lora: bool = Field(
+        False,
+        description="Merge the LoRA adapters into the weights that vLLM receives, even where vLLM could apply the "
+        "adapters itself.",
+    )
+    gpu_memory_utilization: float = Field(
+        0.6,
+        gt=0,
+        lt=1,
+        description="The fraction of a GPU's memory that vLLM uses for its weights and KV cache while it generates.",
+    )
     vllm: Annotated[dict[str, Any], AfterValidator(passthrough.check_vllm)] = Field(
-        {}, description="Passed to vLLM's `EngineArgs`."
+        {}, description="Extra options for vLLM's `EngineArgs`. In verl: `engine_kwargs.vllm`."
     )
 
 
 class Train(Section):
+    """`train.*`: the optimizer, the micro-batches and the trainer's parallelism."""
+
     backend: Literal["megatron", "fsdp"] = Field(
-        "megatron", description="`fsdp` trains any causal model of transformers."
+        "megatron",
+        description="The training back end: `megatron` (Megatron-Core, for the supported model families) or `fsdp` "
+        "(for any causal language model in transformers).",
     )
-    steps: PositiveInt = Field(100, description="Rollout batches to train on.")
+    steps: PositiveInt = Field(
+        100,
+        description="The number of training steps. Each trains on one rollout batch. In verl: `total_training_steps`.",
+    )
     lr: NonNegativeFloat = Field(1e-6, description="The peak learning rate.")
-    warmup_steps: NonNegativeInt = Field(0, description="Steps of linear warm-up.")
-    schedule: Literal["constant", "linear", "cosine"] = Field("constant", description="The decay after warm-up.")
-    betas: tuple[Share, Share] = Field((0.9, 0.999), description="AdamW's betas.")
+    warmup_steps: NonNegativeInt = Field(0, description="Steps of linear learning-rate warm-up.")
+    schedule: Literal["constant", "linear", "cosine"] = Field(
+        "constant",
+        description="The learning rate after warm-up: `constant`, or `linear` or `cosine` decay towards 0 at the end "
+        "of the run.",
+    )
+    betas: tuple[Fraction, Fraction] = Field((0.9, 0.999), description="AdamW's betas.")
     eps: PositiveFloat = Field(1e-8, description="AdamW's epsilon.")
-    weight_decay: NonNegativeFloat = Field(0.01, description="Not applied to norms and biases.")
-    max_grad_norm: NonNegativeFloat = Field(1.0, description="Gradients are clipped to this norm; 0 turns it off.")
+    weight_decay: NonNegativeFloat = Field(
+        0.01, description="AdamW's weight decay. It is not applied to norms and biases."
+    )
+    max_grad_norm: NonNegativeFloat = Field(
+        1.0, description="Gradients are clipped to this norm; 0 turns clipping off."
+    )
     micro_batch_tokens: PositiveInt | None = Field(
-        None, description="Tokens packed into one pass. Default: 4096 on GPUs and 1024 on CPU, times `train.cp`."
+        None,
+        description="The most tokens packed into one micro-batch. Default: 4096 on GPUs and 1024 on CPU, times "
+        "`train.cp`. In verl: `ppo_max_token_len_per_gpu`, times the context-parallel size.",
     )
     logprob_batch_tokens: PositiveInt | None = Field(
-        None, description="The same for passes without gradients. Default: twice `train.micro_batch_tokens`."
+        None,
+        description="The same limit for forward passes without gradients, which compute log-probs. Default: twice "
+        "`train.micro_batch_tokens`.",
     )
-    recompute: bool = Field(False, description="Recompute each layer's activations in the backward pass.")
-    max_prob_error: float = Field(1.5, gt=1, description="Three steps in a row above this stop the run.")
-    optimizer_on_host: bool = Field(False, description="Keep and update master weights and moments in host memory.")
-    tp: PositiveInt = Field(1, description="Tensor-parallel size.")
-    sequence_parallel: bool | None = Field(None, description="Those ranks also share out tokens. Default: they do.")
-    pp: PositiveInt = Field(1, description="Pipeline-parallel size.")
-    first_stage_layers: PositiveInt | None = Field(None, description="Default: chosen, and printed.")
-    last_stage_layers: PositiveInt | None = Field(None, description="Default: chosen, and printed.")
-    cp: PositiveInt = Field(1, description="Context-parallel size.")
-    ep: PositiveInt = Field(1, description="Expert-parallel size.")
-    dispatcher: Literal["alltoall", "allgather"] = Field("alltoall", description="How tokens reach their experts.")
-    freeze_router: bool = Field(False, description="Do not train the routers. With LoRA they are never trained.")
-    freeze_vision: bool = Field(False, description="Do not train the vision tower. With LoRA it is never trained.")
+    recompute: bool = Field(
+        False,
+        description="Activation (gradient) checkpointing: save memory by recomputing each layer's activations in the "
+        "backward pass.",
+    )
+    max_prob_error: float = Field(
+        1.5,
+        gt=1,
+        description="Stop the run if `train/prob_error`, the mismatch between vLLM's and the trainer's token "
+        "probabilities, is above this for three steps in a row. 1 would be an exact match.",
+    )
+    optimizer_on_host: bool = Field(
+        False,
+        description="Keep the master weights and Adam's moments in host memory, and run the optimizer on the CPU.",
+    )
+    tp: PositiveInt = Field(1, description="The trainer's tensor-parallel size.")
+    sequence_parallel: bool | None = Field(
+        None,
+        description="Sequence parallelism: also shard activations by token over the tensor-parallel ranks. Default: on "
+        "if `train.tp` is above 1.",
+    )
+    pp: PositiveInt = Field(1, description="The trainer's pipeline-parallel size.")
+    first_stage_layers: PositiveInt | None = Field(
+        None, description="Layers in the first pipeline stage. Default: chosen automatically, and printed."
+    )
+    last_stage_layers: PositiveInt | None = Field(
+        None, description="Layers in the last pipeline stage. Default: chosen automatically, and printed."
+    )
+    cp: PositiveInt = Field(1, description="The trainer's context-parallel size.")
+    ep: PositiveInt = Field(1, description="The trainer's expert-parallel size.")
+    dispatcher: Literal["alltoall", "allgather"] = Field(
+        "alltoall",
+        description="Megatron's MoE token dispatcher, which sends tokens to their experts: `alltoall` or `allgather`.",
+    )
+    freeze_router: bool = Field(False, description="Do not train the MoE routers. With LoRA they are never trained.")
+    freeze_vision: bool = Field(False, description="Do not train the vision encoder. With LoRA it is never trained.")
     megatron: Annotated[dict[str, Any], AfterValidator(passthrough.check_megatron)] = Field(
-        {}, description="Passed to Megatron-Core's model, DDP or optimizer config."
+        {},
+        description="Extra options for Megatron-Core's model, DDP or optimizer config. Only some are allowed; the "
+        "error for any other lists them.",
     )
 
 
 class Lora(Section):
-    rank: NonNegativeInt = Field(0, description="0 trains every weight.")
-    alpha: PositiveFloat | None = Field(None, description="Adapters are scaled by `alpha / rank`. Default: `rank`.")
+    """`lora.*`: low-rank adapters."""
+
+    rank: NonNegativeInt = Field(
+        0, description="The rank of the LoRA adapters. 0 turns LoRA off and trains all weights."
+    )
+    alpha: PositiveFloat | None = Field(
+        None,
+        description="The adapters' output is scaled by `alpha / rank`. Default: `lora.rank`, which gives a scale of 1.",
+    )
     targets: Names | None = Field(
-        None, description="`attention`, `mlp`, `experts`, or names such as `q_proj`. Default: all that the model has."
+        None,
+        description="The modules that get adapters: `attention`, `mlp`, `experts`, or names such as `q_proj`. Default: "
+        "all of these that the model has.",
     )
 
     @property

@@ -13,9 +13,9 @@ from trainer.core import yamlio
 from trainer.core.schema import suggest
 
 TYPES: dict[str, tuple[type, ...]] = {"bool": (bool,), "int": (int,), "float": (int, float), "str": (str,)}
-OURS = "the trainer depends on its own value, so leave it out"
+NEEDED_BY_TRAINER = "the trainer must set this option itself, so remove it"
 
-# Space-separated patterns, and what to do instead.
+# Options that users may not set, as space-separated patterns, each with what to do instead.
 VLLM_RESERVED = {
     "model tokenizer revision": "set model.path and model.revision",
     "dtype": "set model.dtype",
@@ -28,11 +28,11 @@ VLLM_RESERVED = {
     "*lora*": "see lora.rank",
     "*generation_config": "set rollout.temperature",
     "*eplb* expert_placement_strategy *elastic_ep* cpu_offload_* offload_* model_impl model_class_overrides "
-    "sleep_preserve_parameter_names weight_transfer_config": "the hand-over must know where each weight lies; drop it",
+    "sleep_preserve_parameter_names weight_transfer_config": "weight sync needs vLLM's usual weight layout; remove it",
     "*parallel* distributed_executor_backend nnodes node_rank master_* worker_cls load_format logprobs_mode "
     "enable_sleep_mode skip_tokenizer_init quantization* hf_overrides hf_config_path config_format "
     "mm_device_do_normalize mm_encoder_tp_mode limit_mm_per_prompt language_model_only "
-    "speculative_config spec_*": OURS,
+    "speculative_config spec_*": NEEDED_BY_TRAINER,
 }
 MEGATRON_RESERVED = {
     "lr min_lr": "set train.lr and train.schedule",
@@ -47,9 +47,10 @@ MEGATRON_RESERVED = {
     "optimizer_cpu_offload optimizer_offload_fraction": "set train.optimizer_on_host",
     "recompute_granularity": "set train.recompute",
     "fp8* fp4* tp_comm_* gradient_accumulation_fusion apply_rope_fusion attention_backend transformer_impl "
-    "use_precision_aware_optimizer use_te_* cpu_offloading* moe_*fusion": "it needs Transformer Engine; drop it",
+    "use_precision_aware_optimizer use_te_* cpu_offloading* moe_*fusion": "it needs Transformer Engine; remove it",
 }
-# Megatron's other options would change the model from the one that vLLM runs, or are for code that is not used.
+# Only these options are allowed. Megatron's others would make the model differ from the one that vLLM runs, or belong
+# to code that is not used.
 MEGATRON_HONOURED = (
     "overlap_grad_reduce bucket_size pad_buckets_for_high_nccl_busbw check_for_nan_in_grad check_for_large_grads "
     "recompute_method recompute_num_layers bias_activation_fusion bias_dropout_fusion moe_router_dtype "
@@ -59,22 +60,26 @@ MEGATRON_HONOURED = (
 
 @functools.cache
 def options() -> dict[str, dict[str, str]]:
-    """Config class -> option -> the name of its type."""
+    """Return the engines' options, as config class -> option -> the name of its type."""
     return json.loads(Path(__file__).with_name("engine_keys.json").read_text())
 
 
 def check_vllm(values: dict[str, Any]) -> dict[str, Any]:
+    """Check `rollout.vllm`, and return its values with their types."""
     return _check(values, "rollout.vllm", options()["EngineArgs"], VLLM_RESERVED)
 
 
 def check_megatron(values: dict[str, Any]) -> dict[str, Any]:
+    """Check `train.megatron`, and return its values with their types."""
     known = {key: kind for name, fields in options().items() if name != "EngineArgs" for key, kind in fields.items()}
     others = " ".join(known.keys() - MEGATRON_HONOURED.split())
-    remedy = f"it would have no effect, or change the model; these pass: {MEGATRON_HONOURED.replace(' ', ', ')}"
+    allowed = MEGATRON_HONOURED.replace(" ", ", ")
+    remedy = f"it would have no effect, or change the model; the allowed options are {allowed}"
     return _check(values, "train.megatron", known, MEGATRON_RESERVED | {others: remedy})
 
 
 def meant_for(config_class: type, values: dict[str, Any]) -> dict[str, Any]:
+    """Return those of `values` that are options of one of Megatron's config classes."""
     return {key: value for key, value in values.items() if key in options()[config_class.__name__]}
 
 

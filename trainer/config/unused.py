@@ -1,4 +1,4 @@
-"""Finds the settings that a run would not use."""
+"""Refuses settings that would have no effect on the run."""
 
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
@@ -25,14 +25,18 @@ MEGATRON = (
 
 
 def check(config: "Config") -> None:
-    """A setting that is left at its default passes, since a run's config.yaml lists them all."""
+    """Raise ValueError for the first setting that has no effect.
+
+    A setting at its default value always passes, because a run's config.yaml lists every setting.
+    """
     given = flatten(config.model_dump(include=set(type(config).model_fields), exclude_defaults=True))
     for key, value in PRESETS.get(config.algorithm.name, {}).items():
         if getattr(config.algorithm, key) == value:
             given.pop(f"algorithm.{key}")
         else:
             given[f"algorithm.{key}"] = getattr(config.algorithm, key)
-    for key in ("eval.every_steps", "train.sequence_parallel"):  # to turn off what is off is no mistake
+    # Turning off something that is already off is not a mistake.
+    for key in ("eval.every_steps", "train.sequence_parallel"):
         if not given.get(key):
             given.pop(key, None)
     for patterns, used, remedy in _conditions(config):
@@ -45,25 +49,25 @@ def _matching(given: dict[str, Any], patterns: str) -> list[str]:
 
 
 def _unless(condition: str) -> str:
-    return f"has no effect unless {condition}; drop it"
+    return f"has no effect unless {condition}; remove it"
 
 
 def _conditions(config: "Config") -> Iterator[tuple[str, bool, str]]:
-    """Patterns of keys, whether they are used, and what to say if not."""
+    """Yield patterns of keys, whether this run uses those keys, and the message to give if it does not."""
     algorithm, train, evaluation = config.algorithm, config.train, config.eval
-    not_in = f"has no effect with algorithm.name={algorithm.name}; drop it"
+    not_in = f"has no effect with algorithm.name={algorithm.name}; remove it"
     remedy = "set data.eval" if config.data.held_out is None else "raise eval.every_steps from 0"
-    yield "eval.* checkpoint.keep_best", config.evaluates, f"nothing is evaluated; {remedy}, or drop this setting"
+    yield "eval.* checkpoint.keep_best", config.evaluates, f"nothing is evaluated; {remedy}, or remove this setting"
     yield "eval.top_*", config.eval_temperature > 0, _unless("eval.temperature is above 0")
     if evaluation.only:
-        yield "lora.*", bool(config.fork), "has no effect without a checkpoint; give RUN, or drop it"
+        yield "lora.*", bool(config.fork), "has no effect without a checkpoint; name a run to evaluate, or remove it"
         return
     yield POLICY_GRADIENT, algorithm.rewarded, not_in
     yield "rollout.gpus", algorithm.rewarded, not_in
     yield (
         MEGATRON,
         train.backend == "megatron",
-        f"has no effect with train.backend={train.backend}; drop it, or use megatron",
+        f"has no effect with train.backend={train.backend}; remove it, or use train.backend=megatron",
     )
     yield GENERATION, config.generates, not_in
     yield "data.answer_column", config.generates, not_in

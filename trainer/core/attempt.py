@@ -1,6 +1,6 @@
-"""This process's place in the job, and the notes that it leaves for whoever started it.
+"""This process's rank in the job, and the notes that it leaves for the batch script and the launcher.
 
-Everything comes from the environment, so `torchrun -m trainer CONFIG` works too: no notes are then kept.
+Everything comes from environment variables, so `torchrun -m trainer CONFIG` works too. No notes are written then.
 """
 
 import contextlib
@@ -14,11 +14,13 @@ from typing import Any, Self
 
 from trainer.core import files
 
-EXIT_STOPPED = 75  # EX_TEMPFAIL: saved, and asking for another attempt
+EXIT_STOPPED = 75  # EX_TEMPFAIL: the trainer has saved its state, and asks for another attempt
 
 
 @dataclass(frozen=True)
 class Attempt:
+    """One rank's view of an attempt, which is one execution of the run's job."""
+
     rank: int = 0
     ranks: int = 1
     local_rank: int = 0
@@ -41,23 +43,24 @@ class Attempt:
         )
 
     def say(self, text: str, speaks: bool = False) -> None:
-        """On rank 0, and on one that `speaks` for the generating side."""
+        """Print a line with the time, on rank 0 or if `speaks` is set, as it is on the first generator rank."""
         if self.rank == 0 or speaks:
             print(f"{time.strftime('%H:%M:%S')} {text}", flush=True)
 
     def log(self, text: str) -> None:
-        """A detail for the log alone: `--follow` repeats only lines that start with the time."""
+        """Print a line on rank 0 for the log only. `--follow` shows only the lines that start with the time."""
         if self.rank == 0:
             print(text, flush=True)
 
     def notice(self, text: str) -> None:
-        """Something that the user must see: `status` and `--follow` repeat it."""
+        """Print and record something that the user must see. `status` and `--follow` repeat it."""
         self.say(f"notice: {text}")
         if self.rank == 0 and self.folder:
             with contextlib.suppress(OSError), (self.folder / "notices").open("a") as notices:
                 notices.write(" ".join(text.splitlines()) + "\n")
 
     def note(self, name: str, *, replace: bool = True, **fields: Any) -> None:
+        """Write `fields` to the note `name` in the attempt's folder, if there is one. A failure is only printed."""
         if self.folder:
             try:
                 files.write_note(self.folder / name, fields, replace=replace)
@@ -65,10 +68,10 @@ class Attempt:
                 print(f"cannot write {self.folder / name}: {error}", file=sys.stderr)
 
     def fail(self, cause: str, error: str, **where: Any) -> None:
-        """Only the first failure of an attempt is kept."""
+        """Record why the attempt failed, unless a failure is already recorded."""
         self.note("failure", replace=False, cause=cause, error=error, **{"rank": self.rank, "node": self.node} | where)
 
     def limits(self) -> dict[str, float]:
-        """`end_time` (Unix time at which the attempt is killed) and `grace` (seconds from a signal to the kill)."""
+        """Return `end_time` (the Unix time when the attempt is killed) and `grace` (seconds from signal to kill)."""
         note = files.read_note(self.folder / "limits") if self.folder else {}
         return {key: float(value) for key, value in note.items() if value.isdigit()}

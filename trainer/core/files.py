@@ -1,4 +1,4 @@
-"""Plain files that a kill cannot leave half-written."""
+"""Reads and writes the run's plain files, in ways that are safe if the process is killed at any moment."""
 
 import contextlib
 import io
@@ -19,7 +19,7 @@ def sync(path: Path) -> None:
 
 
 def write_atomic(path: Path, text: str, *, replace: bool = True) -> None:
-    """Write all of `text` or nothing. With `replace=False` the first writer wins."""
+    """Write `text` atomically. With `replace=False`, an existing file is kept, so the first writer wins."""
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
         draft.write_text(text, encoding="utf-8", errors="backslashreplace")
@@ -39,7 +39,7 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def read_text(path: Path | str) -> str:
-    """The file's text, or nothing if it does not exist."""
+    """Return the file's text, or an empty string if it does not exist."""
     try:
         with io.FileIO(path) as stream:
             return stream.read().decode(errors="replace")
@@ -48,22 +48,23 @@ def read_text(path: Path | str) -> str:
 
 
 def read_json(path: Path | str) -> dict[str, Any]:
+    """Return the JSON object in a file, or an empty dict if the file does not exist."""
     return json.loads(read_text(path) or "{}")
 
 
 def write_note(path: Path, fields: Mapping[str, object], *, replace: bool = True) -> None:
-    """A note is `key=value` lines, the one format that the batch script also reads and writes."""
+    """Write a note: a file of `key=value` lines, which the batch script can also read and write."""
     lines = (f"{key}={' '.join(str(value).splitlines())}\n" for key, value in fields.items())
     write_atomic(path, "".join(lines), replace=replace)
 
 
 def read_note(path: Path | str) -> dict[str, str]:
-    """The last value of each key."""
+    """Return the fields of a note. If a key is repeated, its last value counts."""
     return dict(line.split("=", 1) for line in read_text(path).split("\n") if "=" in line)
 
 
 def read_rows(path: Path) -> list[dict[str, Any]]:
-    """The rows of a JSONL file, but for one that a kill has cut short."""
+    """Return the rows of a JSONL file, skipping any that a kill has left incomplete."""
     rows = []
     for line in read_text(path).split("\n")[:-1]:
         with contextlib.suppress(ValueError):
@@ -72,16 +73,16 @@ def read_rows(path: Path) -> list[dict[str, Any]]:
 
 
 def last_rows(path: Path | str) -> Iterator[dict[str, Any]]:
-    """As `read_rows`, but the last first, and reading no more than is asked for."""
+    """Yield the rows of `read_rows` in reverse order, reading only as much of the file as is needed."""
     with contextlib.suppress(FileNotFoundError, NotADirectoryError), io.FileIO(path) as stream:
-        end, pending, whole = stream.seek(0, os.SEEK_END), b"", False
+        end, pending, complete = stream.seek(0, os.SEEK_END), b"", False
         while end:
             size = min(end, 1 << 13)
             end = stream.seek(end - size)
             lines = (stream.read(size) + pending).split(b"\n")
             pending = lines.pop(0) if end else b""
             for line in reversed(lines):
-                if whole:
+                if complete:
                     with contextlib.suppress(ValueError):
                         yield json.loads(line)
-                whole = True
+                complete = True

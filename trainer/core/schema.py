@@ -1,4 +1,4 @@
-"""The base of every settings section, and validation errors in the user's terms."""
+"""The base class of every settings section, and the translation of validation errors into messages for the user."""
 
 import difflib
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,12 +11,15 @@ from trainer.core.errors import UserError
 
 
 class Section(BaseModel):
+    """A group of settings. It is immutable, and refuses unknown keys."""
+
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, serialize_by_alias=True, defer_build=True
     )
 
 
 def validate[S: Section](schema: type[S], values: Mapping[str, Any], prefix: str = "") -> S:
+    """Return `values` as a `schema`, or raise UserError with one line per mistake. `prefix` is put before each key."""
     try:
         return schema.model_validate(values)
     except ValidationError as error:
@@ -25,7 +28,7 @@ def validate[S: Section](schema: type[S], values: Mapping[str, Any], prefix: str
 
 
 def keys(schema: type[BaseModel]) -> Iterator[str]:
-    """Every dotted key, sections included."""
+    """Yield every dotted key of `schema`, including the names of its sections."""
     for name, field in schema.model_fields.items():
         key = field.alias or name
         yield key
@@ -34,6 +37,7 @@ def keys(schema: type[BaseModel]) -> Iterator[str]:
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Return nested dicts as one dict with dotted keys."""
     flat: dict[str, Any] = {}
     for key, value in values.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
@@ -41,7 +45,7 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """`did you mean X?` for the nearest known name, or nothing."""
+    """Return `did you mean X?` for the known name nearest to `word`, or an empty string if none is near."""
     names = list(known)
     section, _, leaf = word.rpartition(".")
     siblings = {name.rpartition(".")[2]: name for name in names if name.rpartition(".")[0] == section}
@@ -63,7 +67,7 @@ def _explain(detail: ErrorDetails, known: list[str], prefix: str) -> str:
     if detail["type"] == "extra_forbidden":
         section = key.rpartition(".")[0]
         choices = ", ".join(name.rpartition(".")[2] for name in known if name.rpartition(".")[0] == section)
-        remedy = suggest(key, known) or f"the keys here are {choices}"
+        remedy = suggest(key, known) or f"the valid keys are {choices}"
         if isinstance(value, dict) and value:
             rest, value = next(iter(flatten(value).items()), ("", value))
             key = f"{key}.{rest}"

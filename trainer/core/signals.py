@@ -1,4 +1,4 @@
-"""Process signals, and the file that stands in for the batch script's stop signal."""
+"""Process signals, and the file through which the batch script asks the ranks to stop."""
 
 import contextlib
 import ctypes
@@ -21,7 +21,8 @@ def watch_stop_file(attempt_folder: Path) -> None:
     """
 
     def watch() -> None:
-        while not os.path.exists(attempt_folder / "stop"):  # noqa: PTH110 - false, and no error, on a stale mount
+        # os.path.exists returns False, instead of raising, on a stale mount.
+        while not os.path.exists(attempt_folder / "stop"):  # noqa: PTH110
             time.sleep(STOP_FILE_POLL_SECONDS)
         os.kill(os.getpid(), signal.SIGUSR2)
 

@@ -1,7 +1,7 @@
-"""YAML in which the schema, not the parser, decides each value's type.
+"""Reads and writes YAML so that the schema, and not the parser, decides the type of each value.
 
-YAML 1.1 reads `4:00:00` as 14400 and `1e-6` as text; YAML 1.2 reads the name `695e0514` as infinity. Here every scalar
-stays text until it is validated.
+YAML 1.1 reads `4:00:00` as 14400 and `1e-6` as text, and YAML 1.2 reads the name `695e0514` as infinity. Here every
+scalar stays text until it is validated.
 """
 
 import re
@@ -22,6 +22,7 @@ class Plain(str):
 
 
 def load_file(path: Path) -> dict[str, Any]:
+    """Return the mapping in a settings file. Raises UserError if the file is unreadable or is not a mapping."""
     try:
         with path.open("rb") as stream:
             raw = stream.read(MAX_BYTES + 1)
@@ -38,6 +39,7 @@ def load_file(path: Path) -> dict[str, Any]:
 
 
 def load(text: str | bytes, source: str) -> Any:
+    """Parse YAML, leaving every scalar as text. `source` names the input in messages."""
     try:
         node = yaml.compose(text, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
@@ -51,7 +53,7 @@ def load(text: str | bytes, source: str) -> Any:
 
 
 def _remedy(error: yaml.MarkedYAMLError) -> str:
-    """Names a character that the user cannot see."""
+    """Return the remedy for a syntax error, naming a tab or a no-break space, which the user cannot see."""
     mark = error.problem_mark
     lines = mark.buffer.splitlines()[: mark.line + 1] if mark and mark.buffer else []
     if "\t" in "".join(lines[-1:]):
@@ -59,15 +61,16 @@ def _remedy(error: yaml.MarkedYAMLError) -> str:
     for number, line in enumerate(lines, 1):
         if "\xa0" in line.partition("#")[0]:
             return f"replace the no-break space in line {number} with a plain one"
-    return "mend the syntax"
+    return "fix the syntax"
 
 
 def scalar(text: str) -> Plain | None:
+    """Return an unquoted scalar as `Plain` text, or None if it is one of YAML's spellings of null."""
     return None if text in ("", "~", "null", "Null", "NULL") else Plain(text)
 
 
 def infer(value: Any) -> Any:
-    """Give unquoted scalars their YAML 1.2 types, for settings that have no schema of ours."""
+    """Give unquoted scalars their YAML 1.2 types. This is for settings that have no schema here."""
     if isinstance(value, dict):
         return {key: infer(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -84,6 +87,7 @@ def infer(value: Any) -> Any:
 
 
 def dump(value: Any) -> str:
+    """Return `value` as YAML, quoting any text that could be read back as something else."""
     return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1000)
 
 
@@ -99,6 +103,8 @@ _Dumper.add_representer(Plain, _Dumper.represent_text)
 
 
 class _Builder:
+    """Converts parsed YAML nodes to Python values, within the limits on depth and size."""
+
     def __init__(self, source: str) -> None:
         self.source = source
         self.values = 0
@@ -114,7 +120,7 @@ class _Builder:
             raise self.fail(node, f"the tag {node.tag} is not supported; write a plain value")
         if isinstance(node, yaml.ScalarNode):
             if "\0" in node.value:
-                raise self.fail(node, "holds a NUL, which no path or argument can; use single quotes around a `\\`")
+                raise self.fail(node, "holds a NUL, which is not allowed; put text with a `\\` in single quotes")
             return node.value if node.style else scalar(node.value)
         if isinstance(node, yaml.SequenceNode):
             return [self.build(item, depth + 1) for item in node.value]

@@ -1,4 +1,4 @@
-"""Rows in. Opening and checking a data set imports no torch."""
+"""Reads data sets into checked rows. This package does not import torch."""
 
 from pathlib import Path
 from typing import Literal
@@ -16,25 +16,26 @@ Split = Literal["train", "eval"]
 
 
 def used_splits(config: Config) -> list[Split]:
+    """Return the splits that the run reads."""
     wanted: dict[Split, bool] = {"train": not config.eval.only, "eval": config.evaluates}
     return [split for split in wanted if wanted[split]]
 
 
 def copies(config: Config) -> Path:
-    """Where the indexed copies lie. Every node sees it, and no run's name begins with a dot."""
+    """Return the folder of the row cache. Every node sees it, and the leading dot keeps it apart from run names."""
     return Path(config.runs_dir) / ".data"
 
 
 def open_split(config: Config, split: Split, *, cache: hub.Cache = hub.DEFAULT, keep: bool = True) -> Dataset:
-    """Open `data.train` or `data.eval`, having checked every row. Unless `keep`, nothing is left on the disk."""
-    data, whole = config.data, not config.generates
+    """Open `data.train` or `data.eval` and check every row. With `keep=False`, no cache file is left on the disk."""
+    data, conversations = config.data, not config.generates
 
     def opened(split: Split) -> Dataset:
-        return Dataset(sources.parts(data, split, cache), data, split, whole, copies(config), keep)
+        return Dataset(sources.parts(data, split, cache), data, split, conversations, copies(config), keep)
 
     dataset = opened(split)
-    for part, name in named_columns(data, whole).items():
+    for part, name in named_columns(data, conversations).items():
         others = (opened(other) for other in used_splits(config) if other != split)
         if part not in dataset.found and not any(part in other.found for other in others):
-            raise UserError(f"data.{part}_column={name}: no file has such a column; check its spelling, or drop it")
+            raise UserError(f"data.{part}_column={name}: no file has such a column; check its spelling, or remove it")
     return dataset

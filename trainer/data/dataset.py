@@ -1,4 +1,4 @@
-"""The checked rows of one split."""
+"""The checked rows of one split, with random access through the row cache."""
 
 import contextlib
 import hashlib
@@ -12,34 +12,49 @@ from trainer.data import builtin, formats, image_files, store
 from trainer.data.rows import Parser, Row, named_columns
 from trainer.data.sources import Part
 
-SMALL_BYTES = 256 << 10  # less than this is parsed in a moment, so nothing is kept of it
+SMALL_BYTES = 256 << 10  # data smaller than this is parsed in a moment, so it is not cached
 ROW_SETTINGS = {"prompt_column", "answer_column", "response_column", "prompt_template", "system_prompt", "drop_repeats"}
 
 
 class Dataset:
-    def __init__(self, parts: list[Part], data: Data, split: str, whole: bool, folder: Path, keep: bool) -> None:
-        """Rows are `whole` conversations, or else prompts. Their copy is in `folder`; `keep` leaves one."""
-        self._parts, self._data, self._split, self._whole = parts, data, split, whole
-        self._key = f"data.{split}"
+    """The rows of `data.train` or `data.eval`. Creating it parses and checks every row, unless they are cached."""
+
+    def __init__(
+        self,
+        parts: list[Part],
+        data: Data,
+        split: str,
+        conversations: bool,
+        folder: Path,
+        keep: bool,
+        max_rows: int = formats.MAX_ROWS,
+    ) -> None:
+        """Read `parts` as prompts, or with `conversations` as complete conversations for SFT.
+
+        `folder` holds the row cache. A cache file is always read if it exists, but is written only with `keep`.
+        """
+        self._parts, self._data, self._split, self._conversations = parts, data, split, conversations
+        self._key, self._max_rows = f"data.{split}", max_rows
         self._stamps = [self._stamp(part) for part in parts]
         keep = keep and sum(stamp[0] for stamp in self._stamps) >= SMALL_BYTES
         digests = [self._digest(part, stamp, folder) for part, stamp in zip(parts, self._stamps, strict=True)]
-        # It changes with the content, not with the path.
+        # The fingerprint depends on the content of the files, and not on their paths.
         self.fingerprint = hashlib.sha256(b"".join(digests)).hexdigest()
         if len(parts) == 1 and not parts[0].path:
             self.fingerprint = parts[0].name
 
-        path = folder / f"{self._copy_name()}.rows"
+        path = folder / f"{self._cache_name()}.rows"
         self._store = store.shared(path, self._fill) if keep else store.existing(path) or store.temporary(self._fill)
         summary = self._store.summary
         if keep:
             for stamp, digest in zip(self._stamps, digests, strict=True):
                 self._remember(stamp, digest, folder)
         self.repeats: int = summary["repeats"]
-        self.found = set(summary["found"])  # the parts whose named column some file has
-        # Where the first row without a ground truth is.
+        # The parts (prompt, answer, response) whose configured column is in some file.
+        self.found = set(summary["found"])
+        # The file and line of the first row without a ground truth, and of the first row with images.
         self.unanswered = self._where(*summary["unanswered"]) if summary["unanswered"] else None
-        self.pictured = self._where(*summary["pictured"]) if summary["pictured"] else None  # the first with images
+        self.pictured = self._where(*summary["pictured"]) if summary["pictured"] else None
         self.notices = self._notices(summary)
 
     def __len__(self) -> int:
@@ -47,12 +62,12 @@ class Dataset:
 
     def __getitem__(self, index: int) -> Row:
         row = Row(*self._store[range(len(self))[index]])
-        return row._replace(images=[self._picture(*image) for image in row.images]) if row.images else row
+        return row._replace(images=[self._image_file(*image) for image in row.images]) if row.images else row
 
-    def _picture(self, number: int, place: formats.Place, image: bytes | str) -> image_files.Picture:
-        """The copy holds paths as they are written, so it serves the same file in any folder."""
-        where = f"{self._key}: {self._where(number, place)}"
-        return image_files.Picture(where, image_files.resolve(image, self._parts[number].name))
+    def _image_file(self, number: int, location: formats.Location, image: bytes | str) -> image_files.ImageFile:
+        """Resolve one image of a row. The cache holds paths as written, so it stays valid if the data is moved."""
+        where = f"{self._key}: {self._where(number, location)}"
+        return image_files.ImageFile(where, image_files.resolve(image, self._parts[number].name))
 
     def _stamp(self, part: Part) -> tuple[int, ...]:
         try:
@@ -74,33 +89,37 @@ class Dataset:
             raise self._unreadable(part, error) from None
 
     def _remember(self, stamp: tuple[int, ...], digest: bytes, folder: Path) -> None:
-        """So that the ranks need not each read a large file just to learn that it is the same."""
+        """Store a large file's hash, so that the ranks need not each read the file to learn that it is unchanged."""
         if stamp[0] >= SMALL_BYTES and not _memo(stamp, folder).exists():
             with contextlib.suppress(OSError):
                 files.write_atomic(_memo(stamp, folder), digest.hex())
 
-    def _copy_name(self) -> str:
-        """From all that the rows depend on. Runs keep their own copy of this code, so the code counts too."""
+    def _cache_name(self) -> str:
+        """Return a hash of everything that the parsed rows depend on.
+
+        That includes the source of this package, because each run keeps its own copy of the code.
+        """
         code = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
         parts = [(part.source, formats.kind(part.name), None if part.path else self._split) for part in self._parts]
         settings = self._data.model_dump(include=ROW_SETTINGS)
-        everything = (self.fingerprint, parts, settings, self._whole, code, sys.version_info[:2], sys.byteorder)
+        everything = (self.fingerprint, parts, settings, self._conversations, code, sys.version_info[:2], sys.byteorder)
         return hashlib.sha256(repr(everything).encode()).hexdigest()[:32]
 
     def _fill(self, writer: store.Writer) -> store.Summary:
-        answers: dict[bytes, int | None] = {}  # by prompt; None once two have differed
+        """Parse, check and write every row. Return the counts and locations that are cached with them."""
+        answers: dict[bytes, int | None] = {}  # a hash of each prompt's ground truth; None once two rows have disagreed
         rows, conflicts, unanswered, drop = 0, 0, None, self._data.drop_repeats
         found, lacking, pictured = set[str](), dict[str, int](), None
         for number, part in enumerate(self._parts):
-            parse, place = Parser(self._data, self._whole, part.source), 0
+            parse, location = Parser(self._data, self._conversations, part.source), 0
             try:
-                for place, record in self._records(part):
+                for location, record in self._records(part):
                     row = parse(record)
                     rows += 1
-                    if rows > formats.MAX_ROWS:
-                        raise ValueError(f"is past the limit of {formats.MAX_ROWS:,} rows; take a part of them")
-                    asked = store.dumps((row.messages, row.tools, row.images))
-                    prompt = hashlib.blake2b(asked, digest_size=12).digest()
+                    if rows > self._max_rows:
+                        raise ValueError(f"is past the limit of {self._max_rows:,} rows; use a subset")
+                    encoded = store.dumps((row.messages, row.tools, row.images))
+                    prompt = hashlib.blake2b(encoded, digest_size=12).digest()
                     answer = hash(str(row.ground_truth))
                     if prompt not in answers:
                         answers[prompt] = answer
@@ -110,21 +129,22 @@ class Dataset:
                         if drop:
                             continue
                     if not unanswered and not row.answered:
-                        unanswered = (number, place)
+                        unanswered = (number, location)
                     if row.images:
-                        row = row._replace(images=[(number, place, image) for image in row.images])
-                        pictured = pictured or (number, place)
+                        row = row._replace(images=[(number, location, image) for image in row.images])
+                        pictured = pictured or (number, location)
                         for image in row.images:
-                            image_files.check(self._picture(*image))
+                            image_files.check(self._image_file(*image))
                     writer.add(tuple(row))
             except (formats.FormatError, ValueError) as error:
-                place = error.place if isinstance(error, formats.FormatError) else place
-                raise UserError(f"{self._key}: {self._where(number, place)} {error}") from None
+                location = error.location if isinstance(error, formats.FormatError) else location
+                raise UserError(f"{self._key}: {self._where(number, location)} {error}") from None
             if self._stamp(part) != self._stamps[number]:
-                raise UserError(f"{self._key}={part.name}: changed while it was being read; wait until it is written")
+                raise UserError(f"{self._key}={part.name}: changed while it was being read; retry when it is complete")
             if parse.found is not None:
                 found |= parse.found
-                lacking = dict.fromkeys(named_columns(self._data, self._whole).keys() - parse.found, number) | lacking
+                named = named_columns(self._data, self._conversations)
+                lacking = dict.fromkeys(named.keys() - parse.found, number) | lacking
         if not rows:
             raise UserError(f"{self._key}={self._parts[0].name}: has no rows; add some, or name another file")
         counts = {"read": rows, "repeats": rows - len(answers), "conflicts": conflicts}
@@ -136,26 +156,29 @@ class Dataset:
     def _notices(self, summary: store.Summary) -> list[str]:
         notices = []
         if self.repeats:
-            conflicts = f", and {summary['conflicts']:,} prompt(s) have conflicting answers" * (not self._whole)
-            fate = "the first of each is kept" if self._data.drop_repeats else "data.drop_repeats=true drops them"
+            conflicts = f", and {summary['conflicts']:,} prompt(s) have conflicting answers" * (not self._conversations)
+            outcome = (
+                "only the first of each is kept" if self._data.drop_repeats else "data.drop_repeats=true drops them"
+            )
             notices.append(
                 f"{self._key}: {self.repeats:,} of {summary['read']:,} rows repeat an earlier "
-                f"{'conversation' if self._whole else 'prompt'}{conflicts}; {fate}"
+                f"{'conversation' if self._conversations else 'prompt'}{conflicts}; {outcome}"
             )
-        named = named_columns(self._data, self._whole)
+        named = named_columns(self._data, self._conversations)
         for part, number in sorted(summary["lacking"].items()):
             notices.append(
-                f"{self._key}: {self._parts[number].name} has no `{named[part]}` (data.{part}_column), so it is read "
-                "by the recognised columns"
+                f"{self._key}: {self._parts[number].name} has no `{named[part]}` (data.{part}_column), so the "
+                "default column names are used for that file"
             )
         return notices
 
-    def _where(self, number: int, place: formats.Place) -> str:
-        return formats.where(self._parts[number].name, place)
+    def _where(self, number: int, location: formats.Location) -> str:
+        return formats.where(self._parts[number].name, location)
 
     def _unreadable(self, part: Part, error: OSError) -> UserError:
-        return UserError(f"{self._key}={part.name}: cannot be read ({error.strerror}); check its rights")
+        return UserError(f"{self._key}={part.name}: cannot be read ({error.strerror}); check its permissions")
 
 
 def _memo(stamp: tuple[int, ...], folder: Path) -> Path:
+    """Return the file that stores the hash of a data file with this size, these times and this inode."""
     return folder / f"{'-'.join(map(str, stamp))}.sha256"

@@ -1,4 +1,4 @@
-"""The records of a JSONL, JSON, CSV or Parquet file, each with its line or row number."""
+"""Reads the records of a JSONL, JSON, CSV or Parquet file, each with its line or row number."""
 
 import codecs
 import contextlib
@@ -17,7 +17,7 @@ from typing import IO, Any, cast
 from pydantic_core import from_json
 
 MAX_ROW_BYTES = 64 << 20
-MAX_JSON_BYTES = 1 << 30  # a JSON array is parsed whole
+MAX_JSON_BYTES = 1 << 30  # a JSON array is parsed in one piece
 MAX_ROWS = 50_000_000
 MAX_DEPTH = 200  # the JSON parser's own limit
 KINDS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json", ".csv": "csv", ".tsv": "csv", ".parquet": "parquet"}
@@ -25,27 +25,31 @@ UNREAD = (".arrow", ".bz2", ".xls", ".xlsx", ".xz", ".zip", ".zst")
 SURROGATE = re.compile("[\ud800-\udfff]")
 UTF16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
-# A line, counted from 1, or minus the row's number in a file without lines. 0 is the whole file.
-Place = int
-Records = Iterator[tuple[Place, Any]]
+# A line number, counted from 1. In a file without lines, it is the negated row number. 0 means the whole file.
+Location = int
+Records = Iterator[tuple[Location, Any]]
 
 
 class FormatError(Exception):
-    def __init__(self, place: Place, problem: str) -> None:
+    """A file cannot be parsed at `location`. The message continues a sentence that begins with the file's name."""
+
+    def __init__(self, location: Location, problem: str) -> None:
         super().__init__(problem)
-        self.place = place
+        self.location = location
 
 
-def where(name: str, place: Place) -> str:
-    return f"{name}:{place}" if place > 0 else f"{name} row {-place}" if place else name
+def where(name: str, location: Location) -> str:
+    """Format a location for a message, as `FILE:LINE`, `FILE row N` or `FILE`."""
+    return f"{name}:{location}" if location > 0 else f"{name} row {-location}" if location else name
 
 
 def kind(name: str) -> str | None:
+    """Return the format that a file's suffix stands for, or None if the suffix is unknown."""
     return KINDS.get(PurePath(name.lower().removesuffix(".gz")).suffix)
 
 
 def read(path: Path) -> Records:
-    """A file without a known suffix is taken for JSONL."""
+    """Yield each record with its location. A file with an unknown suffix is read as JSONL."""
     if path.suffix.lower() in UNREAD:
         raise FormatError(0, f"is {path.suffix}, which is not read; give JSONL, JSON, CSV, TSV or Parquet")
     try:
@@ -61,7 +65,7 @@ def _lines[Text: (str, bytes)](stream: IO[Text]) -> Iterator[tuple[int, Text]]:
         if not (line := stream.readline(MAX_ROW_BYTES + 1)):
             return
         if len(line) > MAX_ROW_BYTES:
-            raise FormatError(number, f"is longer than {MAX_ROW_BYTES >> 20} MiB; write one row a line")
+            raise FormatError(number, f"is longer than {MAX_ROW_BYTES >> 20} MiB; write one row per line")
         yield number, line
 
 
@@ -72,9 +76,9 @@ def _jsonl(stream: io.BufferedReader) -> Records:
             try:
                 record = from_json(line, cache_strings="keys")
             except ValueError as error:
-                remedy = "write one whole object a line, or one array in a .json file"
+                remedy = "write one complete object per line, or one array in a .json file"
                 if b"\r" in line:
-                    remedy = "its lines end in a bare CR, so save it with LF"
+                    remedy = "its lines end in a bare CR, so save it with LF line endings"
                 elif line.startswith(b"["):
                     remedy = "it looks like one JSON array, so name the file .json"
                 raise FormatError(number, _not_json(line, error, remedy)) from None
@@ -82,7 +86,7 @@ def _jsonl(stream: io.BufferedReader) -> Records:
 
 
 def _json(stream: io.BufferedReader) -> Records:
-    """One array, or lines after all: `to_json` of pandas and of datasets write either under this suffix."""
+    """Read one JSON array, or else JSONL: `to_json` of pandas and of datasets can write either under this suffix."""
     _refuse_utf16(stream)
     if not stream.peek(1).removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"["):
         yield from _jsonl(stream)
@@ -97,7 +101,7 @@ def _json(stream: io.BufferedReader) -> Records:
         records = from_json(text, cache_strings="keys")
     except ValueError as error:
         line = re.search(r"at line (\d+)", str(error))
-        raise FormatError(int(line[1]) if line else 0, _not_json(text, error, "mend the syntax")) from None
+        raise FormatError(int(line[1]) if line else 0, _not_json(text, error, "fix the syntax")) from None
     yield from zip(itertools.count(-1, -1), records)
 
 
@@ -113,29 +117,32 @@ def _not_json(text: bytes | bytearray, error: ValueError, remedy: str) -> str:
         return "is not UTF-8; save the file as UTF-8"
     if "recursion" in str(error):
         return f"nests deeper than {MAX_DEPTH} levels; flatten it"
-    if re.search("surrogate|hex escape|code point", str(error)):  # no tokenizer takes it
+    if re.search("surrogate|hex escape|code point", str(error)):  # no tokenizer accepts a lone surrogate
         with contextlib.suppress(ValueError, AttributeError, RecursionError):
             for name, value in json.loads(text).items():
                 if SURROGATE.search(json.dumps(value, ensure_ascii=False)):
-                    return f"`{name}` holds half of a surrogate pair, as from a cut emoji; remove it"
-        return "holds half of a surrogate pair, as from a cut emoji; remove it"
+                    return f"`{name}` holds half of a surrogate pair, probably from a truncated emoji; remove it"
+        return "holds half of a surrogate pair, probably from a truncated emoji; remove it"
     return f"is not JSON ({re.sub(r'line \d+ ', '', str(error))}); {remedy}"
 
 
 def _csv(stream: io.BufferedReader) -> Records:
-    """Every cell stays text, so `007` and `1/2` arrive as written. Arrow's reader knows no line numbers."""
-    encoding = "utf-16" if stream.peek(2)[:2] in UTF16 else "utf-8-sig"  # Excel's "Unicode text" is the former
+    """Read CSV or TSV. Every cell stays text, so `007` and `1/2` arrive as written.
+
+    Arrow's reader is not used because it does not report line numbers.
+    """
+    encoding = "utf-16" if stream.peek(2)[:2] in UTF16 else "utf-8-sig"  # Excel's "Unicode text" is UTF-16
     lines = _decoded(io.TextIOWrapper(stream, encoding, "surrogateescape", newline=""))
     skipped, first = next(((n, line) for n, line in enumerate(lines) if line.strip(",; \t\r\n")), (0, ""))
     delimiter = max(",\t;|", key=re.sub(r'"[^"]*"', "", first).count)
-    if re.fullmatch(r"sep=.\s*", first):  # Excel's hint
+    if re.fullmatch(r"sep=.\s*", first):  # Excel's line that names the delimiter
         delimiter, first = first[4], "\n"
     csv.field_size_limit(MAX_ROW_BYTES)
     spaced = f"{delimiter} " in first
     reader = csv.reader(itertools.chain([first], lines), delimiter=delimiter, strict=True, skipinitialspace=spaced)
     header: list[str] = []
     line = skipped + 1
-    remedy = f"begin the file with the columns' names, and put a cell that holds {delimiter!r} in quotes"
+    remedy = f"begin the file with the column names, and quote any cell that contains {delimiter!r}"
     try:
         for cells in reader:
             if not "".join(cells).strip():
@@ -150,11 +157,11 @@ def _csv(stream: io.BufferedReader) -> Records:
                     f"has {len(cells)} cells, but the header ({delimiter.join(top)!r:.80}) has {len(header)}; "
                     + remedy,
                 )
-            elif cells != top:  # files that were joined repeat it
+            elif cells != top:  # concatenated files repeat the header
                 record = {name: cell or None for name, cell in zip(header, cells, strict=True)}
                 if cells[-1].strip() and not header[-1]:
                     raise FormatError(line, f"has {cells[-1]!r:.40} in a column without a name; {remedy}")
-                record.pop("", None)  # as pandas writes its index
+                record.pop("", None)  # pandas writes its index as a column without a name
                 yield line, record
             line = skipped + reader.line_num + 1
     except csv.Error as error:
@@ -167,7 +174,7 @@ def _decoded(stream: IO[str]) -> Iterator[str]:
             if not line.isascii() and SURROGATE.search(line):
                 raise FormatError(number, "is not UTF-8; save the file as CSV UTF-8")
             if "\0" in line:
-                raise FormatError(number, "holds a NUL, as UTF-16 does; remove it, or save the file as CSV UTF-8")
+                raise FormatError(number, "holds a NUL, so it may be UTF-16; remove the NUL, or save it as CSV UTF-8")
             yield line.removeprefix("\ufeff")
     except UnicodeError:
         raise FormatError(0, "is damaged UTF-16; save the file as CSV UTF-8") from None
@@ -179,7 +186,7 @@ def _parquet(stream: io.BufferedReader) -> Records:
     try:
         file = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
         if file.metadata.num_rows > MAX_ROWS:
-            raise FormatError(0, f"has over {MAX_ROWS:,} rows; take a part of them")
+            raise FormatError(0, f"has over {MAX_ROWS:,} rows; use a subset")
         batches = (batch.to_pylist() for batch in file.iter_batches(1024, use_threads=False))
         yield from zip(itertools.count(-1, -1), itertools.chain.from_iterable(batches))
     except (pyarrow.ArrowException, OSError, ValueError) as error:

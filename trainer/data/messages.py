@@ -1,4 +1,7 @@
-"""Chat messages, checked and put in the form that chat templates expect. Raises ValueError with the remedy."""
+"""Checks chat messages and converts them to the form that chat templates expect.
+
+A bad message raises ValueError with the remedy. The caller adds the file and the line.
+"""
 
 import contextlib
 import re
@@ -12,8 +15,8 @@ MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 Message = dict[str, Any]
 
 
-def parse(column: str, value: Any, role: str) -> list[Message]:
-    """Text becomes one message of `role`."""
+def parse_messages(column: str, value: Any, role: str) -> list[Message]:
+    """Return the messages in one column's value. Plain text becomes a single message of `role`."""
     if isinstance(value, str) and value.strip():
         if not MESSAGES_AS_TEXT.match(value):
             return [{"role": role, "content": value}]
@@ -26,28 +29,34 @@ def parse(column: str, value: Any, role: str) -> list[Message]:
     return [_message(column, message) for message in value]
 
 
-def trained(messages: list[Message]) -> list[int]:
-    """The places of the assistant's turns, but for a greeting that nothing has asked for."""
+def trained_turns(messages: list[Message]) -> list[int]:
+    """Return the indices of the assistant's turns, except for a greeting before the user's first message."""
     roles = [message["role"] for message in messages]
-    asked = roles.index("user") if "user" in roles else len(roles)
-    return [place for place in range(asked, len(roles)) if roles[place] == "assistant"]
+    first_user = roles.index("user") if "user" in roles else len(roles)
+    return [index for index in range(first_user, len(roles)) if roles[index] == "assistant"]
 
 
 def check_conversation(messages: list[Message]) -> None:
-    if not (places := trained(messages)):
+    """Check that a conversation can be used for SFT."""
+    if not (indices := trained_turns(messages)):
         raise ValueError("has no assistant's turn after a user's, so there is nothing to learn; add one")
-    for place in places:
-        message = messages[place]
-        if messages[place - 1]["role"] == "assistant":
+    for index in indices:
+        message = messages[index]
+        if messages[index - 1]["role"] == "assistant":
             raise ValueError("has two assistant's turns in a row; merge them")
         if not message["content"].strip() and not message.get("tool_calls"):
-            raise ValueError("has an empty assistant's turn; fill it in, or drop the row")
+            raise ValueError("has an empty assistant's turn; fill it in, or remove the row")
         if message.get("weight", 1) != 1:
-            raise ValueError(f"has a turn with weight={message['weight']}, but every turn is trained on; drop the key")
+            raise ValueError(
+                f"has a turn with weight={message['weight']}, but all turns are trained on; remove the key"
+            )
 
 
 def without_nulls(value: Any) -> Any:
-    """Parquet gives each object the keys of all the others, and templates ask whether a key is there."""
+    """Remove null entries from nested objects.
+
+    Parquet gives each object the keys of all the others, and chat templates test whether a key is present.
+    """
     if isinstance(value, dict):
         return {key: without_nulls(item) for key, item in value.items() if item is not None}
     return [without_nulls(item) for item in value] if isinstance(value, list) else value
@@ -59,13 +68,13 @@ def _message(column: str, given: Any) -> Message:
     role, content = given.get("role"), given.get("content")
     if isinstance(content, list):
         if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-            raise ValueError(f"`{column}` has a message with a part that is not text; drop that part")
+            raise ValueError(f"`{column}` has a message with a part that is not text; remove that part")
         content = "".join(part["text"] for part in content)
     elif content is None and given.get("tool_calls"):
         content = ""
     if not isinstance(content, str) or role is None:
         raise _malformed(column, given)
-    if role not in ROLES:  # some chat templates leave such a message out without a word
+    if role not in ROLES:  # some chat templates would silently leave such a message out
         raise ValueError(f"`{column}` has a message whose role is {role!r:.60}; use one of {', '.join(ROLES)}")
     message = {"role": role, "content": content}
     if len(given) > 2 or "content" not in given:

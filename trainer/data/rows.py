@@ -1,4 +1,4 @@
-"""One row, from any of the column layouts that are recognised."""
+"""Parses a record into a `Row`, from any of the recognised column layouts."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -8,7 +8,7 @@ from pydantic_core import from_json
 
 from trainer.config.data import PLACEHOLDER, Data
 from trainer.data import image_files
-from trainer.data import messages as turns
+from trainer.data.messages import check_conversation, parse_messages, trained_turns, without_nulls
 
 # Each part of a row comes from the first of its columns that has a value.
 COLUMNS = {
@@ -22,41 +22,44 @@ THOUSANDS = re.compile(r"-?\d{1,3}(,\d{3})+(\.\d+)?")
 
 
 class Row(NamedTuple):
+    """One example of a data set: its chat messages, and what the reward is given about it."""
+
     messages: list[dict[str, Any]]
     ground_truth: Any
     data_source: str
     extra_info: dict[str, Any]
     tools: list[dict[str, Any]] | None = None
-    images: Sequence[Any] = ()  # bytes and paths from a Parser, and Pictures from a Dataset
+    images: Sequence[Any] = ()  # bytes and paths from a Parser, and ImageFiles from a Dataset
 
     @property
     def answered(self) -> bool:
+        """Whether the row has a ground truth that is not blank, empty or NaN."""
         truth = self.ground_truth
         return bool(truth.strip()) if isinstance(truth, str) else truth not in (None, []) and truth == truth
 
 
-def named_columns(data: Data, whole: bool) -> dict[str, str]:
-    """The columns that the user has named, by part."""
-    named = {"prompt": data.prompt_column, "answer": None if whole else data.answer_column}
+def named_columns(data: Data, conversations: bool) -> dict[str, str]:
+    """Return the columns that the user has set with `data.PART_column`, by part (prompt, answer or response)."""
+    named = {"prompt": data.prompt_column, "answer": None if conversations else data.answer_column}
     return {part: name for part, name in (named | {"response": data.response_column}).items() if name}
 
 
 class Parser:
-    """For the records of one file. Raises ValueError with the remedy."""
+    """Parses the records of one file. A bad record raises ValueError with the remedy."""
 
-    def __init__(self, data: Data, whole: bool, source: str) -> None:
-        """Rows are `whole` conversations, or else prompts. `source` is for those without a `data_source`."""
-        self._whole, self._source = whole, source
+    def __init__(self, data: Data, conversations: bool, source: str) -> None:
+        """Parse prompts, or with `conversations` complete ones for SFT. `source` is the default `data_source`."""
+        self._conversations, self._source = conversations, source
         self._template, self._system = data.prompt_template, data.system_prompt
         self._placed = set(PLACEHOLDER.findall(self._template or ""))
-        self._named = named_columns(data, whole)
+        self._named = named_columns(data, conversations)
         self._spellings: dict[tuple[str, ...], dict[str, str]] = {}
         # The other `response` columns hold worked solutions, which are no ground truth.
-        self._columns = COLUMNS | ({} if whole else {"response": COLUMNS["response"][:2]})
-        self.found: set[str] | None = None  # the parts whose named column this file has
+        self._columns = COLUMNS | ({} if conversations else {"response": COLUMNS["response"][:2]})
+        self.found: set[str] | None = None  # the parts whose configured column is in this file
 
     def __call__(self, record: Any) -> Row:
-        """Columns that mean nothing here reach the reward in `extra_info`."""
+        """Return the record as a row. Columns that are not recognised reach the reward in `extra_info`."""
         if not isinstance(record, dict):
             raise ValueError('is not a JSON object; write each row as {"prompt": ..., "answer": ...}')
         # NaN is how pandas holds a missing value.
@@ -72,16 +75,19 @@ class Parser:
         extra_info = _structured("extra_info", rest.pop("extra_info"), dict) if "extra_info" in rest else {}
         tools = _structured("tools", rest.pop("tools"), list) if "tools" in rest else None
         if rest.get("videos"):
-            raise ValueError("has `videos`, but only text and images are trained on; drop the column, or rename it")
-        if self._whole:
-            self._respond(messages, record, rest)
-        truth = None if self._whole else self._truth(messages, rest, verl)
+            raise ValueError("has `videos`, but only text and images are supported; remove or rename the column")
+        if self._conversations:
+            self._add_response(messages, record, rest)
+        truth = None if self._conversations else self._truth(messages, rest, verl)
         source = str(rest.pop("data_source", self._source))
         images = image_files.take(record, rest, messages)
-        return Row(messages, truth, source, rest | extra_info, turns.without_nulls(tools) if tools else None, images)
+        return Row(messages, truth, source, rest | extra_info, without_nulls(tools) if tools else None, images)
 
     def _find_named(self, record: dict[str, Any], rest: dict[str, Any]) -> None:
-        """A file that lacks a named column is read by the recognised ones, so held-out data may have another layout."""
+        """Look up the configured columns, and add their values to `rest`.
+
+        A file that lacks one is read by the default column names, so evaluation data may have another layout.
+        """
         values = {part: _look_up(record, name) for part, name in self._named.items()}
         present = {part for part, value in values.items() if value is not ...}
         if self.found is None:
@@ -92,7 +98,7 @@ class Parser:
         rest |= {self._named[part]: values[part] for part in present if values[part] is not None}
 
     def _respelled(self, names: tuple[str, ...]) -> dict[str, str]:
-        """`Question` and `Ground Truth` are recognised too."""
+        """Map other spellings of recognised columns, such as `Question` and `Ground Truth`, to the usual ones."""
         if (found := self._spellings.get(names)) is None:
             plain = {name: re.sub(r"[\s-]+", "_", name.strip().lower()) for name in names}
             found = {name: known for name, known in plain.items() if known in KNOWN and known not in names}
@@ -111,15 +117,15 @@ class Parser:
         columns = ", ".join(name if value is not None else f"{name} (empty)" for name, value in record.items())
         remedy = f"name the column one of {', '.join(COLUMNS[part])}, or set data.{part}_column"
         if part in self._named:
-            remedy = f"data.{part}_column={self._named[part]} must name one that has a value"
+            remedy = f"data.{part}_column={self._named[part]} must name a column that has a value"
         return ValueError(f"has no {part} (its columns: {columns or 'none':.200}); {remedy}")
 
     def _messages(self, record: dict[str, Any], rest: dict[str, Any]) -> list[dict[str, Any]]:
         column = self._column("prompt", rest)
-        if column == "prompt" and self._whole and "messages" in rest and not self._column("response", rest):
+        if column == "prompt" and self._conversations and "messages" in rest and not self._column("response", rest):
             column = "messages"  # as in UltraChat, whose `prompt` only repeats the first of them
         if column:
-            messages = turns.parse(column, rest.pop(column), "user")
+            messages = parse_messages(column, rest.pop(column), "user")
         elif self._template and "prompt" not in self._placed:
             messages = [{"role": "user", "content": ""}]
         else:
@@ -136,9 +142,10 @@ class Parser:
         return messages
 
     def _truth(self, messages: list[dict[str, Any]], rest: dict[str, Any], verl: dict[str, Any]) -> Any:
+        """Return the ground truth, and remove a final assistant's turn from `messages`."""
         reply = messages.pop()["content"] if messages[-1]["role"] == "assistant" else None
         if not messages or (messages[-1]["role"] in ("assistant", "system", "developer") and reply is not None):
-            raise ValueError("ends with the assistant's turn, and nothing before it asks; add the user's message")
+            raise ValueError("ends with the assistant's turn, but has no user's message before it; add one")
         if (truth := verl.get("ground_truth")) is not None and "answer" not in (self.found or ()):
             return truth
         if column := self._column("answer", rest):
@@ -152,19 +159,20 @@ class Parser:
             reply = rest[column]
         return None if "answer" in (self.found or ()) else reply
 
-    def _respond(self, messages: list[dict[str, Any]], record: dict[str, Any], rest: dict[str, Any]) -> None:
+    def _add_response(self, messages: list[dict[str, Any]], record: dict[str, Any], rest: dict[str, Any]) -> None:
+        """Append the response column to `messages` as the assistant's turn, unless they already end with one."""
         named = "response" in (self.found or ())
         if messages[-1]["role"] != "assistant" or named:
             if column := self._column("response", rest):
                 value = rest.pop(column)
-                messages += turns.parse(column, str(value) if type(value) in (int, float) else value, "assistant")
-            elif named or not turns.trained(messages):
+                messages += parse_messages(column, str(value) if type(value) in (int, float) else value, "assistant")
+            elif named or not trained_turns(messages):
                 raise self._missing("response", record)
-        turns.check_conversation(messages)
+        check_conversation(messages)
 
 
 def _look_up(record: dict[str, Any], name: str) -> Any:
-    """`a.b` reaches into a column of objects. `...` if there is no such column."""
+    """Return a column's value, or `...` if there is no such column. `a.b` is the key `b` of the column `a`."""
     if name in record:
         return record[name]
     outer, _, inner = name.partition(".")
@@ -183,7 +191,7 @@ def _filler(record: dict[str, Any], prompt: str) -> Callable[[re.Match[str]], st
 
 
 def _structured[Kind](column: str, value: Any, kind: type[Kind]) -> Kind:
-    """CSV has no other way to hold these than as JSON text, and Parquet files often do the same."""
+    """Return `value` as a `kind`, parsing JSON text. CSV must store objects that way, and Parquet files often do."""
     if isinstance(value, str):
         try:
             value = from_json(value or "null") or kind()
@@ -191,7 +199,7 @@ def _structured[Kind](column: str, value: Any, kind: type[Kind]) -> Kind:
             value = None
     if not isinstance(value, kind):
         raise ValueError(
-            f"has a wrong `{column}`: `reward_model` and `extra_info` must be JSON objects, and `tools` a list; "
-            "mend or rename the column"
+            f"has an invalid `{column}`: `reward_model` and `extra_info` must be JSON objects, and `tools` a list; "
+            "fix or rename the column"
         )
     return value

@@ -1,4 +1,4 @@
-"""From `data.train` or `data.eval` to the files that hold the rows."""
+"""Resolves `data.train` and `data.eval` to the files that hold the rows."""
 
 import glob
 import os
@@ -9,12 +9,14 @@ from pathlib import Path
 from trainer.config import BUILTIN, Data
 from trainer.config.data import listed
 from trainer.core.errors import UserError
-from trainer.data import builtin, formats, hosted, splits
+from trainer.data import builtin, formats, hosted
 from trainer.models import hub
 
 
 @dataclass(frozen=True)
 class Part:
+    """One file of a split, or one built-in task."""
+
     name: str  # a file's path, or a built-in task
     source: str  # the `data_source` of rows that have none
 
@@ -24,11 +26,12 @@ class Part:
 
 
 def specs(data: Data, split: str) -> list[str]:
+    """Return the files, folders, globs, hub ids and built-in tasks that the settings give for a split."""
     return listed(data.train if split == "train" else data.held_out)
 
 
 def select(data: Data, split: str, spec: str, cache: hub.Cache) -> hosted.Selection | None:
-    """None unless `spec` is on the hub."""
+    """Return the files that `spec` selects on the hub, or None if it is not a hub id."""
     if not (parsed := hosted.Spec.parse(spec)):
         return None
     trained = (hosted.Spec.parse(other) for other in specs(data, "train"))
@@ -36,7 +39,8 @@ def select(data: Data, split: str, spec: str, cache: hub.Cache) -> hosted.Select
 
 
 def parts(data: Data, split: str, cache: hub.Cache) -> list[Part]:
-    found: list[tuple[Part, str]] = []  # each with what tells it from another of the same name
+    """Return the files of a split in order, downloading those that are on the hub."""
+    found: list[tuple[Part, str]] = []  # each with a longer source name, which is used if the short one is ambiguous
     for spec in specs(data, split):
         if spec.startswith(BUILTIN):
             if spec not in builtin.TASKS:
@@ -47,7 +51,7 @@ def parts(data: Data, split: str, cache: hub.Cache) -> list[Part]:
             found += [(Part(str(path), source), f"{source}/{within}") for path in selection.download(cache)]
         else:
             stems = {
-                path: splits.SHARD.sub("", Path(path.name.removesuffix(".gz")).stem) for path in local(spec, split)
+                path: hosted.SHARD.sub("", Path(path.name.removesuffix(".gz")).stem) for path in local(spec, split)
             }
             found += [(Part(str(path), stem), f"{path.parent.name}/{stem}") for path, stem in stems.items()]
     # Metrics are kept by source, so gsm8k/test.jsonl and math/test.jsonl must not both be `test`.
@@ -56,8 +60,10 @@ def parts(data: Data, split: str, cache: hub.Cache) -> list[Part]:
 
 
 def local(spec: str, split: str) -> list[Path]:
+    """Return the files that a local path or glob stands for."""
     setting = f"data.{split}={spec}"
-    if os.path.isdir(spec):  # noqa: PTH112 - false, and no error, for a name that is too long
+    # The functions of os.path return False, instead of raising, if the name is too long.
+    if os.path.isdir(spec):  # noqa: PTH112
         return _in_folder(Path(spec), split, setting)
     if os.path.isfile(spec):  # noqa: PTH113
         return [Path(spec)]
@@ -72,14 +78,14 @@ def local(spec: str, split: str) -> list[Path]:
 
 
 def _in_folder(folder: Path, split: str, setting: str) -> list[Path]:
-    """Its data files, or else those a level down, as in a copy of a hub data set."""
+    """Return the split's data files in the folder, or else those one level down, as in a copy of a hub data set."""
     for pattern in ("[!.]*", "[!.]*/[!.]*"):
         files = sorted(path for path in folder.glob(pattern) if formats.kind(path.name))
         if files := [path for path in files if path.name not in hosted.METADATA]:
             break
-    words = {path: splits.named_in(str(path.relative_to(folder))) for path in files}
+    words = {path: hosted.split_in_name(str(path.relative_to(folder))) for path in files}
     if any(words.values()):
-        files = [path for path in files if words[path] in splits.WORDS[split]]
+        files = [path for path in files if words[path] in hosted.SPLIT_NAMES[split]]
     if not files:
         raise UserError(f"{setting}: holds no JSONL, JSON, CSV or Parquet file for this split; name the file itself")
     for other in files:

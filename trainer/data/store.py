@@ -1,6 +1,6 @@
-"""A file of rows that is written once and read by index, so that no rank holds the rows or parses them again.
+"""The row cache: a file that is written once and read by index, so that no rank holds or parses all the rows.
 
-It has the rows in marshal's form, the offset of each, a summary as JSON, and that summary's length.
+The file contains, in order: the rows in marshal format, the offset of each, a JSON summary, and the summary's length.
 """
 
 import contextlib
@@ -21,6 +21,8 @@ Summary = dict[str, Any]
 
 
 class Writer:
+    """Appends rows to a cache file. `finish` adds the offsets and the summary."""
+
     def __init__(self, stream: IO[bytes]) -> None:
         self._stream, self._offsets = stream, array("Q", [0])
 
@@ -34,14 +36,14 @@ class Writer:
 
 
 class Store:
-    """Stays readable if the file is deleted."""
+    """Reads rows from a cache file by index. It keeps the file open, so it still works if the file is deleted."""
 
     def __init__(self, stream: IO[bytes]) -> None:
         self._stream = stream
         end = os.fstat(stream.fileno()).st_size - 8
         (size,) = struct.unpack("Q", self._read(end, 8))
         if size > end:
-            raise ValueError("the file is cut short")
+            raise ValueError("the file is truncated")
         self.summary: Summary = json.loads(self._read(end - size, size))
 
     def __getitem__(self, index: int) -> tuple[Any, ...]:
@@ -56,7 +58,7 @@ class Store:
 
 
 def dumps(value: Any) -> bytes:
-    """Equal values give equal bytes, which later versions of the format do not promise."""
+    """Serialise a value so that equal values give equal bytes. Later versions of marshal's format do not."""
     try:
         return marshal.dumps(value, 2)
     except ValueError:
@@ -64,7 +66,7 @@ def dumps(value: Any) -> bytes:
 
 
 def _plain(value: Any) -> Any:
-    """Parquet's dates and decimals become text."""
+    """Convert values that marshal cannot store, such as Parquet's dates and decimals, to text."""
     if isinstance(value, dict):
         return {_plain(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -73,6 +75,7 @@ def _plain(value: Any) -> Any:
 
 
 def temporary(fill: Callable[[Writer], Summary]) -> Store:
+    """Return a store in a temporary file, written by `fill`."""
     stream = tempfile.TemporaryFile()  # noqa: SIM115 - the store closes it
     try:
         writer = Writer(stream)
@@ -84,7 +87,7 @@ def temporary(fill: Callable[[Writer], Summary]) -> Store:
 
 
 def existing(path: Path) -> Store | None:
-    """None if it is missing or damaged."""
+    """Return the store at `path`, or None if the file is missing or damaged."""
     try:
         return Store(path.open("rb"))
     except (OSError, ValueError, struct.error):
@@ -92,18 +95,21 @@ def existing(path: Path) -> Store | None:
 
 
 def shared(path: Path, fill: Callable[[Writer], Summary]) -> Store:
-    """Of processes that come at once, one writes while the others wait."""
+    """Return the store at `path`, calling `fill` to write it if it is missing.
+
+    If several processes arrive together, one writes while the others wait.
+    """
     if store := existing(path):
         return store
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.with_suffix(".lock").open("a") as lock:
-            with contextlib.suppress(OSError):  # without locks each writes a copy, and they are all the same
+            with contextlib.suppress(OSError):  # without file locks, each process writes an identical copy
                 fcntl.flock(lock, fcntl.LOCK_EX)
             return existing(path) or _write(path, fill)
     except OSError as error:
         raise StorageError(
-            f"{path.parent}: cannot hold the data's copy ({error.strerror}); set another runs_dir"
+            f"{path.parent}: the row cache cannot be written ({error.strerror}); set another runs_dir"
         ) from None
 
 

@@ -1,4 +1,4 @@
-"""The only place that knows CUDA from CPU."""
+"""The devices that a rank can run on. No other package distinguishes CUDA from CPU."""
 
 import os
 import sys
@@ -8,8 +8,9 @@ from trainer.devices.base import Device
 
 __all__ = ["Device", "select"]
 
-# The engines use these wherever they are installed, as in NGC's images. vLLM would import Ray, and Megatron-Core would
-# replace torch's AdamW with one whose step count our checkpoints do not hold, and which cannot run on the host.
+# The engines use these packages whenever they are installed, as they are in NGC's images. vLLM would import Ray.
+# Megatron-Core would replace torch's AdamW with one whose step count our checkpoints do not store, and which cannot run
+# on the host.
 HIDDEN_PACKAGES = (
     "ray",
     "transformer_engine",
@@ -21,7 +22,7 @@ HIDDEN_PACKAGES = (
 
 
 def select(kind: str, dtype: str = "auto", local_rank: int = 0, threads: int = 1, generates: bool = True) -> Device:
-    """Prepare this process for `cuda`, `cpu` or whichever there is (`auto`). Call it before importing an engine."""
+    """Set up this process for `cuda`, `cpu` or `auto`, and return the device. Call it before importing an engine."""
     import torch
 
     os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_RELOAD_MODE="direct")
@@ -30,7 +31,7 @@ def select(kind: str, dtype: str = "auto", local_rank: int = 0, threads: int = 1
     for name in HIDDEN_PACKAGES:
         sys.modules[name] = None  # type: ignore[assignment]  # importing it now raises ImportError
     noise.install()
-    # torch sizes its pool to the host, which the node's ranks share. OMP_NUM_THREADS may ask for fewer.
+    # By default torch uses all of the host's CPUs, which the node's ranks share. OMP_NUM_THREADS may ask for fewer.
     asked = os.environ.get("OMP_NUM_THREADS", "")
     torch.set_num_threads(min(threads, int(asked)) if asked.isdigit() and int(asked) else threads)
     if kind == "cuda" or (kind == "auto" and torch.cuda.is_available()):

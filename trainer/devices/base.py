@@ -1,4 +1,4 @@
-"""What the rest of the trainer may ask of a device."""
+"""The interface between the trainer and a device."""
 
 import functools
 import time
@@ -13,16 +13,21 @@ from trainer.models import Architecture
 
 
 class Device(ABC):
+    """This rank's GPU, or the CPU."""
+
     torch_device: torch.device
     dtype: torch.dtype
     description: str
     backend: str
     micro_batch_tokens: int
-    on_host: bool = False  # its memory is the host's, so an offload changes a storage's owner and copies nothing
+    on_host: bool = False  # its memory is host memory, so an offload only changes a storage's owner
 
     @functools.cached_property
     def flops_per_second(self) -> float:
-        """What MFU is a share of. Unless a device knows its rating, the best of a few large matrix products."""
+        """The peak rate, which is the denominator of MFU.
+
+        Unless the device knows its rated speed, this is the best of a few large matrix multiplications.
+        """
         size, best = 512 if self.torch_device.type == "cpu" else 8192, 0.0
         matrix = torch.ones(size, size, dtype=self.dtype, device=self.torch_device)
         result = torch.empty_like(matrix)
@@ -35,34 +40,35 @@ class Device(ABC):
         return best
 
     def choose_kernels(self, model: Architecture, rollout: Rollout, first_problem: Callable[[str], str]) -> str:
-        """Decide which kernels vLLM may use, before it is imported. Return a notice for the user, if there is one.
+        """Decide which kernels vLLM may use, before it is imported. Return a notice for the user, or an empty string.
 
-        All generating ranks call it together. `first_problem` returns the first of their texts that is not empty.
+        Collective over the generating ranks. `first_problem` takes a text from each rank, and returns the first that is
+        not empty.
         """
         return ""
 
     def engine_limits(self, config: Config, replicas: int, length: int) -> dict[str, Any]:
-        """Return vLLM's arguments that depend on the run's settings. `length` is that of the longest sequence."""
+        """Return vLLM's arguments that depend on the run's settings. `length` is the longest sequence's length."""
         return {}
 
     @abstractmethod
     def engine_options(
         self, model: Architecture, kv_bytes_per_sequence: int, sequences: int, utilization: float
     ) -> dict[str, Any]:
-        """vLLM's arguments on this device."""
+        """Return the arguments that vLLM needs on this device."""
 
     @abstractmethod
     def host_buffer(self, like: torch.Tensor) -> torch.Tensor:
-        """Host memory that `like` can be copied to and from at full speed."""
+        """Return a host tensor that `like` can be copied to and from at full speed."""
 
     @abstractmethod
     def synchronize(self) -> None:
-        """Wait for queued work."""
+        """Wait until the work queued on the device is done."""
 
     @abstractmethod
     def release(self) -> None:
-        """Return freed memory to the driver, so that the other engine can have it."""
+        """Return freed memory to the driver, so that the other engine can use it."""
 
     @abstractmethod
     def used_bytes(self) -> int:
-        """The memory in use now, whichever allocator holds it."""
+        """Return the memory in use now, by all allocators together."""

@@ -1,4 +1,4 @@
-"""Builds small programs with the compilers and the headers that Triton and FlashInfer would take."""
+"""Checks the compilers and headers that Triton and FlashInfer would use, by building small programs with them."""
 
 import ctypes
 import os
@@ -40,7 +40,7 @@ def check() -> Finding:
 
 
 def check_nvcc(other_remedy: str) -> Finding:
-    """Compile a CUDA kernel with the nvcc that FlashInfer would take, and link it with its C++ compiler."""
+    """Compile a CUDA kernel with the nvcc that FlashInfer would use, and link it with its C++ compiler."""
     remedy = f"give the nodes a CUDA toolkit and g++ with cluster.modules or cluster.env.CUDA_HOME, or {other_remedy}"
     home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
     usual = f"{home}/bin/nvcc" if home else shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc"

@@ -1,4 +1,4 @@
-"""NVIDIA GPUs."""
+"""The device for NVIDIA GPUs."""
 
 import os
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from trainer.devices.base import Device
 from trainer.devices.kernels import Kernels
 from trainer.models import Architecture
 
-# Dense bfloat16 FLOPs a second, by the driver's name for the GPU.
+# Dense bfloat16 FLOPs per second, by the driver's name for the GPU.
 RATINGS = {"NVIDIA H100 80GB HBM3": 989e12, "NVIDIA H200": 989e12, "NVIDIA GB200": 2500e12}
 
 
@@ -31,13 +31,15 @@ def _pci_address(index: int) -> str:
 
 
 class Cuda(Device):
+    """One NVIDIA GPU. Creating it makes the GPU current, and binds the rank to the CPUs near it."""
+
     backend = "nccl"
     micro_batch_tokens = GPU_TOKENS
 
     def __init__(self, local_rank: int, dtype: str) -> None:
         if dtype == "float32":
             raise UserError("model.dtype=float32: flash attention on a GPU needs half precision; use auto or bfloat16")
-        allocator.check(os.environ)  # cluster.setup or an image may have set what the launcher did not see
+        allocator.check(os.environ)  # cluster.setup or an image may set options that the launcher did not see
         if not torch.cuda.is_available():
             raise UserError(
                 "cluster.device=cuda: torch finds no usable GPU on this node; check the partition and that the "
@@ -46,7 +48,7 @@ class Cuda(Device):
         if local_rank >= torch.cuda.device_count():
             raise UserError(
                 f"cluster.gpus_per_node: local rank {local_rank} sees only {torch.cuda.device_count()} GPU(s); every "
-                "task must see all its node's GPUs, so drop any --gpus-per-task or --gpu-bind option"
+                "task must see all its node's GPUs, so remove any --gpus-per-task or --gpu-bind option"
             )
         self.kernels = Kernels()
         _stop_rounding_pinned_buffers()
@@ -82,10 +84,11 @@ class Cuda(Device):
     ) -> dict[str, Any]:
         options: dict[str, Any] = {"enable_sleep_mode": True, "gpu_memory_utilization": utilization}
         if model.experts:
-            # FlashInfer's back ends pad the experts, which gpt-oss's loader cannot fill, and repack them at each load.
+            # FlashInfer's back ends pad the experts, which gpt-oss's loader cannot handle, and repack them at each
+            # load.
             options["moe_backend"] = "triton"
         if model.attention[0].sinks and self._major >= 10:
-            # With sinks on Blackwell, Triton's is the back end that is known to agree with a trainer.
+            # With attention sinks on Blackwell, only the Triton back end is known to agree with a trainer.
             options["attention_backend"] = "TRITON_ATTN"
         return options
 
@@ -100,6 +103,6 @@ class Cuda(Device):
         torch.cuda.empty_cache()
 
     def used_bytes(self) -> int:
-        # The driver's figure: torch's own still counts what vLLM has given back in its sleep.
+        # Ask the driver, because torch's own count still includes the memory that vLLM has freed by sleeping.
         free, total = torch.cuda.mem_get_info()
         return total - free

@@ -27,7 +27,7 @@ LOADER = Path(__file__).with_name("load_flashinfer.py")
 
 
 class Kernels:
-    """Creating it hides FlashInfer, so do that before vLLM is imported."""
+    """The choice of vLLM's kernels. Creating it hides FlashInfer, so create it before vLLM is imported."""
 
     def __init__(self) -> None:
         self.flashinfer = False
@@ -39,22 +39,23 @@ class Kernels:
     def choose(
         self, options: Mapping[str, Any], tp: int, major: int, latent: bool, first_problem: Callable[[str], str]
     ) -> str:
-        """Give FlashInfer to vLLM if it is prebuilt or asked for, and loads. Return a notice if it was dropped.
+        """Enable FlashInfer if it is prebuilt or requested, and its kernels load. Return a notice if they do not.
 
-        `options` is `rollout.vllm`, `major` the GPU's compute capability, and `latent` whether the model has latent
-        attention. `first_problem` is collective: it returns the first text that is not empty on any rank.
+        `options` is `rollout.vllm`, `major` is the GPU's major compute capability, and `latent` says whether the model
+        has latent attention (MLA). `first_problem` is collective: it returns the first text that is not empty on any
+        rank.
         """
         requested = first_request(options, self._given)
         prebuilt = not first_problem("" if has_prebuilt_kernels() else "missing")
         if not (requested or prebuilt):
             return ""
         names = ["page"] + ["all_reduce"] * (tp > 1) + ["latent"] * latent
-        # With no cubins at hand, vLLM uses compiled kernels for ordinary attention, but has none for latent attention.
+        # Without prebuilt cubins, vLLM uses compiled kernels for ordinary attention, but has none for latent attention.
         names += ["blackwell_attention"] * (major == 10 and (prebuilt or latent))
         problem = first_problem(load(names, may_build=bool(requested)))
         if problem and requested:
             raise UserError(
-                f"{requested}: needs FlashInfer, which cannot load its kernels ({problem}); drop the setting, or "
+                f"{requested}: needs FlashInfer, which cannot load its kernels ({problem}); remove the setting, or "
                 f"{INSTALL_PREBUILT}, or provide nvcc and g++"
             )
         if problem:
@@ -66,11 +67,12 @@ class Kernels:
 
 
 def has_prebuilt_kernels() -> bool:
+    """Return whether the packages with FlashInfer's prebuilt kernels are installed."""
     return all(importlib.util.find_spec(name) for name in PREBUILT_PACKAGES)
 
 
 def load(names: list[str], may_build: bool) -> str:
-    """Load some of FlashInfer's kernels in a process of their own. Return what went wrong, or an empty string."""
+    """Load groups of FlashInfer's kernels in a separate process. Return what went wrong, or an empty string."""
     limits = {} if may_build else {"FLASHINFER_DISABLE_JIT": "1", "FLASHINFER_NO_DOWNLOAD": "1"}
     command = [sys.executable, "-P", str(LOADER), *names]
     done = subprocess.run(command, env=os.environ | limits, stdout=subprocess.PIPE, text=True, errors="replace")
@@ -80,12 +82,12 @@ def load(names: list[str], may_build: bool) -> str:
 
 
 def first_request(options: Mapping[str, Any], environment: Mapping[str, str]) -> str | None:
-    """Return one of the user's settings that only FlashInfer can honour, if there is any."""
+    """Return the first of the user's settings that needs FlashInfer, or None."""
     return next(_requests(options, environment), None)
 
 
 def _requests(options: Mapping[str, Any], environment: Mapping[str, str]) -> Iterator[str]:
-    """Yield the user's settings that only FlashInfer can honour."""
+    """Yield the user's settings that need FlashInfer."""
     for key, value in flatten(dict(options)).items():
         switched_on = value is True and key.endswith(("fuse_allreduce_rms", "use_trtllm_attention"))
         if switched_on or (

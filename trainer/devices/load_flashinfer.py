@@ -1,6 +1,6 @@
-"""`python load_flashinfer.py NAME...`: loads groups of FlashInfer's kernels, and builds them first where it must.
+"""`python load_flashinfer.py NAME...`: loads groups of FlashInfer's kernels, building them first if necessary.
 
-On a failure, the last line of the output says why, and the exit code is 1. It runs in a process of its own, so that a
+On a failure, the last line of the output says why, and the exit code is 1. This runs in a separate process, so that a
 failure leaves nothing half imported in the rank.
 """
 

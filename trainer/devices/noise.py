@@ -1,4 +1,4 @@
-"""Drops the engines' warnings about choices that the trainer makes on purpose, so that the others stand out."""
+"""Silences the engines' warnings about choices that the trainer makes on purpose, so that other warnings stand out."""
 
 import functools
 import logging
@@ -12,13 +12,15 @@ WARNINGS = (
     "torch.distributed.(reduce_scatter_tensor|all_gather_into_tensor)` is deprecated",
 )
 LOGGED = {
-    "vllm.renderers.base": ("Chat template warmup failed", "Using None for"),  # vLLM is given ids, and no tokenizer
+    # VLLM is given token ids, and no tokenizer.
+    "vllm.renderers.base": ("Chat template warmup failed", "Using None for"),
     "vllm.engine.arg_utils": ("The global random seed is set",),
     "vllm.config.vllm": ("Enforce eager set", "Inductor compilation was disabled"),
-    # It misses what vLLM derives itself, and no part of a fused parameter. The hand-over keeps its own account.
+    # This warning lists tensors that vLLM derives itself, and misses the parts of a fused parameter. The weight sync
+    # does its own check for completeness.
     "vllm.model_executor.model_loader.reload.inplace": ("Following weights were not loaded",),
-    "vllm.lora.worker_manager": ("Loading LoRA from tensors is a private",),  # its version is pinned
-    "vllm.lora.model_manager": ("Regarding %s, no matching PunicaWrapper",),  # a vision tower has no adapters
+    "vllm.lora.worker_manager": ("Loading LoRA from tensors is a private",),  # vLLM's version is pinned
+    "vllm.lora.model_manager": ("Regarding %s, no matching PunicaWrapper",),  # a vision encoder has no adapters
     "vllm.v1.engine.input_processor": ("vLLM has deprecated support for supporting different",),
     "vllm.platforms.cpu": ("Reset SSM cache type", "CPU backend prefers block_size"),
     "vllm.utils.flashinfer": ("FlashInfer kernels are disabled",),  # no CPU rank needs them, and GPU ranks check first
@@ -35,6 +37,7 @@ def _wanted(record: logging.LogRecord) -> bool:
 
 @functools.cache
 def install() -> None:
+    """Add the filters to Python's warnings and to the engines' loggers."""
     for pattern in WARNINGS:
         warnings.filterwarnings("ignore", message=f".*{pattern}")
     for name in LOGGED:

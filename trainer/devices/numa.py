@@ -63,9 +63,9 @@ def divide_cpus(gpus: Sequence[str], allowed: set[int], wanted: int, sysfs: Path
 
 
 def choose_cpus(gpu: str, local_rank: int, local_ranks: int, allowed: set[int], sysfs: Path = SYSFS) -> set[int]:
-    """Return the allowed CPUs of the NUMA node beside the GPU at PCI address `gpu`.
+    """Return the allowed CPUs of the NUMA node nearest to the GPU at PCI address `gpu`.
 
-    This is for a rank that does not know the other ranks' CPUs. One that is already bound elsewhere keeps what it has.
+    This is for a rank that does not know the other ranks' CPUs. A rank that is already bound to other CPUs keeps them.
     """
     if not (nodes := _nodes(sysfs)):
         return allowed
@@ -86,7 +86,7 @@ def _nodes(sysfs: Path) -> dict[int, set[int]]:
 
 
 def _home(gpu: str, local_rank: int, local_ranks: int, nodes: dict[int, set[int]], sysfs: Path) -> int:
-    """Return the GPU's NUMA node. If the kernel names none that has CPUs, the GPUs are taken to be in order."""
+    """Return the GPU's NUMA node. If the kernel reports none that has CPUs, assume that the GPUs are in order."""
     reported = int(read_text(sysfs / "bus/pci/devices" / gpu / "numa_node").strip() or -1)
     return reported if reported in nodes else list(nodes)[local_rank * len(nodes) // local_ranks]
 

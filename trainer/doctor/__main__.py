@@ -1,4 +1,4 @@
-"""`python -m trainer.doctor CONFIG`: one rank of the doctor's job. It begins with the standard library alone."""
+"""`python -m trainer.doctor CONFIG`: one rank of the doctor's job. It needs only the standard library to start."""
 
 import os
 import signal
@@ -15,6 +15,7 @@ from trainer.runtime.monitor import Monitor
 
 
 def main(config_file: Path) -> int:
+    """Run the checks of the folder, the node and the engines in turn, and return the exit code."""
     allocator.unify()
     attempt = Attempt.from_environment()
     if not report(attempt, "nodes' folder", folder.check(attempt)):
@@ -22,7 +23,7 @@ def main(config_file: Path) -> int:
     status = subprocess.call([sys.executable, "-P", "-m", "trainer.doctor.node", config_file])
     if status < 0:
         print(f"the check ended with signal {-status} ({signal.strsignal(-status)})")
-    # Once all have met, no rank can take the port of that process's store for the port of the next.
+    # Wait for all ranks, so that none connects to that process's store when it means the next store on the same port.
     if status or not folder.meet(attempt, "connected"):
         return 1
 
@@ -39,4 +40,4 @@ def main(config_file: Path) -> int:
 if __name__ == "__main__":
     code = main(Path(sys.argv[1]))
     sys.stdout.flush()
-    os._exit(code)  # as in a real run, the engines' destructors could wait for ever
+    os._exit(code)  # as in a real run, because the engines' destructors could wait forever

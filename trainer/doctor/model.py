@@ -1,4 +1,4 @@
-"""A random Qwen3 of 17M parameters and its tokenizer, made without the network."""
+"""Creates a random Qwen3 model of 17M parameters and its tokenizer, without using the network."""
 
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from trainer import models
 from trainer.core import files
 from trainer.models import characters
 
-# Every attention back end takes heads of 128, and the whole is large enough to show in the driver's count of memory.
+# Every attention back end supports heads of size 128. The model is large enough to show in the driver's memory count.
 CONFIG = {
     "architectures": ["Qwen3ForCausalLM"],
     "model_type": "qwen3",
@@ -31,12 +31,14 @@ CONFIG = {
 
 
 def write(folder: Path) -> None:
+    """Write the model's config, weights and tokenizer to `folder`."""
     folder.mkdir(exist_ok=True)
     files.write_json(folder / "config.json", CONFIG)
     generator = torch.Generator().manual_seed(0)
     tensors = {}
     for weight in models.of_config(CONFIG, "doctor").weights:
-        # Logits then vary by about 1. Were they all alike, any two models would agree on every probability.
+        # This scale makes the logits vary by about 1. If they were all equal, any two models would agree on every
+        # probability.
         drawn = torch.randn(weight.shape, generator=generator) * weight.shape[-1] ** -0.5
         tensors[weight.name] = (drawn if drawn.dim() > 1 else torch.ones_like(drawn)).bfloat16()
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})

@@ -1,6 +1,6 @@
 """`python -m trainer.doctor.node CONFIG`: the checks that need no engine.
 
-They have a process of their own, so that the training step starts as fresh as a real run's.
+They run in a separate process, so that the doctor's training step starts in a clean one, as a real run does.
 """
 
 import os
@@ -19,6 +19,7 @@ COLLECTIVE_SECONDS = 180
 
 
 def guarded(check: Callable[[], Finding], remedy: str) -> Finding:
+    """Run a check, and turn any exception into a failure with `remedy`."""
     try:
         return check()
     except Exception as error:
@@ -27,10 +28,10 @@ def guarded(check: Callable[[], Finding], remedy: str) -> Finding:
 
 
 def report_in_time(attempt: Attempt, name: str, check: Callable[[], Finding], remedy: str) -> bool:
-    """Run and report a check that could wait for other ranks for ever. The process ends if it takes too long."""
+    """Run and report a check that could wait forever for other ranks. The process exits if it takes too long."""
 
     def give_up() -> None:
-        report(attempt, name, failed(f"no answer within {COLLECTIVE_SECONDS} s", remedy))
+        report(attempt, name, failed(f"did not finish within {COLLECTIVE_SECONDS} s", remedy))
         os._exit(1)
 
     timer = threading.Timer(COLLECTIVE_SECONDS, give_up)
@@ -42,6 +43,7 @@ def report_in_time(attempt: Attempt, name: str, check: Callable[[], Finding], re
 
 
 def examine(attempt: Attempt, config_file: Path) -> bool:
+    """Run and report the checks of this node and of the network. Return whether the doctor can go on."""
     if not report(attempt, "packages", packages.check()):
         return folder.meet(attempt, "examined", False)
 

@@ -1,4 +1,4 @@
-"""The nodes' packages. An image need not have slurm-rl's own metadata, so the versions are repeated here."""
+"""Checks the nodes' package versions. They are repeated here because an image may lack slurm-rl's own metadata."""
 
 import importlib.metadata
 import re
@@ -7,7 +7,7 @@ import sys
 from trainer.records.findings import Finding, failed, passed
 
 PINNED = {"vllm": "0.35.0", "megatron-core": "0.21.0", "torch": "2.14.0"}
-LEAST = {
+MINIMUM = {
     "huggingface-hub": "2.8",
     "math-verify": "0.9",
     "psutil": "6",
@@ -33,18 +33,19 @@ def _numbers(version: str) -> list[int]:
 
 
 def check() -> Finding:
-    found = {name: _installed(name) for name in PINNED | LEAST}
+    """Check that the packages are installed in the right versions, and that torch imports."""
+    found = {name: _installed(name) for name in PINNED | MINIMUM}
     missing = [name for name, version in found.items() if version is None]
     problems = [f"lacks {', '.join(missing)}"] if missing else []
     for name, version in found.items():
         if version and name in PINNED and version != PINNED[name]:
             problems.append(f"has {name} {version} instead of {PINNED[name]}")
-        elif version and name in LEAST and _numbers(version) < _numbers(LEAST[name]):
-            problems.append(f"has {name} {version} instead of {LEAST[name]} or later")
+        elif version and name in MINIMUM and _numbers(version) < _numbers(MINIMUM[name]):
+            problems.append(f"has {name} {version} instead of {MINIMUM[name]} or later")
     if problems:
         return failed(f"{sys.executable} {' and '.join(problems)}", REMEDY)
     try:
-        import torch  # noqa: F401 - wheels for other processors, or for a newer glibc, have good metadata
+        import torch  # noqa: F401 - a wheel for another processor or a newer glibc fails only on import
     except Exception as error:
         return failed(f"{sys.executable} cannot import torch ({error})", REMEDY)
     return passed(", ".join(f"{name} {version}" for name, version in PINNED.items()))

@@ -15,13 +15,16 @@ from trainer.models.architecture import Tower
 
 
 def of(config: Config, folder: Path, model: Architecture, tokenizer: Any) -> "ImageProcessor | None":
+    """Return the model's image processor, or None if the model has no vision encoder."""
     vision.check_settings(config, model)
     return ImageProcessor(config, folder, model.tower, tokenizer) if model.tower else None
 
 
 class ImageProcessor:
+    """Resizes a row's images, and gives each as many image tokens in the prompt as the vision encoder produces."""
+
     def __init__(self, config: Config, folder: Path, tower: Tower, tokenizer: Any) -> None:
-        # Of the processor's two forms, this one needs no torch, and gives the same pixels on any number of threads.
+        # The PIL version of the processor needs no torch, and gives the same pixels with any number of threads.
         from transformers import Qwen2VLImageProcessorPil
 
         self._tower, setting = tower, f"model.path={config.model.path}"
@@ -33,50 +36,55 @@ class ImageProcessor:
         if found != tower.cutting:
             raise UserError(
                 f"{setting}: its image processor has patch, temporal patch and merge sizes of {found}, but its "
-                f"config.json has {tower.cutting}; mend either"
+                f"config.json has {tower.cutting}; make the two files agree"
             )
         self._size = vision.pixels(config, folder)
         names = tokenizer.convert_ids_to_tokens([tower.opening_token, tower.image_token, tower.closing_token])
         if None in names:
-            raise UserError(f"{setting}: its tokenizer lacks the image tokens of its config.json; add the model's own")
+            raise UserError(
+                f"{setting}: its tokenizer lacks the image tokens of its config.json; use the model's own tokenizer"
+            )
         self._mark = "".join(names)
 
     def marked(self, row: Row) -> Row:
-        """With the model's own tokens for each placeholder, as its chat template would write them."""
+        """Return the row with each `<image>` replaced by the model's image tokens, as its chat template writes them."""
         messages = [m | {"content": m["content"].replace(image_files.PLACEHOLDER, self._mark)} for m in row.messages]
         return row._replace(messages=messages)
 
     def expand(self, row: Row, tokens: list[int]) -> tuple[list[int], tuple[Image, ...]]:
-        """The images, and for each place in the whole prompt, the place in `tokens` that it repeats."""
+        """Process the row's images, and repeat each image token as often as its image needs.
+
+        Returns, for each position of the expanded prompt, the index in `tokens` that it copies, and then the images.
+        """
         if (count := tokens.count(self._tower.image_token)) != len(row.images):
             raise UserError(
                 f"{row.images[0].where} has {len(row.images)} image(s), but {count} image token(s) after the chat "
                 f"template; write only {image_files.PLACEHOLDER}, in a message that the template keeps"
             )
-        places: list[int] = []
+        indices: list[int] = []
         images: list[Image] = []
-        for place, token in enumerate(tokens):
+        for index, token in enumerate(tokens):
             if token == self._tower.image_token:
-                images.append(self._image(row.images[len(images)], len(places)))
-                places += [place] * images[-1].tokens
+                images.append(self._image(row.images[len(images)], len(indices)))
+                indices += [index] * images[-1].tokens
             else:
-                places.append(place)
-        return places, tuple(images)
+                indices.append(index)
+        return indices, tuple(images)
 
-    def _image(self, picture: image_files.Picture, start: int) -> Image:
+    def _image(self, file: image_files.ImageFile, start: int) -> Image:
         import PIL.Image
         import PIL.ImageOps
 
         try:
-            content = image_files.read(picture)
+            content = image_files.read(file)
         except ValueError as error:
-            raise UserError(f"{picture.where} {error}") from None
+            raise UserError(f"{file.where} {error}") from None
         try:
             upright = PIL.ImageOps.exif_transpose(PIL.Image.open(io.BytesIO(content)))
             made = self._processor(upright, size=self._size, return_tensors="np")
         except (OSError, ValueError, SyntaxError, PIL.Image.DecompressionBombError) as error:
             raise UserError(
-                f"{picture.where} has an image ({picture}) that cannot be used ({error}); replace it, or drop the row"
+                f"{file.where} has an image ({file}) that cannot be used ({error}); replace it, or remove the row"
             ) from None
         height, width = (int(patches) // self._tower.merge for patches in made["image_grid_thw"][0, 1:])
         return Image(start, height, width, hashlib.sha256(content).hexdigest(), made["pixel_values"])

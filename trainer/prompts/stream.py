@@ -1,4 +1,4 @@
-"""Rows as token ids, in an order that depends on the seed alone. Each rank reads only its own."""
+"""The stream of tokenized prompts. Its order depends only on the seed, and each rank reads only its own share."""
 
 import functools
 from collections.abc import Callable, Collection
@@ -14,18 +14,20 @@ from trainer.data.rows import Row
 from trainer.prompts.chat import Chat
 from trainer.prompts.image_processing import ImageProcessor
 
-MOST_TRIED = 20_000  # rows, before it is taken that none fits
+MAX_TRIED_ROWS = 20_000  # after this many rows that are too long, we conclude that none fits
 
-# From this rank's flagged places among so many, those of all ranks.
+# A collective: given the slots that this rank flags and the number of slots, it returns those flagged by any rank.
 Pool = Callable[[Collection[int], int], list[int]]
 
 
 @dataclass(frozen=True)
 class Prompt:
-    index: int  # the row's place in its data set
+    """A row with its token ids and its processed images."""
+
+    index: int  # the row's index in its data set
     row: Row
     tokens: list[int]
-    spoken: list[bool] | None = None  # in a whole conversation, the assistant's tokens
+    spoken: list[bool] | None = None  # the loss mask of a complete conversation: true for the assistant's tokens
     images: tuple[Image, ...] = ()
 
     def as_sample(self, id: int) -> Sample:
@@ -38,7 +40,7 @@ class Prompt:
 
 
 class PromptStream:
-    """An endless stream of epochs. The reader's whole state is one number, its position."""
+    """An endless stream of prompts, epoch after epoch. A reader's only state is its position in the stream."""
 
     def __init__(
         self,
@@ -46,48 +48,54 @@ class PromptStream:
         chat: Chat,
         max_tokens: int,
         seed: int | None,
-        whole: bool = False,
-        sight: ImageProcessor | None = None,
+        conversations: bool = False,
+        image_processor: ImageProcessor | None = None,
     ) -> None:
-        """With no seed, rows come in the order of their files. `whole` rows include the assistant's answers."""
-        self.dataset, self._chat, self._max_tokens, self._seed, self._whole = dataset, chat, max_tokens, seed, whole
-        self._sight, self._order = sight, functools.lru_cache(2)(self._shuffle)
+        """With `seed=None`, rows come in file order. With `conversations`, they include the assistant's turns."""
+        self.dataset, self._chat, self._max_tokens, self._seed = dataset, chat, max_tokens, seed
+        self._conversations, self._image_processor = conversations, image_processor
+        self._order = functools.lru_cache(2)(self._shuffle)
 
     def __getitem__(self, index: int) -> Prompt:
         row = self.dataset[index]
-        if not (self._sight and row.images):  # without a tower, a data set with images has been refused
+        # Without a vision encoder, a data set with images has already been refused.
+        if not (self._image_processor and row.images):
             return Prompt(index, row, *self._encode(row))
-        tokens, spoken = self._encode(self._sight.marked(row))
-        places, images = self._sight.expand(row, tokens)
-        return Prompt(index, row, [tokens[at] for at in places], spoken and [spoken[at] for at in places], images)
+        tokens, mask = self._encode(self._image_processor.marked(row))
+        indices, images = self._image_processor.expand(row, tokens)
+        return Prompt(index, row, [tokens[at] for at in indices], mask and [mask[at] for at in indices], images)
 
     def _encode(self, row: Row) -> tuple[list[int], list[bool] | None]:
-        return self._chat.conversation(row) if self._whole else (self._chat.prompt(row), None)
+        return self._chat.conversation(row) if self._conversations else (self._chat.prompt(row), None)
 
     def at(self, position: int) -> Prompt:
-        epoch, place = divmod(position, len(self.dataset))
-        return self[place if self._seed is None else int(self._order(epoch)[place])]
+        """Return the prompt at a position of the stream, whether or not it fits."""
+        epoch, offset = divmod(position, len(self.dataset))
+        return self[offset if self._seed is None else int(self._order(epoch)[offset])]
 
     def fits(self, prompt: Prompt) -> bool:
+        """Return whether the prompt is within the length limit. A conversation also needs a token to train on."""
         return 0 < len(prompt.tokens) <= self._max_tokens and (prompt.spoken is None or any(prompt.spoken[1:]))
 
     def draw(self, position: int, count: int, own: Collection[int], pool: Pool) -> tuple[dict[int, Prompt], int]:
-        """This rank's of the next `count` prompts that fit, by their place among those, and the position after all.
+        """Return this rank's share of the next `count` prompts, skipping those that are too long. Collective.
 
-        The place of one that does not fit goes to the next in the stream.
+        The prompts fill slots 0 to `count - 1`, of which this rank reads those in `own`. The slot of a prompt that does
+        not fit goes to the next prompt in the stream. Returns the prompts by slot, and the position that follows them.
         """
-        prompts = {place: self.at(position + place) for place in own}
+        prompts = {slot: self.at(position + slot) for slot in own}
         end = position + count
-        while unfit := pool([place for place, prompt in prompts.items() if not self.fits(prompt)], count):
-            if len(unfit) == count and end - position >= min(2 * len(self.dataset), MOST_TRIED):
+        while unfit := pool([slot for slot, prompt in prompts.items() if not self.fits(prompt)], count):
+            if len(unfit) == count and end - position >= min(2 * len(self.dataset), MAX_TRIED_ROWS):
                 raise self.nothing_fits("train")
-            prompts |= {place: self.at(later) for later, place in enumerate(unfit, end) if place in prompts}
+            prompts |= {slot: self.at(later) for later, slot in enumerate(unfit, end) if slot in prompts}
             end += len(unfit)
         return prompts, end
 
     def nothing_fits(self, split: str) -> UserError:
-        remedy = "data.max_prompt_tokens, or lower rollout.max_new_tokens if the model has no more positions"
-        what, remedy = ("conversation", "data.max_tokens") if self._whole else ("prompt", remedy)
+        """Return the error for a split in which every row is too long."""
+        remedy = "data.max_prompt_tokens, or lower rollout.max_new_tokens if the model's context is the limit"
+        what, remedy = ("conversation", "data.max_tokens") if self._conversations else ("prompt", remedy)
         return UserError(f"data.{split}: no {what} fits in {self._max_tokens} tokens; raise {remedy}")
 
     def _shuffle(self, epoch: int) -> np.ndarray:

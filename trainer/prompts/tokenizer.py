@@ -10,10 +10,10 @@ from trainer.core.errors import UserError
 
 
 def load(folder: Path, setting: str) -> Any:
-    """`setting` is how the user named the model, as in `model.path=NAME`."""
+    """Return the tokenizer in `folder`. `setting` names the model in messages, as in `model.path=NAME`."""
     try:
         return AutoTokenizer.from_pretrained(folder)
     except StrictDataclassError as error:
-        raise UserError(f"{setting}: transformers refuses its config.json ({error}); mend it") from error
+        raise UserError(f"{setting}: transformers refuses its config.json ({error}); fix that file") from error
     except (OSError, ValueError) as error:
-        raise UserError(f"{setting}: its tokenizer does not load ({error}); add its files") from error
+        raise UserError(f"{setting}: its tokenizer does not load ({error}); add the tokenizer's files") from error

@@ -1,4 +1,7 @@
-"""A check's outcome, and the line in which a rank reports it. The log reaches the launcher from any node."""
+"""The outcome of one of the doctor's checks, and the log line in which a rank reports it.
+
+Ranks report through the log because it reaches the launcher from any node.
+"""
 
 import re
 from dataclasses import dataclass
@@ -12,7 +15,7 @@ LINE = re.compile(r"doctor \| (\d+) \| ([^|]*) \| ([^|]+) \| (pass|warning|fail|
 
 @dataclass(frozen=True)
 class Finding:
-    """The text of a failure ends with its remedy."""
+    """The outcome of a check. The text of a failure or a warning ends with its remedy."""
 
     verdict: Verdict
     text: str
@@ -37,6 +40,8 @@ def not_applicable(reason: str) -> Finding:
 
 @dataclass(frozen=True)
 class Report:
+    """A finding as one rank has reported it."""
+
     rank: int
     node: str
     check: str
@@ -44,12 +49,13 @@ class Report:
 
     @classmethod
     def parse(cls, line: str) -> Self | None:
+        """Return the report in a line of the log, or None if the line has none."""
         match = LINE.search(line)
         return cls(int(match[1]), match[2], match[3], Finding(cast(Verdict, match[4]), match[5])) if match else None
 
 
 def report(attempt: Attempt, check: str, finding: Finding) -> bool:
-    """Returns whether the check leaves the rank fit to go on."""
+    """Print a finding to the log. Return False if it is a failure, after which the rank should not go on."""
     text = " ".join(finding.text.split())
     print(f"doctor | {attempt.rank} | {attempt.node} | {check} | {finding.verdict} | {text}", flush=True)
     return finding.verdict != "fail"

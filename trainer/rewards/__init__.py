@@ -1,4 +1,4 @@
-"""Rewards, with verl's signature. Importing this imports no torch."""
+"""Loads, checks and calls reward functions, which have verl's signature. This package does not import torch."""
 
 import ast
 import contextlib
@@ -20,25 +20,32 @@ Reward = Callable[..., Any]
 BUILT_IN: dict[str, Reward] = {"math": math_reward, "math_format": math_format_reward}
 ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 DEFAULT_FUNCTION = "compute_score"
-MOST_TEXT = 1000
+MAX_DETAIL_CHARACTERS = 1000
 
 
 @dataclass(frozen=True)
 class Score:
+    """The result of one reward call."""
+
     reward: float
-    details: dict[str, float | str] = field(default_factory=dict)  # the other entries of a dict
+    details: dict[str, float | str] = field(default_factory=dict)  # if the reward returned a dict, its other entries
 
     @property
     def numbers(self) -> dict[str, float]:
+        """The details that are numbers, and so can be averaged as metrics."""
         return {name: value for name, value in self.details.items() if not isinstance(value, str)}
 
     @property
     def right(self) -> bool:
-        """A reward that also pays for the format can say so with `acc`, as verl's do."""
+        """Whether the response counts as correct: `acc` is above 0, or without `acc`, the reward is.
+
+        A reward that also pays for the format can return `acc` to keep the two apart, as verl's do.
+        """
         return self.numbers.get("acc", self.reward) > 0
 
 
 def call(reward: Reward, arguments: dict[str, Any]) -> Score:
+    """Call a reward, which may be `async`. Raises ValueError if it returns no finite score."""
     result = reward(**arguments)
     if inspect.iscoroutine(result):
         result = _runner().run(result)
@@ -52,7 +59,7 @@ def call(reward: Reward, arguments: dict[str, Any]) -> Score:
 
 @functools.cache
 def _runner() -> Any:
-    """One event loop for all calls: a reward's clients stay bound to the one that they first used."""
+    """Return the one event loop for all calls. A reward's clients stay bound to the loop that they first used."""
     import asyncio
 
     return asyncio.Runner()
@@ -62,11 +69,11 @@ def _detail(value: Any) -> float | str:
     with contextlib.suppress(TypeError, ValueError, OverflowError, RuntimeError):
         if not isinstance(value, str | bytes) and math.isfinite(number := float(value)):
             return number
-    return str(value)[:MOST_TEXT]
+    return str(value)[:MAX_DETAIL_CHARACTERS]
 
 
 def locate(spec: str) -> tuple[Path, str] | None:
-    """The file and function that `spec` names, or None for a built-in."""
+    """Return the file and the function name that `spec` gives, or None for a built-in reward."""
     if spec in BUILT_IN:
         return None
     file, _, function = (spec, "", DEFAULT_FUNCTION) if spec.endswith(".py") else spec.rpartition(":")
@@ -76,10 +83,10 @@ def locate(spec: str) -> tuple[Path, str] | None:
 
 
 def load(spec: str, snapshot: Path | None = None) -> Reward:
-    """The function for any value of `reward:`.
+    """Return the reward function for any value of the `reward` setting.
 
-    Given a `snapshot` folder, the code and its local imports come from there, while `__file__` stays the original's,
-    so that data files beside it are still found.
+    With a `snapshot` folder, the code and its local imports are loaded from there. `__file__` is still the original
+    file's path, so that data files next to it are found.
     """
     location = locate(spec)
     if location is None:
@@ -94,7 +101,7 @@ def load(spec: str, snapshot: Path | None = None) -> Reward:
     try:
         module_spec.loader.exec_module(module)
     except (Exception, SystemExit) as error:
-        raise UserError(f"reward={spec}: does not import ({type(error).__name__}: {error}); mend the file") from error
+        raise UserError(f"reward={spec}: does not import ({type(error).__name__}: {error}); fix the file") from error
     function = getattr(module, name, None)
     if not callable(function):
         raise UserError(f"reward={spec}: {file.name} has no function `{name}`; name one that it defines")
@@ -102,14 +109,14 @@ def load(spec: str, snapshot: Path | None = None) -> Reward:
 
 
 def check(spec: str, extra: Mapping[str, Any] = {}) -> None:
-    """Find what mistakes can be found by parsing the file, without running it."""
+    """Check the reward and `extra`, its `reward_kwargs`, by parsing the file. The file is not run."""
     for key in extra.keys() & ARGUMENTS:
-        raise UserError(f"reward_kwargs.{key}={extra[key]}: comes from each row or answer; drop it")
+        raise UserError(f"reward_kwargs.{key}={extra[key]}: is filled in for each response; remove it")
     location = locate(spec)
     if location is None:
         for key, value in extra.items():
             if spec != "math":
-                raise UserError(f"reward_kwargs.{key}={value}: reward={spec} takes none; drop it")
+                raise UserError(f"reward_kwargs.{key}={value}: reward={spec} takes none; remove it")
             if key != "wrong" or type(value) not in (int, float) or value > 0:
                 raise UserError(f"reward_kwargs.{key}={value}: reward={spec} takes only `wrong`, a number up to 0")
         return
@@ -119,7 +126,7 @@ def check(spec: str, extra: Mapping[str, Any] = {}) -> None:
     except OSError as error:
         raise UserError(f"reward={spec}: cannot read {file} ({error.strerror}); check the path") from None
     except (SyntaxError, ValueError) as error:
-        raise UserError(f"reward={spec}: is not valid Python ({error}); mend the file") from None
+        raise UserError(f"reward={spec}: is not valid Python ({error}); fix the file") from None
     functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)}
     if name in functions:
         if not functions[name].decorator_list:
@@ -147,5 +154,6 @@ def _check_arguments(spec: str, arguments: ast.arguments, given: tuple[str, ...]
     if unfilled or unwanted:
         problem = f"needs `{unfilled[0]}`" if unfilled else f"does not take `{unwanted[0]}`"
         raise UserError(
-            f"reward={spec}: {problem}; it is called by keyword with ({', '.join(given)}); see reward_kwargs"
+            f"reward={spec}: {problem}; it is called with the keyword arguments ({', '.join(given)}), so change its "
+            "signature or reward_kwargs"
         )

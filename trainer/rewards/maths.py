@@ -19,10 +19,11 @@ QUANTITY = re.compile(rf"\$?({NUMBER.pattern}(?:/\d+)?)(?=[.,]?(?:\s+(?!{NO_UNIT
 def math_reward(
     data_source: str, solution_str: str, ground_truth: Any, extra_info: Any = None, wrong: float = 0.0
 ) -> float:
-    r"""1 if math-verify finds the final answer equal to the ground truth, else `wrong`.
+    r"""Return 1 if math-verify finds the final answer equal to the ground truth, and `wrong` otherwise.
 
     The final answer is the last `\boxed{}`, or what follows the last `####` or `Answer:`, whichever comes later.
-    With no marker it is the last number in the text, or the last expression if the ground truth is no plain number.
+    Without such a marker it is the last number in the text, or the last expression if the ground truth is not a plain
+    number.
     """
     from math_verify import parse, verify
 
@@ -31,7 +32,7 @@ def math_reward(
     if final is None:
         final = solution_str
         if all(NUMBER.fullmatch(str(truth).strip()) for truth in truths):
-            # math-verify would work out `3 + 4`, and so reward repeating the question.
+            # Given the full text, math-verify would evaluate `3 + 4`, and so reward repeating the question.
             final = _as_latex(["", *VALUE.findall(solution_str)][-1])
     answer = parse(final)
     return 1.0 if any(verify(parse(_as_latex(str(truth))), answer) for truth in truths) else float(wrong)
@@ -40,7 +41,7 @@ def math_reward(
 def math_format_reward(
     data_source: str, solution_str: str, ground_truth: Any, extra_info: Any = None
 ) -> dict[str, float]:
-    r"""0.9 if the last `\boxed{}` is right, and 0.1 for opening with `<think>...</think>` and boxing after it."""
+    r"""Score 0.9 for a correct last `\boxed{}`, plus 0.1 for opening with `<think>...</think>` before a box."""
     boxed = _last_boxed(solution_str)
     right = math_reward(data_source, boxed, ground_truth) if boxed else 0.0
     thought, _, rest = solution_str.partition("</think>")
@@ -56,7 +57,7 @@ def _as_latex(text: str) -> str:
 
 
 def _final_answer(text: str) -> str | None:
-    """The marked part of `text`, if there is one."""
+    """Return the part of `text` that is marked as the final answer, or None if there is no marker."""
     boxed = text.rfind(r"\boxed")
     marks = list(MARKED.finditer(text))
     if marks and marks[-1].start() > boxed and (boxed < 0 or _has_value(marks[-1][1])):
@@ -65,7 +66,7 @@ def _final_answer(text: str) -> str | None:
 
 
 def _last_boxed(text: str) -> str | None:
-    """None unless its braces close."""
+    r"""Return the last `\boxed{...}`, or None if there is none or its braces do not close."""
     if (boxed := text.rfind(r"\boxed")) < 0:
         return None
     depth = 0
@@ -77,7 +78,7 @@ def _last_boxed(text: str) -> str | None:
 
 
 def _has_value(line: str) -> bool:
-    """`That is my answer: I am sure` has none."""
+    """Return whether the text after a marker could be an answer, unlike in `That is my answer: I am sure`."""
     return bool(NUMBER.search(line) or FORMULA.search(line)) or len(line.split()) == 1
 
 

@@ -1,4 +1,4 @@
-"""Scores answers in killable worker processes, while generation goes on."""
+"""Scores responses in worker processes that can be killed, while generation goes on."""
 
 import contextlib
 import os
@@ -19,10 +19,12 @@ from trainer.core.errors import UserError
 from trainer.core.signals import STOP_SIGNALS
 from trainer.rewards import Score
 
-Outcome = Score | str  # text is a fault
+Outcome = Score | str  # text is the message of a reward fault
 
 
 class RewardPool:
+    """Worker processes that run the reward, each driven by a thread. A call that exceeds `timeout` is killed."""
+
     def __init__(self, spec: str, snapshot: Path | None, workers: int, timeout: float) -> None:
         self._arguments = [spec, *([str(snapshot)] if snapshot else [])]
         self._timeout = timeout
@@ -32,21 +34,24 @@ class RewardPool:
             threading.Thread(target=self._serve, args=(started,), daemon=True, name="reward").start()
 
     def wait_until_ready(self) -> None:
-        """Raises UserError if the reward does not import."""
+        """Wait until every worker has loaded the reward. Raises UserError if it does not import."""
         for started in self._started:
             started.result()
 
     def submit(self, arguments: dict[str, Any], seed: int) -> Future[Outcome]:
+        """Queue one reward call. `seed` seeds the worker's random number generators for that call."""
         future: Future[Outcome] = Future()
         self._requests.put((future, (arguments, seed)))
         return future
 
     def close(self) -> None:
+        """Stop the workers once the queued calls are done. This does not wait for them."""
         for _ in self._started:
             self._requests.put(None)
 
     def _serve(self, started: Future[None]) -> None:
-        # Slurm signals every process of the step. Workers inherit this mask, so even a starting one survives that.
+        # Slurm signals every process of the job step. Workers inherit this signal mask, so they survive that even while
+        # they are starting.
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         worker = _Worker(self._arguments)
         try:
@@ -65,6 +70,8 @@ class RewardPool:
 
 
 class _Worker:
+    """One worker process, which is restarted after it dies or times out."""
+
     def __init__(self, arguments: list[str]) -> None:
         self._arguments = arguments
         self._process: subprocess.Popen[bytes] | None = None
@@ -83,13 +90,13 @@ class _Worker:
         try:
             problem = self._connection.recv()
         except (EOFError, ConnectionError):
-            problem = f"reward={self._arguments[0]}: its process died while importing it; mend the file"
+            problem = f"reward={self._arguments[0]}: its process died while importing it; fix the file"
         if problem:
             self.kill()
             raise UserError(problem)
 
     def call(self, request: Any, timeout: float) -> Outcome:
-        # A worker may be killed from outside, so its death is the answer's fault only if it happens twice.
+        # A worker may be killed from outside, so its death counts as a reward fault only if it happens twice.
         deaths = 0
         for _ in range(5):  # each of Slurm's signals may cost one more call
             if self._process is None:

@@ -17,6 +17,7 @@ from trainer.core.signals import STOP_SIGNALS, die_with_parent
 
 
 def score(reward: rewards.Reward, arguments: dict[str, Any], seed: int) -> rewards.Score:
+    """Seed the random number generators, and call the reward."""
     # A reward that draws random numbers must draw the same ones after a resume.
     random.seed(seed)
     if numpy := sys.modules.get("numpy"):
@@ -25,13 +26,14 @@ def score(reward: rewards.Reward, arguments: dict[str, Any], seed: int) -> rewar
 
 
 class Interruptions:
-    """Slurm signals every process of a step, so a reward's children may die, and its score then means nothing.
+    """Notices stop signals that may have killed a reward's child processes, which makes its score unreliable.
 
-    Blocking the signals would shield the children too, but the reward could then not terminate them itself.
+    Slurm signals every process of a job step. Blocking the signals would protect the children too, but the reward could
+    then not terminate them itself.
     """
 
     def __init__(self) -> None:
-        self.calling = self.spoilt = False
+        self.calling = self.interrupted = False
         self._handle(self._note)
         os.register_at_fork(after_in_child=lambda: self._handle(signal.SIG_DFL))
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
@@ -41,11 +43,14 @@ class Interruptions:
             signal.signal(number, handler)
 
     def _note(self, number: int, frame: object) -> None:
-        self.spoilt |= self.calling or bool(psutil.Process().children())
+        self.interrupted |= self.calling or bool(psutil.Process().children())
 
 
 def serve(connection: Connection, spec: str, snapshot: Path | None) -> None:
-    """Send None once ready, then answer each request with a score. Text is an error; None asks for a new worker."""
+    """Load the reward, send None when ready, and then reply to each request.
+
+    A reply is a score, or the text of an error, or None to ask that the call be repeated in a new worker.
+    """
     try:
         reward = rewards.load(spec, snapshot)
     except UserError as error:
@@ -67,7 +72,7 @@ def serve(connection: Connection, spec: str, snapshot: Path | None) -> None:
                 traceback.print_exc()
             outcome = f"{type(error).__name__}: {error}"
         interruptions.calling = False
-        connection.send(None if interruptions.spoilt else outcome)
+        connection.send(None if interruptions.interrupted else outcome)
 
 
 if __name__ == "__main__":

@@ -1,1 +1,1 @@
-"""How ranks find each other, agree to stop, notice a hang and say why they ended."""
+"""How the ranks connect, agree to stop, detect a hang, and report why they ended."""

@@ -1,7 +1,7 @@
 """Makes NCCL allocate its communicators while the GPU is still empty.
 
-NCCL makes a group's communicator at the group's first collective. For the gradients that comes after the first
-backward pass, when torch's cache may hold all free memory, and NCCL cannot make torch give any back.
+NCCL creates a group's communicator at the group's first collective. For the gradients, that is after the first backward
+pass, when torch's cache may hold all free memory and NCCL cannot make torch release any.
 """
 
 from collections.abc import Iterable

@@ -1,6 +1,6 @@
-"""Carries a node's compile caches to whichever node takes its place in a later attempt.
+"""Saves each node's compile caches, for the node that has the same index in a later attempt.
 
-Each node compiles into a folder on its own disk, and has an archive of its own, so no two write one file.
+Each node compiles into a folder on its local disk and has its own archive, so no two nodes write the same file.
 """
 
 import os
@@ -16,7 +16,7 @@ GRAPHS = "vllm/torch_compile_cache/torch_aot_compile/*/rank_{rank}_0/model"
 
 
 class CompileCache:
-    """A node's first rank packs and unpacks the caches."""
+    """One node's compile caches and their archive in the run directory. The node's first rank does the copying."""
 
     def __init__(self, run_dir: Path, attempt: Attempt) -> None:
         folder = os.environ.get("RL_CACHE_DIR")
@@ -26,9 +26,10 @@ class CompileCache:
         self._archive, self._attempt = run_dir / f"compiled/node-{os.environ.get('NODE_RANK', 0)}.tar", attempt
 
     def fetch(self) -> None:
-        """Unpack this place's archive, before any rank starts an engine.
+        """Unpack the archive for this node's index. Call this before any rank starts an engine.
 
-        A node that already has a cache needs it too: in an earlier attempt it may have held other ranks.
+        A node that already has a cache needs the archive too, because it may have run other ranks in an earlier
+        attempt.
         """
         if not (cache := self._cache) or not self._archive.exists():
             return
@@ -43,9 +44,9 @@ class CompileCache:
             self._archive.unlink(missing_ok=True)
 
     def drop_partial_graphs(self, world: ControlGroup) -> None:
-        """Delete vLLM's compiled graphs that only some of the generating ranks have. All of them call it together.
+        """Delete vLLM's compiled graphs that only some of the generating ranks have. Collective over those ranks.
 
-        A rank that compiles may enter a collective that a rank with a cached graph skips, and both would wait for ever.
+        A rank that compiles may enter a collective that a rank with a cached graph skips, and both would wait forever.
         """
         own = self._folder.glob(GRAPHS.format(rank=world.rank)) if self._folder else ()
         graphs = {path.parents[1].name: path for path in own}
@@ -55,7 +56,7 @@ class CompileCache:
                 path.unlink()
 
     def keep(self) -> None:
-        """Pack the caches if they have new files. Call it after each step: it acts only after the attempt's first."""
+        """Archive the caches if they have new files. Call this after each step; only the first call does anything."""
         cache, self._cache = self._cache, None
         if not cache or self._archived.issuperset(cache.rglob("*")):
             return
@@ -66,10 +67,10 @@ class CompileCache:
                 archive.add(cache, ".")
             draft.rename(self._archive)
         except OSError as error:
-            self._attempt.notice(f"{self._archive} cannot be written ({error}), so another node would compile anew")
+            self._attempt.notice(f"{self._archive} cannot be written ({error}), so a new node would have to recompile")
             draft.unlink(missing_ok=True)
 
     def discard(self) -> None:
-        """When the run is complete."""
+        """Delete the archives. Call this when the run is complete."""
         if self._attempt.rank == 0:
             shutil.rmtree(self._archive.parent, ignore_errors=True)

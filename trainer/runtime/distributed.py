@@ -1,4 +1,4 @@
-"""The ranks of a run, and their small control collectives, which always go over gloo."""
+"""Connects the ranks of a run, and provides the small control collectives, which always use gloo."""
 
 import ipaddress
 import os
@@ -16,15 +16,17 @@ import torch.distributed as dist
 
 from trainer.core.attempt import Attempt
 
-# Ranks may rightly wait long for each other. Hangs are the watchdog's business, which can name the culprit.
+# Ranks may have good reason to wait a long time for each other. Hangs are left to the watchdog, which can name the rank
+# that causes them.
 TIMEOUT = timedelta(days=7)
 BACKEND = "gloo"
 
 
 def connect(attempt: Attempt, backend: str, generators: int = 0) -> Any:
-    """Start torch's default process group. Returns a client of its store.
+    """Start torch's default process group, and return a client of its store. Collective over all ranks.
 
-    Both engines take that group for the whole job, so the last `generators` ranks get one of their own.
+    vLLM and Megatron both treat the default group as the whole job. So the last `generators` ranks get a default group
+    of their own, separate from that of the training ranks.
     """
     master = os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
     port = int(os.environ.setdefault("MASTER_PORT", "0"))
@@ -38,18 +40,21 @@ def connect(attempt: Attempt, backend: str, generators: int = 0) -> Any:
     store = dist.TCPStore(master, port, None, serves, TIMEOUT, wait_for_workers=False, master_listen_fd=listener)
     prefix = f"trainer/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
     trainers = attempt.ranks - generators
-    side, rank, size = (
+    role, rank, size = (
         ("train", attempt.rank, trainers)
         if attempt.rank < trainers
         else ("rollout", attempt.rank - trainers, generators)
     )
-    own = dist.PrefixStore(f"{prefix}/{side}", store)
+    own = dist.PrefixStore(f"{prefix}/{role}", store)
     dist.init_process_group(backend, store=own, rank=rank, world_size=size, timeout=TIMEOUT)
     return dist.PrefixStore(f"{prefix}/monitor", store.clone())
 
 
 def spanning(attempt: Attempt, backend: str, store: Any, name: Any) -> Any:
-    """A group over the ranks of both sides. torch has no public way to reach beyond the default group."""
+    """Return a group of all ranks, training and generating. Collective over all of them.
+
+    This uses torch's internals, because it has no public way to include ranks outside the default group.
+    """
     own, c10d = dist.PrefixStore(name, store.clone()), dist.distributed_c10d
     group: Any = c10d._new_process_group_helper(attempt.ranks, attempt.rank, [], backend, own, name, timeout=TIMEOUT)[0]
     shift = attempt.rank - dist.get_rank()
@@ -65,7 +70,10 @@ def _is_loopback(host: str) -> bool:
 
 
 def _choose_interface(master: str, loopback: bool) -> None:
-    """Use the interface that leads to the master. Gloo would take whatever the host's name resolves to."""
+    """Make the back ends use the interface that leads to the master.
+
+    By default, gloo would use whichever address the host's name resolves to.
+    """
     family, _, _, _, target = socket.getaddrinfo(master, 9, type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
         probe.connect(target)  # only looks up the route: nothing is sent
@@ -80,7 +88,10 @@ def _choose_interface(master: str, loopback: bool) -> None:
 
 
 class ControlGroup:
-    """A gloo group, by default over all ranks of this side. One thread at a time may use it."""
+    """A gloo group for small control messages. All its methods are collective, and it is not thread-safe.
+
+    By default it has the ranks of the default process group. `entering` is called at the start of each collective.
+    """
 
     def __init__(self, entering: Callable[[], None] = lambda: None, group: Any = None) -> None:
         group = group or dist.new_group(backend=BACKEND, timeout=TIMEOUT)
@@ -89,32 +100,35 @@ class ControlGroup:
         self.rank, self.size = dist.get_rank(self._group), len(self.members)
 
     def sibling(self) -> Self:
-        """The same ranks, for another thread."""
+        """Return a new group of the same ranks, for use in another thread."""
         return type(self)()
 
-    def divided(self, team: Callable[[int], int]) -> Self:
-        teams = [list(ranks) for _, ranks in groupby(sorted(range(self.size), key=team), team)]
-        if len(teams) == 1:
+    def divided(self, key: Callable[[int], int]) -> Self:
+        """Split the group by the `key` of each rank, and return the subgroup that this rank is in."""
+        subgroups = [list(ranks) for _, ranks in groupby(sorted(range(self.size), key=key), key)]
+        if len(subgroups) == 1:
             return self
-        return type(self)(self._entering, dist.new_subgroups_by_enumeration(teams, TIMEOUT, BACKEND)[0])
+        return type(self)(self._entering, dist.new_subgroups_by_enumeration(subgroups, TIMEOUT, BACKEND)[0])
 
     def sum(self, values: Sequence[float]) -> list[float]:
+        """Return the element-wise sum over the ranks, in float64."""
         return self._reduce(values, dist.ReduceOp.SUM)
 
     def max(self, values: Sequence[float]) -> list[float]:
+        """Return the element-wise maximum over the ranks, in float64."""
         return self._reduce(values, dist.ReduceOp.MAX)
 
     def sum_by_name(self, values: Mapping[str, float]) -> dict[str, float]:
-        """Names are gathered only if the ranks' differ."""
+        """Return each name's sum over the ranks. The names are gathered only if they differ between ranks."""
         names = sorted(values)
         digest = zlib.crc32(repr(names).encode())
-        highest, least = self.max([digest, -digest])
-        if highest != -least:
+        highest, negated_lowest = self.max([digest, -digest])
+        if highest != -negated_lowest:
             names = sorted(set().union(*self.all_gather(names)))
         return dict(zip(names, self.sum([values.get(name, 0.0) for name in names]), strict=True))
 
     def flagged(self, own: Collection[int], count: int) -> list[int]:
-        """The numbers below `count` that any rank gives."""
+        """Return the sorted union of every rank's `own`, which are indices below `count`."""
         if not self.any(bool(own))[0]:
             return []
         flags = torch.zeros(count, dtype=torch.uint8, device="cpu")
@@ -123,7 +137,10 @@ class ControlGroup:
         return flags.nonzero()[:, 0].tolist()
 
     def swap(self, sent: Mapping[int, Sequence[Sequence[float]]], counts: Mapping[int, int]) -> dict[int, Any]:
-        """Send rows of numbers to some ranks, and receive `counts` rows as wide from the same."""
+        """Send rows of numbers to the ranks in `sent`, and return the rows that those ranks send back.
+
+        `counts` gives the number of rows to expect from each. They have the same width as the rows sent to it.
+        """
         self._entering()
         outgoing = {rank: torch.tensor(rows, dtype=torch.float64, device="cpu") for rank, rows in sent.items()}
         incoming = {rank: rows.new_zeros(counts[rank], rows.shape[1]) for rank, rows in outgoing.items()}
@@ -134,13 +151,14 @@ class ControlGroup:
         return {rank: rows.tolist() for rank, rows in incoming.items()}
 
     def any(self, *flags: bool) -> list[bool]:
+        """Return, for each flag, whether it is set on any rank."""
         return [value > 0 for value in self.max(flags)]
 
     def barrier(self) -> None:
         self.any(False)
 
     def gather(self, value: Any) -> list[Any]:
-        """Every rank's value on rank 0; an empty list elsewhere."""
+        """Return every rank's value on rank 0, and an empty list on the other ranks."""
         self._entering()
         values = [None] * self.size if self.rank == 0 else None
         dist.gather_object(value, values, group=self._group, group_dst=0)
@@ -152,23 +170,23 @@ class ControlGroup:
         dist.all_gather_object(values, value, group=self._group)
         return values
 
-    def exchange[T](self, parcels: Sequence[list[T]]) -> list[T]:
-        """Send one parcel to each rank. Returns the content of those that were sent here."""
+    def exchange[T](self, send_lists: Sequence[list[T]]) -> list[T]:
+        """Send `send_lists[r]` to each rank r, and return the items received, concatenated in rank order."""
         self._entering()
-        packed = [pickle.dumps(parcel) for parcel in parcels]
-        sent = torch.tensor([len(parcel) for parcel in packed])
+        packed = [pickle.dumps(items) for items in send_lists]
+        sent = torch.tensor([len(data) for data in packed])
         received = torch.empty_like(sent)
         dist.all_to_all_single(received, sent, group=self._group)
         outbox = torch.frombuffer(bytearray().join(packed), dtype=torch.uint8)
         inbox = outbox.new_empty(int(received.sum()))
         dist.all_to_all_single(inbox, outbox, received.tolist(), sent.tolist(), group=self._group)
-        return [item for parcel in inbox.split(received.tolist()) for item in pickle.loads(parcel.numpy().data)]
+        return [item for data in inbox.split(received.tolist()) for item in pickle.loads(data.numpy().data)]
 
     def broadcast[T](self, value: T, source: int = 0) -> T:
         self._entering()
-        box = [value]
-        dist.broadcast_object_list(box, group=self._group, group_src=source)
-        return box[0]
+        objects = [value]
+        dist.broadcast_object_list(objects, group=self._group, group_src=source)
+        return objects[0]
 
     def _reduce(self, values: Sequence[float], operation: Any) -> list[float]:
         self._entering()

@@ -1,4 +1,4 @@
-"""Turns an exception into a cause that says whether another attempt could help."""
+"""Classifies the exception that ends a rank. The cause decides whether another attempt could help."""
 
 import errno
 import re
@@ -21,7 +21,7 @@ TRAINER_REMEDY = (
     "lower train.micro_batch_tokens, set train.recompute=true or train.optimizer_on_host=true, or spread the model "
     "over more gpus with train.tp, train.pp, train.cp or train.ep"
 )
-ECHO_SECONDS = 5
+LOST_PEER_SECONDS = 5
 
 
 def report(error: BaseException, monitor: Monitor) -> int:
@@ -42,9 +42,9 @@ def report(error: BaseException, monitor: Monitor) -> int:
             cause = "user_error"
             text = f"cluster.python={sys.executable}: has no `{error.name}`; install slurm-rl's `train` extra there"
         elif isinstance(error, RuntimeError) and LOST_PEER.search(text) and monitor.attempt.ranks > 1:
-            # Another rank died, and this is its echo. Waiting lets that death be the one on record.
-            time.sleep(ECHO_SECONDS)
-            if monitor.stop_requested:  # the other rank had nothing to save, and left at once
+            # This error only follows from another rank's death. Wait, so that the real cause is recorded first.
+            time.sleep(LOST_PEER_SECONDS)
+            if monitor.stop_requested:  # the other rank had nothing to save, and exited at once
                 return EXIT_STOPPED
     print(f"error: {text}", file=sys.stderr, flush=True)
     monitor.attempt.fail(cause, text, phase=monitor.current)

@@ -11,6 +11,8 @@ WAIT_SECONDS = 15
 
 
 class BusyError(FatalError):
+    """Another trainer holds the run's lock."""
+
     cause = "crash"  # the other writer may be a dying attempt, so trying again can help
 
 
@@ -29,4 +31,4 @@ def hold(run_dir: Path) -> None:
                 ) from None
             time.sleep(0.5)
         except OSError:
-            return  # a file system without locks; the batch script's own check still holds
+            return  # the file system has no locks; the batch script's own check still applies

@@ -1,6 +1,6 @@
 """Reads torch's flight recorder, which lists this process's latest collectives for gloo and for NCCL.
 
-Importing this imports no torch.
+This module does not import torch.
 """
 
 import sys
@@ -35,9 +35,10 @@ def dumps() -> dict[str, str]:
 
 
 def group_members(rank: int) -> dict[str, list[int]]:
-    """Return the job's ranks in each of this process's groups, by the group's name. `rank` is its own in the job.
+    """Return the job-wide ranks of each of this process's groups, by group name. `rank` is this process's own.
 
-    The dumps cannot tell us: gloo's lacks the members, and torch counts each side of a one-step-off run from 0.
+    The dumps do not say this. gloo's lacks the members, and in a one-step-off run torch numbers both the training and
+    the generating ranks from 0.
     """
     if not (c10d := _c10d()):
         return {}

@@ -1,4 +1,4 @@
-"""The CPU: the same engines and the same code path, with kernels supplied in plain torch."""
+"""The CPU device. It runs the same engines and code path as a GPU, with kernels written in plain torch."""
 
 import os
 from typing import Any
@@ -15,6 +15,8 @@ KV_CACHE_BYTES = 2 << 30
 
 
 class Cpu(Device):
+    """The CPU. Creating it installs the kernels and patches that the engines need to run there."""
+
     backend = "gloo"
     micro_batch_tokens = CPU_TOKENS
     on_host = True
@@ -26,7 +28,7 @@ class Cpu(Device):
         self.description = f"CPU, {torch.get_num_threads()} thread(s)"
         attention.install()
         matmul.install()
-        if generates:  # it imports vLLM
+        if generates:  # only then, because this imports vLLM
             vllm_patches.install()
         megatron_patches.install()
 

@@ -1,4 +1,4 @@
-"""CPU kernels under the flash-attention operators, so that torch's real `varlen_attn` runs here too."""
+"""CPU kernels for the flash-attention operators, so that torch's real `varlen_attn` also runs on CPU."""
 
 import functools
 from collections.abc import Iterator
@@ -14,7 +14,10 @@ FLASH_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_back
 
 
 def _segments(cu_q: Tensor, cu_k: Tensor, causal: bool, window: int | None) -> Iterator[tuple[slice, slice, Any]]:
-    """Each sequence's queries, keys and mask, aligned bottom-right as on a GPU. `window` counts earlier keys."""
+    """Yield each sequence's queries, keys and mask, aligned bottom-right as on a GPU.
+
+    `window` is the number of earlier keys that a query can see.
+    """
     for (q0, q1), (k0, k1) in zip(pairwise(cu_q.tolist()), pairwise(cu_k.tolist()), strict=True):
         if q1 > q0:
             behind = torch.arange(k1 - k0 - (q1 - q0), k1 - k0)[:, None] - torch.arange(k1 - k0)
@@ -43,7 +46,7 @@ def _forward(
     window_size_right: int | None = None,
     **unused: Any,
 ) -> tuple[Tensor, ...]:
-    # What the CUDA kernel demands, apart from half precision.
+    # Enforce what the CUDA kernel requires, except for half precision.
     assert query.shape[-1] == value.shape[-1] <= MAX_HEAD_SIZE and query.shape[-1] % 8 == 0
     assert cu_q.dtype == cu_k.dtype == torch.int32 and (int(cu_q[-1]), int(cu_k[-1])) == (len(query), len(key))
     assert cu_q.diff().max() <= max_q and cu_k.diff().max() <= max_k
@@ -76,7 +79,7 @@ def _backward(
     window_size_right: int | None = None,
     **unused: Any,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Like flash attention's, this rebuilds the probabilities from the `output` and `lse` that it is given."""
+    """Return the gradients. As in flash attention, the probabilities are rebuilt from `output` and `lse`."""
     scale, causal = scale or query.shape[-1] ** -0.5, causal or window_size_right == 0
     d_query, d_key, d_value = (torch.zeros_like(tensor) for tensor in (query, key, value))
     for rows, columns, mask in _segments(cu_q, cu_k, causal, window_size_left):
@@ -88,7 +91,7 @@ def _backward(
 
 @functools.cache
 def install() -> torch.library.Library:
-    """The kernels stay registered for as long as the returned library lives, which the cache sees to."""
+    """Register the kernels. They stay registered while the returned library lives, and the cache keeps it alive."""
     library = torch.library.Library("aten", "IMPL")
     library.impl("_flash_attention_forward", _forward, "CPU")
     library.impl("_flash_attention_backward", _backward, "CPU")

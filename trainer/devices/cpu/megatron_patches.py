@@ -1,6 +1,6 @@
-"""Runs Megatron-Core on the CPU by rewriting its CUDA spellings as it is imported.
+"""Runs Megatron-Core on the CPU by rewriting its references to CUDA as it is imported.
 
-Only `megatron.*` is touched: torch stays as it is, which vLLM needs.
+Only `megatron.*` is changed. torch itself stays as it is, which vLLM needs.
 """
 
 import ast
@@ -23,7 +23,7 @@ STAND_IN = "_cuda_on_cpu"
 
 
 class _Inert(contextlib.AbstractContextManager[Any]):
-    """A stream or an event, where all work is already in order."""
+    """A CUDA stream or event that does nothing, because work on the CPU already runs in order."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
@@ -52,6 +52,8 @@ class _Cuda:
 
 
 class _Rewriter(ast.NodeTransformer):
+    """Replaces CUDA devices, streams and pinned memory in a module's syntax tree with their CPU equivalents."""
+
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
         if node.attr == "cuda" and isinstance(node.value, ast.Name) and node.value.id == "torch":
             return ast.copy_location(ast.Name(STAND_IN, node.ctx), node)
@@ -124,7 +126,7 @@ class _Loader(SourceFileLoader):
         super().exec_module(module)
         if module.__name__ == "megatron.core.jit":
             module.disable_jit_fuser()
-        if module.__name__ == "megatron.core.transformer.moe.moe_utils":  # its own converts CUDA tensors only
+        if module.__name__ == "megatron.core.transformer.moe.moe_utils":  # the original converts only CUDA tensors
             module.maybe_move_tensor_to_cpu = _to_host  # type: ignore[attr-defined]
 
 
@@ -142,5 +144,6 @@ class _Finder(importlib.abc.MetaPathFinder):
 
 @functools.cache
 def install() -> None:
+    """Rewrite every `megatron.*` module that is imported from now on."""
     assert "megatron.core" not in sys.modules, "select the device before importing Megatron-Core"
     sys.meta_path.insert(0, _Finder())

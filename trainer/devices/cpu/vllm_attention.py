@@ -1,4 +1,4 @@
-"""Plain-torch bodies for the attention in `vllm._cpu_ops`, which reads and writes a paged cache."""
+"""Plain-torch implementations of the paged attention operators in `vllm._cpu_ops`."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -10,25 +10,25 @@ from torch import Tensor
 
 from trainer.devices.cpu.attention import FLASH
 
-MOST_GATHERED = 1 << 19  # numbers at a time, which then stay in the processor's cache
+MAX_GATHERED = 1 << 19  # elements gathered at a time, so that they stay in the processor's cache
 
-# From queries, the two caches and a scale: the output, and the log of each softmax's denominator.
+# Takes the queries, the key and value caches and a scale. Returns the output and each softmax's log-sum-exp.
 Attend = Callable[[Tensor, Tensor, Tensor, float], tuple[Tensor, Tensor]]
 
 
 def cpu_attn_get_scheduler_metadata(**unused: Any) -> dict[int, Any]:
-    """One for each step, in which its layers keep their plan by window."""
+    """Return an empty dict for this step, in which the layers cache their plan by sliding window."""
     return {}
 
 
 def cpu_attn_reshape_and_cache(
     key: Tensor, value: Tensor, keys: Tensor, values: Tensor, slots: Tensor, isa: str, **scales: Any
 ) -> None:
-    """The caches are [blocks, heads, block size, head size]."""
+    """Write new keys and values into the caches, which are [blocks, heads, block size, head size]."""
     rows = (slots >= 0).nonzero()[:, 0]
-    blocks, places = slots[rows] // keys.shape[2], slots[rows] % keys.shape[2]
-    keys[blocks, :, places] = key[rows]
-    values[blocks, :, places] = value[rows]
+    blocks, offsets = slots[rows] // keys.shape[2], slots[rows] % keys.shape[2]
+    keys[blocks, :, offsets] = key[rows]
+    values[blocks, :, offsets] = value[rows]
 
 
 def cpu_attention_with_kv_cache(
@@ -45,13 +45,14 @@ def cpu_attention_with_kv_cache(
     scheduler_metadata: dict[int, Any],
     **unused: Any,
 ) -> None:
+    """Write to `output` the causal attention of `query` over the paged caches."""
     assert unused["causal"] and not unused["softcap"] and unused["alibi_slopes"] is None
     if sliding_window not in scheduler_metadata:
         plan = _plan(query_start_loc, seq_lens, block_table, sliding_window, key_cache, query.shape[1])
         scheduler_metadata[sliding_window] = list(plan)
     for rows, attend in scheduler_metadata[sliding_window]:
         result, total = attend(query.index_select(0, rows).float(), key_cache, value_cache, scale)
-        if s_aux is not None:  # an attention sink takes probability and gives no value
+        if s_aux is not None:  # an attention sink takes probability mass but adds no value
             result = result * torch.sigmoid(total - s_aux.float())[..., None]
         output.index_copy_(0, rows, result.to(output.dtype))
 
@@ -59,14 +60,17 @@ def cpu_attention_with_kv_cache(
 def _plan(
     starts: Tensor, lengths: Tensor, table: Tensor, window: int, cache: Tensor, query_heads: int
 ) -> Iterator[tuple[Tensor, Attend]]:
-    """Requests with equally many queries (all that are decoding, for one) go through one call."""
+    """Yield query rows with the function that attends for them.
+
+    Requests with the same number of queries, such as all that are decoding, share one call.
+    """
     counts, (_, heads, block_size, size) = starts.diff(), cache.shape
     for count in counts[counts > 0].unique().tolist():
         members = (counts == count).nonzero()[:, 0]
         blocks = -(-int(lengths[members].max()) // block_size)
         in_place = count == 1 and cache.dtype == torch.float32
         width = query_heads if in_place else max(count, heads * size)
-        for part in members.split(max(1, MOST_GATHERED // (blocks * block_size * width))):
+        for part in members.split(max(1, MAX_GATHERED // (blocks * block_size * width))):
             pages = table[part, None, :blocks] * heads + torch.arange(heads)[:, None]
             behind = (lengths[part, None] - count + torch.arange(count))[..., None] - torch.arange(blocks * block_size)
             hidden = (behind < 0) | (behind >= window) if window > 0 else behind < 0
@@ -97,13 +101,13 @@ def _page_rows(cache: Tensor) -> int:
 
 
 def _rows(cache: Tensor) -> Tensor:
-    """A row for each head of each token. Between its pages lie those of the other cache."""
+    """View the cache as one row per head and token. The other cache's pages lie between its pages."""
     blocks, heads, block_size, size = cache.shape
     return cache.as_strided(((blocks * heads - 1) * _page_rows(cache) + block_size, size), (size, 1))
 
 
 def _in_place(seen: Tensor, query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Any:
-    """One query a request, and no copy of its keys: `seen` is the mask as a sparse matrix over the cache's rows."""
+    """Attend with one query per request, without copying keys. `seen` is the sparse mask over the cache's rows."""
     scores = torch.sparse.sampled_addmm(seen, query.flatten(0, 1), _rows(keys).T, alpha=scale).values()
     scores = scores.view(len(seen), -1)
     shares = scores.softmax(-1)
@@ -114,7 +118,10 @@ def _in_place(seen: Tensor, query: Tensor, keys: Tensor, values: Tensor, scale: 
 def mla_decode_kvcache_cpu(
     output: Tensor, query: Tensor, cache: Tensor, scale: float, block_table: Tensor, lengths: Tensor
 ) -> None:
-    """All heads share one key a token, and its first part is the value. The cache is [blocks, block size, key]."""
+    """Decode with latent attention: all heads share one key per token, whose first part is the value.
+
+    The cache is [blocks, block size, key size].
+    """
     longest = int(lengths.max())
     for part in torch.arange(len(query)).split(max(1, (1 << 24) // (longest * cache.shape[2]))):
         keys = cache[block_table[part, : -(-longest // cache.shape[1])]].flatten(1, 2)[:, :longest].float()

@@ -1,4 +1,4 @@
-"""vLLM's experts in plain torch. As with Triton's on a GPU, the weights stay as the loaders wrote them."""
+"""vLLM's MoE experts in plain torch. As with Triton's on a GPU, the weights keep the layout that was loaded."""
 
 from typing import Any
 
@@ -34,15 +34,18 @@ def apply(
     expert_map: Tensor | None,
     **unused: Any,
 ) -> None:
-    """`expert_map` gives each expert's place on this rank, or -1. vLLM adds the ranks' outputs up."""
-    if unused["apply_router_weight_on_input"]:  # vLLM has done so
+    """Write the weighted sum of this rank's experts to `output`. vLLM then sums the outputs over the ranks.
+
+    `expert_map` gives each expert's index on this rank, or -1 if another rank holds it.
+    """
+    if unused["apply_router_weight_on_input"]:  # vLLM has already applied them
         topk_weights = torch.ones_like(topk_weights)
-    places = topk_ids if expert_map is None else expert_map[topk_ids]
+    local_ids = topk_ids if expert_map is None else expert_map[topk_ids]
     total = torch.zeros_like(output, dtype=torch.float32)
-    for place in places[places >= 0].unique().tolist():
-        tokens, choices = (places == place).nonzero(as_tuple=True)
-        first, second = (None if bias is None else bias[place] for bias in (experts.w1_bias, experts.w2_bias))
-        inner = ACTIVATIONS[activation.value](functional.linear(hidden_states[tokens], w1[place], first).float())
-        result = functional.linear(inner.to(w2.dtype), w2[place], second)
+    for expert in local_ids[local_ids >= 0].unique().tolist():
+        tokens, choices = (local_ids == expert).nonzero(as_tuple=True)
+        first, second = (None if bias is None else bias[expert] for bias in (experts.w1_bias, experts.w2_bias))
+        inner = ACTIVATIONS[activation.value](functional.linear(hidden_states[tokens], w1[expert], first).float())
+        result = functional.linear(inner.to(w2.dtype), w2[expert], second)
         total.index_add_(0, tokens, result.float() * topk_weights[tokens, choices, None])
     output.copy_(total)

@@ -1,7 +1,8 @@
-"""Plain-torch bodies for the runner's `vllm._cpu_ops`. Their Triton twins in `vllm.v1.worker.gpu` define each.
+"""Plain-torch implementations of the model runner's operators in `vllm._cpu_ops`.
 
-`requests` maps a row of the running batch to its slot in the runner's state; `starts` bounds each row's tokens.
-Speculative decoding is never on, so each request samples at most one token a step.
+Each must match the Triton kernel of the same purpose in `vllm.v1.worker.gpu`. `requests` maps a row of the running
+batch to its slot in the runner's state, and `starts` holds the offset of each row's tokens. Speculative decoding is
+never on, so each request samples at most one token per step.
 """
 
 from collections.abc import Callable
@@ -16,12 +17,13 @@ KERNELS: dict[str, Callable[..., Any]] = {}
 
 
 def kernel[F: Callable[..., Any]](function: F) -> F:
+    """Register a function in `KERNELS` under its name."""
     KERNELS[function.__name__] = function
     return function
 
 
 def _tokens(requests: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
-    """For each scheduled token: its request's slot, and its place among that request's scheduled tokens."""
+    """Return, for each scheduled token, its request's slot and its index among that request's scheduled tokens."""
     starts = starts[: len(requests) + 1].long()
     rows = torch.repeat_interleave(starts.diff())
     return requests.long()[rows], torch.arange(len(rows)) - starts[rows]
@@ -47,19 +49,19 @@ def compute_slot_mapping_cpu(
 def prepare_prefill_inputs_cpu(
     inputs: Tensor, upcoming: Tensor, requests: Tensor, starts: Tensor, tokens: Tensor, prefill: Tensor, done: Tensor
 ) -> None:
-    # `upcoming` feeds only a draft model.
-    owners, places = _tokens(requests, starts)
+    # `upcoming` is only for a draft model, so it is not filled.
+    owners, offsets = _tokens(requests, starts)
     prefilling = done[owners] < prefill[owners]
-    owners, places = owners[prefilling], places[prefilling]
-    inputs[: len(prefilling)][prefilling] = tokens[owners, done[owners] + places].to(inputs.dtype)
+    owners, offsets = owners[prefilling], offsets[prefilling]
+    inputs[: len(prefilling)][prefilling] = tokens[owners, done[owners] + offsets].to(inputs.dtype)
 
 
 @kernel
 def prepare_pos_seq_lens_cpu(
     requests: Tensor, starts: Tensor, done: Tensor, positions: Tensor, lengths: Tensor
 ) -> None:
-    owners, places = _tokens(requests, starts)
-    positions[: len(owners)] = done[owners] + places
+    owners, offsets = _tokens(requests, starts)
+    positions[: len(owners)] = done[owners] + offsets
     lengths.zero_()[: len(requests)] = done[requests] + starts[: len(requests) + 1].diff()
 
 
@@ -67,11 +69,14 @@ def prepare_pos_seq_lens_cpu(
 def prepare_mrope_positions_cpu(
     positions: Tensor, prompts: Tensor, shifts: Tensor, requests: Tensor, starts: Tensor, prefill: Tensor, done: Tensor
 ) -> None:
-    """`prompts` has a row for each request and axis. After its prompt, a request's axes all count on together."""
-    owners, places = _tokens(requests, starts)
-    places = done[owners].long() + places
-    listed = prompts.unflatten(0, (-1, len(positions)))[owners, :, places].T
-    positions[:, : len(owners)] = listed.where(done[owners] < prefill[owners], places + shifts[owners])
+    """Write the M-RoPE positions.
+
+    `prompts` has a row for each request and axis. After a request's prompt, all its axes advance together.
+    """
+    owners, offsets = _tokens(requests, starts)
+    indices = done[owners].long() + offsets
+    listed = prompts.unflatten(0, (-1, len(positions)))[owners, :, indices].T
+    positions[:, : len(owners)] = listed.where(done[owners] < prefill[owners], indices + shifts[owners])
 
 
 @kernel
@@ -119,7 +124,7 @@ def gumbel_sample_cpu(
     apply_temperature: bool,
     *unused: bool,
 ) -> Tensor:
-    """Samples by inverting the distribution function with one number, which depends on seed and position alone."""
+    """Sample by inverting the cumulative distribution at a number that depends only on the seed and the position."""
     temperature = temperatures[requests]
     scaled = logits.float() / temperature.where(temperature > 0, 1)[:, None] if apply_temperature else logits.float()
     cumulative = scaled.softmax(-1).cumsum(-1, dtype=torch.float64)

@@ -1,4 +1,4 @@
-"""Switches on the CPU platform that vLLM's CUDA wheel holds without its compiled kernels."""
+"""Enables vLLM's CPU platform, which its CUDA wheel includes without the compiled kernels."""
 
 import functools
 import mmap
@@ -15,13 +15,16 @@ _caches: list[mmap.mmap] = []
 
 
 def _cache(size: int, device: torch.device) -> torch.Tensor:
-    """Zeros that take memory only where they are written."""
+    """Allocate a KV cache of zeros that uses memory only where it is written."""
     _caches.append(mmap.mmap(-1, size, mmap.MAP_PRIVATE))
     return torch.frombuffer(_caches[-1], dtype=torch.int8)
 
 
 def _linear(layer: Any, rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-    """BLAS repacks a product's right side in every call, which while decoding should not be the weight."""
+    """Apply a linear layer, with the weight on the left for small batches.
+
+    BLAS repacks the right operand in every call, which is costly during decoding if that operand is the weight.
+    """
     if rows.dim() != 2 or len(rows) not in FEW_ROWS:
         return torch.nn.functional.linear(rows, weight, bias)
     output = (weight @ rows.T.contiguous()).T.contiguous()
@@ -40,9 +43,9 @@ def _add_lora(
 
 
 def _sleep(worker: Any, level: int = 1) -> None:
-    """Frees the KV cache, and spoils the weights, which a GPU would lose: an incomplete hand-over then cannot pass.
+    """Free the KV cache and fill the weights with NaN, so that an incomplete weight sync is caught as on a GPU.
 
-    What vLLM derives from the weights, such as MLA's absorbed matrices, is among the parameters.
+    The parameters include what vLLM derives from the weights, such as MLA's absorbed matrices.
     """
     for parameter in worker.get_model().parameters():
         parameter.data.fill_(torch.nan)
@@ -54,7 +57,7 @@ def _wake_up(worker: Any, tags: list[str] | None = None) -> None:
     if tags is None or "kv_cache" in tags:
         for name, parameter in worker.get_model().named_parameters():
             if parameter.sum().isnan():
-                raise MismatchError(f"the hand-over left vLLM's {name} unwritten, or the trained weights hold NaN")
+                raise MismatchError(f"the weight sync did not write vLLM's {name}, or the trained weights contain NaN")
 
 
 def _gelu_new(out: torch.Tensor, x: torch.Tensor) -> None:
@@ -63,6 +66,7 @@ def _gelu_new(out: torch.Tensor, x: torch.Tensor) -> None:
 
 @functools.cache
 def install() -> torch.library.Library:
+    """Patch vLLM to run on the CPU. Call this before vLLM is imported."""
     assert "vllm" not in sys.modules, "select the device before importing vLLM"
     library = torch.library.Library("_C", "FRAGMENT")
     library.define("init_cpu_memory_env(int[] nodes) -> ()")
@@ -80,25 +84,25 @@ def install() -> torch.library.Library:
 
     from vllm import _cpu_ops
     from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
-    from vllm.model_executor.layers import utils as layers
+    from vllm.model_executor.layers import utils as layer_utils
     from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
     from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding
     from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
     from vllm.v1.sample.ops import topk_topp_sampler
-    from vllm.v1.worker import utils as workers
+    from vllm.v1.worker import utils as worker_utils
     from vllm.v1.worker.cpu_worker import CPUWorker
 
     for name, kernel in (vllm_kernels.KERNELS | vllm_attention.KERNELS).items():
         assert hasattr(_cpu_ops, name), name
         setattr(_cpu_ops, name, kernel)
-    # As on a GPU. Answers share their prompt only in whole blocks, and vLLM's own CPU kernels would want 32.
+    # Use the GPU's block size. Responses share their prompt only in full blocks, and vLLM's CPU kernels would want 32.
     CPUAttentionBackend.get_supported_kernel_block_sizes = staticmethod(lambda *_: [16])
     topk_topp_sampler.HAS_TRITON = False
     RotaryEmbedding.forward_cpu = RotaryEmbedding.forward_native
     CPUUnquantizedExperts.apply = vllm_experts.apply
     CPUUnquantizedExperts.output_alignment = 1
     CPUUnquantizedExperts.process_weights_after_loading = lambda experts, layer: None
-    layers.cpu_unquantized_gemm, workers._allocate_kv_cache_buffer = _linear, _cache
+    layer_utils.cpu_unquantized_gemm, worker_utils._allocate_kv_cache_buffer = _linear, _cache
     PunicaWrapperCPU.add_lora_linear = _add_lora
     CPUWorker.sleep, CPUWorker.wake_up = _sleep, _wake_up
     return library
