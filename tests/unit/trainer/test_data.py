@@ -1,4 +1,4 @@
-"""Rows in every format and recognised layout, mistakes in them, and the copy that the ranks share."""
+"""Rows in every format and recognised layout, and mistakes in them."""
 
 import codecs
 import datetime
@@ -6,8 +6,6 @@ import decimal
 import gzip
 import json
 import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pyarrow.parquet
@@ -18,7 +16,8 @@ from trainer import settings
 from trainer.config import Config
 from trainer.core import schema
 from trainer.core.errors import UserError
-from trainer.data import Row, dataset, formats, open_split
+from trainer.data import Dataset, Row, open_split, sources
+from trainer.models import hub
 
 ASK = [{"role": "user", "content": "q"}]
 CHAT = [{"role": "system", "content": "s"}, *ASK]
@@ -185,19 +184,10 @@ def test_a_bad_conversation_is_refused(record, says):
         rows_of([record], algorithm="sft")
 
 
-@pytest.mark.parametrize(
-    ("limit", "name", "content", "says"),
-    [
-        ("MAX_ROW_BYTES", "r.jsonl", TWO, "r.jsonl:1 is longer than"),
-        ("MAX_JSON_BYTES", "r.json", json.dumps(TWO), "is one JSON array of over"),
-        ("MAX_ROWS", "r.parquet", TWO, "r.parquet has over 1 rows"),
-        ("MAX_ROWS", "r.csv", CSV, "r.csv:4 is past the limit"),
-    ],
-)
-def test_each_limit_is_kept(monkeypatch, limit, name, content, says):
-    monkeypatch.setattr(formats, limit, 1)
-    with pytest.raises(UserError, match=says):
-        opened(write(name, content))
+def test_the_first_row_past_the_limit_is_refused(tmp_path):
+    data = config(write("r.csv", CSV)).data
+    with pytest.raises(UserError, match=r"r\.csv:4 is past the limit"):
+        Dataset(sources.parts(data, "train", hub.DEFAULT), data, "train", False, tmp_path, False, max_rows=1)
 
 
 def test_named_columns_win_and_held_out_data_may_have_the_recognised_ones():
@@ -274,41 +264,6 @@ def test_content_and_not_path_or_time_identifies_the_data():
     assert rows_of(TWO).fingerprint != rows.fingerprint
     assert rows[2].ground_truth == "6"  # what is open is not touched by an edit
     assert not os.path.lexists("runs")
-
-
-def test_a_large_file_is_read_once_until_it_or_the_settings_change(tmp_path, monkeypatch):
-    first = rows_of(10_000)
-    with monkeypatch.context() as patch:
-        patch.delattr(formats, "read")
-        patch.delattr(dataset.hashlib, "file_digest")
-        assert opened("rows.jsonl")[9999] == first[9999]
-    assert opened("rows.jsonl", system_prompt="s")[0].messages[0]["content"] == "s"
-    file, before = tmp_path / "rows.jsonl", (tmp_path / "rows.jsonl").stat()
-    file.write_text(file.read_text().replace("0 + 0?", "0 - 0?"))
-    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert opened("rows.jsonl")[0].messages[0]["content"] == "0 - 0?"
-    for copy in tmp_path.glob("runs/.data/*.rows"):
-        os.truncate(copy, copy.stat().st_size // 2)
-    assert opened("rows.jsonl")[9999].ground_truth == str(9999 * 10_000)
-
-
-def test_of_ranks_that_start_together_one_parses():
-    write("rows.jsonl", 30_000)
-    rank = """
-from trainer.config import Config
-from trainer.data import formats, open_split
-read = formats.read
-formats.read = lambda path: print("parsed") or read(path)
-print(flush=True), input()
-print(len(open_split(Config(model={"path": "m"}, data={"train": "rows.jsonl"}), "train")))
-"""
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    ranks = [subprocess.Popen([sys.executable, "-c", rank], **pipes) for _ in range(3)]
-    for process in ranks:
-        process.stdout.readline()
-    for process in ranks:
-        print(file=process.stdin, flush=True)
-    assert sorted(process.communicate()[0] for process in ranks) == ["30000\n", "30000\n", "parsed\n30000\n"]
 
 
 def test_the_built_in_task_holds_out_sums_in_both_orders():

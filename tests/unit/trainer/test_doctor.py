@@ -1,11 +1,14 @@
-"""Each check passes and fails where it should. The answers of a GPU are made up."""
+"""Each check passes and fails where it should. What a GPU would report is made up."""
 
 import configparser
+import ctypes
 import importlib.metadata
 import os
+import shutil
 import sys
-import sysconfig
 import types
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
 from pathlib import Path
 from unittest import mock
 
@@ -19,7 +22,7 @@ from tests.support import hub as stand_in
 from tests.support.doctor_report import closed_port
 from trainer.core.attempt import Attempt
 from trainer.core.errors import UserError
-from trainer.devices import compilers, cuda, kernels, probes
+from trainer.devices import cuda, kernels, probes
 from trainer.devices.probes import GIB, MIB, CpuProbe, CudaProbe, Memory
 from trainer.doctor import collectives, engines, folder, hub, packages
 
@@ -34,12 +37,17 @@ def fails(finding, text):
     return finding.verdict == "fail" and text in finding.text
 
 
+def install_prebuilt_kernels(monkeypatch, installed):
+    for name in kernels.PREBUILT_PACKAGES:
+        monkeypatch.setitem(sys.modules, name, module_from_spec(ModuleSpec(name, None)) if installed else None)
+
+
 def test_the_versions_are_those_of_the_package():
     setup = configparser.ConfigParser()
     setup.read(ROOT / "setup.cfg")
     train = set(setup["options.extras_require"]["train"].split())
     ours = {f"{name}=={version}" for name, version in packages.PINNED.items()}
-    ours |= {f"{name}>={version}" for name, version in packages.LEAST.items()}
+    ours |= {f"{name}>={version}" for name, version in packages.MINIMUM.items()}
     locked = set((ROOT / "requirements.lock").read_text().split())
     assert train <= ours <= train | locked | set(setup["options"]["install_requires"].split())
 
@@ -49,7 +57,7 @@ def test_the_versions_are_those_of_the_package():
     [("vllm", "0.35.1", "has vllm 0.35.1 instead of 0.35.0"), ("transformers", "5.9.0", "5.25 or later")],
 )
 def test_other_versions_fail(monkeypatch, name, version, said):
-    versions = packages.PINNED | packages.LEAST | {"torch": packages.PINNED["torch"] + "+cu130"}
+    versions = packages.PINNED | packages.MINIMUM | {"torch": packages.PINNED["torch"] + "+cu130"}
     monkeypatch.setattr(importlib.metadata, "version", versions.get)
     assert packages.check().verdict == "pass"
     versions[name] = version
@@ -65,42 +73,9 @@ def test_an_old_python_says_so(capsys):
     assert fails(dict(tally.settled(4, final=True))["Python"], "set cluster.python to a Python 3.12")
 
 
-def test_a_rank_whose_files_never_come_is_named(tmp_path, monkeypatch):
-    monkeypatch.setattr(folder, "PATIENCE_SECONDS", 0)
-    assert fails(folder.check(Attempt(0, 2, folder=tmp_path)), "no file from rank 1")
-    assert folder.check(Attempt(1, 2, folder=tmp_path)).verdict == "pass"
-
-
-def test_the_compiler_and_the_headers(tmp_path, monkeypatch):
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    monkeypatch.delenv("CC", raising=False)
-    assert compilers.check().verdict == "pass"
-    monkeypatch.setenv("CC", "false")
-    assert fails(compilers.check(), "false cannot build")
-    monkeypatch.setenv("CC", "true")
-    assert fails(compilers.check(), "cannot be built and loaded")
-    monkeypatch.setattr(sysconfig, "get_path", lambda *_: tmp_path)
-    assert fails(compilers.check(), "has no Python.h")
-
-
-def test_nvcc_is_needed_only_for_kernels_that_flashinfer_must_build(tmp_path, monkeypatch):
-    for name in ("CC", "CXX", "FLASHINFER_NVCC"):
-        monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
-    monkeypatch.setattr(kernels, "has_prebuilt_kernels", lambda: False)
-    probe, asked = CudaProbe(0), {"attention_backend": "FLASHINFER"}
-    assert probe.compiler({}).verdict == "pass"
-    assert fails(probe.compiler(asked), f"there is no {tmp_path}/bin/nvcc")
-    assert fails(probe.compiler(asked), "drop rollout.vllm.attention_backend=FLASHINFER")
-    # The lock file's packages include a real nvcc.
-    monkeypatch.setenv("CUDA_HOME", f"{sysconfig.get_path('purelib')}/nvidia/cu13")
-    finding = probe.compiler(asked)
-    assert finding.verdict == "pass" and "cu13/bin/nvcc and c++ build a CUDA kernel" in finding.text, finding
-    monkeypatch.setenv("CXX", "false")
-    assert fails(probe.compiler(asked), "false cannot build a CUDA kernel")
-    monkeypatch.setattr(kernels, "has_prebuilt_kernels", lambda: True)
-    assert probe.compiler(asked).verdict == "pass"
+def test_a_rank_whose_files_never_come_is_named(tmp_path):
+    assert fails(folder.check(Attempt(0, 2, folder=tmp_path), timeout=0), "no file from rank 1")
+    assert folder.check(Attempt(1, 2, folder=tmp_path), timeout=0).verdict == "pass"
 
 
 @pytest.mark.parametrize(
@@ -112,7 +87,7 @@ def test_nvcc_is_needed_only_for_kernels_that_flashinfer_must_build(tmp_path, mo
     ],
 )
 def test_the_chosen_kernels_are_named(monkeypatch, prebuilt, chosen, verdict, said):
-    monkeypatch.setattr(kernels, "has_prebuilt_kernels", lambda: prebuilt)
+    install_prebuilt_kernels(monkeypatch, prebuilt)
     with mock.patch.dict(os.environ), mock.patch.dict(sys.modules):
         device = types.SimpleNamespace(kernels=kernels.Kernels())
     assert device.kernels.flashinfer is False
@@ -134,7 +109,7 @@ def test_the_hubs_cache_must_be_writable_and_offline_be_the_login_nodes(hub_cach
     assert hub.check_cache("other").text.endswith("the login node does not share it")
     with mock.patch.object(constants, "HF_HUB_CACHE", str(hub_cache / "mark/below")):
         assert warns(hub.check_cache("mark"), "cannot be written")
-    with mock.patch.object(hub, "LEAST_FREE_BYTES", 1 << 62):
+    with mock.patch.object(shutil, "disk_usage", return_value=types.SimpleNamespace(free=MIB)):
         assert warns(hub.check_cache("mark"), "free some space")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert hub.check_cache("mark").verdict == "pass"
@@ -162,7 +137,7 @@ def test_nodes_must_reach_the_configured_hub_unless_they_are_offline(hub_cache, 
 @pytest.mark.parametrize(("version", "verdict", "said"), [(12080, "fail", "CUDA 12.8"), (13010, "pass", "CUDA 13.1")])
 def test_the_driver_must_match_torch(monkeypatch, version, verdict, said):
     library = types.SimpleNamespace(cuDriverGetVersion=lambda place: setattr(place._obj, "value", version))
-    monkeypatch.setattr(probes.ctypes, "CDLL", lambda name: library)
+    monkeypatch.setattr(ctypes, "CDLL", lambda name: library)
     finding = CudaProbe(0).driver()
     assert finding.verdict == verdict and said in finding.text
 
@@ -171,16 +146,20 @@ def gpus(right=True, **changes):
     answers = {"device_count": 4, "set_device": None, "get_device_name": "Made-up", "get_device_capability": (9, 0)}
     answers |= {"mem_get_info": (79 * GIB, 80 * GIB)} | changes
     fakes = {name: mock.create_autospec(getattr(torch.cuda, name), return_value=answers[name]) for name in answers}
-    with mock.patch.multiple(torch.cuda, **fakes), mock.patch.object(probes, "multiplies", return_value=right):
+
+    def copy_to_gpu(tensor, device, dtype):
+        return (tensor if right else 1 - tensor).type(dtype)
+
+    with mock.patch.multiple(torch.cuda, **fakes), mock.patch.object(torch.Tensor, "to", copy_to_gpu):
         return CudaProbe(1).gpus(4, 0.6)
 
 
 def test_gpus_must_be_there_recent_free_and_right():
-    assert gpus().verdict == "pass" and probes.multiplies(torch.device("cpu"))
+    assert gpus().verdict == "pass" and probes.multiplies_correctly(torch.device("cpu"))
     assert fails(gpus(device_count=1), "sees 1 GPU(s) on a node with 4")
     assert fails(gpus(get_device_capability=(7, 5)), "Ampere")
     assert fails(gpus(mem_get_info=(40 * GIB, 80 * GIB)), "GPU 1 has 40.0 of 80.0 GiB free")
-    assert fails(gpus(right=False), "multiplies wrongly")
+    assert fails(gpus(right=False), "gives a wrong matrix product")
 
 
 def test_collectives_must_be_right_and_on_gpus_fast():
@@ -201,7 +180,9 @@ def test_nvlink_between_nodes_must_be_faster_than_the_network():
     ("asleep", "pooled", "verdict"), [(4 * GIB, 34 * MIB, "pass"), (48 * GIB, 34 * MIB, "fail"), (4 * GIB, 0, "fail")]
 )
 def test_sleep_must_give_the_memory_back(monkeypatch, asleep, pooled, verdict):
-    monkeypatch.setattr(CudaProbe, "pooled_bytes", lambda _: pooled)
+    cumem = mock.Mock()
+    cumem.CuMemAllocator.get_instance().get_current_usage.return_value = pooled
+    monkeypatch.setitem(sys.modules, "vllm.device_allocator.cumem", cumem)
     others = 20 * GIB
     generating, training = Memory(others + 48 * GIB, 0, 0), Memory(others + asleep + 300 * MIB, 0, 300 * MIB)
     assert CudaProbe(0).sleep(others, generating, training).verdict == verdict

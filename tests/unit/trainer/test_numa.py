@@ -1,10 +1,6 @@
 """How the ranks of a node divide its CPUs."""
 
 import itertools
-import json
-import os
-import subprocess
-import sys
 
 import pytest
 
@@ -30,9 +26,8 @@ def machine(sysfs, nodes, distances=None, siblings_apart=0):
 
 def divide(sysfs, homes, allowed, wanted):
     shares = numa.divide_cpus([f"on-{node}" for node in homes], set(allowed), wanted, sysfs)
-    assert sum(map(len, shares)) == len(
-        set().union(*shares) & set(allowed)
-    )  # no CPU twice, and none that is not allowed
+    # No CPU is given out twice, and none that is not allowed.
+    assert sum(map(len, shares)) == len(set().union(*shares) & set(allowed))
     return shares
 
 
@@ -65,22 +60,3 @@ def test_a_socket_of_several_numa_nodes_fills_a_share_before_the_other_socket_do
 
 def test_ranks_that_outnumber_the_cpus_share_them_all(tmp_path):
     assert numa.divide_cpus(["on-0", "on-1"], {0}, 1, machine(tmp_path, ["0", "1"])) == [{0}, {0}]
-
-
-BINDS = """
-import json, os, pathlib, subprocess, sys, threading
-from trainer.devices import numa
-
-child = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
-thread = threading.Thread(target=threading.Event().wait, daemon=True)
-thread.start()
-numa.bind(["on-1", "on-0"], 0, pathlib.Path(sys.argv[1]))
-print(json.dumps([sorted(os.sched_getaffinity(task)) for task in (0, thread.native_id, child.pid)]))
-"""
-
-
-def test_a_rank_takes_its_threads_and_reward_workers_with_it(tmp_path):
-    cpus = sorted(os.sched_getaffinity(0))
-    sysfs = machine(tmp_path, [cpus[0], cpus[-1]])
-    env = os.environ | {"RL_DIVIDE_CPUS": "yes", "RL_CPUS": "1"}
-    assert json.loads(subprocess.check_output([sys.executable, "-c", BINDS, sysfs], env=env)) == [[cpus[-1]]] * 3

@@ -14,7 +14,7 @@ def alone(own, count):
     return sorted(own)
 
 
-def test_each_epoch_has_every_prompt_once_and_a_position_is_the_whole_state():
+def test_each_epoch_has_every_prompt_once_and_the_position_is_the_only_state():
     def draw(seed, position, count):
         prompts, _ = PromptStream([1] * 8, CHAT, 99, seed).draw(position, count, range(count), alone)
         return [prompt.index for prompt in prompts.values()]
@@ -27,7 +27,7 @@ def test_each_epoch_has_every_prompt_once_and_a_position_is_the_whole_state():
     assert draw(None, 6, 4) == [6, 7, 0, 1]
 
 
-def test_a_long_prompts_place_goes_to_the_next_that_fits():
+def test_a_long_prompts_slot_goes_to_the_next_that_fits():
     prompts, position = PromptStream([1, 50, 2, 60, 3], CHAT, 10, None).draw(0, 3, range(3), alone)
     assert ([prompt.index for prompt in prompts.values()], position) == ([0, 4, 2], 5)
     with pytest.raises(UserError, match="no prompt fits in 2 tokens"):
