@@ -13,15 +13,48 @@ ROOT = Path(__file__).parents[3]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
+def prose(page: Path) -> str:
+    """Return the page's text without its code blocks."""
+    return re.sub(r"(?ms)^```.*?^```$", "", page.read_text())
+
+
+def anchors(page: Path) -> set[str]:
+    """Return the anchors that GitHub gives to the page's headings."""
+    headings = re.findall(r"(?m)^#+ (.*)", prose(page))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def broken_links(page: Path) -> list[str]:
+    """Return the page's relative links that lead to a missing file or a missing heading."""
+    broken = []
+    for link in re.findall(r"\]\((?!http)([^)]+)\)", prose(page)):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(link)
+    return broken
+
+
+def section(name: str, heading: str) -> str:
+    """Return the text under a second-level heading of a page in docs/."""
+    return (ROOT / "docs" / name).read_text().split(f"\n## {heading}\n")[1].partition("\n## ")[0]
+
+
 def test_the_settings_page_is_current():
     written = runpy.run_path(ROOT / "scripts/settings_page.py")
     assert written["PAGE"].read_text() == written["page"](), "run scripts/settings_page.py"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_links_lead_to_existing_files_and_headings(page):
+    assert broken_links(page) == []
+
+
+def test_the_link_check_finds_missing_files_and_headings(tmp_path):
+    (tmp_path / "other.md").write_text("## The `math` reward\n\n```\n# a comment\n```\n")
+    good, bad = ["other.md", "other.md#the-math-reward", "#top"], ["gone.md", "other.md#a-comment", "#gone"]
+    (tmp_path / "page.md").write_text("# Top\n\n" + " ".join(f"[text]({link})" for link in good + bad))
+    assert broken_links(tmp_path / "page.md") == bad
 
 
 def test_the_readme_lists_every_page():
@@ -41,9 +74,9 @@ def test_the_example_recipe_and_profile_render(user):
     assert "--nodes=1" in script and "--account=" in script and "export NCCL_NVLS_ENABLE=0" in script
 
 
-def test_the_guide_can_be_followed_up_to_the_queue(user, monkeypatch):
+def test_getting_started_can_be_followed_up_to_the_queue(user, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(user.folder / "hub"))
-    text = (ROOT / "docs/guide.md").read_text()
+    text = (ROOT / "docs/getting-started.md").read_text()
     profile, *written = re.findall(r"```(?:yaml|python)\n(.*?)```", text, re.DOTALL)
     user.profile("ours", profile)
     for name, content in zip(("reward.py", "mine.yaml", "large.yaml"), written, strict=True):
@@ -57,8 +90,16 @@ def test_the_guide_can_be_followed_up_to_the_queue(user, monkeypatch):
         assert "\nfits " in user("plan", *words).stdout if command == "plan" else user.script(*words)
 
 
-@pytest.mark.parametrize(("page", "pattern"), [("tuning.md", r".+"), ("migrating.md", r"(?m)^\|[^|]*|^[- ] .*")])
-def test_advice_names_real_settings(page, pattern):
-    ours = " ".join(re.findall(pattern, (ROOT / "docs" / page).read_text()))
-    named = set(re.findall(r"`([a-z]+\.[a-z_]+)", ours))
+@pytest.mark.parametrize(
+    ("page", "heading", "pattern"),
+    [
+        ("models-and-scaling.md", "Tuning", r".+"),
+        ("runs.md", "Resuming", r"(?m)^\|.*"),
+        # Only the table's first column, since the others hold the keys of verl and NeMo RL.
+        ("getting-started.md", "Coming from verl or NeMo RL", r"(?m)^\|[^|]*|^[- ] .*"),
+    ],
+)
+def test_advice_names_real_settings(page, heading, pattern):
+    ours = " ".join(re.findall(pattern, section(page, heading)))
+    named = set(re.findall(r"`([a-z]+\.[a-z_]+)", ours)) - {"metrics.jsonl"}
     assert len(named) > 15 and named <= set(schema.keys(settings.Training))
