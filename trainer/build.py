@@ -164,7 +164,7 @@ def _teacher_model(resources: Resources) -> Pretrained | None:
         return None
     teacher = resources.pretrained(config.teacher_model, "teacher.path")
     teacher_checks.check(student.folder, student.architecture, teacher.folder, teacher.architecture)
-    if first_image := resources.prompts["train"].dataset.pictured:
+    if first_image := resources.prompts["train"].dataset.first_with_images:
         vision.check_rows(config, first_image, student.architecture, teacher.architecture)
     return teacher
 

@@ -38,7 +38,7 @@ def show(config: Config, folder: Path, rows: int, answer: str | None) -> None:
         print(f"data.{split}: {_lengths(prompts, config, limit)}")
         for index in range(min(rows, len(dataset))):
             prompt = prompts[index]
-            row, tokens, loss_mask = prompt.row, prompt.tokens, prompt.spoken or []
+            row, tokens, loss_mask = prompt.row, prompt.tokens, prompt.loss_mask or []
             size = f"{len(tokens)} tokens" + f", {sum(loss_mask)} trained on (between ⟦ and ⟧)" * bool(loss_mask)
             print(f"\n--- row {index + 1} ({row.data_source}): {size}{', too long' * (len(tokens) > limit)}")
             shown = list(itertools.zip_longest(tokens, loss_mask))
@@ -59,7 +59,7 @@ def show(config: Config, folder: Path, rows: int, answer: str | None) -> None:
 
 def _lengths(prompts: PromptStream, config: Config, limit: int) -> str:
     dataset = prompts.dataset
-    sample_size = MEASURED_ROWS_WITH_IMAGES if dataset.pictured else MEASURED_ROWS
+    sample_size = MEASURED_ROWS_WITH_IMAGES if dataset.first_with_images else MEASURED_ROWS
     chosen = random.Random(0).sample(range(len(dataset)), min(len(dataset), sample_size))
     lengths = [len(prompts[index].tokens) for index in chosen]
     long = round(sum(length > limit for length in lengths) * len(dataset) / len(chosen))

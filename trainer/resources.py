@@ -112,8 +112,8 @@ class Resources:
         chat = Chat(base.tokenizer, config.data)
         base.stop_also(chat.stop_tokens)
         for dataset in datasets.values():
-            if dataset.pictured:
-                vision.check_rows(config, dataset.pictured, model)
+            if dataset.first_with_images:
+                vision.check_rows(config, dataset.first_with_images, model)
         images = image_processing.of(config, base.folder, model, base.tokenizer)
         # Held-out rows come in a fixed order that mixes the sources, so that no rank gets all the long responses.
         seeds = {"train": config.seed if config.data.shuffle else None, "eval": 0}

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from tests.e2e.test_main_job import TWO_NODES, task
 from tests.support import tiny
 from tests.support.cluster import User, causes
+from tests.support.jobs import TWO_NODES, task
 
 
 @pytest.mark.full

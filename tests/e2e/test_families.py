@@ -3,8 +3,8 @@
 import pytest
 from safetensors.numpy import load_file
 
-from tests.e2e.test_main_job import TWO_NODES, task
 from tests.support import tiny
+from tests.support.jobs import TWO_NODES, task
 
 LAYOUTS = {
     "llama": "train.tp=2",

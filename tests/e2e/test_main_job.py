@@ -9,15 +9,10 @@ import pytest
 
 from tests.support import tiny
 from tests.support.cluster import User, causes
+from tests.support.jobs import TWO_NODES, task
 
 ROOT = Path(__file__).parents[2]
 UV = Path(sys.executable).with_name("uv")
-TWO_NODES = ("cluster=gb200", "cluster.device=cpu", "cluster.gpus_per_node=1", "gpus=2")
-
-
-def task(user, model, reward=tiny.REWARD):
-    data, reward = tiny.make_data(user.folder / "data.jsonl"), tiny.make_reward(user.folder / "reward.py", reward)
-    return [f"model.path={model}", f"data.train={data}", f"reward={reward}", *tiny.overrides(tiny.LEARNS)]
 
 
 def assert_learns(run):

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.e2e.test_unbroken import Victim
 from tests.support import chaos, tiny
+from tests.support.chaos import Victim
 from tests.support.cluster import causes
 
 LEARNS = ("rollout.gpus=1", "algorithm.samples_per_prompt=8", "algorithm.kl_coef=0", "train.schedule=constant")

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.cluster import User
-from tests.unit.launcher.test_plan import LIBRARY
+from tests.support.launcher import LIBRARY
 
 EVERYDAY = ("dapo-qwen3-235b-lora", "sft-llama3.1-8b")
 

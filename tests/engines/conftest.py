@@ -65,3 +65,19 @@ def unbroken(new_run):
         return runs[ranks]
 
     return get
+
+
+@pytest.fixture(scope="session")
+def dapo(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dapo")
+    rows = [{"prompt": f"{n}?", "n": n} for n in range(12)]
+    return {
+        "data.eval": None,
+        "eval": {},
+        "algorithm": {"name": "dapo", "prompts_per_step": 3, "samples_per_prompt": 6, "updates_per_step": 2},
+        "algorithm.overlong_tokens": 3,
+        "data.train": tiny.make_data(folder / "rows.jsonl", rows),
+        "data.shuffle": False,
+        "reward": tiny.make_reward(folder / "reward.py", tiny.MIXED_REWARD),
+        "train.steps": 2,
+    }

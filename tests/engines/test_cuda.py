@@ -39,7 +39,7 @@ def test_a_rank_that_cannot_see_its_gpu_says_why(monkeypatch):
         cuda.Cuda(3, "auto")
 
 
-def calls_fit_the_gpu_worker(session):
+def calls_fit_the_gpu_worker(job):
     """Each call that reaches the CPU worker in one turn is bound to the GPU worker's signature."""
     from vllm.v1.executor.uniproc_executor import UniProcExecutor
     from vllm.v1.worker.gpu_worker import Worker
@@ -53,7 +53,7 @@ def calls_fit_the_gpu_worker(session):
             seen.append((method, {k: v for k, v in bound.arguments.items() if k in ("level", "tags")}))
         return call(executor, method, timeout, args, kwargs, **options)
 
-    with session.colocation.generating():
+    with job.generating():
         pass
     return [call for call in seen if call[0] in ("sleep", "wake_up", "reload_weights")]
 
@@ -67,18 +67,18 @@ def test_a_turn_makes_calls_that_vllms_gpu_worker_takes(new_run):
     ]
 
 
-def pass_over_fake_gpu_tensors(session):
+def pass_over_fake_gpu_tensors(job):
     """Fake tensors refuse to mix devices, and check shapes and strides, as real ones do."""
-    from trainer.algorithms.losses import loss
-    from trainer.backends.ops import flash, head
+    from trainer.backends.ops import flash, grouped_mm, head
     from trainer.batch.packed import TokenStats, collate
     from trainer.batch.samples import Sample
+    from trainer.learner.objective import micro_batch_loss
 
     def empty(*shape, dtype=torch.bfloat16):
         return torch.empty(shape, device="cuda:0", dtype=dtype)
 
     samples = [Sample(n, [1, 2, 3], [4] * n, [0.0] * n, False, [0.0] * n, [0.0] * n, 1.0) for n in (1, 2)]
-    batch = collate(samples, lambda _: 1 / 3, 0)
+    batch = collate(samples, lambda _: 1 / 3)
     with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
         batch = batch.to(torch.device("cuda", 0))
         query, key, value = (empty(rows, n, 128) for rows, n in ((4, 8), (7, 2), (7, 2)))
@@ -87,7 +87,7 @@ def pass_over_fake_gpu_tensors(session):
         rows, alone = hidden.index_select(0, batch.target_rows), torch.distributed.group.WORLD
         found = head.token_stats(rows, empty(50, 512), batch.targets[:, None], alone, temperature=0.7, vocabulary=50)
         stats = TokenStats(found.select(1, 1), found.select(1, 0), found)
-        value, _ = loss(stats, batch, session.config.algorithm)
+        value, _ = micro_batch_loss(stats, batch, job.learner.algorithm.loss)
     return [(tuple(each.shape), str(each.dtype), str(each.device)) for each in (hidden, stats.logprobs, value)]
 
 

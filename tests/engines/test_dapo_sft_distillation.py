@@ -5,42 +5,30 @@ import sys
 
 import pytest
 
-from tests.engines.test_stopping import signal_with_scores_outstanding
 from tests.support import tiny
-from tests.support.harness import record, wrap
-from tests.support.hooks import at, count_work, signal_self, together
+from tests.support.harness import record, when_built
+from tests.support.hooks import (
+    around_learner,
+    at,
+    count_work,
+    signal_self,
+    stop_with_scores_outstanding,
+    together,
+)
 from trainer.core.attempt import EXIT_STOPPED
 from trainer.records import catalog
 
-# By the prompt's number: all right, all wrong, or by the answer.
-MIXED = """
-def compute_score(data_source, solution_str, ground_truth, extra_info):
-    return [1, -1, sum(map(ord, solution_str)) % 3 - 1][extra_info["n"] % 3]
-"""
 NO_EVAL = {"data.eval": None, "eval": {}}
 
 
-@pytest.fixture(scope="module")
-def dapo(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("dapo")
-    rows = [{"prompt": f"{n}?", "n": n} for n in range(12)]
-    return NO_EVAL | {
-        "algorithm": {"name": "dapo", "prompts_per_step": 3, "samples_per_prompt": 6, "updates_per_step": 2},
-        "algorithm.overlong_tokens": 3,
-        "data.train": tiny.make_data(folder / "rows.jsonl", rows),
-        "data.shuffle": False,
-        "reward": tiny.make_reward(folder / "reward.py", MIXED),
-        "train.steps": 2,
-    }
-
-
 def watch_updates():
-    from trainer.learner import Learner
+    @when_built
+    def _(job):
+        def update(original, samples, lr):
+            record("trained", [(job.worker.state.step, each.id, each.row, each.advantage) for each in samples])
+            return original(samples, lr)
 
-    @wrap(Learner, "update")
-    def _(update, learner, samples, version, lr):
-        record("trained", [(version, sample.id, sample.row, sample.advantage) for sample in samples])
-        return update(learner, samples, version, lr)
+        around_learner(job, update=update)
 
 
 def trained(run, ranks):
@@ -53,12 +41,12 @@ def test_dynamic_sampling_fills_the_batch_alike_on_any_ranks_and_across_stops(ne
     whole.go(2, hook=watch_updates)
     alone.go(1, hook=watch_updates)
     stops = {
-        "step-000000+3": at("score", 1, signal_with_scores_outstanding, 2),
+        "step-000000+3": stop_with_scores_outstanding(1, 2),
         "step-000001+4": at("generate", 2, signal_self, 3),
         "step-000001+7": at("train", 2, signal_self),
     }
     for checkpoint, hook in stops.items():
-        broken.go(2, hook=together(count_work, watch_updates, hook), ends=EXIT_STOPPED)
+        broken.go(2, hook=together(hook, count_work, watch_updates), ends=EXIT_STOPPED)
         assert broken.checkpoints()[-1] == checkpoint
     broken.go(2, hook=together(count_work, watch_updates))
 
@@ -83,13 +71,15 @@ def test_at_the_last_round_a_step_trains_on_what_it_has(new_run, dapo):
 
 
 def test_rewards_that_never_differ_stop_the_run_and_a_resume_counts_what_was_discarded(new_run, dapo, tmp_path):
-    reward = tiny.make_reward(tmp_path / "reward.py", MIXED.replace("sum(map(ord, solution_str)) % 3 - 1", "0"))
+    reward = tiny.make_reward(
+        tmp_path / "reward.py", tiny.MIXED_REWARD.replace("sum(map(ord, solution_str)) % 3 - 1", "0")
+    )
     run = new_run(dapo | {"reward": reward, "algorithm.max_rounds": 2, "train.steps": 1})
     failure = run.go(2, ends=1).note("failure")
     assert failure["cause"] == "no_signal" and "of 6 prompts, 2 were all right and 4 all wrong" in failure["error"]
     assert catalog.read_manifest(run.dir / "checkpoints/step-000000+4")["state"]["position"] == 6
 
-    tiny.make_reward(tmp_path / "reward.py", MIXED)
+    tiny.make_reward(tmp_path / "reward.py", tiny.MIXED_REWARD)
     run.go(2, hook=watch_updates, changes={"algorithm.max_rounds": 3})
     assert [row for _, id, row, _ in trained(run, 2) if id % 6 == 0] == [8, 11, 2]
     assert (run.metrics()[0]["train/discarded_prompts"], run.metrics()[0]["train/rounds"]) == (6 + 6, 5)
@@ -127,12 +117,11 @@ def test_sft_trains_on_the_assistants_tokens_without_vllm_and_resumes_exactly(ne
     assert first["eval/skipped_prompts"] == 1 and sum(row["train/skipped_prompts"] for row in rows) >= 2
 
 
-def who_holds_memory(phase, session):
-    colocation = session.colocation
-    parts = (colocation._teacher.weights, session.policy.weights, session.policy.optimizer_state)
+def who_holds_memory(phase, job):
+    parts = (job.placement.teacher.weights, job.policy.weights, job.policy.optimizer_state)
     record(
         "holders",
-        (phase, *(part.resident_bytes > 0 for part in parts), not colocation._engine._llm.llm_engine.is_sleeping()),
+        (phase, *(part.resident_bytes > 0 for part in parts), not job.placement.engine.llm.llm_engine.is_sleeping()),
     )
 
 

@@ -11,12 +11,14 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support import tiny
-from tests.support.harness import PATIENCE, ROOT, environment, record
+from tests.support.harness import PATIENCE, environment, record
 from tests.support.hooks import at
+from trainer import settings
 from trainer.core import files
+from trainer.records import metrics
 
 
-def look_around(session):
+def look_around(job):
     sockets = [
         each for process in (psutil.Process(), *psutil.Process().children()) for each in process.net_connections()
     ]
@@ -46,12 +48,14 @@ def test_reward_rises_from_chance_and_the_exported_model_has_learned(new_run, ra
         assert all(ipaddress.ip_address(address).is_loopback for address in addresses)
 
 
-def test_every_metric_is_documented(unbroken):
-    page = (ROOT / "docs/training.md").read_text()
-    keys = {key for row in files.read_rows(unbroken(1).dir / "metrics.jsonl") for key in row}
-    page += (ROOT / "docs/evaluation.md").read_text()
-    names = {key.rpartition("/")[2].replace("@1", "@K") if key.startswith("eval/") else key for key in keys}
-    assert [name for name in sorted(names) if f"`{name}`" not in page] == []
+def test_a_run_reports_the_metrics_that_the_table_promises_and_no_others(unbroken):
+    run = unbroken(1)
+    reported = {name for row in files.read_rows(run.dir / "metrics.jsonl") for name in row} - {"step"}
+    promised = metrics.names(settings.load(run.attempts[0].folder / "config.yaml")[0])
+    assert {name.replace("eval/prompts/", "eval/") for name in reported} <= promised
+    assert {name for name in promised - reported if not name.endswith(("_right", "_wrong"))} == {
+        f"time/{phase}" for phase in ("read", "teach", "check", "wait")
+    }
 
 
 @pytest.mark.full
@@ -70,7 +74,7 @@ def test_samples_depend_on_the_seed_and_not_on_the_number_of_ranks(new_run, unbr
     assert len({response for batch in answers for response in batch}) > 48
 
 
-def pools(session):
+def pools(job):
     return torch.get_num_threads(), len(psutil.Process().children())
 
 
@@ -82,7 +86,6 @@ def test_thread_and_reward_pools_follow_the_allocation(new_run, ranks, cpus):
     assert attempt.results() == [(share, min(share, 8))] * ranks
 
 
-@pytest.mark.full
 def test_torchrun_starts_the_same_run_and_ray_is_never_imported(new_run, unbroken, tmp_path):
     (tmp_path / "ray.py").write_text(f"open({str(tmp_path / 'imported')!r}, 'w')\nraise ImportError\n")
     variables = environment()

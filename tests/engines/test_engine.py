@@ -13,6 +13,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tests.support import reference, tiny
+from tests.support.bare import respond
 from tests.support.harness import rank, record, wrap
 from trainer import models, settings
 from trainer.core.errors import UserError
@@ -78,22 +79,15 @@ class Rig:
 
     def wake_with(self, folder):
         self.engine.wake("weights")
-        self.engine.load(self.shares(folder))
+        self.engine.load_weights(self.shares(folder))
         self.engine.wake("kv_cache")
 
     def parameters(self):
-        return self.engine._llm.apply_model(lambda model: dict(model.named_parameters()))[0]
+        return self.engine.llm.apply_model(lambda model: dict(model.named_parameters()))[0]
 
     def answer(self, ids, keep_going=lambda: True):
-        from trainer.rollout.engine import Request, Sampling
-
-        return list(
-            self.engine.generate(
-                [Request(id, prompt(id), id) for id in ids],
-                Sampling(TEMPERATURE, self.config.rollout.max_new_tokens),
-                keep_going,
-            )
-        )
+        prompts = {id: prompt(id) for id in ids}
+        return respond(self.engine, prompts, TEMPERATURE, self.config.rollout.max_new_tokens, keep_going)
 
 
 def prompt(id):
@@ -101,16 +95,10 @@ def prompt(id):
     return [4 + n * n % 41 for n in range(70)] + [4 + id] * (id + 1) if id != 1 else [tiny.BOS]
 
 
-def without_a_trainer(body, arguments):
-    from trainer import __main__
-
-    def run(monitor):
-        rig = Rig(monitor)
-        record("result", body(rig, *arguments))
-        rig.world.barrier()
-        return 0
-
-    __main__.run = run
+def without_a_trainer(body, arguments, monitor):
+    rig = Rig(monitor)
+    record("result", body(rig, *arguments))
+    rig.world.barrier()
 
 
 @pytest.fixture
@@ -118,7 +106,7 @@ def on_ranks(new_run):
     def go(layout, folder, body, *arguments, changes=None, **options):
         ranks, tp, ep = LAYOUTS.get(layout, layout)
         run = new_run(ROOM | {"model.path": folder, "rollout.tp": tp, "rollout.ep": ep} | (changes or {}))
-        return run.go(ranks, hook=functools.partial(without_a_trainer, body, arguments), **options)
+        return run.go(ranks, program=functools.partial(without_a_trainer, body, arguments), **options)
 
     return go
 
@@ -223,7 +211,12 @@ def stop_on_one_rank(rig):
 
     calls = []
     wrap(LLMEngine, "step")(lambda step, engine: calls.append("step") or step(engine))
-    wrap(Replica, "_least")(lambda least, *arguments: calls.append("agree") or least(*arguments))
+
+    @wrap(torch.distributed, "all_reduce")
+    def _(all_reduce, tensor, *arguments, **options):
+        calls.extend(["agree"] * (tensor.ndim == 0))
+        return all_reduce(tensor, *arguments, **options)
+
     sys.modules[Replica.__module__].AGREEMENT_SECONDS = 1000  # however busy the machine is
     rig.wake_with(rig.base.folder)
     rounds = []
@@ -246,21 +239,19 @@ def test_a_replica_stops_together_when_one_rank_is_asked_to_and_the_other_goes_o
 def fill_the_cache(rig):
     from vllm.v1.core.sched.scheduler import Scheduler
 
-    from trainer.rollout.engine import Request, Sampling
-
     preempted = []
     wrap(Scheduler, "_preempt_request")(lambda preempt, *args, **kwargs: preempted.append(preempt(*args, **kwargs)))
     rig.wake_with(rig.base.folder)
-    requests = [Request(id, [4 + id] * 100, id) for id in range(16)]
+    prompts = {id: [4 + id] * 100 for id in range(16)}
     order = []
-    scheduler = rig.engine._llm.llm_engine.engine_core.engine_core.scheduler
+    scheduler = rig.engine.llm.llm_engine.engine_core.engine_core.scheduler
     pool = scheduler.kv_cache_manager.block_pool
 
     def watch():
         order.append((len(scheduler.running), pool.get_usage()))
         return True
 
-    samples = list(rig.engine.generate(requests, Sampling(1.0, rig.config.rollout.max_new_tokens), watch))
+    samples = respond(rig.engine, prompts, 1.0, rig.config.rollout.max_new_tokens, watch)
     return {len(sample.response) for sample in samples}, len(preempted), *map(max, zip(*order, strict=True))
 
 
@@ -286,7 +277,7 @@ def test_the_cache_holds_a_step_of_the_longest_sequences_and_not_far_more(
 
 def leave_out(rig, name):
     rig.engine.wake("weights")
-    rig.engine.load(item for item in rig.shares(rig.base.folder) if item[0] != name)
+    rig.engine.load_weights(item for item in rig.shares(rig.base.folder) if item[0] != name)
     rig.engine.wake("kv_cache")
 
 
@@ -317,13 +308,12 @@ def test_what_vllm_would_build_differently_or_not_at_all_is_refused(new_run, mod
 
 
 def tokens_computed(rig, folder):
-    from trainer.rollout.engine import Request, Sampling
 
     rig.wake_with(folder)
     counts = []
-    table = rig.engine._llm.apply_model(lambda model: model.model.embed_tokens)[0]
+    table = rig.engine.llm.apply_model(lambda model: model.model.embed_tokens)[0]
     table.register_forward_hook(lambda module, inputs, output: counts.append(len(output)))
-    list(rig.engine.generate([Request(id, prompt(0), id) for id in range(8)], Sampling(1.0, 1), lambda: True))
+    respond(rig.engine, dict.fromkeys(range(8), prompt(0)), 1.0, 1)
     return sum(counts)
 
 
@@ -340,11 +330,11 @@ def rounds_with_a_stop_between(rig, folders):
         rounds.append(rig.answer(range(rank(), 6, 2)))
         rig.answer(range(rank(), 6, 2), lambda: next(polls) % 3 != 2)
         rig.engine.sleep()
-    scheduling = rig.engine._llm.llm_engine.vllm_config.scheduler_config.async_scheduling
+    scheduling = rig.engine.llm.llm_engine.vllm_config.scheduler_config.async_scheduling
     return scheduling, [{sample.id: sample.response for sample in samples} for samples in rounds]
 
 
-def schedule_asynchronously(body, arguments):
+def schedule_asynchronously(body, arguments, monitor):
     """As on a GPU. vLLM's CPU platform switches it off."""
     from vllm.platforms.cpu import CpuPlatform
 
@@ -353,21 +343,21 @@ def schedule_asynchronously(body, arguments):
         check(arguments[-1])
         arguments[-1].scheduler_config.async_scheduling = True
 
-    without_a_trainer(body, arguments)
+    without_a_trainer(body, arguments, monitor)
 
 
 def test_a_gpus_asynchronous_scheduler_gives_the_same_tokens_across_stops_and_weight_syncs(new_run, model):
     folders, found = [model("qwen3", seed) for seed in (1, 2)], {}
     for start in (without_a_trainer, schedule_asynchronously):
         run = new_run(ROOM | {"model.path": model("qwen3"), "rollout.tp": 2})
-        results = run.go(2, hook=functools.partial(start, rounds_with_a_stop_between, [folders])).results()
+        results = run.go(2, program=functools.partial(start, rounds_with_a_stop_between, [folders])).results()
         found[results[0][0]] = [rounds for _, rounds in results]
     assert found[True] == found[False] and found[True][0][0] != found[True][0][1]
 
 
 def logits_of_one_step(rig):
     rounded = []
-    head = rig.engine._llm.apply_model(lambda model: model.logits_processor)[0]
+    head = rig.engine.llm.apply_model(lambda model: model.logits_processor)[0]
     head.register_forward_hook(lambda module, inputs, logits: rounded.append(logits.equal(logits.bfloat16().float())))
     rig.wake_with(rig.base.folder)
     rig.answer([0])
@@ -377,3 +367,26 @@ def logits_of_one_step(rig):
 def test_logits_are_not_rounded_to_bfloat16(on_ranks, model):
     (rounded,) = on_ranks("tp1", model("llama"), logits_of_one_step, changes={"model.dtype": "bfloat16"}).results()
     assert rounded and not any(rounded)
+
+
+def add_while_others_run(rig):
+    from trainer.rollout.engine import Request, Sampling
+
+    def requests(ids, tokens):
+        return [Request(id, prompt(id), id, Sampling(TEMPERATURE, tokens)) for id in ids if id % 2 == rank()]
+
+    rig.wake_with(rig.base.folder)
+    engine, finished = rig.engine, []
+    engine.add(requests([0, 1], 12))
+    for number, _ in enumerate(engine.ticks(lambda: True)):
+        finished += [(each.id, len(each.tokens)) for each in engine.step()]
+        if number == 1:
+            engine.add(requests([2, 3], 3))
+        if number == 7:
+            break
+    return finished, [request.id for request in engine.abort()], list(engine.ticks(lambda: True))
+
+
+def test_requests_can_join_a_running_batch_and_the_unfinished_ones_can_be_aborted(on_ranks, model, tmp_path):
+    results = on_ranks("tp2", never_ending(model("llama"), tmp_path), add_while_others_run).results()
+    assert results == [([(2, 3)], [0], []), ([(3, 3)], [1], [])]

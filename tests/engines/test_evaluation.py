@@ -5,20 +5,18 @@ import statistics
 
 import pytest
 
-from tests.engines.test_export import tensors_in
 from tests.support import tiny
-from tests.support.harness import fork_server
-from trainer.records import metrics
-from trainer.records.metrics import Answer
+from tests.support.harness import fork_server, tensors_in
+from trainer.evaluation import Response, response_metrics
 from trainer.rewards import Score
 
 
 def test_figures_are_right_for_each_source_under_a_reward_of_plus_or_minus_one():
     marks = {0: [(2, 1), (4, -1)], 1: [(9, -1), (5, -1)]}
-    answers = [Answer("a", row, n, n == 9, Score(reward)) for row in marks for n, reward in marks[row]]
+    answers = [Response("a", row, n, n == 9, Score(reward)) for row in marks for n, reward in marks[row]]
     # Paid for its format alone, and a fault.
-    answers += [Answer("b/c", 2, 7, False, Score(0.1, {"acc": 0.0, "pred": "x"})), Answer("b/c", 2, 3, False, None)]
-    figures = metrics.of_evaluation(answers, 2)
+    answers += [Response("b/c", 2, 7, False, Score(0.1, {"acc": 0.0, "pred": "x"})), Response("b/c", 2, 3, False, None)]
+    figures = response_metrics(answers, 2)
     assert {key.removeprefix("eval/a/"): value for key, value in figures.items() if key.startswith("eval/a/")} == {
         "reward": -0.5,
         "accuracy": 0.25,

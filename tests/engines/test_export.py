@@ -1,18 +1,16 @@
 """Weights leave any training layout whole: to any rollout layout, and to a folder that transformers loads."""
 
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from tests.engines.test_parallel import make_samples
 from tests.support import reference, tiny
 from tests.support.bare import each_case
-from tests.support.harness import wrap
+from tests.support.gradient_check import make_samples
+from tests.support.harness import tensors_in, wrap
 
 BUCKET = 8192
 LAYOUTS = {
@@ -23,10 +21,6 @@ LAYOUTS = {
     "deepseek_v3": {"train.tp": 2, "train.ep": 4, "rollout.tp": 2},
     "gpt_oss": {"train.ep": 2, "train.cp": 2, "rollout.tp": 2},
 }
-
-
-def tensors_in(folder):
-    return {name: tensor for file in Path(folder).glob("*.safetensors") for name, tensor in load_file(file).items()}
 
 
 def hand_over_and_export(bare):

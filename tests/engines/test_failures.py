@@ -4,46 +4,59 @@ import errno
 import functools
 import sys
 import time
+from pathlib import Path
 
 import pytest
 import torch
 from huggingface_hub import constants
 
 from tests.support import tiny
-from tests.support.harness import rank, record, until, wrap
+from tests.support.harness import rank, record, until
 from tests.support.hooks import at
 from tests.support.hub import served
+from trainer import settings
 from trainer.core.attempt import Attempt
 from trainer.core.files import read_note
 from trainer.runtime import failures
 from trainer.runtime.monitor import Monitor
 
 
-def download_bytewise(url, cache):
-    """Use that hub, and record each advance that the watchdog hears of while a file is incomplete."""
+class Listener(Monitor):
+    """Counts the advances that it hears of while a file in the hub's cache is incomplete."""
+
+    incomplete_files = 0
+
+    def heartbeat(self):
+        super().heartbeat()
+        self.incomplete_files += any(Path(constants.HF_HUB_CACHE).rglob("*.incomplete"))
+
+
+def download_bytewise(url, cache, monitor):
+    from trainer.resources import Resources
+
+    monitor = Listener(monitor.attempt)
     constants.ENDPOINT, constants.HF_HUB_CACHE, constants.HF_HUB_OFFLINE = url, str(cache), False
     constants.HUGGINGFACE_CO_URL_TEMPLATE = url + "/{repo_id}/resolve/{revision}/{filename}"
     constants.DOWNLOAD_CHUNK_SIZE = 1
 
-    @wrap(Monitor, "beat")
-    def _(heartbeat, monitor):
-        heartbeat(monitor)
-        if any(cache.rglob("*.incomplete")):
-            record("advances", monitor.current)
+    try:
+        Resources(settings.load(Path(sys.argv[1]))[0], "cpu", monitor)
+    finally:
+        record("advances", monitor.incomplete_files)
 
 
 def test_a_download_is_no_hang_while_bytes_arrive(new_run, tmp_path):
     content = '{"architectures": ["Unknown"]}'
     with served() as hub:
         hub.publish("org/model", {"config.json": content})
-        hook = functools.partial(download_bytewise, hub.url, tmp_path)
-        attempt = new_run({"model.path": "org/model"}).go(hook=hook, ends=2)
-    assert attempt.recorded("advances").count("start-up") >= len(content)
+        program = functools.partial(download_bytewise, hub.url, tmp_path)
+        attempt = new_run({"model.path": "org/model"}).go(program=program, ends=2)
+    assert attempt.recorded("advances")[0] >= len(content)
 
 
-def block_rank_1(session):
-    record("patience", session.monitor.timeout)
-    session.monitor.timeout = 3
+def block_rank_1(job):
+    record("patience", job.monitor.timeout)
+    job.monitor.timeout = 3
     while rank() == 1:
         time.sleep(1)
 
@@ -57,7 +70,7 @@ def test_the_watchdog_names_the_stuck_rank_and_phase_and_dumps_its_stack(new_run
     assert attempt.recorded("patience") == [7 * 60]
 
 
-def raise_on_rank_1(session):
+def raise_on_rank_1(job):
     if rank() == 1:
         raise ZeroDivisionError("planted")
 
@@ -69,9 +82,9 @@ def test_the_first_failure_is_on_record_and_not_its_echo(new_run):
     assert "in raise_on_rank_1" in attempt.log
 
 
-def wait_for_the_rival(session):
+def wait_for_the_rival(job):
     record("holding", True)
-    until((session.config.run_dir / "rival-has-left").exists)
+    until((job.config.run_dir / "rival-has-left").exists)
 
 
 def be_impatient():
@@ -91,7 +104,7 @@ def test_a_second_trainer_cannot_write_the_same_run(new_run, unbroken):
     run.assert_equals(unbroken(1))
 
 
-def allocate_too_much(session):
+def allocate_too_much(job):
     torch.empty(1 << 60, dtype=torch.uint8)
 
 
@@ -165,7 +178,7 @@ def test_rewards_that_spin_raise_or_give_nan_are_counted_beside_a_right_answer(n
     ("source", "says"),
     [
         ("import no_such_module", "does not import (ModuleNotFoundError"),
-        ("def compute_score(**arguments): return None", "failed on every answer (ValueError: returned None"),
+        ("def compute_score(**arguments): return None", "failed on every response (ValueError: returned None"),
     ],
 )
 def test_a_broken_reward_is_the_users_mistake(new_run, tmp_path, source, says):

@@ -8,12 +8,10 @@ from peft import PeftModel
 from safetensors.torch import save_file
 from transformers import AutoModelForImageTextToText
 
-from tests.engines import test_losses
-from tests.engines.test_export import tensors_in
-from tests.engines.test_parallel import TEMPERATURE, gradients_after_an_update, make_samples, problems, settings_of
-from tests.engines.test_resume import copy_checkpoints
-from tests.support import reference, tiny
+from tests.support import loss_check, reference, tiny
 from tests.support.bare import each_case, weights_of
+from tests.support.gradient_check import TEMPERATURE, gradients_after_an_update, make_samples, problems, settings_of
+from tests.support.harness import copy_checkpoints, tensors_in
 from tests.support.hooks import at, signal_self
 from trainer import models
 from trainer.core.attempt import EXIT_STOPPED
@@ -61,9 +59,9 @@ def test_gradients_equal_transformers(tiny_model, tmp_path, cases):
 def logprobs_and_export(bare):
     """After an update."""
     samples, folder = make_samples()[bare.world.rank :: bare.world.size], bare.config.run_dir
-    bare.learner.remember_logprobs(samples, 0)
-    bare.learner.update(samples, 0, 1e-3)
-    bare.learner.remember_logprobs(samples, 0)
+    bare.learner.compute_old_logprobs(samples)
+    bare.learner.update(samples, 1e-3)
+    bare.learner.compute_old_logprobs(samples)
     folder.mkdir(exist_ok=True)
     bare.exporter.model(folder / "hf")
     if bare.policy.adapters:
@@ -151,7 +149,7 @@ def test_bfloat16_leaves_float32_tensors_unrounded(tmp_path):
 
 
 def test_every_algorithm_runs_on_it(tiny_model, tmp_path):
-    test_losses.check(tiny_model, tmp_path, 2, ["dapo", "sft", "distillation"], FSDP)
+    loss_check.check(tiny_model, tmp_path, 2, ["dapo", "sft", "distillation"], FSDP)
 
 
 def test_both_back_ends_train_the_same_and_a_stop_changes_nothing(new_run, unbroken):

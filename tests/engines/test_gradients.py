@@ -16,14 +16,6 @@ TEMPERATURE, CLIP, KL = 0.7, 0.15, 0.3
 BUDGETS = [1, 215, 4096]  # four, two and one micro-batches on one rank
 # Which samples each rank keeps. Some layouts leave a rank with one short sample, or with none.
 LAYOUTS = {1: [[[0, 1, 2, 3]]], 2: [[[0, 3], [1, 2]], [[1, 2, 3], [0]], [[], [0, 1, 2, 3]]]}
-LLAMA3 = {
-    "rope_type": "llama3",
-    "rope_theta": 5000.0,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
 SETTINGS = {"rollout.temperature": TEMPERATURE, "algorithm.clip": CLIP, "algorithm.kl_coef": KL}
 # With no momentum and no clipping, Adam's first moment is the gradient that reached the optimizer.
 BARE = SETTINGS | {"train.betas": [0, 0.9], "train.max_grad_norm": 0, "train.micro_batch_tokens": None}
@@ -37,32 +29,30 @@ def make_samples():
     ]
 
 
-def own(session, samples, layout):
-    return [samples[id] for id in layout[session.world.rank]]
+def own(job, samples, layout):
+    return [samples[id] for id in layout[job.world.rank]]
 
 
-def gradients_after_an_update(session):
+def gradients_after_an_update(job):
     """The update moves the policy away from the old and the reference one, so that clipping and KL both act."""
     from trainer.backends.ops import head
     from trainer.learner import Learner
 
     head.CHUNK_LOGITS = 64 * len(tiny.VOCABULARY)  # several chunks, as with a real vocabulary
-    samples, layouts = make_samples(), LAYOUTS[session.world.size]
-    session.learner.remember_logprobs(own(session, samples, layouts[0]), 0)
-    for logprobs in session.world.all_gather({s.id: s.old_logprobs for s in samples if s.old_logprobs}):
+    samples, layouts = make_samples(), LAYOUTS[job.world.size]
+    job.learner.compute_old_logprobs(own(job, samples, layouts[0]))
+    for logprobs in job.world.all_gather({s.id: s.old_logprobs for s in samples if s.old_logprobs}):
         for id, values in logprobs.items():
             samples[id].old_logprobs = values
-    session.learner.update(own(session, samples, layouts[0]), 0, 3e-4)
+    job.learner.update(own(job, samples, layouts[0]), 3e-4)
     cases = []
     for layout in layouts:
         for budget in BUDGETS:
-            learner = Learner(session.config, session.policy, session.world, budget)
-            sums = learner.update(own(session, samples, layout), 0, 0.0)
-            moments = [
-                (region, view.clone().numpy()) for kind, region, view in session.policy.state() if kind == "exp_avg"
-            ]
+            learner = Learner(job.config, job.learner.algorithm, job.policy, job.world, budget)
+            sums = learner.update(own(job, samples, layout), 0.0)
+            moments = [(region, view.clone().numpy()) for kind, region, view in job.policy.state() if kind == "exp_avg"]
             cases.append((sums, moments))
-    return weights_of(session), cases
+    return weights_of(job), cases
 
 
 def check_gradients(run, ranks, tolerance):
@@ -92,7 +82,7 @@ def check_gradients(run, ranks, tolerance):
     return clipped, sums
 
 
-MODELS = {"llama": ("llama", {}), "llama3": ("llama", {"rope_parameters": LLAMA3})}
+MODELS = {"llama": ("llama", {}), "llama3": ("llama", {"rope_parameters": tiny.LLAMA3})}
 MODELS |= {"qwen2": ("qwen2", {}), "qwen3": ("qwen3", {})}
 EVERYDAY = [("llama3", False, 1, False), ("qwen2", True, 2, True)]
 EVERY = [(m, t, r, c) for m in MODELS for t in (False, True) for r in (1, 2) for c in (False, True)]
@@ -129,10 +119,10 @@ RATES = [1e-3, 2e-3, 5e-4]
 ADAMW = {"betas": (0.8, 0.95), "eps": 1e-5, "weight_decay": 0.5}
 
 
-def three_updates(session):
-    samples = own(session, make_samples(), LAYOUTS[session.world.size][0])
-    norms = [session.learner.update(samples, 0, lr)["grad_norm"] for lr in RATES]
-    return norms, weights_of(session)
+def three_updates(job):
+    samples = own(job, make_samples(), LAYOUTS[job.world.size][0])
+    norms = [job.learner.update(samples, lr)["grad_norm"] for lr in RATES]
+    return norms, weights_of(job)
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -160,13 +150,13 @@ def test_updates_equal_torchs_adamw_with_clipping_and_decay(new_run, tmp_path, r
             assert reference.relative_error(change, (after - before).detach()) < 2e-4, name
 
 
-def update_with_an_infinite_advantage(session):
-    before = [view.clone() for _, _, view in session.policy.state()]
+def update_with_an_infinite_advantage(job):
+    before = [view.clone() for _, _, view in job.policy.state()]
     samples = make_samples()
     samples[0].advantage = float("inf")
-    sums = session.learner.update(samples, 0, 1e-2)
-    unchanged = all(torch.equal(old, new) for old, (_, _, new) in zip(before, session.policy.state(), strict=True))
-    return sums["skipped_updates"], unchanged, session.learner.update(make_samples(), 0, 1e-2)
+    sums = job.learner.update(samples, 1e-2)
+    unchanged = all(torch.equal(old, new) for old, (_, _, new) in zip(before, job.policy.state(), strict=True))
+    return sums["skipped_updates"], unchanged, job.learner.update(make_samples(), 1e-2)
 
 
 def test_an_update_with_a_non_finite_gradient_is_skipped(new_run):

@@ -5,9 +5,8 @@ import shutil
 import pytest
 from safetensors import safe_open
 
-from tests.engines.test_export import tensors_in
-from tests.engines.test_resume import copy_checkpoints
 from tests.support import reference, tiny
+from tests.support.harness import copy_checkpoints, tensors_in
 from tests.support.hooks import at, signal_self
 from trainer.core.attempt import EXIT_STOPPED
 

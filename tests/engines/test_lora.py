@@ -9,7 +9,9 @@ from peft import PeftModel
 from safetensors.torch import load_file
 
 from tests.support import reference
-from tests.support.harness import record, wrap
+from tests.support.bare import respond
+from tests.support.harness import record, when_built, wrap
+from tests.support.hooks import around_engine
 from trainer.models.slices import TensorSlice
 
 HALF = {"model.dtype": "bfloat16", "algorithm.kl_coef": 0, "train.warmup_steps": 0, "train.schedule": "constant"}
@@ -83,12 +85,13 @@ def matrices_in_vllm(model):
 
 
 def watch_vllms_matrices():
-    from trainer.rollout.vllm.engine import VllmEngine
+    @when_built
+    def _(job):
+        def add(original, requests):
+            record("matrices", job.host.engine.llm.apply_model(matrices_in_vllm)[0])
+            original(requests)
 
-    @wrap(VllmEngine, "generate")
-    def _(generate, engine, *arguments):
-        record("matrices", engine._llm.apply_model(matrices_in_vllm)[0])
-        return generate(engine, *arguments)
+        around_engine(job, add=add)
 
 
 def products(folder, adapter):
@@ -128,20 +131,19 @@ def test_one_small_step_reaches_generation_and_the_export(new_run, tiny_model, f
     assert "WARNING" not in attempt.log
 
 
-def answer_after_each_update(session):
+def answer_after_each_update(job):
     from trainer.batch.samples import Sample
     from trainer.export.gathered import Exporter
-    from trainer.rollout.engine import Request, Sampling
 
     samples = [Sample(n, PROMPT, PROMPT[n : n + 9], [0.0] * 9, False, advantage=n - 1.5) for n in range(4)]
-    exporter = Exporter(session.config, session.base, session.policy, session.device, session.world, lambda: None)
+    exporter = Exporter(job.config, job.base, job.policy, job.device, job.world, lambda: None)
     rounds = []
     for number in range(2):
-        session.learner.update(samples[session.world.rank :: session.world.size], 0, 0.02)
-        exporter.adapter(session.config.run_dir / f"adapter-{number}")
-        requests = [Request(id, PROMPT, id) for id in range(session.world.rank, 8, session.world.size)]
-        with session.colocation.generating() as engine:
-            rounds.append(list(engine.generate(requests, Sampling(1.0, 6), lambda: True)))
+        job.learner.update(samples[job.world.rank :: job.world.size], 0.02)
+        exporter.adapter(job.config.run_dir / f"adapter-{number}")
+        prompts = dict.fromkeys(range(job.world.rank, 8, job.world.size), PROMPT)
+        with job.generating() as engine:
+            rounds.append(respond(engine, prompts, 1.0, 6))
     return rounds
 
 

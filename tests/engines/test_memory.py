@@ -1,12 +1,18 @@
 """The trainer and the engine take turns, and neither holds more from one step to the next."""
 
+import functools
 import gc
 
 import pytest
 import torch
 
-from tests.support.harness import record, wrap
-from tests.support.hooks import at, signal_self, together
+from tests.support.harness import record, when_built
+from tests.support.hooks import (
+    around_engine,
+    at,
+    signal_self,
+    together,
+)
 from trainer.core.attempt import EXIT_STOPPED
 
 HALF = {"model.dtype": "bfloat16", "train.steps": 5, "data.eval": None, "eval": {}}
@@ -19,31 +25,25 @@ def bytes_of(tensors):
 def watch_memory():
     """Reads the storages themselves, not the trainer's own account of them."""
     from trainer.devices.cpu import Cpu
-    from trainer.placement.colocated import Colocation
-    from trainer.rollout.vllm.engine import VllmEngine
 
     Cpu.on_host = False  # copy and free, as on a GPU
 
-    @wrap(Colocation, "__init__")
-    def _(build, colocation, policy, *rest):
-        build(colocation, policy, *rest)
-        parameters = list(policy._model.parameters())
-        state = [tensor for shard in policy.optimizer.shards for tensor in shard.state.values()]
+    @when_built
+    def _(job):
+        parameters = list(job.policy._model.parameters())
+        state = [tensor for shard in job.policy.optimizer.shards for tensor in shard.state.values()]
 
-        def observe(method):
-            @wrap(VllmEngine, method)
-            def _(original, engine, *arguments):
-                gradients = [p.main_grad for p in parameters if p.requires_grad]
-                gradients += [each.grad for each in parameters + state if each.is_leaf and each.grad is not None]
-                held = [bytes_of(tensors) for tensors in (parameters, gradients, state)]
-                record("held", (arguments[0] if method == "wake" else method, held))
-                if method == "sleep":
-                    gc.collect()
-                    record("all", bytes_of(each for each in gc.get_objects() if issubclass(type(each), torch.Tensor)))
-                return original(engine, *arguments)
+        def observe(event, original, *arguments):
+            gradients = [p.main_grad for p in parameters if p.requires_grad]
+            gradients += [each.grad for each in parameters + state if each.is_leaf and each.grad is not None]
+            record("held", (event or arguments[0], [bytes_of(each) for each in (parameters, gradients, state)]))
+            if event == "sleep":
+                gc.collect()
+                record("all", bytes_of(each for each in gc.get_objects() if issubclass(type(each), torch.Tensor)))
+            return original(*arguments)
 
-        for method in ("wake", "load", "sleep"):
-            observe(method)
+        events = {"wake": None, "load_weights": "load", "sleep": "sleep"}
+        around_engine(job, **{method: functools.partial(observe, event) for method, event in events.items()})
 
 
 @pytest.mark.parametrize(

@@ -93,11 +93,11 @@ def gradients_of_one_token(bare):
     """Return how many groups were dirtied, and whether the gradients equal those of a kernel that leaves zeros."""
     samples, found = [Sample(0, [5], [6], [0.0], False, advantage=1.0)], []
     if bare.policy.adapters:  # a step away from zero, so that both factors have a gradient
-        bare.learner.update(samples, 0, 1e-2)
+        bare.learner.update(samples, 1e-2)
     mode = LikeAGpu()
     for context in (mode, torch.enable_grad()):
         with context:
-            sums = bare.learner.update(samples, 0, 0.0)
+            sums = bare.learner.update(samples, 0.0)
         found.append((sums["grad_norm"], [view.clone() for kind, _, view in bare.policy.state() if kind == "exp_avg"]))
     (norm, dirty), (clean_norm, clean) = found
     return mode.dirtied, norm, clean_norm, all(one.equal(other) for one, other in zip(dirty, clean, strict=True))
@@ -126,7 +126,7 @@ def logprob_errors(bare):
         norm, weight, cap = policy._model.decoder.final_layernorm, policy._model.output_layer.weight.data, None
     weight.copy_(2 * drawn(*weight.shape))  # for large logits, as a trained model has
     norm.register_forward_hook(lambda module, inputs, output: seen.append(output.flatten(0, 1)))
-    batch = collate([Sample(0, [4, 5], list(range(6, 36)), None, False)], lambda _: 1.0, 0)
+    batch = collate([Sample(0, [4, 5], list(range(6, 36)), None, False)], lambda _: 1.0)
     (logprobs,), (top_k_logits,) = policy.logprobs([batch]), policy.top_k_logits([batch], 4, len(weight))
     logits = F.linear(seen[0][1:].double(), weight.double())
     logits = cap * (logits / cap).tanh() if cap else logits
@@ -159,7 +159,7 @@ def bytes_kept_by_attention(bare):
             return stats.logprobs.sum(), {}
 
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            bare.policy.run([collate(samples, lambda _: 1.0, 0)], loss, True)
+            bare.policy.run([collate(samples, lambda _: 1.0)], loss, True)
         kept.append(sum(storages.values()))
     return kept
 

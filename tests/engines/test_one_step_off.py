@@ -4,11 +4,16 @@ import re
 
 import pytest
 
-from tests.engines.test_dapo_sft_distillation import dapo  # noqa: F401
 from tests.support import reference, tiny
 from tests.support.bare import weights_of
-from tests.support.harness import record, until, wrap
-from tests.support.hooks import at, die, signal_self
+from tests.support.harness import record, until, when_built
+from tests.support.hooks import (
+    Around,
+    around_learner,
+    at,
+    die,
+    signal_self,
+)
 from trainer.core import files
 from trainer.core.attempt import EXIT_STOPPED
 
@@ -17,25 +22,30 @@ AHEAD = {"rollout.gpus": 1, "train.lr": 0.01}
 
 def overlap_and_watch():
     """Neither side goes on until the other has begun, so a run that took turns would hang."""
-    from trainer import loop
 
-    def meet(run, own, other, step):
-        folder = run.monitor.attempt.folder
-        (folder / f"{own}-{step}").touch()
-        until((folder / f"{other}-{step}").exists)
+    @when_built
+    def _(job):
+        def meet(own, other, step):
+            folder = job.monitor.attempt.folder
+            (folder / f"{own}-{step}").touch()
+            until((folder / f"{other}-{step}").exists)
 
-    @wrap(loop, "update")
-    def _(update, run, lr):
-        record("steps", (weights_of(run), run.samples))
-        if run.state.step + 1 < run.config.train.steps:
-            meet(run, "training", "generating", run.state.step + 1)
-        update(run, lr)
+        def update(original, samples, lr):
+            state = job.worker.state
+            if not state.batch.updates_done:
+                record("steps", (weights_of(job), state.batch.samples))
+                if state.step + 1 < job.config.train.steps:
+                    meet("training", "generating", state.step + 1)
+            return original(samples, lr)
 
-    @wrap(loop, "fill")
-    def _(fill, run, number):
-        if number > 1:
-            meet(run, "generating", "training", number - 1)
-        fill(run, number)
+        def collect(original, state, host):
+            if state.step:
+                meet("generating", "training", state.step)
+            return original(state, host)
+
+        around_learner(job, update=update)
+        if job.host:
+            job.host.collector = Around(job.host.collector, collect=collect)
 
 
 @pytest.fixture(scope="module")
@@ -97,7 +107,7 @@ def test_each_side_has_a_layout_of_its_own(new_run, whole, layout):
 
 
 @pytest.mark.full
-def test_dynamic_sampling_runs_ahead_too_and_can_give_up(new_run, dapo, tmp_path):  # noqa: F811
+def test_dynamic_sampling_runs_ahead_too_and_can_give_up(new_run, dapo, tmp_path):
     run = new_run(dapo | AHEAD)
     run.go(2)
     assert [(row["train/rounds"], row["train/prompts"]) for row in run.metrics()] == [(3, 3)] * 2
@@ -105,8 +115,8 @@ def test_dynamic_sampling_runs_ahead_too_and_can_give_up(new_run, dapo, tmp_path
     assert new_run(dapo | AHEAD | {"reward": reward}).go(2, ends=1).note("failure")["cause"] == "no_signal"
 
 
-def block(session):
-    session.monitor.timeout = 3
+def block(job):
+    job.monitor.timeout = 3
     until(lambda: False)
 
 

@@ -96,7 +96,7 @@ def activations_of(bare):
         for n in range(16)  # two micro-batches, so that the second finds the gradients of the first
     ]
     with Live() as live:
-        bare.learner.run(samples if bare.world.rank == 0 else [], 0, lambda _: True)
+        bare.learner.forward_backward(samples if bare.world.rank == 0 else [], lambda _: True)
     policy = bare.policy
     sizes = Sizes(policy.architecture, bare.config.lora, False, False)
     planned = memory.work(bare.config, sizes, policy.layout, 0, TOKENS, 4)

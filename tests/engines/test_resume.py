@@ -2,30 +2,21 @@
 
 import os
 import resource
-import shutil
 import signal
 import struct
 import time
 
 import pytest
+import safetensors.torch
 from tensorboardX.proto.event_pb2 import Event
 
 from tests.support import reference, tiny
-from tests.support.harness import rank, until, wrap
+from tests.support.harness import copy_checkpoints, rank, until, wrap
 from tests.support.hooks import at, die, signal_self, together
 from trainer.core.attempt import EXIT_STOPPED
 from trainer.records import catalog
 
 KILLED = -signal.SIGKILL
-
-
-def copy_checkpoints(source, run, *names, folder="checkpoints"):
-    """Make `run` look as `source` did when these were its checkpoints."""
-    for name in names:
-        shutil.copytree(source.dir / "checkpoints" / name, run.dir / folder / name)
-    if folder == "checkpoints":
-        shutil.copy(source.dir / "metrics.jsonl", run.dir)
-        shutil.copytree(source.dir / "samples", run.dir / "samples")
 
 
 def scalars(run, tag):
@@ -71,12 +62,10 @@ def test_a_bfloat16_run_resumes_exactly_from_its_float32_weights(new_run, tmp_pa
     broken.assert_equals(whole)
 
 
-def die_halfway_through_the_write(session):
-    from trainer.checkpoints import shards
-
-    @wrap(shards, "save_file")
-    def _(save_file, tensors, path):
-        save_file(tensors, path)
+def die_halfway_through_the_write(job):
+    @wrap(safetensors.torch, "serialize_file")
+    def _(serialize_file, tensors, path, **options):
+        serialize_file(tensors, path, **options)
         if rank() == 1:
             until(path.with_name("rank-00000.safetensors").exists)
             os.truncate(path, path.stat().st_size // 2)
@@ -92,8 +81,8 @@ def test_a_kill_during_a_save_leaves_the_only_checkpoint_whole(new_run, unbroken
     run.assert_equals(unbroken(2))
 
 
-def fill_rank_1s_disk(session):
-    session.saver.wait()
+def fill_rank_1s_disk(job):
+    job.worker.checkpoints.wait()
     if rank() == 1:
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
 
@@ -184,15 +173,13 @@ def test_a_finished_run_can_be_given_more_steps_but_no_other_rate(new_run):
     extended.assert_equals(whole)
 
 
-def hold_the_write_until_the_next_step_is_trained(session):
-    from trainer.checkpoints import shards
-
-    @wrap(shards, "save_file")
-    def _(save_file, tensors, path):
+def hold_the_write_until_the_next_step_is_trained(job):
+    @wrap(safetensors.torch, "serialize_file")
+    def _(serialize_file, tensors, path, **options):
         if "step-000002" in str(path):
-            until(lambda: session.state.step > 2)
+            until(lambda: job.worker.state.step > 2)
             time.sleep(1.1)
-        save_file(tensors, path)
+        serialize_file(tensors, path, **options)
 
 
 def test_training_goes_on_during_a_save_and_one_that_outlasts_the_grace_is_announced(new_run, unbroken):

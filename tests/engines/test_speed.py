@@ -12,7 +12,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from tests.support import reference
 from tests.support.harness import fork_server, rank, record, wrap
-from tests.support.hooks import at, signal_self, together
+from tests.support.hooks import (
+    at,
+    signal_self,
+    together,
+)
 from trainer import models
 from trainer.core import files
 from trainer.core.attempt import EXIT_STOPPED, Attempt
@@ -61,7 +65,7 @@ def count_reads():
         return read(*arguments)
 
 
-def compile_something(session):
+def compile_something(job):
     (Path(os.environ["RL_CACHE_DIR"]) / f"kernel-{rank()}").write_text("built")
 
 

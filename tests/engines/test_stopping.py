@@ -12,12 +12,20 @@ import pytest
 
 from tests.support import hooks, tiny
 from tests.support.harness import Attempt, environment, rank, until, wrap
-from tests.support.hooks import at, count_work, signal_every_process, signal_rank_1, signal_self, together
+from tests.support.hooks import (
+    at,
+    count_work,
+    signal_every_process,
+    signal_rank_1,
+    signal_self,
+    stop_with_scores_outstanding,
+    together,
+)
 from trainer.core.attempt import EXIT_STOPPED
 from trainer.runtime.monitor import Monitor
 
 
-def signal_after_two_tokens(session):
+def signal_after_two_tokens(job):
     from vllm.v1.engine.llm_engine import LLMEngine
 
     steps = []
@@ -26,23 +34,16 @@ def signal_after_two_tokens(session):
     def _(step, engine):
         steps.append(engine)
         if len(steps) == 2:
-            signal_self(session)
+            signal_self(job)
         return step(engine)
 
 
-def signal_with_scores_outstanding(session):
-    from trainer.rollout import runner
-
-    runner.wait = lambda futures, timeout: (set(), futures)
-    signal_every_process(session)
-
-
-def write_stop_file(session):
+def write_stop_file(job):
     """As the batch script does."""
-    folder = session.monitor.attempt.folder
+    folder = job.monitor.attempt.folder
     assert (folder / "watches-stop").exists()
     (folder / "stop").touch()
-    until(lambda: session.monitor.stop_requested)
+    until(lambda: job.monitor.stop_requested)
 
 
 def all_work(run, rank):
@@ -53,7 +54,7 @@ def all_work(run, rank):
 def test_a_stop_in_each_phase_loses_no_work_and_changes_nothing(new_run, unbroken, ranks):
     one_rank = signal_rank_1 if ranks > 1 else signal_self
     stops = [
-        (at("score", 1, signal_with_scores_outstanding), "step-000000+1"),
+        (stop_with_scores_outstanding(1), "step-000000+1"),
         (at("train", 1, one_rank), "step-000000+3"),  # between two updates
         (at("save", 2, signal_every_process), "step-000002"),  # the end of an epoch
         (at("evaluate", 3, signal_after_two_tokens), "step-000002+4"),
@@ -62,7 +63,7 @@ def test_a_stop_in_each_phase_loses_no_work_and_changes_nothing(new_run, unbroke
     ]
     run = new_run()
     for hook, checkpoint in stops:
-        attempt = run.go(ranks, hook=together(count_work, hook), ends=EXIT_STOPPED)
+        attempt = run.go(ranks, hook=together(hook, count_work), ends=EXIT_STOPPED)
         assert run.checkpoints()[-1] == checkpoint
         assert len(run.checkpoints()) <= 2
         assert attempt.note("failure") == {}
@@ -75,13 +76,15 @@ def test_a_stop_in_each_phase_loses_no_work_and_changes_nothing(new_run, unbroke
         assert len(work) == len(set(work)) == 6 + 2 * 6 + 3  # rounds, updates and evaluations, each once
 
 
-def signal_workers_then_go_on(session):
+def signal_workers_then_go_on(job):
     workers = psutil.Process().children()
     assert workers
     for worker in workers:
         worker.send_signal(signal.SIGTERM)
         worker.send_signal(signal.SIGUSR2)
-    outcome = session.pool.submit({"data_source": "", "solution_str": "1", "ground_truth": "", "extra_info": {}}, 0)
+    outcome = job.resources.reward_pool.submit(
+        {"data_source": "", "solution_str": "1", "ground_truth": "", "extra_info": {}}, 0
+    )
     return outcome.result().reward, workers == psutil.Process().children()
 
 
@@ -108,9 +111,9 @@ def test_a_stop_during_start_up_ends_the_attempt_at_once(new_run, tmp_path):
 
 
 def stop_while_the_engine_starts():
-    from trainer.rollout.vllm import engine
+    from vllm import LLM
 
-    @wrap(engine, "LLM")
+    @wrap(LLM, "__init__")
     def _(*arguments, **options):
         if rank() == 1:
             os.kill(os.getpid(), signal.SIGTERM)
@@ -130,10 +133,10 @@ def test_a_stop_before_the_export_leaves_only_the_export_to_do(new_run, unbroken
     run.assert_equals(unbroken(1))
 
 
-def shorten_the_limit(session):
+def shorten_the_limit(job):
     if rank() == 0:
-        session.monitor.attempt.note("limits", end_time=int(time.time()) + 4)
-    until(lambda: session.monitor.stop_requested)
+        job.monitor.attempt.note("limits", end_time=int(time.time()) + 4)
+    until(lambda: job.monitor.stop_requested)
 
 
 def test_all_ranks_save_and_stop_before_the_time_limit(new_run):
@@ -145,7 +148,7 @@ def test_all_ranks_save_and_stop_before_the_time_limit(new_run):
 
 def test_a_long_wait_for_the_generators_does_not_bring_the_stop_forward(monkeypatch):
     now = [0.0]
-    monkeypatch.setattr("trainer.runtime.monitor.time", types.SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
     monitor = Monitor(types.SimpleNamespace(ranks=1))
     for phase, seconds in ((monitor.phase("train"), 10), (monitor.waiting("evaluate"), 1800)):
         with phase:

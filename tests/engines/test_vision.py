@@ -16,13 +16,15 @@ import pytest
 import torch
 from peft import PeftModel
 
-from tests.engines import test_parallel
-from tests.engines.test_export import tensors_in
-from tests.engines.test_parallel import CLIP, KL, TEMPERATURE
-from tests.support import reference, tiny
+from tests.support import gradient_check, reference, tiny
 from tests.support.bare import each_case, weights_of
-from tests.support.harness import record, wrap
-from tests.support.hooks import at, signal_self
+from tests.support.gradient_check import CLIP, KL, TEMPERATURE
+from tests.support.harness import record, tensors_in, when_built
+from tests.support.hooks import (
+    around_learner,
+    at,
+    signal_self,
+)
 from trainer.batch.samples import Image, Sample
 from trainer.config import Config
 from trainer.core.attempt import EXIT_STOPPED
@@ -62,9 +64,9 @@ def make_samples():
 
 def gradients_after_an_update(bare):
     samples = make_samples()[bare.world.rank :: bare.world.size]
-    bare.learner.remember_logprobs(samples, 0)
-    bare.learner.update(samples, 0, 1e-4)
-    sums = bare.learner.update(samples, 0, 0.0)
+    bare.learner.compute_old_logprobs(samples)
+    bare.learner.update(samples, 1e-4)
+    sums = bare.learner.update(samples, 0.0)
     moments = [(region, view.clone().numpy()) for kind, region, view in bare.policy.state() if kind == "exp_avg"]
     shapes = bare.base.architecture.tensors
     return {"sums": sums, "moments": moments, "weights": weights_of(bare), "shapes": shapes, "peft": {}}
@@ -77,7 +79,7 @@ def problems(settings, results):
     model.model.visual.requires_grad_("train.freeze_vision" not in settings)
     loss, _ = reference.loss(model, base, base, make_samples(), ADVANTAGES, TEMPERATURE, CLIP, KL)
     loss.backward()
-    found, expected = test_parallel.assembled(results), reference.gradients(model)
+    found, expected = gradient_check.assembled(results), reference.gradients(model)
     assert found.keys() == expected.keys()
     assert ("visual.patch_embed.proj.weight" in found) == ("train.freeze_vision" not in settings)
     errors = {name: reference.relative_error(found[name], expected[name]) for name in expected}
@@ -101,7 +103,7 @@ def problems(settings, results):
 def test_gradients_equal_transformers(tiny_model, tmp_path, ranks, layouts):
     cases = []
     for layout in layouts:
-        case = test_parallel.settings_of(tiny_model, FAMILY, layout, tmp_path)
+        case = gradient_check.settings_of(tiny_model, FAMILY, layout, tmp_path)
         cases.append(case | ({"train.freeze_vision": True} if case.pop("train.freeze_router", False) else {}))
     results = each_case(tmp_path, ranks, gradients_after_an_update, cases)
     found = [problems(case, result) for case, result in zip(cases, results, strict=True)]
@@ -205,12 +207,11 @@ def test_a_run_stopped_between_updates_equals_its_twin(new_run, mixed, ranks, la
 
 
 def watch_the_teacher():
-    from trainer.learner import Learner
-
-    @wrap(Learner, "consult")
-    def _(consult, learner, teacher, samples, version):
-        consult(learner, teacher, samples, version)
+    def teacher_forward(original, teacher, samples):
+        original(teacher, samples)
         record("taught", samples)
+
+    when_built(lambda job: around_learner(job, teacher_forward=teacher_forward))
 
 
 @pytest.mark.full
@@ -222,7 +223,7 @@ def test_distillation_and_dynamic_sampling_take_images(new_run, mixed, tiny_mode
     samples, model = [s for rank in (0, 1) for s in attempt.recorded("taught", rank)[0]], reference.load(teacher)
     assert {len(sample.images) for sample in samples} == {0, 1, 2}
     for sample in samples:
-        tokens, logits = (torch.as_tensor(each) for each in sample.teacher)
+        tokens, logits = (torch.as_tensor(each) for each in (sample.teacher_tokens, sample.teacher_logits))
         expected = reference.distributions(model, sample, 1.0).detach().gather(1, tokens.long()).log_softmax(-1)
         assert reference.relative_error(logits.log_softmax(-1), expected) < 1e-5
 

@@ -6,33 +6,32 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.engines.test_gradients import LLAMA3, make_samples
 from tests.support import reference, tiny
-from tests.support.bare import weights_of
-from tests.support.harness import record, wrap
+from tests.support.bare import respond, weights_of
+from tests.support.gradient_check import make_samples
+from tests.support.harness import record, when_built, wrap
+from tests.support.hooks import Around, around_engine
 
 K_PROJ = "model.layers.1.self_attn.k_proj.weight"
 LONG_PROMPT = [4 + n % 40 for n in range(100)]  # three whole blocks of vLLM's prefix cache
 
 
-def answer(engine, temperature=0.6):
-    from trainer.rollout.engine import Request, Sampling
-
-    return list(engine.generate([Request(n, LONG_PROMPT, n) for n in range(4)], Sampling(temperature, 6), lambda: True))
+def answer(engine):
+    return respond(engine, dict.fromkeys(range(4), LONG_PROMPT), 0.6, 6)
 
 
-def answers_across_a_large_update(session):
-    engine_model = session.colocation._engine._llm.apply_model
+def answers_across_a_large_update(job):
+    engine_model = job.placement.engine.llm.apply_model
     rounds = []
     for _ in range(2):
         assert engine_model(lambda model: all(p.isnan().all() for p in model.parameters())) == [True]
-        weights = weights_of(session)
-        with session.colocation.generating() as engine:
+        weights = weights_of(job)
+        with job.generating() as engine:
             rounds.append((weights, answer(engine)))
             # Weights replaced with no sleep in between, which would empty the prefix cache itself.
-            engine.load((name, torch.as_tensor(tensor)) for name, tensor in rounds[0][0].items())
+            engine.load_weights((name, torch.as_tensor(tensor)) for name, tensor in rounds[0][0].items())
             rounds.append((rounds[0][0], answer(engine)))
-        session.learner.update(make_samples(), 0, 0.03)
+        job.learner.update(make_samples(), 0.03)
     return rounds
 
 
@@ -41,7 +40,7 @@ def answers_across_a_large_update(session):
     [
         ("qwen3", {}),
         ("qwen2", {"tie_word_embeddings": True}),
-        ("llama", {"tie_word_embeddings": True, "rope_parameters": LLAMA3}),
+        ("llama", {"tie_word_embeddings": True, "rope_parameters": tiny.LLAMA3}),
     ],
 )
 def test_a_repeated_prompt_is_answered_under_the_newest_weights(new_run, tmp_path, family, config):
@@ -56,22 +55,24 @@ def test_a_repeated_prompt_is_answered_under_the_newest_weights(new_run, tmp_pat
     assert updated.rollout_logprobs != pytest.approx(stale, abs=0.1)
 
 
-def trainer_leaves_out_a_tensor():
-    from trainer.weights.transfer import Transfer
+def without_k_proj(tensors):
+    return (item for item in tensors if item[0] != K_PROJ)
 
-    wrap(Transfer, "stream")(lambda stream, *arguments: (item for item in stream(*arguments) if item[0] != K_PROJ))
+
+def trainer_leaves_out_a_tensor():
+    @when_built
+    def _(job):
+        job.host.transfer = Around(job.host.transfer, stream=lambda stream, *given: without_k_proj(stream(*given)))
 
 
 def engine_drops_a_tensor():
-    from trainer.rollout.vllm.engine import VllmEngine
-
-    wrap(VllmEngine, "load")(lambda load, engine, items: load(engine, (item for item in items if item[0] != K_PROJ)))
+    when_built(lambda job: around_engine(job, load_weights=lambda load, tensors: load(without_k_proj(tensors))))
 
 
 @pytest.mark.parametrize(
     ("hook", "named"), [(trainer_leaves_out_a_tensor, K_PROJ), (engine_drops_a_tensor, "layers.1.self_attn.qkv_proj")]
 )
-def test_a_tensor_missing_from_the_hand_over_stops_the_run_and_is_named(new_run, hook, named):
+def test_a_tensor_missing_from_the_weight_sync_stops_the_run_and_is_named(new_run, hook, named):
     run = new_run()
     failure = run.go(hook=hook, ends=1).note("failure")
     assert failure["cause"] == "mismatch"
@@ -80,9 +81,10 @@ def test_a_tensor_missing_from_the_hand_over_stops_the_run_and_is_named(new_run,
 
 
 def engine_gets_other_weights():
-    from trainer.rollout.vllm.engine import VllmEngine
+    def load_weights(load, tensors):
+        load((name, 2 * tensor) for name, tensor in tensors)
 
-    wrap(VllmEngine, "load")(lambda load, engine, items: load(engine, ((name, 2 * tensor) for name, tensor in items)))
+    when_built(lambda job: around_engine(job, load_weights=load_weights))
 
 
 def test_a_prob_error_that_stays_high_stops_the_run(new_run):
@@ -96,8 +98,6 @@ def test_a_prob_error_that_stays_high_stops_the_run(new_run):
 def watch_tokens():
     from vllm.v1.engine.llm_engine import LLMEngine
 
-    from trainer.algorithms import losses
-
     @wrap(LLMEngine, "step")
     def _(step, engine):
         results = step(engine)
@@ -105,14 +105,18 @@ def watch_tokens():
             record("emitted", (int(result.request_id), list(result.outputs[0].token_ids)))
         return results
 
-    @wrap(losses, "loss")
-    def _(loss, stats, batch, **options):
-        assert (batch.weights > 0).all()
-        keys = batch.tokens if batch.key_rows is None else batch.tokens[batch.key_rows]
-        record("read", [each.tolist() for each in keys.tensor_split(batch.key_offsets[1:-1].long())])
-        for id, answer in zip(batch.sample_ids, batch.targets.split(batch.response_lengths), strict=True):
-            record("trained", (id, answer.tolist()))
-        return loss(stats, batch, **options)
+    def run(original, batches, loss, train):
+        for batch in (batch for batch in batches if batch.sample_ids):
+            assert (batch.weights > 0).all()
+            keys = batch.tokens if batch.key_rows is None else batch.tokens[batch.key_rows]
+            record("read", [each.tolist() for each in keys.tensor_split(batch.key_offsets[1:-1].long())])
+            for id, response in zip(batch.sample_ids, batch.targets.split(batch.response_lengths), strict=True):
+                record("trained", (id, response.tolist()))
+        return original(batches, loss, train)
+
+    @when_built
+    def _(job):
+        job.learner.policy = Around(job.policy, run=run)
 
 
 def test_sampled_ids_reach_the_loss_unchanged_with_one_bos_and_either_eos(new_run, inputs, tmp_path):

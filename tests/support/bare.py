@@ -7,10 +7,10 @@ from tests.support.harness import Attempt, fork_server, free_port, merged, recor
 
 
 class Bare:
-    """The parts of a session that train."""
+    """The parts of a rank that train."""
 
     def __init__(self, settings, world):
-        from trainer import backends, devices
+        from trainer import algorithms, backends, devices
         from trainer.config import Config
         from trainer.core import schema
         from trainer.export.gathered import Exporter
@@ -24,21 +24,21 @@ class Bare:
         teacher = config.teacher.path and Pretrained(Path(config.teacher.path), "teacher").architecture
         layout = TrainLayout.of(config, self.base.architecture, world.size, teacher)
         self.policy = backends.policy(config, self.base, layout, self.device, lambda: None)
-        self.learner = Learner(config, self.policy, world, self.device.micro_batch_tokens)
+        self.learner = Learner(
+            config, algorithms.from_config(config), self.policy, world, self.device.micro_batch_tokens
+        )
         self.exporter = Exporter(config, self.base, self.policy, self.device, world, lambda: None)
 
 
-def weights_of(session):
-    """The whole model on every rank, as the hand-over would give it to vLLM replicas of one rank each."""
+def weights_of(job):
+    """The whole model on every rank, as a weight sync would give it to vLLM replicas of one rank each."""
     from trainer.models.parallel import RolloutLayout
     from trainer.weights.transfer import Transfer
 
-    model, layout = session.base.architecture, session.policy.layout
+    model, layout = job.base.architecture, job.policy.layout
     everyone = RolloutLayout(layout.ranks, 1, 1, layout.experts)
-    transfer = Transfer(
-        model.weights, session.policy.source, everyone, session.device, session.config.rollout.bucket_mib
-    )
-    stream = transfer.stream(session.policy.read, lambda: None)
+    transfer = Transfer(model.weights, job.policy.source, everyone, job.device, job.config.rollout.bucket_mib)
+    stream = transfer.stream(job.policy.read, lambda: None)
     return {name: tensor.float().clone().numpy() for name, tensor in stream}
 
 
@@ -73,3 +73,13 @@ def each_case(folder, ranks, body, cases):
     assert launch.finish(patience=60 + 30 * len(cases), fail_fast=True) == [0] * ranks
     by_rank = [launch.recorded("result", rank) for rank in range(ranks)]
     return list(zip(*by_rank, strict=True))
+
+
+def respond(engine, prompts, temperature, new_tokens, keep_going=lambda: True):
+    """Return a sample for each prompt that the engine completes. `prompts` is by id, which is also the seed."""
+    from trainer.batch.samples import Sample
+    from trainer.rollout.engine import Request, Sampling, generate
+
+    requests = [Request(id, prompt, id, Sampling(temperature, new_tokens)) for id, prompt in prompts.items()]
+    completions = generate(engine, requests, keep_going)
+    return [Sample(each.id, prompts[each.id], each.tokens, each.logprobs, each.truncated) for each in completions]

@@ -74,3 +74,37 @@ def assert_same(run, unbroken):
     last = unbroken.metrics()[-1]["step"]
     assert [row["step"] for row in run.metrics()] == list(range(last + 1))
     assert plotted_steps(run, "train/reward") == list(range(1, last + 1))
+
+
+STEPS = 18
+
+
+class Victim:
+    """A run that is held in scoring, two steps further on each time, until its attempt has been ended."""
+
+    def __init__(self, user, slurm, model, *changes):
+        self.slurm, self.attempt = slurm, 0
+        self.run = user.submit(*settings(user.folder, model, STEPS), "cluster.sbatch.hold=true", *changes)
+        self.gate = self.run.folder / "hold-at-2"
+        self.gate.touch()
+
+    def held(self):
+        """Returns the job's id."""
+        self.attempt += 1
+        self.run.until(lambda: (self.run.folder / f"attempts/{self.attempt:04}/held").exists(), 300)
+        return self.run.said(self.attempt, "attempt")
+
+    def move_on(self, partition=None, steps=2):
+        """Once the attempt has ended, and before the next one can get there, move the gate."""
+        self.run.until(lambda: "ended" in self.run.log(self.attempt) or self.run.log(self.attempt + 1), 300)
+        self.gate = self.gate.rename(self.gate.with_name(f"hold-at-{int(self.gate.name[8:]) + steps}"))
+        if partition:
+            (job,) = self.slurm.queued()
+            self.run.until(lambda: self.slurm.job(job)["JobState"] == "PENDING")
+            self.slurm("scontrol", "update", f"JobId={job}", f"Partition={partition}")
+
+    def preempt(self, then=None):
+        high = self.slurm.preempt(self.held())
+        if then:
+            self.run.until(lambda: high not in self.slurm.queued())
+        self.move_on(then)

@@ -3,6 +3,7 @@
 It reads the cases from `cases.json` in the folder, and writes `results.json` there.
 """
 
+import functools
 import gc
 import importlib
 import json
@@ -22,13 +23,13 @@ from launcher.checks.plan import activations, memory
 from launcher.checks.plan.sizes import Sizes
 from tests.support import fake_cuda
 from tests.support.harness import merged
-from trainer import backends, models
-from trainer.algorithms import losses
+from trainer import algorithms, backends, models
 from trainer.batch import packing
 from trainer.batch.packed import collate
 from trainer.batch.samples import Image, Sample
 from trainer.config import Config
 from trainer.core import schema
+from trainer.learner.objective import micro_batch_loss
 from trainer.models.parallel import TrainLayout
 
 
@@ -44,7 +45,7 @@ def micro_batch(model, prompts, prompt, answers, length, budget):
     ]
     sizes = [packing.Size(sample.id, sample.prompt[0], prompt, len(sample)) for sample in samples]
     assert sum(bundle.tokens for bundle in packing.bundle(sizes, 1, budget)) <= budget
-    return collate(samples, lambda _: 1.0, 0)
+    return collate(samples, lambda _: 1.0)
 
 
 def all_alike(gathered, own, group=None):
@@ -69,7 +70,11 @@ def update(gpu, device, case, folder):
         batch = micro_batch(model, prompts, *case["samples"], prompts * tokens)
         gpu.shape_from_neighbour = (-(-len(batch.tokens) // (layout.tp * layout.cp)), 1, model.hidden)
         gpu.peak, gpu.waits = gpu.held, 0
-        policy.run([batch] * micro_batches, lambda *inputs: losses.loss(*inputs, config.algorithm), train)
+        policy.run(
+            [batch] * micro_batches,
+            functools.partial(micro_batch_loss, loss=algorithms.from_config(config).loss),
+            train,
+        )
 
     sizes, stage = Sizes(model, config.lora, config.train.freeze_router, False), layout.stage(case["rank"])
     measured = {"state": state - before}

@@ -13,6 +13,7 @@ import multiprocessing.forkserver
 import os
 import pickle
 import random
+import shutil
 import socket
 import sys
 import time
@@ -67,20 +68,65 @@ def merged(base, changes):
     return base
 
 
-def _rank(config, variables, log, hook, body):
+class Job:
+    """What a hook or a body sees of the rank in which it runs."""
+
+    def __init__(self, resources, worker):
+        self.resources, self.worker, self.trains = resources, worker, hasattr(worker, "learner")
+        self.config, self.monitor, self.world = resources.config, resources.monitor, resources.world
+        self.base, self.device = resources.base, resources.device
+        if self.trains:
+            self.placement, self.learner, self.policy = worker.placement, worker.learner, worker.learner.policy
+        host = worker.placement if self.trains else worker
+        self.host = host if hasattr(host, "engine") else None  # the placement or server that has this rank's engine
+
+    @contextlib.contextmanager
+    def generating(self):
+        """Sync the weights and yield the engine, and afterwards give the device back to the trainer."""
+        yield self.placement.acquire_engine()
+        self.placement.to_trainer()
+
+
+_when_built = []
+
+
+def when_built(action):
+    """In a rank: have `action(job)` called once the rank is built, before it starts to work."""
+    _when_built.append(action)
+
+
+def _rank(config, variables, log, hook, body, program):
     descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
     for key, value in variables.items():
         os.environ.pop(key, None) if value is None else os.environ.update({key: value})
-    from trainer import __main__, loop
+    from trainer.__main__ import main
 
-    if body:
-        loop.train = lambda session: record("result", body(session)) or True
+    def work(resources, worker):
+        job = Job(resources, worker)
+        for action in _when_built:
+            action(job)
+        record("result", body(job)) if body else worker.run()
+
     if hook:
         hook()
     sys.argv = ["trainer", str(config)]
-    __main__.main()
+    _run_program(program) if program else main(work)
+
+
+def _run_program(program):
+    from trainer.core import attempt
+    from trainer.runtime import failures
+    from trainer.runtime.monitor import Monitor
+
+    monitor, code = Monitor(attempt.Attempt.from_environment()), 0
+    try:
+        program(monitor)
+    except Exception as error:
+        code = failures.report(error, monitor)
+    sys.stdout.flush()
+    os._exit(code)
 
 
 def rank():
@@ -94,7 +140,7 @@ def record(name, value):
 
 
 def wrap(owner, name):
-    """In a rank: the decorated function replaces `owner.name`, and gets the original as its first argument."""
+    """In a rank: the decorated function replaces a library's `owner.name`, and gets the original first."""
 
     def install(replacement):
         original = getattr(owner, name)
@@ -165,8 +211,8 @@ class Run:
         (folder / "config.yaml").write_text(json.dumps(merged(self.settings, changes or {}), default=str))
         return folder
 
-    def start(self, ranks=1, *, hook=None, body=None, changes=None, variables=None, limits=None):
-        """With a `body`, each rank calls `body(session)` in place of the training loop."""
+    def start(self, ranks=1, *, hook=None, body=None, program=None, changes=None, variables=None, limits=None):
+        """Each rank calls `body(job)` in place of the training loop, or `program(monitor)` in place of everything."""
         folder = self.write(changes)
         if limits:
             files.write_note(folder / "limits", limits)
@@ -181,7 +227,7 @@ class Run:
         self.attempts.append(Attempt(folder, []))
         for number in map(str, range(ranks)):
             own = shared | {"RANK": number, "LOCAL_RANK": number}
-            arguments = (folder / "config.yaml", own, folder / "log", hook, body)
+            arguments = (folder / "config.yaml", own, folder / "log", hook, body, program)
             process = fork_server().Process(target=_rank, args=arguments)
             process.start()
             self.attempts[-1].processes.append(process)
@@ -216,3 +262,18 @@ class Run:
         assert self.metrics() == other.metrics()
         assert self.samples() == other.samples()
         assert (self.dir / "hf/model.safetensors").read_bytes() == (other.dir / "hf/model.safetensors").read_bytes()
+
+
+def tensors_in(folder):
+    from safetensors.torch import load_file
+
+    return {name: tensor for file in Path(folder).glob("*.safetensors") for name, tensor in load_file(file).items()}
+
+
+def copy_checkpoints(source, run, *names, folder="checkpoints"):
+    """Make `run` look as `source` did when these were its checkpoints."""
+    for name in names:
+        shutil.copytree(source.dir / "checkpoints" / name, run.dir / folder / name)
+    if folder == "checkpoints":
+        shutil.copy(source.dir / "metrics.jsonl", run.dir)
+        shutil.copytree(source.dir / "samples", run.dir / "samples")

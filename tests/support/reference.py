@@ -59,7 +59,7 @@ def logprobs(model, sample, temperature):
 
 
 def loss(model, old_model, base_model, samples, advantages, temperature, clip, kl_coef):
-    """The formula in docs/training.md, and the share of tokens that it clips."""
+    """The formula in docs/algorithms.md, and the share of tokens that it clips."""
     total, clipped = 0, 0
     for sample, advantage in zip(samples, advantages, strict=True):
         new = logprobs(model, sample, temperature)

@@ -23,6 +23,12 @@ def compute_score(data_source, solution_str, ground_truth, extra_info=None):
     return sum(character.isdigit() for character in solution_str) / max(len(solution_str), 1)
 '''
 
+# Depending on the prompt's number, its responses are all right, all wrong, or mixed.
+MIXED_REWARD = """
+def compute_score(data_source, solution_str, ground_truth, extra_info):
+    return [1, -1, sum(map(ord, solution_str)) % 3 - 1][extra_info["n"] % 3]
+"""
+
 # With these, the mean of REWARD passes 0.9, at temperature 1.0 or 0.6.
 LEARNS = {
     "algorithm": {"prompts_per_step": 4, "samples_per_prompt": 8},
@@ -45,6 +51,14 @@ SIZES = {
     "eos_token_id": EOS,
 }
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128, "beta_fast": 8.0, "beta_slow": 1.0}
+LLAMA3 = {
+    "rope_type": "llama3",
+    "rope_theta": 5000.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
 ROUTED = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 FAMILIES = {
     "llama": {},

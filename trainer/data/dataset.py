@@ -53,8 +53,8 @@ class Dataset:
         # The parts (prompt, answer, response) whose configured column is in some file.
         self.found = set(summary["found"])
         # The file and line of the first row without a ground truth, and of the first row with images.
-        self.unanswered = self._where(*summary["unanswered"]) if summary["unanswered"] else None
-        self.pictured = self._where(*summary["pictured"]) if summary["pictured"] else None
+        self.first_without_answer = self._where(*summary["unanswered"]) if summary["unanswered"] else None
+        self.first_with_images = self._where(*summary["pictured"]) if summary["pictured"] else None
         self.notices = self._notices(summary)
 
     def __len__(self) -> int:
@@ -108,8 +108,8 @@ class Dataset:
     def _fill(self, writer: store.Writer) -> store.Summary:
         """Parse, check and write every row. Return the counts and locations that are cached with them."""
         answers: dict[bytes, int | None] = {}  # a hash of each prompt's ground truth; None once two rows have disagreed
-        rows, conflicts, unanswered, drop = 0, 0, None, self._data.drop_repeats
-        found, lacking, pictured = set[str](), dict[str, int](), None
+        rows, conflicts, first_without_answer, drop = 0, 0, None, self._data.drop_repeats
+        found, lacking, first_with_images = set[str](), dict[str, int](), None
         for number, part in enumerate(self._parts):
             parse, location = Parser(self._data, self._conversations, part.source), 0
             try:
@@ -128,11 +128,11 @@ class Dataset:
                             answers[prompt], conflicts = None, conflicts + 1
                         if drop:
                             continue
-                    if not unanswered and not row.answered:
-                        unanswered = (number, location)
+                    if not first_without_answer and not row.answered:
+                        first_without_answer = (number, location)
                     if row.images:
                         row = row._replace(images=[(number, location, image) for image in row.images])
-                        pictured = pictured or (number, location)
+                        first_with_images = first_with_images or (number, location)
                         for image in row.images:
                             image_files.check(self._image_file(*image))
                     writer.add(tuple(row))
@@ -148,7 +148,12 @@ class Dataset:
         if not rows:
             raise UserError(f"{self._key}={self._parts[0].name}: has no rows; add some, or name another file")
         counts = {"read": rows, "repeats": rows - len(answers), "conflicts": conflicts}
-        return counts | {"unanswered": unanswered, "pictured": pictured, "found": sorted(found), "lacking": lacking}
+        return counts | {
+            "unanswered": first_without_answer,
+            "pictured": first_with_images,
+            "found": sorted(found),
+            "lacking": lacking,
+        }
 
     def _records(self, part: Part) -> formats.Records:
         return formats.read(part.path) if part.path else enumerate(builtin.TASKS[part.name](self._split), 1)

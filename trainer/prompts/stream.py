@@ -27,15 +27,15 @@ class Prompt:
     index: int  # the row's index in its data set
     row: Row
     tokens: list[int]
-    spoken: list[bool] | None = None  # the loss mask of a complete conversation: true for the assistant's tokens
+    loss_mask: list[bool] | None = None  # the loss mask of a complete conversation: true for the assistant's tokens
     images: tuple[Image, ...] = ()
 
     def as_sample(self, id: int) -> Sample:
-        assert self.spoken
-        targets = [position for position, trained in enumerate(self.spoken) if trained and position]
+        assert self.loss_mask
+        targets = [position for position, trained in enumerate(self.loss_mask) if trained and position]
         span = slice(targets[0], targets[-1] + 1)
         images = tuple(image for image in self.images if image.start < targets[-1])
-        prompt, response, loss_mask = self.tokens[: span.start], self.tokens[span], self.spoken[span]
+        prompt, response, loss_mask = self.tokens[: span.start], self.tokens[span], self.loss_mask[span]
         return Sample(id, prompt, response, row=self.index, group=id, loss_mask=loss_mask, images=images)
 
 
@@ -75,7 +75,7 @@ class PromptStream:
 
     def fits(self, prompt: Prompt) -> bool:
         """Return whether the prompt is within the length limit. A conversation also needs a token to train on."""
-        return 0 < len(prompt.tokens) <= self._max_tokens and (prompt.spoken is None or any(prompt.spoken[1:]))
+        return 0 < len(prompt.tokens) <= self._max_tokens and (prompt.loss_mask is None or any(prompt.loss_mask[1:]))
 
     def draw(self, position: int, count: int, own: Collection[int], pool: Pool) -> tuple[dict[int, Prompt], int]:
         """Return this rank's share of the next `count` prompts, skipping those that are too long. Collective.

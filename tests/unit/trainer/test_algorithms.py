@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from trainer.algorithms.advantages import group_advantages, overlong_penalty
-from trainer.algorithms.schedule import learning_rate
 from trainer.batch.packing import Size, balance, bundle
-from trainer.batch.samples import Partition
+from trainer.batch.partition import Partition
 from trainer.config import AlgorithmConfig, Train
+from trainer.learner.objective import learning_rate
 from trainer.models.slices import FlatSlice, TensorSlice
 
 GRPO = AlgorithmConfig()
@@ -73,8 +73,8 @@ def test_a_warm_up_may_outlast_the_run():
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 16])
 def test_an_updates_samples_do_not_depend_on_the_number_of_ranks(ranks):
-    shares = Partition(range(5, 15), 3, ranks)
-    assert all(shares.owner_rank(id) == rank for rank in range(ranks) for id in shares.of(rank))
+    shares = Partition(range(5, 15), 1, 3, ranks)
+    assert all(shares.owner_rank(id) == rank for rank in range(ranks) for id in shares.ids_of(rank))
     by_rank = [shares.by_update(rank) for rank in range(ranks)]
     updates = [[id for share in update for id in share] for update in zip(*by_rank, strict=True)]
     assert updates == [[5, 6, 7, 8], [9, 10, 11], [12, 13, 14]]

@@ -79,7 +79,7 @@ def rows_of(records, **options):
 )
 def test_each_layout_becomes_a_row(name, record, row):
     rows = opened(write(name, [record]))
-    assert (rows[0], rows.unanswered, rows.notices) == (row, None, [])
+    assert (rows[0], rows.first_without_answer, rows.notices) == (row, None, [])
 
 
 @pytest.mark.parametrize(
@@ -132,7 +132,7 @@ def test_unusual_values_reach_the_reward():
 
 def test_the_first_row_without_an_answer_is_noted():
     rows = rows_of([{"prompt": "q", "answer": 1}, {"prompt": "q", "answer": float("nan")}, {"prompt": "q"}])
-    assert rows.unanswered == "rows.jsonl:2"
+    assert rows.first_without_answer == "rows.jsonl:2"
 
 
 @pytest.mark.parametrize(
@@ -202,7 +202,7 @@ def test_named_columns_win_and_held_out_data_may_have_the_recognised_ones():
 
 def test_a_named_column_is_never_swapped_for_another_within_a_file():
     both, one = {"prompt": "q", "gold": 1, "answer": 2}, {"prompt": "r", "answer": 2}
-    assert rows_of([both, one], answer_column="gold").unanswered == "rows.jsonl:2"
+    assert rows_of([both, one], answer_column="gold").first_without_answer == "rows.jsonl:2"
     with pytest.raises(UserError, match="2 has `gold`, which the first row lacks"):
         rows_of([one, both], answer_column="gold")
 

@@ -36,4 +36,9 @@ def test_a_long_prompts_slot_goes_to_the_next_that_fits():
 
 def test_a_conversation_becomes_a_sample_from_the_assistants_first_token_to_its_last():
     sample = Prompt(0, None, [10, 11, 12, 13, 14, 15], [False, False, True, False, True, False]).as_sample(7)
-    assert (sample.id, sample.prompt, sample.response, sample.spoken) == (7, [10, 11], [12, 13, 14], [0, 2])
+    assert (sample.id, sample.prompt, sample.response, sample.loss_mask) == (
+        7,
+        [10, 11],
+        [12, 13, 14],
+        [True, False, True],
+    )

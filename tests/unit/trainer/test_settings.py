@@ -1,14 +1,12 @@
 """YAML, the schema, options passed through to the engines, and what a resume may change."""
 
 import json
-import subprocess
-import sys
 
 import pytest
 
-from tests.support.harness import PATIENCE, ROOT, environment, merged
+from tests.support.harness import merged
 from trainer import settings
-from trainer.config import Config, passthrough
+from trainer.config import Config
 from trainer.core import files, schema, yamlio
 from trainer.core.errors import UserError
 from trainer.records import catalog
@@ -69,15 +67,15 @@ def test_anchors_merge_and_own_keys_win():
         ("{algorithm.name: sft, train.logprob_batch_tokens: 9}", "has no effect with algorithm.name=sft"),
         ("{algorithm.name: sft, rollout.tp: 2}", "rollout.tp=2: has no effect with algorithm.name=sft"),
         ("{algorithm.name: sft, algorithm.samples_per_prompt: 8}", "samples_per_prompt=8: has no effect with"),
-        ("{algorithm.name: sft, reward: a.py}", "reward=a.py: has no effect with algorithm.name=sft; drop it"),
+        ("{algorithm.name: sft, reward: a.py}", "reward=a.py: has no effect with algorithm.name=sft; remove it"),
         ("{algorithm.name: distillation}", "teacher.path: is required"),
         ("{algorithm.name: distillation, teacher.path: a/b, algorithm.clip: 0.1}", "algorithm.clip=0.1: has no effect"),
-        ("{algorithm.name: distillation, teacher.path: a/b, reward: a.py}", "drop it, or set data.eval"),
-        ("{train.backend: fsdp, train.cp: 2}", "train.cp=2: has no effect with train.backend=fsdp; drop it, or use"),
+        ("{algorithm.name: distillation, teacher.path: a/b, reward: a.py}", "remove it, or set data.eval"),
+        ("{train.backend: fsdp, train.cp: 2}", "train.cp=2: has no effect with train.backend=fsdp; remove it, or use"),
         ("{algorithm.name: sft, rollout.gpus: 1}", "rollout.gpus=1: has no effect with algorithm.name=sft"),
         ("teacher.top_k: 8", "teacher.top_k=8: has no effect with algorithm.name=grpo"),
         ("data.max_tokens: 8", "data.max_tokens=8: has no effect with algorithm.name=grpo"),
-        ("algorithm.samples_per_prompt: 1", "grpo compares answers; take at least 2"),
+        ("algorithm.samples_per_prompt: 1", "grpo compares the responses to a prompt; use at least 2"),
         ("algorithm.max_rounds: 3", "has no effect unless algorithm.dynamic_sampling is true"),
         ("algorithm.overlong_tokens: 3", "has no effect unless algorithm.overlong_penalty is above 0"),
         ("{algorithm.name: dapo, algorithm.overlong_tokens: 2000}", "is above rollout.max_new_tokens=1024"),
@@ -88,7 +86,10 @@ def test_anchors_merge_and_own_keys_win():
         ("checkpoint.best_metric: eval/accuracy", "has no effect unless checkpoint.keep_best is above 0"),
         ("lora.alpha: 8", "lora.alpha=8.0: has no effect unless lora.rank is above 0"),
         ("{rollout.tp: 4, rollout.ep: 2}", "make it 1 or equal to rollout.tp=4"),
-        ("train.megatron.moe_aux_loss_coeff: 0.1", "it would have no effect, or change the model; these pass: "),
+        (
+            "train.megatron.moe_aux_loss_coeff: 0.1",
+            "it would have no effect, or change the model; the allowed options are ",
+        ),
         ("train.megatron.recompute_num_layers: 2", "has no effect unless train.recompute is true"),
         ("eval.every_steps: 5", "nothing is evaluated; set data.eval"),
         ("algorithm.updates_per_step: 513", "a step has only 512 samples"),
@@ -131,6 +132,23 @@ def test_a_resume_refuses_what_would_make_it_another_run(before, after, data, sa
         catalog.check_continues(manifest_of(before), config(after), data)
 
 
+def test_a_setting_that_an_older_manifest_lacks_counts_as_its_default():
+    manifest = manifest_of("")
+    del manifest["settings"]["algorithm.average"], manifest["settings"]["lora.rank"]
+    catalog.check_continues(manifest, config(), "same")
+    with pytest.raises(UserError, match=r"algorithm.average=sequence: the run has trained with token"):
+        catalog.check_continues(manifest, config("algorithm.average: sequence"), "same")
+    with pytest.raises(UserError, match=r"lora.rank=4: .* trained with 0"):
+        catalog.check_forks(manifest, config("lora.rank: 4"))
+    catalog.check_continues(manifest | {"settings": {"model.path": "org/model"}}, config(), "same")
+
+
+@pytest.mark.parametrize(("before", "after"), [("", "reward_kwargs.strict: 1"), ("reward_kwargs.strict: 1", "")])
+def test_a_resume_cannot_add_or_remove_an_argument_of_the_reward(before, after):
+    with pytest.raises(UserError, match=r"reward_kwargs.strict=.*\(not set\)"):
+        catalog.check_continues(manifest_of(before), config(after), "same")
+
+
 def test_a_fork_must_train_the_same_tensors():
     catalog.check_forks(manifest_of("lora.rank: 4"), config("{lora.rank: 4, train.lr: 1, seed: 3}"))
     with pytest.raises(UserError, match=r"lora.rank=0: .* trained with 4; keep that, or start a new run with"):
@@ -152,44 +170,6 @@ def test_saves_within_steps_do_not_push_out_the_last_steps_end(tmp_path):
 def test_steps_paths_and_memory_settings_are_not_part_of_a_runs_identity():
     changed = config("{train.steps: 200, train.recompute: true, data.train: moved, rollout.vllm.max_num_seqs: 4}")
     assert changed.identity() == config().identity()
-
-
-def test_what_the_launcher_uses_imports_no_torch():
-    modules = (
-        "settings data rewards models.hub models.adapters parallel checkpoints.catalog control.attempt passthrough"
-    )
-    program = "".join(f"import trainer.{name}\n" for name in modules.split()) + "import sys\nprint(*sys.modules)"
-    loaded = subprocess.check_output([sys.executable, "-c", program], env=environment(), text=True, timeout=PATIENCE)
-    assert not {"torch", "numpy", "transformers", "vllm"} & set(loaded.split())
-
-
-def installed_options(session):
-    import runpy
-
-    return runpy.run_path(str(ROOT / "scripts/engine_keys.py"))["engine_keys"]()
-
-
-def test_the_list_of_engine_options_matches_the_installed_engines(new_run):
-    assert new_run().go(body=installed_options).results() == [passthrough.options()]
-
-
-def engines_settings(session):
-    vllm, policy = session.colocation._engine._llm.llm_engine.vllm_config, session.policy
-    return vllm.scheduler_config.max_num_seqs, policy._model.config.bias_dropout_fusion, policy._ddp.bucket_size
-
-
-def test_options_reach_the_engines(new_run):
-    megatron = {"bias_dropout_fusion": True, "overlap_grad_reduce": True, "bucket_size": 12345}
-    run = new_run({"rollout.vllm.max_num_seqs": 3, "train.megatron": megatron})
-    assert run.go(body=engines_settings).results() == [(3, True, 12345)]
-
-
-@pytest.mark.parametrize(
-    ("key", "options"), [("rollout.vllm", {"max_num_seqs": -1}), ("train.megatron", {"recompute_method": "some"})]
-)
-def test_a_value_that_an_engine_refuses_is_the_users_mistake(new_run, key, options):
-    failure = new_run({key: options, "train.recompute": True}).go(ends=2).note("failure")
-    assert failure["error"].startswith(f"{key}={options}: ")
 
 
 @pytest.mark.parametrize("ending", ["", '{"step": 99, "cut'])
