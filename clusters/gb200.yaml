@@ -4,7 +4,7 @@ gpus_per_node: 4
 gpu_memory_gib: 185
 compute_capability: 10.0
 nodes_per_rack: 18
-# These size a job's share of a node only when sinfo cannot.
+# These are used to size a job on part of a node, if sinfo cannot tell the node's size.
 cpus_per_node: 144
 memory_gib_per_node: 850
 env:

@@ -3,7 +3,7 @@ arch: x86_64
 gpus_per_node: 8
 gpu_memory_gib: 79.6
 compute_capability: 9.0
-# A DGX H100. These size a job's share of a node only when sinfo cannot.
+# The sizes of a DGX H100. They are used to size a job on part of a node, if sinfo cannot tell the node's size.
 cpus_per_node: 112
 memory_gib_per_node: 1900
 env:

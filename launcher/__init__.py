@@ -1,1 +1,4 @@
-"""The login node's side of slurm-rl: settings, the batch script, Slurm and runs. It never imports torch."""
+"""The part of slurm-rl that runs on the login node: settings, batch scripts, Slurm and runs.
+
+It never imports torch.
+"""

@@ -1,7 +1,9 @@
+"""The entry point of `python -m launcher`."""
+
 import atexit
 import gc
 
-# A command's time is mostly imports, whose objects all live on. Collecting garbage among them finds none.
+# A command spends most of its time on imports. Those objects all stay alive, so garbage collection is wasted on them.
 gc.set_threshold(200_000)
 atexit.register(gc.freeze)
 

@@ -1,4 +1,7 @@
-"""The command line. Each command imports what it needs, since imports are most of its time."""
+"""The command line.
+
+Each command imports only what it needs, because imports take most of its time.
+"""
 
 import json
 import sys
@@ -17,6 +20,8 @@ if TYPE_CHECKING:
 
 
 class Commands(click.Group):
+    """A command group that prints a user's mistake or a file error without a traceback, and exits with 2."""
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
@@ -25,14 +30,17 @@ class Commands(click.Group):
         except BrokenPipeError:
             raise
         except OSError as error:
-            message = f"{error.filename or 'a file'}: {error.strerror or error}; check its rights and the free space"
+            message = (
+                f"{error.filename or 'a file'}: {error.strerror or error}; check its permissions and the free disk "
+                "space"
+            )
         for line in message.split("\n"):
             console.say(f"error: {line}")
         sys.exit(2)
 
 
 class TakesCommand(click.Command):
-    """click drops the `--`, and with it the line between our arguments and the command's."""
+    """A command that passes the words after `--` as `command`. click itself would discard the separator."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         split = args.index("--") if "--" in args else len(args)
@@ -44,12 +52,13 @@ class TakesCommand(click.Command):
 
 
 def start_options[F: Callable[..., Any]](function: F) -> F:
+    """Add the arguments and options that all commands which start a run share."""
     options = [
         click.argument("settings", nargs=-1, metavar="[KEY=VALUE]..."),
         click.option("--dry-run", is_flag=True, help="Print the batch script and submit nothing."),
-        click.option("--here", is_flag=True, help="Run inside this shell's salloc, and wait."),
-        click.option("--wait", is_flag=True, help="Stay until the run ends; fail if it or a gate does."),
-        click.option("--follow", is_flag=True, help="Like --wait, showing progress."),
+        click.option("--here", is_flag=True, help="Run inside this shell's Slurm allocation, and wait."),
+        click.option("--wait", is_flag=True, help="Wait until the run ends. Exits with 1 if it or a gate fails."),
+        click.option("--follow", is_flag=True, help="Like --wait, and print the run's progress."),
         click.option("--json", "as_json", is_flag=True, help="Print run, run_dir and job_id as JSON."),
     ]
     for option in reversed(options):
@@ -70,27 +79,32 @@ def main() -> None:
 
 @main.command()
 @click.argument("settings", nargs=-1, metavar="[KEY=VALUE]...")
-@click.option("--json", "as_json", is_flag=True, help="Print the figures as one object.")
+@click.option("--json", "as_json", is_flag=True, help="Print the estimates as one JSON object.")
 def plan(settings: tuple[str, ...], as_json: bool) -> None:
-    """Show the layout and memory of what `submit` would run, and what to change if it does not fit."""
-    from launcher.commands import plan as show
+    """Show the parallel layout and memory use of a run, and what to change if it does not fit."""
+    from launcher.commands.plan import print_plan
 
-    show.plan(settings, as_json)
+    print_plan(settings, as_json)
 
 
 @main.command("list")
 def list_names() -> None:
     """List the recipes and cluster profiles."""
-    from launcher.commands import listing
+    from launcher.commands import display
 
-    listing.show()
+    display.recipes_and_profiles()
 
 
-@main.command(cls=TakesCommand)
+@main.command("submit", cls=TakesCommand)
 @start_options
 @click.option("--tiny", is_flag=True, help="Try the recipe with a tiny model of its family, on two CPU ranks.")
-@click.option("--sweep", multiple=True, metavar="KEY=A,B,...", help="A run for each value. Several multiply.")
-def submit(
+@click.option(
+    "--sweep",
+    multiple=True,
+    metavar="KEY=A,B,...",
+    help="Submit one run per value. Repeat it for every combination of several keys.",
+)
+def submit_command(
     settings: tuple[str, ...],
     command: list[str],
     sweep: tuple[str, ...],
@@ -107,36 +121,38 @@ def submit(
     submit recipe=mine.yaml --sweep train.lr=1e-6,3e-6 --sweep seed=0,1
     submit cluster=h100 nodes=2 -- python my_program.py
     """
-    from launcher.commands import submit as submitting
+    from launcher.commands.submit import submit
 
     _check_flags(dry_run, report)
     if tiny:
-        from launcher.commands import tiny as shrink
+        from launcher.commands.tiny import tiny_arguments
 
-        settings = tuple(shrink.shrunk(settings))
+        settings = tuple(tiny_arguments(settings))
     if sweep:
-        from launcher.commands import suite as suites
+        from launcher.commands.suite import run_sweep
 
         if here:
-            raise click.UsageError("--here: an allocation takes one run, and --sweep makes several; drop one of them")
-        stay = report["wait"] or report["follow"]
-        sys.exit(suites.sweep(sweep, settings, command, dry=dry_run, wait=stay, as_json=report["as_json"]))
-    if started := submitting.submit(settings, command, dry=dry_run, here=here):
+            raise click.UsageError(
+                "--here: an allocation takes one run, but --sweep makes several; remove one of the two flags"
+            )
+        wait = report["wait"] or report["follow"]
+        sys.exit(run_sweep(sweep, settings, command, dry=dry_run, wait=wait, as_json=report["as_json"]))
+    if started := submit(settings, command, dry=dry_run, here=here):
         _report(started, here, **report)
 
 
 @main.command()
 @click.argument("run")
 @start_options
-@click.option("--refresh-code", is_flag=True, help="Take the trainer and the reward as they are now.")
+@click.option("--refresh-code", is_flag=True, help="Use the current trainer and reward code, not the run's own copy.")
 def resume(run: str, settings: tuple[str, ...], refresh_code: bool, dry_run: bool, here: bool, **report: bool) -> None:
     """Continue a run that has stopped, from its newest checkpoint."""
-    from launcher.commands import submit as submitting
+    from launcher.commands.submit import resume_run
     from launcher.runs import registry
 
     _check_flags(dry_run, report)
     found = registry.find(run, to_change=True)
-    if started := submitting.resume(found, settings, refresh=refresh_code, dry=dry_run, here=here):
+    if started := resume_run(found, settings, refresh=refresh_code, dry=dry_run, here=here):
         _report(started, here, **report)
 
 
@@ -149,51 +165,53 @@ def evaluate(settings: tuple[str, ...], dry_run: bool, here: bool, **report: boo
     eval cluster=h100 model.path=Qwen/Qwen3-4B data.eval=aime.parquet eval.samples_per_prompt=32
     eval RUN@STEP gpus=8 --follow
     """
-    from launcher.commands import submit as submitting
+    from launcher.commands.submit import submit_evaluation
 
     _check_flags(dry_run, report)
-    if started := submitting.evaluate(settings, dry=dry_run, here=here):
+    if started := submit_evaluation(settings, dry=dry_run, here=here):
         _report(started, here, **report)
 
 
 @main.command()
 @click.argument("run", metavar="RUN[@STEP|@best]")
-@click.option("--to", type=click.Path(path_type=Path), help="A new folder. Default: exports/step-N in the run's.")
+@click.option(
+    "--to", type=click.Path(path_type=Path), help="A new folder. Default: exports/step-N in the run directory."
+)
 def export(run: str, to: Path | None) -> None:
-    """Write a checkpoint as a model for transformers. It needs no GPU, and the run may go on."""
-    from launcher.commands import export as exporting
+    """Export a checkpoint as a Hugging Face model. This needs no GPU, and the run can keep training."""
+    from launcher.commands.export import export_checkpoint
 
-    print(console.plain(str(exporting.export(run, to))))
+    print(console.plain(str(export_checkpoint(run, to))))
 
 
 @main.command()
 @click.argument("settings", nargs=-1, metavar="[KEY=VALUE]...")
 def fetch(settings: tuple[str, ...]) -> None:
-    """Cache the models and data that `submit` with these settings needs, for nodes that are offline."""
-    from launcher.checks import fetch as fetching
+    """Download a run's models and data into the hub cache, for compute nodes that are offline."""
+    from launcher.checks.fetch import fetch_all
 
-    fetching.fetch(settings)
+    fetch_all(settings)
 
 
 @main.command()
 @click.argument("settings", nargs=-1, metavar="[KEY=VALUE]...")
-@click.option("--rows", type=click.IntRange(1), default=3, show_default=True, help="How many to show.")
-@click.option("--answer", help="An answer to score. Default: one made from the ground truth.")
+@click.option("--rows", type=click.IntRange(1), default=3, show_default=True, help="How many rows to show.")
+@click.option("--answer", help="A response to score. Default: one made from the ground truth.")
 def preview(settings: tuple[str, ...], rows: int, answer: str | None) -> None:
-    """Show prompts as the model will see them, and score an answer. It needs no GPU."""
-    from launcher.commands import preview as previewing
+    """Show prompts as the model will see them, and score a response. This needs no GPU."""
+    from launcher.commands.preview import print_preview
 
-    previewing.preview(settings, rows, answer)
+    print_preview(settings, rows, answer)
 
 
 @main.command()
 @click.argument("spec", metavar="NAME|FILE")
 @click.argument("settings", nargs=-1, metavar="[KEY=VALUE]...")
-@click.option("--only", multiple=True, metavar="LABEL", help="Only this run of the suite. It can be repeated.")
+@click.option("--only", multiple=True, metavar="LABEL", help="Submit only this run of the suite. Can be repeated.")
 @click.option("--dry-run", is_flag=True, help="Check every recipe, print the GPU-hours and submit nothing.")
-@click.option("--wait/--no-wait", default=None, help="Stay for the verdicts. Default: yes, except with --show.")
-@click.option("--show", is_flag=True, help="Print the table of its latest submission, and submit nothing.")
-@click.option("--rerun", is_flag=True, help="Submit the failures of its latest submission again.")
+@click.option("--wait/--no-wait", default=None, help="Wait for the verdicts. Default: wait, except with --show.")
+@click.option("--show", is_flag=True, help="Print the results of the suite's latest submission, and submit nothing.")
+@click.option("--rerun", is_flag=True, help="Submit the failed runs of the suite's latest submission again.")
 @click.option("--json", "as_json", is_flag=True, help="Print the verdicts as JSON.")
 def suite(
     spec: str,
@@ -205,40 +223,51 @@ def suite(
     rerun: bool,
     as_json: bool,
 ) -> None:
-    """Run many recipes and judge them. Exits with 0 if all pass, 1 if one fails, 3 if --show finds some unfinished.
+    """Run a suite of recipes and check their gates.
+
+    Exits with 0 if all runs pass, 1 if any fails, and 3 if --show finds unfinished runs.
 
     \b
     suite release cluster=gb200 cluster.account=research
     suite release --show
     suite release --rerun
     """
-    from launcher.commands import suite as suites
+    from launcher.commands.suite import rerun_suite, run_suite, show_suite
 
     _check_flags(dry_run, {"wait": bool(wait), "as_json": as_json, "show": show})
     if show and (extra := [*settings, *["--only"] * bool(only), *["--rerun"] * rerun]):
-        raise click.UsageError(f"{extra[0]}: --show only looks at what was submitted; drop one of them")
+        raise click.UsageError(
+            f"{extra[0]}: cannot be used with --show, which only prints an earlier submission; remove one of them"
+        )
     if show:
-        sys.exit(suites.show(spec, wait=bool(wait), as_json=as_json))
-    start = suites.rerun if rerun else suites.start
+        sys.exit(show_suite(spec, wait=bool(wait), as_json=as_json))
+    start = rerun_suite if rerun else run_suite
     sys.exit(start(spec, settings, only, dry=dry_run, wait=wait is not False, as_json=as_json))
 
 
 @main.command("report")
 @click.argument("runs", nargs=-1, required=True, metavar="RUN...")
-@click.option("--to", type=click.Path(path_type=Path), help="Default: report.html; for one run, in its folder.")
+@click.option(
+    "--to",
+    type=click.Path(path_type=Path),
+    help="The file to write. Default: report.html, in the run directory if there is one run.",
+)
 def write_report(runs: tuple[str, ...], to: Path | None) -> None:
-    """Write one HTML page about runs: curves, phases, attempts, gates, answers and tuning advice."""
-    from launcher.commands import report as reporting
+    """Write an HTML report of runs: curves, phases, attempts, gates, responses and tuning advice."""
+    from launcher.commands.report import write_page
 
-    print(console.plain(str(reporting.write(runs, to))))
+    print(console.plain(str(write_page(runs, to))))
 
 
 def _check_flags(dry_run: bool, report: dict[str, bool]) -> None:
     if dry_run and (given := [name.removeprefix("as_") for name, value in report.items() if value]):
-        raise click.UsageError(f"--{given[0]}: --dry-run only prints the script; drop one of them")
+        raise click.UsageError(
+            f"--{given[0]}: cannot be used with --dry-run, which submits nothing; remove one of them"
+        )
 
 
 def _report(started: "Started", here: bool, wait: bool, follow: bool, as_json: bool) -> None:
+    """Print what was started. If asked to, wait for the run and exit with its result."""
     run = started.run
     if as_json:
         print(json.dumps({"run": run.name, "run_dir": str(run.folder), "job_id": started.job_id}), flush=True)
@@ -247,10 +276,10 @@ def _report(started: "Started", here: bool, wait: bool, follow: bool, as_json: b
         write(started.summary)
     if not (wait or follow or here):
         return
-    from launcher.commands import logs as reading
+    from launcher.commands.logs import wait_for_run
 
     try:
-        ended = reading.wait(run, started.attempt, write if follow or not wait else None)
+        ended = wait_for_run(run, started.attempt, write if follow or not wait else None)
     except KeyboardInterrupt:
         _interrupted(run)
     else:
@@ -258,53 +287,53 @@ def _report(started: "Started", here: bool, wait: bool, follow: bool, as_json: b
 
 
 def _interrupted(run: Run) -> None:
-    from launcher.commands import cancel as cancelling
+    from launcher.commands.cancel import cancel_run
 
     if run.submissions()[-1].kind == "process":
-        cancelling.cancel(run)
+        cancel_run(run)
     else:
-        console.say(f"\nthe run goes on; `python -m launcher cancel {run.name}` stops it")
+        console.say(f"\nthe run continues; to stop it, run `python -m launcher cancel {run.name}`")
     sys.exit(130)
 
 
 @main.command()
 @click.argument("run", required=False)
-@click.option("--json", "as_json", is_flag=True, help="Print an object for RUN, or a list of them.")
+@click.option("--json", "as_json", is_flag=True, help="Print a JSON object for RUN, or a list of them for all runs.")
 def status(run: str | None, as_json: bool) -> None:
     """List runs, or show one with its attempts."""
     from launcher.commands import display
     from launcher.runs import registry
-    from launcher.runs import status as states
+    from launcher.runs.status import query, with_gates
 
     runs = [registry.find(run)] if run is not None else registry.readable()
-    statuses = states.look(runs)
+    statuses = query(runs)
     if run is not None:
-        states.judged(runs[0], statuses[0])
+        with_gates(runs[0], statuses[0])
     if statuses and statuses[0].source:
-        console.notice(f"sacct is off or slow, so this comes from {statuses[0].source}")
+        console.notice(f"sacct is off or slow, so this status comes from {statuses[0].source}")
     if as_json and run is not None:
         print(json.dumps(statuses[0], default=vars, indent=1))
-    elif as_json:  # a run a line
+    elif as_json:  # one run per line
         print("[" + ",\n ".join(json.dumps(one, default=vars) for one in statuses) + "]")
     elif run is not None:
         display.details(statuses[0])
     elif statuses:
         display.overview(statuses)
     else:
-        console.say("no runs yet; `python -m launcher submit` starts one")
+        console.say("no runs yet; start one with `python -m launcher submit`")
 
 
 @main.command()
 @click.argument("run")
 @click.option("--rank", type=click.IntRange(0), help="Only this rank's lines.")
 @click.option("--attempt", type=click.IntRange(1), help="Only this attempt, counted from 1.")
-@click.option("--follow", "-f", is_flag=True, help="Go on, across requeues, until the run ends.")
+@click.option("--follow", "-f", is_flag=True, help="Keep printing, across requeues, until the run ends.")
 def logs(run: str, rank: int | None, attempt: int | None, follow: bool) -> None:
     """Print a run's log, over all its attempts."""
-    from launcher.commands import logs as reading
+    from launcher.commands.logs import print_logs
     from launcher.runs import registry
 
-    reading.show(registry.find(run), rank=rank, attempt=attempt, follow=follow)
+    print_logs(registry.find(run), rank=rank, attempt=attempt, follow=follow)
 
 
 @main.command()
@@ -315,16 +344,16 @@ def doctor(settings: tuple[str, ...]) -> None:
     \b
     doctor cluster=gb200 cluster.account=research nodes=2
     """
-    from launcher.commands import doctor as examining
+    from launcher.commands.doctor import run_doctor
 
-    sys.exit(examining.examine(settings))
+    sys.exit(run_doctor(settings))
 
 
 @main.command()
 @click.argument("run")
 def cancel(run: str) -> None:
     """Stop a run. `resume` can continue it."""
-    from launcher.commands import cancel as cancelling
+    from launcher.commands.cancel import cancel_run
     from launcher.runs import registry
 
-    cancelling.cancel(registry.find(run, to_change=True))
+    cancel_run(registry.find(run, to_change=True))

@@ -7,7 +7,7 @@ CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def plain(text: str) -> str:
-    """Text from a job, made unable to drive the terminal."""
+    """Escape control characters, so that text from a job cannot control the terminal."""
     return CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 

@@ -1,4 +1,4 @@
-"""`submitit.AutoExecutor(folder, cluster="profile")`: submitit programs under our profiles and resubmission.
+"""`submitit.AutoExecutor(folder, cluster="profile")`: runs submitit programs with slurm-rl's profiles and retries.
 
 Every AutoExecutor imports this module, so what needs pydantic or Jinja is imported only when a profile is used.
 """
@@ -29,7 +29,7 @@ GENERIC = {"name", "timeout_min", "mem_gb", "nodes", "cpus_per_task", "gpus_per_
 
 
 class ProfileJob(SlurmJob[core.R]):
-    """Keeps its first id, under which its files are named, while successor jobs do the work."""
+    """A job handle that follows successor jobs. It keeps the first job's id, after which its files are named."""
 
     @property
     def _run(self) -> Run:
@@ -49,7 +49,10 @@ class ProfileJob(SlurmJob[core.R]):
         return self.watcher.get_state(current)
 
     def done(self, force_check: bool = False) -> bool:
-        """A result alone does not settle it: a task can write an error as it is preempted, and then run again."""
+        """Return whether the job has ended and will not be retried.
+
+        A result file does not settle that: a task can write an error while it is preempted, and then run again.
+        """
         if self._last_attempt().get("next") == "none":
             return True
         newest, mode = self._ids[-1], "force" if force_check else "standard"
@@ -64,8 +67,11 @@ class ProfileJob(SlurmJob[core.R]):
 
 
 class ProfileExecutor(ScriptExecutor):
-    """Besides submitit's generic parameters it takes `profile_cluster`, a profile's name or file;
-    `profile_overrides`, a dict of that profile's keys; and `profile_array_parallelism`."""
+    """The submitit executor for `cluster="profile"`.
+
+    Besides submitit's generic parameters it takes `profile_cluster` (a profile's name or file), `profile_overrides` (a
+    dict of that profile's keys) and `profile_array_parallelism`.
+    """
 
     job_class = ProfileJob
 
@@ -77,7 +83,7 @@ class ProfileExecutor(ScriptExecutor):
 
     @classmethod
     def affinity(cls) -> int:
-        """Never above `local` or `slurm`, so that installing the plugin changes no program that does not ask for it."""
+        """Return a priority that is never above `local` or `slurm`, so that only programs that ask for it get it."""
         return 1 if super().affinity() > 0 else -1
 
     @classmethod
@@ -112,7 +118,9 @@ class ProfileExecutor(ScriptExecutor):
                 delayed.set_timeout(self.parameters.get("timeout_min", 5), self.max_num_timeout)
                 delayed.dump(path)
                 if len(pickles) * path.stat().st_size > self.max_pickle_size_gb * 2**30:
-                    raise RuntimeError(f"the pickled jobs pass max_pickle_size_gb={self.max_pickle_size_gb}; raise it")
+                    raise RuntimeError(
+                        f"the pickled jobs exceed max_pickle_size_gb={self.max_pickle_size_gb}; raise that limit"
+                    )
             self._throttle()
             first = self.send(job, text).job_id
             ids = [f"{first}_{index}" for index in range(len(pickles))] if len(pickles) > 1 else [first]
@@ -132,8 +140,8 @@ class ProfileExecutor(ScriptExecutor):
         gpus = given.get("gpus_per_node", 0)
         if gpus > (cluster.gpus_per_node or 0):
             raise ValueError(f"gpus_per_node={gpus}: the nodes of {cluster.name} have {cluster.gpus_per_node}")
-        shape = layout.request(cluster, given.get("nodes", 1), given.get("tasks_per_node", 1), gpus)
-        shape = replace(shape, cpus_per_task=given.get("cpus_per_task", shape.cpus_per_task))
+        job_layout = layout.request(cluster, given.get("nodes", 1), given.get("tasks_per_node", 1), gpus)
+        job_layout = replace(job_layout, cpus_per_task=given.get("cpus_per_task", job_layout.cpus_per_task))
         folder = utils.JobPaths.get_first_id_independent_folder(self.folder)
         directives: dict[str, Any] = {"chdir": Path.cwd(), "output": folder / "slurm-%j.out"}
         if "mem_gb" in given:
@@ -147,7 +155,7 @@ class ProfileExecutor(ScriptExecutor):
             folder=self.folder,
             mode="batch",
             cluster=cluster,
-            layout=shape,
+            layout=job_layout,
             time=str(given.get("timeout_min", 5)),
             retry=Retry(crashes=0, time_limits=self.max_num_timeout if resumable else 0, preemptions=PREEMPTIONS),
             workdir=Path.cwd(),
@@ -160,15 +168,14 @@ class ProfileExecutor(ScriptExecutor):
 
 
 def _profile(parameters: dict[str, Any]) -> "profiles.Profile":
-    from launcher.config import overrides as layers
-    from launcher.config import profiles
+    from launcher.config import overrides, profiles
 
     if "cluster" not in parameters:
         raise ValueError('no profile is chosen; call update_parameters(profile_cluster="h100")')
     try:
-        overrides = profiles.anchor(layers.nest(parameters.get("overrides", {})), Path.cwd())
+        changes = profiles.anchor(overrides.nest(parameters.get("overrides", {})), Path.cwd())
         values = profiles.read(os.fspath(parameters["cluster"]), Path.cwd())
-        profile = profiles.validate(profiles.overlay(values, overrides))
+        profile = profiles.validate(profiles.overlay(values, changes))
     except UserError as error:
         raise ValueError(str(error)) from None
     if profile.scheduler != "slurm":

@@ -1,4 +1,7 @@
-"""The submitit plugin inside a job. Tasks only save and exit; the batch script decides what comes next."""
+"""The part of the submitit plugin that runs inside a job.
+
+Tasks only save and exit. The batch script decides whether to retry.
+"""
 
 import os
 import signal
@@ -14,16 +17,19 @@ from trainer.core.signals import STOP_SIGNALS
 
 
 def can_checkpoint(submission: utils.DelayedSubmission) -> bool:
+    """Return whether the submitted callable has one of submitit's checkpoint methods."""
     return any(hasattr(submission.function, name) for name in ("checkpoint", "__submitit_checkpoint__"))
 
 
 class ProfileJobEnvironment(SlurmJobEnvironment):
+    """The job environment of tasks that `ProfileExecutor` has submitted."""
+
     @property
     def job_id(self) -> str:
         return os.environ["RL_FIRST_JOB"]
 
     def _handle_signals(self, paths: utils.JobPaths, submission: utils.DelayedSubmission) -> None:
-        """Unlike submitit's own handler this acts on TERM too, which is all that most preemptions send."""
+        """Install handlers that save and exit. Unlike submitit's, they act on TERM, which most preemptions send."""
 
         def stop(number: int, frame: object) -> None:
             for each in STOP_SIGNALS:  # Slurm sends TERM twice
@@ -36,11 +42,11 @@ class ProfileJobEnvironment(SlurmJobEnvironment):
         for leftover in (paths.result_pickle, paths.result_pickle.with_suffix(".pkl.save_tmp")):
             leftover.unlink(missing_ok=True)
         for number in STOP_SIGNALS:
-            # The other tasks go on until rank 0 has saved: the first exit ends them all.
+            # The other tasks continue until rank 0 has saved, because the first exit ends them all.
             signal.signal(number, stop if self.global_rank == 0 else lambda *_: None)
 
     def _raise_other_failure(self) -> None:
-        """submitit reports the lowest task's outcome, which would hide the failure that has ended the job."""
+        """Raise another task's error, if any. submitit reports the lowest task's outcome, which would hide it."""
         for task in range(1, self.num_tasks):
             result = utils.JobPaths(os.environ["SUBMITIT_FOLDER"], self.job_id, task).result_pickle
             if result.exists() and (outcome := utils.pickle_load(result))[0] == "error":

@@ -1,4 +1,4 @@
-"""srun's part on a machine without Slurm: `python ranks.py COUNT COMMAND ...`. It needs only the standard library.
+"""Replaces srun on a machine without Slurm: `python ranks.py COUNT COMMAND ...`. It uses only the standard library.
 
 Output is labelled with the rank, signals are passed on, and the first rank to fail ends the others.
 """
@@ -17,19 +17,22 @@ KILL_WAIT_SECONDS = 30
 
 
 def relay(rank: int, stream: IO[bytes]) -> None:
+    """Copy a rank's output to stdout, with the rank in front of each line."""
     for line in stream:
         os.write(1, b"%d: %s\n" % (rank, line.removesuffix(b"\n")))
 
 
 class Ranks:
+    """One process per rank, each in its own process group."""
+
     def __init__(self, count: int, command: list[str]) -> None:
         self.node = socket.gethostname()
         self.processes: list[subprocess.Popen[bytes]] = []
         self.relays: list[threading.Thread] = []
         self.kill_at = float("inf")
         for rank in range(count):
-            place = {"SLURM_PROCID": str(rank), "SLURM_LOCALID": str(rank), "SLURM_NODEID": "0"}
-            env = os.environ | place | {"SLURMD_NODENAME": self.node}
+            position = {"SLURM_PROCID": str(rank), "SLURM_LOCALID": str(rank), "SLURM_NODEID": "0"}
+            env = os.environ | position | {"SLURMD_NODENAME": self.node}
             process = subprocess.Popen(
                 command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, process_group=0
             )
@@ -38,6 +41,7 @@ class Ranks:
             self.relays[-1].start()
 
     def send(self, number: int, frame: object = None) -> None:
+        """Send a signal to every rank. After TERM, they are killed if they do not exit in time."""
         if number == signal.SIGTERM:
             self.kill_at = min(self.kill_at, time.monotonic() + KILL_WAIT_SECONDS)
         for process in self.processes:
@@ -45,6 +49,7 @@ class Ranks:
                 os.killpg(process.pid, number)
 
     def wait(self) -> int:
+        """Wait for all ranks, and return the exit status of the first that failed, or 0."""
         running, status = dict(enumerate(self.processes)), 0
         while running:
             time.sleep(0.05)

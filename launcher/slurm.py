@@ -1,4 +1,4 @@
-"""Questions to Slurm. Each is one call, however many jobs it is about."""
+"""Queries to Slurm. Each takes one call, however many jobs it covers."""
 
 import os
 import re
@@ -8,8 +8,8 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 
-PATIENCE_SECONDS = 20
-ACCOUNTING_PATIENCE_SECONDS = 5
+TIMEOUT_SECONDS = 20
+ACCOUNTING_TIMEOUT_SECONDS = 5
 ENDED = {
     *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED"),
     *("NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "REVOKED", "TIMEOUT"),
@@ -19,7 +19,7 @@ KEPT_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
 
 @dataclass(frozen=True)
 class Row:
-    """A job in the queue, or one attempt of a job in the accounts."""
+    """A job in the queue, or one attempt of a job in Slurm's accounting."""
 
     job_id: str
     state: str
@@ -33,13 +33,13 @@ class Row:
         return self.state not in ENDED
 
 
-def ask(*command: str, patience: float = PATIENCE_SECONDS) -> str | None:
-    """A command's output, or None if it is missing, fails or is slow."""
-    # The user's own defaults for these commands would filter or reshape the answer.
+def ask(*command: str, timeout: float = TIMEOUT_SECONDS) -> str | None:
+    """Run a command and return its output, or None if it is missing, fails or times out."""
+    # The user's own defaults for these commands would filter or reformat the output.
     shaping = re.compile(r"(SQUEUE|SACCT|SINFO|SCANCEL)_")
     env = {name: value for name, value in os.environ.items() if not shaping.match(name)} | {"SLURM_TIME_FORMAT": "%s"}
     try:
-        done = subprocess.run(command, env=env, capture_output=True, timeout=patience, stdin=subprocess.DEVNULL)
+        done = subprocess.run(command, env=env, capture_output=True, timeout=timeout, stdin=subprocess.DEVNULL)
     except (OSError, subprocess.TimeoutExpired):
         return None
     return os.fsdecode(done.stdout) if done.returncode == 0 else None
@@ -50,15 +50,18 @@ def _table(text: str, columns: int) -> list[list[str]]:
 
 
 def queue(*selection: str) -> list[Row] | None:
-    """Jobs that the controller knows, those that have just ended included."""
+    """Return the jobs that the controller knows, including those that have just ended, or None if squeue fails."""
     text = ask("squeue", "--noheader", "--all", "--states=all", "--format=%i\t%T\t%j\t%Z\t%r", *selection)
     return None if text is None else [Row(a, b, c, d, reason) for a, b, c, d, reason in _table(text, 5)]
 
 
 def accounts(job_ids: Collection[str]) -> dict[str, list[Row]] | None:
-    """Each job's attempts in order. These fields exist from Slurm 22.05 on; `--json` differs between versions."""
+    """Return each job's attempts in order, or None if sacct fails.
+
+    These fields exist from Slurm 22.05 on, while the output of `--json` differs between versions.
+    """
     fields, jobs = "--format=JobID,State,JobName,WorkDir,End", "--jobs=" + ",".join(job_ids)
-    text = ask("sacct", "-nPDX", "--delimiter=\t", fields, jobs, patience=ACCOUNTING_PATIENCE_SECONDS)
+    text = ask("sacct", "-nPDX", "--delimiter=\t", fields, jobs, timeout=ACCOUNTING_TIMEOUT_SECONDS)
     if text is None:
         return None
     rows = defaultdict(list)
@@ -72,6 +75,7 @@ def installed() -> bool:
 
 
 def has_segment() -> bool:
+    """Return whether this Slurm's sbatch accepts `--segment`."""
     return ask("sbatch", "--segment=1", "--version") is not None
 
 
@@ -84,7 +88,7 @@ def has_block_topology() -> bool | None:
 
 
 def node_sizes(partition: str | None) -> list[tuple[int, int, int]]:
-    """CPUs, MiB and GPUs of each kind of node in a partition, or in the default one."""
+    """Return the CPUs, MiB of memory and GPUs of each kind of node in a partition, or in the default one."""
     wanted = (partition or os.environ.get("SBATCH_PARTITION") or "").split(",")
     sizes = []
     for name, cpus, memory, gres in _table(ask("sinfo", "--noheader", "--exact", "--format=%P\t%c\t%m\t%G") or "", 4):
@@ -95,12 +99,16 @@ def node_sizes(partition: str | None) -> list[tuple[int, int, int]]:
 
 
 def allocated_gpus(job_id: str) -> int:
+    """Return the total number of GPUs that a job holds."""
     match = re.search(r"\s(?:Alloc)?TRES=\S*gres/gpu=(\d+)", ask("scontrol", "show", "job", job_id) or "")
     return int(match[1]) if match else 0
 
 
 def leaking_variables(directives: Collection[str]) -> list[str]:
-    """Variables that would override a script's directives, or shape its job after the one that we are in."""
+    """Return the environment variables that must not reach sbatch.
+
+    They would override the script's directives, or make the new job inherit the shape of the job that we are in.
+    """
     defaults = ("account", "partition", "qos", "reservation", "constraint")
     kept = {*KEPT_VARIABLES, *(f"SBATCH_{name.upper()}" for name in defaults if name not in directives)}
     pattern = r"(SLURMD?|SBATCH|SRUN|PMIX?|SUBMITIT(?!_PREEMPT))_.*"

@@ -4,7 +4,7 @@
 model: {path: Qwen/Qwen3-235B-A22B-Instruct-2507}
 gpus: 32
 time: 4:00:00
-cluster: {env: {NCCL_NVLS_ENABLE: 0}}  # its buffers would not fit
+cluster: {env: {NCCL_NVLS_ENABLE: 0}}  # the buffers of NVLS would not fit in GPU memory
 data:
   train: BytedTsinghua-SIA/DAPO-Math-17k
   eval: BytedTsinghua-SIA/AIME-2024
@@ -22,7 +22,7 @@ algorithm:
   importance_cap: 2
 rollout: {max_new_tokens: 8192, tp: 16, gpu_memory_utilization: 0.7}
 lora: {rank: 128, alpha: 128}
-# One pass over the prompts, where the source allows twenty.
+# One pass over the prompts, where the source allows twenty epochs.
 train: {steps: 135, lr: 1e-5, tp: 4, pp: 4, ep: 8, last_stage_layers: 16, recompute: true, optimizer_on_host: true}
 eval: {every_steps: 5, samples_per_prompt: 32, top_p: 0.7}
 checkpoint: {keep: 3}

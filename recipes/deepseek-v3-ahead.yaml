@@ -1,4 +1,4 @@
-# GRPO of DeepSeek-V3, with half the GPUs generating one step ahead.
+# GRPO of DeepSeek-V3, with half the GPUs generating one step ahead (asynchronous, one step off-policy).
 # Settings from NeMo RL's grpo-deepseek-v3-64n4g-async-1off. Not yet run on its hardware.
 extends: deepseek-v3
 gpus: 256

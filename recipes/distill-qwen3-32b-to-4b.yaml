@@ -1,4 +1,4 @@
-# Qwen3-4B-Base learns from Qwen3-32B, on Megatron for its context parallelism.
+# On-policy distillation of Qwen3-32B into Qwen3-4B-Base, on Megatron for its context parallelism.
 # Settings from NeMo RL's distillation-qwen3-32b-to-4b-base-2n4g-fsdp2tp1-long. Not yet run on its hardware.
 model: {path: Qwen/Qwen3-4B-Base}
 teacher: {path: Qwen/Qwen3-32B, top_k: 64}
@@ -17,7 +17,7 @@ gates:
   - train/loss@100 < 0.25
   - eval/accuracy@100 > 0.2
 per_cluster:
-  gb200:  # with the source's limits for this hardware
+  gb200:  # adds the source's gates for this hardware
     gates:
       - train/loss@1 < 1.5
       - train/loss@100 < 0.25

@@ -9,4 +9,4 @@ gates:
   - median(train/prob_error) < 1.1
   - train/prob_error@20 < 1.1
 per_cluster:
-  h100: {rollout: {tp: 4}}  # or a replica would cache only four full answers
+  h100: {rollout: {tp: 4}}  # otherwise a replica's KV cache would hold only four full-length sequences

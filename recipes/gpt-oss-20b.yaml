@@ -10,8 +10,8 @@ gates:
   - train/reward@60 > 0.60
 per_cluster:
   h100: {rollout: {tp: 2}}
-  gb200:  # with the source's limits for this hardware
-    rollout: {vllm: {attention_backend: TRITON_ATTN}}  # Blackwell's default disagreed with the trainer
+  gb200:  # adds the source's gates for this hardware
+    rollout: {vllm: {attention_backend: TRITON_ATTN}}  # Blackwell's default does not match the trainer
     gates:
       - median(train/prob_error) < 1.1
       - train/reward@60 > 0.60

@@ -1,2 +1,2 @@
-# Nothing but the defaults, which are sized for GPUs. Give model.path and data.train.
+# GRPO with the default settings, which are sized for GPUs. Set model.path and data.train.
 algorithm: {name: grpo}

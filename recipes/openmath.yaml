@@ -1,4 +1,4 @@
-# What the GRPO recipes on OpenMathInstruct-2 share. Give model.path.
+# The base of the GRPO recipes on OpenMathInstruct-2. Set model.path.
 # Settings from NeMo RL's grpo_math_1B.
 time: 4:00:00
 seed: 42

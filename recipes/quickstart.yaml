@@ -1,5 +1,5 @@
-# A few minutes on two CPU cores: a small chat model learns to give a sum within ten tokens, instead of starting on a
-# long explanation. It is tested on sums that it never saw.
+# GRPO in a few minutes on two CPU cores. A small chat model learns to give a sum within ten tokens, instead of starting
+# a long explanation. It is evaluated on sums that it was not trained on.
 model: {path: HuggingFaceTB/SmolLM2-135M-Instruct}
 data: {train: "builtin:addition"}
 algorithm: {prompts_per_step: 4, samples_per_prompt: 8}

@@ -12,7 +12,7 @@ gates:
   - mean(train/reward) > 0.56
 per_cluster:
   h100: {train: {tp: 2}}
-  gb200:  # with the source's limits for this hardware
+  gb200:  # adds the source's gates for this hardware
     gates:
       - median(train/prob_error) < 1.1
       - train/prob_error@30 < 1.1

@@ -1,4 +1,4 @@
-# GRPO of Qwen3-235B-A22B, with half the GPUs generating one step ahead.
+# GRPO of Qwen3-235B-A22B, with half the GPUs generating one step ahead (asynchronous, one step off-policy).
 # Settings from NeMo RL's grpo-qwen3-235b-32n4g-async-1off. Not yet run on its hardware.
 extends: qwen3-235b
 gpus: 128

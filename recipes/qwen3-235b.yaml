@@ -4,7 +4,7 @@ extends: openmath
 model: {path: Qwen/Qwen3-235B-A22B}
 gpus: 64
 time: 1:40:00
-cluster: {env: {NCCL_NVLS_ENABLE: 0}}  # its buffers would not fit
+cluster: {env: {NCCL_NVLS_ENABLE: 0}}  # the buffers of NVLS would not fit in GPU memory
 algorithm: {prompts_per_step: 16, updates_per_step: 1, importance_cap: 1e9}  # in effect uncapped
 rollout: {max_new_tokens: 7680, tp: 8}
 train: {steps: 10, lr: 5e-7, warmup_steps: 2, weight_decay: 0, tp: 2, pp: 4, cp: 2, ep: 16, recompute: true, freeze_router: true}

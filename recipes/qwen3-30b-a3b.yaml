@@ -11,7 +11,7 @@ gates:
   - train/reward@30 > 0.43
 per_cluster:
   h100: {train: {ep: 8}}
-  gb200:  # with the source's limits for this hardware
+  gb200:  # adds the source's gates for this hardware
     gates:
       - median(train/prob_error) < 1.1
       - train/reward@30 > 0.43

@@ -13,7 +13,7 @@ gates:
   - train/loss@300 < 0.285
 per_cluster:
   h100: {gpus: 64, train: {tp: 8, pp: 4}}
-  gb200:  # with the source's limits for this hardware
+  gb200:  # adds the source's gates for this hardware
     gates:
       - train/loss@1 < 0.55
       - train/loss@300 < 0.285

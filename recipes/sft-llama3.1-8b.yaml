@@ -13,7 +13,7 @@ gates:
   - train/loss@250 < 0.36
 per_cluster:
   h100: {gpus: 8}
-  gb200:  # with the source's limits for this hardware
+  gb200:  # adds the source's gates for this hardware
     gates:
       - train/loss@1 < 0.6
       - train/loss@250 < 0.36

@@ -1,3 +1,3 @@
-# The quick start's task under DAPO, on a CPU. Sums that the model always or never gets are replaced by others.
+# The quick start's task with DAPO, on a CPU. Dynamic sampling replaces the sums that are always or never solved.
 extends: quickstart
 algorithm: {name: dapo, max_rounds: 3}

@@ -1,4 +1,4 @@
-# On a CPU, a 135M model learns from a 360M one, on its own answers to the quick start's sums.
+# On-policy distillation of a 360M model into a 135M one, on a CPU. It uses the quick start's sums.
 model: {path: HuggingFaceTB/SmolLM2-135M-Instruct}
 teacher: {path: HuggingFaceTB/SmolLM2-360M-Instruct}
 data: {train: "builtin:addition"}

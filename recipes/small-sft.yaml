@@ -1,4 +1,4 @@
-# On a CPU, a small chat model learns to reply to a sum with the number alone.
+# SFT of a small chat model on a CPU. It learns to reply to a sum with only the number.
 model: {path: HuggingFaceTB/SmolLM2-135M-Instruct}
 data: {train: "builtin:addition"}
 algorithm: {name: sft, prompts_per_step: 16}

@@ -1,5 +1,5 @@
 # Ten steps of each recipe for which NVIDIA publishes a speed. It has not been run on its hardware.
-# The figures are from NeMo RL's docs/about/performance-summary.md: GRPO with Megatron in bfloat16 on
+# The speeds are from NeMo RL's docs/about/performance-summary.md: GRPO with Megatron in bfloat16 on
 # OpenMathInstruct-2, as means of five steps.
 version: 1
 runs:

@@ -1,4 +1,4 @@
-# Every full-size recipe, judged by its own gates. It has not been run on its hardware.
+# Every full-size recipe, each judged by its own gates. It has not been run on its hardware.
 version: 1
 runs:
   - qwen2.5-7b

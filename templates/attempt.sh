@@ -1,7 +1,7 @@
 # ---- One attempt: start the ranks, warn them of the time limit, and record how they ended. ----
 
 say() { printf 'slurm-rl: %s\n' "$*"; }
-# Notes are `key=value` lines, and a key's last value counts.
+# field FILE KEY prints a value from a file of `key=value` lines. If the key is repeated, the last value is used.
 field() { sed -n "s/^$2=//p" "$1" 2>/dev/null | tail -n 1; }
 record() { printf '%s\n' "${@:2}" >>"$1/attempt"; }
 now() { printf '%(%s)T' -1; }
@@ -11,8 +11,8 @@ newest_attempt() {
     [[ ! -d ${all[-1]} ]] || printf '%s' "${all[-1]}"
 }
 
-# Progress is a checkpoint written since the attempt began. After a crash it also needs a new name: a program that saves
-# on its way out would otherwise refill its budget for ever.
+# Record whether the attempt made progress, which means that it wrote a checkpoint. After a crash the checkpoint must
+# also have a new name: otherwise a program that saves as it crashes would be retried for ever.
 record_progress() {
     local new
     new=$(find "$rl_run/checkpoints/" -mindepth 1 -maxdepth 1 -newer "$1/began" ! -name '.*' ! -name 'damaged-*' \
@@ -21,7 +21,7 @@ record_progress() {
     [[ -z $new ]] || record "$1" progress=yes
 }
 
-# Of two jobs that begin at once, only one can move its folder into place.
+# Create the attempt's folder and log. If two jobs begin at once, only one can move its folder into place.
 open_attempt() {
     local number draft=$rl_run/attempts/.$rl_job
     printf -v number %04d $((10#0${rl_previous##*/} + 1))
@@ -35,7 +35,7 @@ open_attempt() {
     say "attempt $RL_ATTEMPT, job $rl_job, $WORLD_SIZE rank(s)"
 }
 
-# Below the range from which the kernel hands out ports, which starts at 9000 on some nodes.
+# Print a free port below the kernel's ephemeral range, which starts at 9000 on some nodes.
 free_port() {
     local low used port try
     read -r low _ < <(on_first_node cat /proc/sys/net/ipv4/ip_local_port_range)
@@ -68,22 +68,23 @@ warn() {
     : >"$rl_attempt/stop" && [[ -e $rl_attempt/watches-stop ]] || kill -USR2 "$rl_step"
 }
 
-# srun's status is the highest of all ranks, echoes included. Its first complaint names the rank that went first.
+# srun exits with the highest status of all ranks, including those that it ended itself. Its first error line names the
+# rank that failed first.
 rl_complaint='^(srun|ranks): error: ([^ ]+): tasks? ([0-9]+)[-,0-9]*: (.*)'
 first_complaint() { grep -a -m 1 -E "$rl_complaint" "$rl_log"; }
 
-# Succeeds if the container or wrapper starts on none of the nodes. The first rank to fail has ended the others, perhaps
+# Succeed if the container or wrapper starts on none of the nodes. The first rank to fail has ended the others, perhaps
 # before they could start, so all are tried once more, without their program and without ending each other.
 starts_nowhere() {
     [[ $rl_check_start && ! -e $rl_attempt/started ]] || return 1
-    # If one node's slurmd cannot launch its tasks, srun aborts the step on the sound nodes too.
+    # If one node's slurmd cannot launch its tasks, srun aborts the step on the healthy nodes too.
     ! grep -a -q -E '^srun: error: Task launch for .* failed on node' "$rl_log" || return 1
     say "no rank reached its program; checking whether one can start on any node"
     ! (rl_step_options+=(--kill-on-bad-exit=0 --wait=600) && RL_START_ONLY=yes launch) </dev/null &&
         [[ ! -e $rl_attempt/started ]]
 } >&2
 
-# Succeeds if ranks have started in an earlier attempt with the same settings.
+# Succeed if ranks have started in an earlier attempt with the same settings.
 has_started_before() {
     local all=("$rl_run"/attempts/[0-9]*) index
     for ((index = ${#all[@]} - 2; index >= 0; index--)); do
@@ -93,7 +94,7 @@ has_started_before() {
     return 1
 }
 
-# For ranks that have left no `failure` note of their own.
+# Write the `failure` file from the log, for ranks that did not write it themselves.
 note_failure() {
     local cause=crash rank node error last
     error="the ranks ended with status $1: $(tail -n 1 "$rl_log")"
@@ -121,7 +122,7 @@ note_failure() {
     printf '%s\n' "cause=$cause" "error=${error:0:2000}" "rank=$rank" "node=$node" >"$rl_attempt/failure"
 }
 
-# Why the ranks ended with this status, if nothing outside interrupted them.
+# Print the cause for which the ranks ended with this status, if nothing outside interrupted them.
 own_cause() {
     if [[ -e $rl_attempt/failure ]]; then
         :
@@ -139,7 +140,8 @@ own_cause() {
     field "$rl_attempt/failure" cause
 }
 
-# This runs as a trap, in which a bare `return` or `exit` would give the status from before the trap.
+# Record how the attempt ended, and decide what comes next. This runs as a trap, in which a bare `return` or `exit`
+# would give the status from before the trap.
 conclude() {
     local status=$1
     set +euo pipefail
@@ -157,6 +159,7 @@ conclude() {
     decide
 }
 
+# Run one attempt from start to end.
 supervise() {
     export WORLD_SIZE=$((rl_nodes * rl_tasks_per_node)) LOCAL_WORLD_SIZE=$rl_tasks_per_node
     rl_step='' rl_cause='' rl_warned='' rl_end_time='' rl_grace='' rl_terminated='' rl_signalled=''

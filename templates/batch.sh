@@ -1,4 +1,4 @@
-# ---- A batch job: tell what interrupted an attempt, and see to the next one. ----
+# ---- A batch job: find out what interrupted an attempt, and arrange the next one. ----
 
 rl_restart=${SLURM_RESTART_COUNT:-0} rl_successor='' rl_continued='' rl_next_look=0
 
@@ -10,7 +10,7 @@ fit_step() {
     if [[ $(value PreemptMode "$partition") != OFF ]]; then
         rl_grace=$(($(value GraceTime "$partition") + $(value KillWait "$(show config)") + 0))
     fi
-    # Without requeue, only a job that already waits can outlive a failed node.
+    # Without requeue, a run survives a failed node only if its successor job is already in the queue.
     [[ $(value Requeue "$rl_info") != 0 ]] || queue_successor "$(excluded)"
 }
 
@@ -24,6 +24,7 @@ is_preempted() {
     [[ $when =~ ^[0-9]+$ ]] && ((when >= $(value StartTime "$rl_info")))
 }
 
+# Check that this job may continue the run, and open its attempt.
 begin() {
     local after=$2 before verdict
     [[ $rl_previous ]] && before=$(field "$rl_previous/attempt" job)
@@ -58,6 +59,7 @@ withdraw() {
     exit 1
 }
 
+# React to signals, preemption and the time limit. This is called repeatedly while the ranks run.
 attend() {
     if [[ $rl_terminated && -z $rl_cause$rl_warned || $rl_terminated && $rl_state == RUNNING ]]; then
         rl_terminated=''
@@ -82,13 +84,13 @@ attend() {
         elif time_is_short; then
             warn time_limit
         elif [[ $rl_signalled ]] && (($(now) + rl_warning_seconds + 90 < rl_end_time)); then
-            warn requeued # someone's own signal: Slurm's warning comes at most a minute early
+            warn requeued # a user sent this signal, since Slurm's own warning comes at most a minute early
         fi
         rl_signalled=''
     fi
 }
 
-# Sets the cause if Slurm or the user has ended this attempt, or is about to.
+# Set the cause if Slurm or the user has ended this attempt, or is about to.
 find_interruption() {
     local accounted
     look_at_job
@@ -112,7 +114,7 @@ find_interruption() {
     fi
 }
 
-# The attempts since the run last came to a stop, newest first.
+# Print the attempts since the run was last submitted or resumed, newest first.
 recent_attempts() {
     local all=("$rl_run"/attempts/[0-9]*) index
     for ((index = ${#all[@]} - 1; index >= 0; index--)); do
@@ -121,7 +123,7 @@ recent_attempts() {
     done
 }
 
-# Succeeds, with the reason, if there may be no further attempt. Progress refills every budget.
+# Succeed, and print the reason, if the run must not be retried. A new checkpoint resets every retry count.
 over_budget() {
     local folder kind progress
     local -A used
@@ -132,7 +134,7 @@ over_budget() {
         time_limit) kind=time_limits ;;
         preempted | requeued | node_failure | lost) kind=preemptions ;;
         cancelled) return 1 ;;
-        *) echo "another attempt would end the same way" && return 0 ;;
+        *) echo "another attempt would fail too, until the cause ($(field "$folder/attempt" cause)) is fixed" && return 0 ;;
         esac
         if [[ -z $progress || $kind == crashes ]] && ((++used[$kind] > rl_budget[$kind])); then
             echo "retry.$kind=${rl_budget[$kind]} is used up, with no new checkpoint in between" && return 0
@@ -142,7 +144,7 @@ over_budget() {
     return 1
 }
 
-# The node to which this failure was traced, if an earlier one was too.
+# Print the node to which this failure was traced, if an earlier failure was traced to it too.
 failing_node() {
     local node folder count=0
     node=$(field "$rl_attempt/failure" node)
@@ -153,7 +155,7 @@ failing_node() {
     ((count > 1)) && echo "$node"
 }
 
-# This script again, without the variables through which this job would shape that one.
+# Submit this script again, without the variables through which the new job would inherit this one's shape.
 resubmit() (
     for name in "${!SLURM_@}" "${!SRUN_@}"; do
         [[ $name =~ ^SLURM_(CONF|CONF_SERVER|JWT)$ ]] || options+=(-u "$name")
@@ -167,7 +169,7 @@ queue_successor() {
     rl_successor=${rl_successor%%;*}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}
     scontrol release "$rl_successor" # a hold in the script was meant for the first job
     echo "$rl_successor successor" >>"$rl_run/jobs"
-    say "job $rl_successor will go on if this one does not finish"
+    say "job $rl_successor will continue the run if this one does not finish"
 }
 
 drop_successor() {
@@ -175,14 +177,14 @@ drop_successor() {
     rl_successor=''
 }
 
-# A job's excluded nodes can change only while it waits, so leaving a node takes a new job.
+# Requeue the job, or queue a successor. A running job's excluded nodes cannot change, so excluding one takes a new job.
 go_on() {
     local node avoid
     [[ -z $rl_continued ]] || return 0
     avoid=$(excluded)
     if node=$(failing_node) && resubmit --test-only "--exclude=${avoid:+$avoid,}$node" &>/dev/null; then
         drop_successor
-        queue_successor "${avoid:+$avoid,}$node" && record "$rl_attempt" "excluded=$node" && say "leaving out node $node"
+        queue_successor "${avoid:+$avoid,}$node" && record "$rl_attempt" "excluded=$node" && say "excluding node $node"
     fi
     if [[ $rl_successor && $(squeue -h -j "$rl_successor" -o %T) == PENDING ]]; then
         rl_continued=successor
@@ -209,7 +211,7 @@ decide() {
         exit 1
     fi
     if [[ -z $rl_continued ]] && verdict=$(over_budget); then give_up "$rl_attempt" "$verdict"; fi
-    go_on || give_up "$rl_attempt" "Slurm refused both to requeue the job and to take another"
+    go_on || give_up "$rl_attempt" "Slurm refused both to requeue the job and to accept a new one"
     record "$rl_attempt" "next=$rl_continued"
     exit 75
 }

@@ -107,7 +107,7 @@ in_apptainer() {
     *)
         reason=$(tail -n 1 "$folder/log" 2>/dev/null) || reason="the folder cannot be written or locked"
         export RL_IMAGE_NOTICE="the image could not be unpacked in $images on $SLURMD_NODENAME ($reason), so a preemption \
-may end the ranks before they save; set cluster.cache_dir to a local folder with room for it"
+may end the ranks before they save; set cluster.cache_dir to a local folder with enough space for it"
         ;;
     esac
 

@@ -1,4 +1,4 @@
-# ---- Inside the user's allocation, where this script may be on the login node or in another step. ----
+# ---- `--here`: a run in the user's allocation. This script may be on the login node, or inside another step. ----
 
 on_first_node() { srun --overlap --nodes=1 --ntasks=1 --cpus-per-task=1 --nodelist="${rl_hosts[0]}" "$@" </dev/null; }
 

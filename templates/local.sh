@@ -1,4 +1,4 @@
-# ---- This machine, without Slurm. ----
+# ---- A run on this machine, without Slurm. ----
 
 rl_job=local-$$
 

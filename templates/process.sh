@@ -1,4 +1,4 @@
-# ---- A run that is not a job of its own: one attempt, which TERM cancels. ----
+# ---- A run that is not a batch job. It makes one attempt, and TERM cancels it. ----
 
 begin() {
     grep -qsxF "$rl_job process $HOSTNAME $$" "$rl_run/jobs" || echo "$rl_job process $HOSTNAME $$" >>"$rl_run/jobs"

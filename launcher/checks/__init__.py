@@ -1,1 +1,1 @@
-"""What is checked and estimated before a job is queued."""
+"""The checks and estimates that are made before a job is queued."""

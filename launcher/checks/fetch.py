@@ -1,4 +1,4 @@
-"""`fetch`: brings what a run needs from the hub into the cache, and pins it to commits."""
+"""Downloads what a run needs from the Hugging Face hub into the cache, and pins it to commits."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,9 +6,7 @@ from typing import Any
 from launcher import console
 from launcher.checks import hub_cache
 from launcher.config import overrides
-from launcher.config import settings as run_settings
-from launcher.config.settings import Training
-from launcher.jobs import hub_token
+from launcher.config.settings import Training, compose
 from launcher.runs.fork import Fork
 from trainer import data, models
 from trainer.config.data import listed
@@ -17,19 +15,22 @@ from trainer.data import hosted, sources, template
 from trainer.models import hub
 
 
-def fetch(arguments: Sequence[str]) -> None:
-    """Prints the settings that pin what was fetched. An offline `submit` finds the same commits without them."""
-    given = training(arguments)
+def fetch_all(arguments: Sequence[str]) -> None:
+    """Download the run's models and data, and print the settings that pin them to their commits.
+
+    An offline `submit` finds the same commits without those settings.
+    """
+    given = training_settings(arguments)
     if not hub_cache.is_used(given):
-        console.say("nothing to fetch: the run takes nothing from the hub")
+        console.say("nothing to fetch: the run uses nothing from the hub")
         return
-    token = hub_token.of_profile(given.cluster)
+    token = hub_cache.profile_token(given.cluster)
     cache = hub.Cache(
-        hub_cache.here(given), remedy="run this on a node that reaches the hub", progress=True, token=token
+        hub_cache.on_login_node(given), remedy="run this on a node that can reach the hub", progress=True, token=token
     )
     settings = pin(given, cache)
     remote = {name: model for name, model in hub_cache.models(settings).items() if hub.looks_like_id(model.path)}
-    for name, model in remote.items():  # a model that cannot be used is not worth its download
+    for name, model in remote.items():  # check first, so that an unusable model is not downloaded
         folder = hub.fetch(model, f"{name}.path", cache, ["config.json"])
         models.describe(folder / "config.json", model.path, f"{name}.path", settings.train.backend)
     pins = [f"data.chat_template={settings.data.chat_template}"] * bool(template.repository(given.data.chat_template))
@@ -46,18 +47,23 @@ def fetch(arguments: Sequence[str]) -> None:
     print(console.plain("\n".join(pins)))
 
 
-def training(arguments: Sequence[str]) -> Training:
-    """The settings that `submit` would make of the same arguments."""
+def training_settings(arguments: Sequence[str]) -> Training:
+    """Return the training settings that `submit` would compose from the same arguments."""
     given = overrides.from_arguments(arguments)
     start = Fork.find(str(given["from"])).source.config if given.get("from") else None
-    settings = run_settings.compose(given, (), start)
+    settings = compose(given, (), start)
     if not isinstance(settings, Training):
-        raise UserError(f"command={settings.command[0]}: has no model and no data; give a training recipe")
+        raise UserError(
+            f"command={settings.command[0]}: a command has no model or data; give a training recipe instead"
+        )
     return settings
 
 
 def pin(settings: Training, cache: hub.Cache) -> Training:
-    """The settings with all that is on the hub at a commit. It downloads only small files."""
+    """Return the settings with every hub model, data set and chat template pinned to a commit.
+
+    Only small files are downloaded.
+    """
     changes: dict[str, Any] = {}
     for name, model in hub_cache.models(settings).items():
         if hub.looks_like_id(model.path):

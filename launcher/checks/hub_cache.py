@@ -1,12 +1,14 @@
-"""The hub cache that a job's ranks will use, as they see it and as the login node does."""
+"""Locates the hub cache and token that a job's ranks will use, both in the job and on the login node."""
 
+import contextlib
 import os
 from dataclasses import replace
 from pathlib import Path
 
 from launcher import console
+from launcher.config.profiles import Profile
 from launcher.config.settings import Training
-from launcher.jobs import container, hub_token
+from launcher.jobs import container
 from trainer import data
 from trainer.config import Model
 from trainer.data import hosted, sources, template
@@ -17,11 +19,12 @@ LARGE_DOWNLOAD_BYTES = 2**30
 
 
 def models(settings: Training) -> dict[str, Model]:
-    """The models that the run loads, by section."""
+    """Return the models that the run loads, keyed by their config section."""
     return {"model": settings.model} | ({"teacher": teacher} if (teacher := settings.teacher_model) else {})
 
 
 def is_used(settings: Training) -> bool:
+    """Return whether the run takes a model, a data set or a chat template from the hub."""
     specs = (spec for split in data.used_splits(settings) for spec in sources.specs(settings.data, split))
     return (
         any(hub.looks_like_id(model.path) for model in models(settings).values())
@@ -31,34 +34,36 @@ def is_used(settings: Training) -> bool:
 
 
 def in_job(settings: Training) -> str:
+    """Return the cache folder as the job's ranks see it."""
     from huggingface_hub import constants
 
-    return _of_profile(settings) or constants.HF_HUB_CACHE
+    return _profile_folder(settings) or constants.HF_HUB_CACHE
 
 
-def here(settings: Training) -> str:
-    """The same folder outside the container, if the profile mounts it at another path."""
+def on_login_node(settings: Training) -> str:
+    """Return the cache folder as this machine sees it, which differs if a container mounts it at another path."""
     return os.path.expandvars(container.outside(settings.cluster.container, in_job(settings)))
 
 
 def for_submit(settings: Training, *, dry: bool) -> hub.Cache:
+    """Return the cache that the checks before submission use. Offline profiles and dry runs download nothing."""
     cluster = settings.cluster
     if cluster.offline:
         remedy = f"cluster={cluster.name} is offline, so first run `python -m launcher fetch` with the same arguments"
-        return hub.Cache(here(settings) if is_used(settings) else None, True, remedy)
-    cache = hub.Cache(only=dry, token=hub_token.of_profile(cluster))
+        return hub.Cache(on_login_node(settings) if is_used(settings) else None, True, remedy)
+    cache = hub.Cache(only=dry, token=profile_token(cluster))
     # The profile may name a disk that only the compute nodes have.
-    if _of_profile(settings) and any(
-        os.access(path, os.W_OK) for path in (here(settings), Path(here(settings)).parent)
+    if _profile_folder(settings) and any(
+        os.access(path, os.W_OK) for path in (on_login_node(settings), Path(on_login_node(settings)).parent)
     ):
-        return replace(cache, folder=here(settings))
+        return replace(cache, folder=on_login_node(settings))
     return cache
 
 
 def check_download(model: Model, key: str, cache: hub.Cache) -> None:
-    """Refuse a model whose weights the hub would not give to the job, and announce a large download.
+    """Check that the hub will let the job download a model's weights, and announce a large download.
 
-    The small files that `submit` reads prove nothing about access if they were in the cache already.
+    Reading the small files proves nothing about access, because they may have been in the cache already.
     """
     from huggingface_hub import errors, get_cached_repo_tree, get_hf_file_metadata, hf_hub_url, utils
 
@@ -80,18 +85,30 @@ def check_download(model: Model, key: str, cache: hub.Cache) -> None:
         pass  # the nodes may still reach it
     if (size := sum(file.size for file in missing)) >= LARGE_DOWNLOAD_BYTES:
         console.notice(
-            f"{key}={model.path}: {size / 2**30:.0f} GiB are not in the hub's cache, and the job's GPUs would wait for "
-            "the download; `python -m launcher fetch` with the same arguments does it here"
+            f"{key}={model.path}: {size / 2**30:.0f} GiB are not in the hub's cache, and the job's GPUs would wait "
+            "for the download; to download it now, run `python -m launcher fetch` with the same arguments"
         )
 
 
 def environment(settings: Training) -> dict[str, str]:
-    """An image has a home of its own, and an offline job must look where `submit` has."""
+    """Return the variables that point the ranks at the cache.
+
+    A container image has its own home directory, and an offline job must use the cache that `submit` has checked.
+    """
     needed = (settings.cluster.container.image or settings.cluster.offline) and is_used(settings)
     return {"HF_HUB_CACHE": in_job(settings)} if needed else {}
 
 
-def _of_profile(settings: Training) -> str | None:
+def profile_token(cluster: Profile) -> str | None:
+    """Return the hub token that the ranks will find through `cluster.env`, if they will use it and it is readable."""
+    path = cluster.env.get("HF_TOKEN_PATH") or (cluster.env.get("HF_HOME") and f"{cluster.env['HF_HOME']}/token")
+    if path and not os.environ.get("HF_TOKEN"):
+        with contextlib.suppress(OSError):
+            return Path(os.path.expandvars(container.outside(cluster.container, path))).expanduser().read_text().strip()
+    return None
+
+
+def _profile_folder(settings: Training) -> str | None:
     env = settings.cluster.env
     folder = env.get("HF_HUB_CACHE") or (env.get("HF_HOME") and f"{env['HF_HOME']}/hub")
     return absolute(os.path.expandvars(folder), Path.cwd()) if folder else None

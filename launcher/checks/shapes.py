@@ -1,4 +1,4 @@
-"""The shapes of the shipped recipes' models, so that they can be planned and shrunk without a network."""
+"""The stored configs of the shipped recipes' models, which let `plan` and `--tiny` work without a network."""
 
 import contextlib
 import functools
@@ -16,12 +16,15 @@ from trainer.models import Architecture, hub
 
 @functools.cache
 def shipped() -> dict[str, dict[str, Any]]:
-    """By hub id, the fields of config.json that decide the model's size and arithmetic."""
+    """Return, for each hub id, the fields of config.json that determine the model's size and computation."""
     return files.read_json(Path(__file__).with_name("shapes.json"))
 
 
 def config_of(settings: Training, section: str, *, dry: bool = False) -> dict[str, Any]:
-    """The model's own config.json if it is here, or else the shipped shape, or else, unless `dry`, the hub's."""
+    """Return the config.json of the model in config section `section`.
+
+    A local or cached file comes first, then the stored copy, and last, unless `dry` is set, a download from the hub.
+    """
     source: Model = hub_cache.models(settings)[section]
     key, known = f"{section}.path", source.path in shipped()
     if not hub.looks_like_id(source.path) and not (Path(source.path) / "config.json").is_file():
@@ -34,7 +37,7 @@ def config_of(settings: Training, section: str, *, dry: bool = False) -> dict[st
 
 
 def architectures(settings: Training, *, dry: bool = False) -> tuple[Architecture, Architecture | None]:
-    """The model's, and the teacher's."""
+    """Return the architectures of the model and of the teacher, which is None if the run has no teacher."""
     found = [
         models.of_config(config_of(settings, section, dry=dry), f"{section}.path={source.path}", settings.train.backend)
         for section, source in hub_cache.models(settings).items()

@@ -1,1 +1,1 @@
-"""What each command of `python -m launcher` does."""
+"""The implementation of each command of `python -m launcher`."""

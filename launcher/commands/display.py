@@ -1,28 +1,41 @@
-"""Shows runs in a terminal."""
+"""Prints tables, the status of runs, and the list of recipes and profiles."""
 
 import os
 import sys
 import time
 from collections.abc import Sequence
+from itertools import takewhile
+from pathlib import Path
 
 import click
 from rich.cells import cell_len
 
 from launcher import console
-from launcher.config import duration
+from launcher.config import duration, paths
 from launcher.runs.status import Failure, Status
 
 COLOURS = {"pending": "yellow", "running": "cyan", "completed": "green", "passed": "green", "failed": "red"}
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    """No cell is cut short or folded, so a path can be copied."""
+    """Print rows as aligned columns. Cells are never truncated or wrapped, so that paths can be copied."""
     lines = [header, *(["-" if cell is None else console.plain(str(cell)) for cell in row] for row in rows)]
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
     coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     for line in lines:
         cells = [cell + " " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True)]
         print("  ".join(click.style(cell, COLOURS.get(cell.rstrip())) if coloured else cell for cell in cells).rstrip())
+
+
+def recipes_and_profiles() -> None:
+    """Print the name of each recipe and cluster profile, with the first sentence of its opening comment."""
+    for kind, key in (("recipes", "recipe"), ("clusters", "cluster")):
+        names = paths.names(kind)
+        for name in names:
+            lines = paths.find(kind, key, name, Path.cwd()).read_text("utf-8-sig", "replace").splitlines()
+            comment = " ".join(line[1:].strip() for line in takewhile(lambda line: line.startswith("#"), lines))
+            summary = comment.partition(". ")[0].rstrip(".")
+            print(console.plain(f"{key}={name:{max(map(len, names))}}  {summary}".rstrip()))
 
 
 def _step(status: Status) -> str | None:
@@ -42,11 +55,13 @@ def _clock(unix: int | None) -> str | None:
 
 
 def explain(failure: Failure) -> str:
+    """Return a failure as one line: its cause, where it happened, and the error."""
     where = "" if failure.rank is None else f" in rank {failure.rank}" + (f" on {failure.node}" if failure.node else "")
     return f"{failure.cause}{where}: {failure.error}"
 
 
 def overview(statuses: Sequence[Status]) -> None:
+    """Print a table with one row per run."""
     rows = [
         (s.run, s.state, s.job_id, _step(s), _reward(s), _left(s), s.failure.cause if s.failure else s.reason)
         for s in statuses
@@ -55,16 +70,23 @@ def overview(statuses: Sequence[Status]) -> None:
 
 
 def details(status: Status) -> None:
-    kept = "" if status.kept_share is None else f", {status.kept_share:.0%} of them in kept work"
+    """Print one run's state, gates and attempts."""
+    kept = (
+        ""
+        if status.kept_share is None
+        else f" ({status.kept_share:.0%} in training steps; the rest is start-up, shutdown and any lost steps)"
+    )
+    failed = status.state == "failed"
     lines = {
         "run": f"{status.run} ({status.run_dir})",
-        "state": status.state + (f" ({status.reason})" if status.reason else ""),
+        "state": status.state + (f" ({status.reason})" if status.reason and not failed else ""),
         "job": f"{status.job_id} (cluster={status.cluster})",
         "step": _step(status),
         "reward": _reward(status),
         "time left": _left(status),
         "GPU-hours": f"{status.gpu_hours:.2f}{kept}",
         "failure": status.failure and explain(status.failure),
+        "no retry": status.reason if failed else None,
     }
     for label, text in lines.items():
         if text:
@@ -82,6 +104,6 @@ def details(status: Status) -> None:
     print_table(("ATTEMPT", "JOB", "NODES", "START", "END", "CAUSE", "SLURM", "STEPS", "LOG"), rows)
     for attempt in status.attempts:
         failure = [explain(attempt.failure)] if attempt.failure and attempt.failure != status.failure else []
-        excluded = [f"node {attempt.excluded} is left out from here on"] if attempt.excluded else []
+        excluded = [f"node {attempt.excluded} is excluded from later attempts"] if attempt.excluded else []
         for text in (*attempt.notices, *failure, *excluded):
             print(f"attempt {attempt.attempt}: {console.plain(text)}")

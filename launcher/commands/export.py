@@ -1,4 +1,4 @@
-"""`export`: a checkpoint as a folder for transformers, written on this machine while the run may go on."""
+"""`export`: writes a checkpoint as a Hugging Face model. It runs on this machine, while the run may continue."""
 
 import importlib.util
 import os
@@ -14,12 +14,13 @@ from launcher.runs.fork import Fork
 from trainer.core.errors import UserError
 
 
-def export(spec: str, to: Path | None) -> Path:
+def export_checkpoint(spec: str, to: Path | None) -> Path:
+    """Export the checkpoint that `spec` (RUN, RUN@STEP or RUN@best) names, and return the new folder."""
     chosen = Fork.find(spec, key="")
     run = chosen.source
     target = (to or run.folder / "exports" / chosen.checkpoint.name).absolute()
     if os.path.lexists(target) and not (target.is_dir() and not any(target.iterdir())):
-        raise UserError(f"{target}: exists, and would be replaced; remove it, or give another folder with --to")
+        raise UserError(f"{target}: exists, and would be replaced; remove it, or choose another folder with --to")
     if importlib.util.find_spec("transformers") is None:
         raise UserError(f"{sys.executable}: has no transformers; install slurm-rl's `train` extra, which needs no GPU")
     config = settings.load(run.config)
@@ -27,8 +28,8 @@ def export(spec: str, to: Path | None) -> Path:
     caches = {name: value for name, value in config.cluster.env.items() if name.startswith("HF_") and value}
 
     target.parent.mkdir(parents=True, exist_ok=True)
-    # Links to its files, because the run may drop the checkpoint meanwhile.
-    held = Path(
+    # Work on hard links to the checkpoint's files, because the run may delete the checkpoint in the meantime.
+    links = Path(
         tempfile.mkdtemp(prefix=".export-", dir=run.folder if os.access(run.folder, os.W_OK) else target.parent)
     )
     try:
@@ -38,11 +39,11 @@ def export(spec: str, to: Path | None) -> Path:
             "-m",
             "trainer.export",
             run.config,
-            chosen.link_into(held),
+            chosen.link_into(links),
             target,
         ]
         if code := subprocess.call(command, env=caches | dict(os.environ)):
             sys.exit(code)
     finally:
-        shutil.rmtree(held, ignore_errors=True)
+        shutil.rmtree(links, ignore_errors=True)
     return target

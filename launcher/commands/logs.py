@@ -12,14 +12,14 @@ from launcher.runs.status import Status
 from trainer.core.errors import UserError
 
 LABELLED = re.compile(r" *(\d+): ?(.*)", re.DOTALL)
-TRAINER_SAYS = re.compile(r" *\d+: (\d\d:\d\d:\d\d .*)")
+TRAINER_LINE = re.compile(r" *\d+: (\d\d:\d\d:\d\d .*)")
 TICK_SECONDS = 0.3
 LONGEST_POLL_SECONDS = 60
 ACCOUNTING_LAG_SECONDS = 10
 
 
 class Tail:
-    """The lines that have been added to a run's logs since the last call."""
+    """Reads the lines that have been added to a run's logs since the last call."""
 
     def __init__(self, run: Run, wanted: Callable[[int], bool] = lambda _: True) -> None:
         self._run = run
@@ -27,7 +27,7 @@ class Tail:
         self._read: dict[int, int] = {}
 
     def lines(self, final: bool) -> Iterator[tuple[Attempt, str]]:
-        """Until the `final` call, a line that is still being written is held back."""
+        """Yield each new line with its attempt. An unfinished last line is held back until the `final` call."""
         attempts = self._run.attempts()
         for attempt in attempts:
             if not self._wanted(attempt.number) or not attempt.log.exists():
@@ -42,14 +42,14 @@ class Tail:
 
 
 def watch(run: Run) -> Iterator[Status]:
-    """The run's status at every tick, until it has ended. Slurm is asked ever more rarely while nothing happens."""
+    """Yield the run's status at every tick until it ends. Slurm is polled less often while nothing changes."""
     seen, changed, asked = None, 0.0, 0.0
     while True:
         record = [attempt.note() for attempt in run.attempts()[-1:]]
         if record != seen:
             seen, changed, asked = record, time.monotonic(), 0.0
         if time.monotonic() - asked > min(1 + (asked - changed) / 10 * bool(asked), LONGEST_POLL_SECONDS):
-            now, asked = status.look([run], accounting=False)[0], time.monotonic()
+            now, asked = status.query([run], accounting=False)[0], time.monotonic()
         if now.ended:
             yield _settled(run, now)
             return
@@ -58,25 +58,29 @@ def watch(run: Run) -> Iterator[Status]:
 
 
 def _settled(run: Run, ended: Status) -> Status:
-    """sacct hears of a job's end some seconds late, and scripts ask it as soon as we return."""
+    """Return an ended run's status once sacct has recorded the end too.
+
+    sacct lags by some seconds, and users' scripts may query it as soon as this command returns.
+    """
     jobs = [entry.job_id for entry in run.submissions() if entry.kind != "process" and entry.job_id == ended.job_id]
-    give_up = time.monotonic() + ACCOUNTING_LAG_SECONDS
-    while jobs and time.monotonic() < give_up and (accounts := slurm.accounts(jobs)) is not None:
+    deadline = time.monotonic() + ACCOUNTING_LAG_SECONDS
+    while jobs and time.monotonic() < deadline and (accounts := slurm.accounts(jobs)) is not None:
         if accounts.get(jobs[0]) and not accounts[jobs[0]][-1].live:
             break
         time.sleep(1)
-    return status.look([run])[0]
+    return status.query([run])[0]
 
 
-def show(run: Run, *, rank: int | None, attempt: int | None, follow: bool) -> None:
+def print_logs(run: Run, *, rank: int | None, attempt: int | None, follow: bool) -> None:
+    """Print a run's log, optionally only that of one rank or attempt."""
     attempts = run.attempts()
     if attempt is not None and attempt > len(attempts) + follow:
         raise UserError(f"--attempt {attempt}: {run.name} has had {len(attempts)} attempt(s); `status` lists them")
     ranks = max((int(entry.note()["ranks"]) for entry in attempts), default=None)
     if rank is not None and ranks and rank >= ranks:
-        raise UserError(f"--rank {rank}: {run.name} has {ranks} rank(s); count from 0")
+        raise UserError(f"--rank {rank}: {run.name} has {ranks} rank(s), which are numbered from 0")
     if not attempts and not follow:
-        now = status.look([run])[0]
+        now = status.query([run])[0]
         console.say(
             f"{run.name} is {now.state}, and has no log" + (f": {now.failure.error}" if now.failure else " yet")
         )
@@ -90,8 +94,11 @@ def show(run: Run, *, rank: int | None, attempt: int | None, follow: bool) -> No
                 print(console.plain(labelled[2]), flush=follow)
 
 
-def wait(run: Run, first_attempt: int, write: Callable[[str], None] | None) -> Status:
-    """With `write`, report progress: the trainer's own lines and not the engines', or all that a command prints."""
+def wait_for_run(run: Run, first_attempt: int, write: Callable[[str], None] | None) -> Status:
+    """Wait until the run ends, print the outcome, and return its status.
+
+    Progress goes to `write`, if given: the trainer's own lines without the engines' output, or all output of a command.
+    """
     tail, reason = Tail(run, lambda number: number >= first_attempt), None
     for now in watch(run):
         if write is None:
@@ -99,15 +106,18 @@ def wait(run: Run, first_attempt: int, write: Callable[[str], None] | None) -> S
         for attempt, line in tail.lines(now.ended):
             if now.steps is None or line.startswith("slurm-rl: "):
                 write(line)
-            elif said := TRAINER_SAYS.fullmatch(line):
-                left = attempt.note("progress").get("seconds_left") if " step " in said[1][:14] else None
-                write(said[1] + (f"  {duration.readable(float(left))} left" if left and float(left) else ""))
+            elif match := TRAINER_LINE.fullmatch(line):
+                left = attempt.note("progress").get("seconds_left") if " step " in match[1][:14] else None
+                write(match[1] + (f"  {duration.readable(float(left))} left" if left and float(left) else ""))
         if now.state == "pending" and now.reason not in (None, reason):
             write(f"waiting in the queue ({now.reason})")
         reason = now.reason
-    console.say(f"{now.run}: {now.state}" + (f" ({now.reason})" if now.reason else ""))
     if now.failure:
-        console.say(display.explain(now.failure))
-    for verdict in status.judged(run, now).gates or []:
+        console.say(f"{now.run}: {now.state}: {display.explain(now.failure)}")
+        if now.reason:
+            console.say(f"not retried: {now.reason}")
+    else:
+        console.say(f"{now.run}: {now.state}" + (f" ({now.reason})" if now.reason else ""))
+    for verdict in status.with_gates(run, now).gates or []:
         console.say(str(verdict))
     return now

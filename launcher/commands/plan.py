@@ -1,4 +1,4 @@
-"""`plan`: the figures, for people and as JSON."""
+"""`plan`: prints a run's layout and memory estimates, as text or JSON."""
 
 import json
 from collections.abc import Sequence
@@ -12,19 +12,20 @@ from launcher.jobs import layout
 from trainer.models import adapters, vision
 
 
-def plan(arguments: Sequence[str], as_json: bool) -> None:
-    settings = fetch.training(arguments)
+def print_plan(arguments: Sequence[str], as_json: bool) -> None:
+    """Print the estimates for the run that `submit` would make of the same arguments."""
+    settings = fetch.training_settings(arguments)
     model, teacher = shapes.architectures(settings)
     adapters.for_backend(model, settings)
     vision.check_settings(settings, model)
     fit = Fit(
         settings, layout.choose(settings, "local" if settings.cluster.scheduler == "local" else "batch"), model, teacher
     )
-    figures = _figures(fit)
-    print(json.dumps(figures, indent=1) if as_json else console.plain("\n".join(_lines(fit, figures))))
+    estimates = _estimates(fit)
+    print(json.dumps(estimates, indent=1) if as_json else console.plain("\n".join(_lines(fit, estimates))))
 
 
-def _figures(fit: Fit) -> dict[str, Any]:
+def _estimates(fit: Fit) -> dict[str, Any]:
     memory, problems = fit.memory, list(fit.problems().values())
     proposal = fit.proposal() if problems else None
     return {
@@ -49,12 +50,12 @@ def _figures(fit: Fit) -> dict[str, Any]:
 
 
 def _domain(fit: Fit) -> int:
-    """The GPUs that NVLink joins, of those that the job is sure to get together."""
+    """Return how many of the job's GPUs are guaranteed to share an NVLink domain."""
     return fit.layout.tasks_per_node * fit.layout.nvlink_nodes
 
 
 def _within_nvlink(fit: Fit) -> dict[str, bool]:
-    """A group's ranks are adjacent."""
+    """Return, for each kind of parallel group, whether it stays in one NVLink domain. A group's ranks are adjacent."""
     training, rollout, domain = fit.memory.training, fit.memory.rollout, _domain(fit)
     groups = {"train.tp": (training.tp, training.ranks), "train.ep": (training.ep, training.ranks)} if training else {}
     groups |= {"rollout.tp": (rollout.tp, rollout.ranks)} if rollout else {}
@@ -63,36 +64,43 @@ def _within_nvlink(fit: Fit) -> dict[str, bool]:
     }
 
 
-def _lines(fit: Fit, figures: dict[str, Any]) -> list[str]:
+def _lines(fit: Fit, estimates: dict[str, Any]) -> list[str]:
     settings, memory, algorithm = fit.settings, fit.memory, fit.settings.algorithm
     samples, longest = algorithm.samples_per_step, settings.longest(fit.sizes.model.max_positions)
     total, trained, updates = fit.sizes.total / 1e9, fit.sizes.trained / 1e9, algorithm.updates_per_step
-    leaves = "MAY LEAVE" if settings.cluster.nodes_per_rack else "LEAVES"  # its nodes might share a rack by luck
+    # On a cluster with racks, the job's nodes may still happen to share one.
+    crosses = "may cross racks" if settings.cluster.nodes_per_rack else "crosses nodes"
     rows = {
         "model": f"{settings.model.path}: {total:.3g}B parameters, {trained:.3g}B trained",
         "job": f"{fit.layout} (cluster={settings.cluster.name})",
         "training": memory.training
         and f"{memory.training.ranks} rank(s): {memory.training} ({settings.train.backend})",
         "generation": memory.rollout
-        and f"{memory.rollout.ranks} rank(s): {memory.rollout}; a replica caches {memory.sequences} full sequences",
+        and f"{memory.rollout.ranks} rank(s): {memory.rollout}; the KV cache of each vLLM replica holds "
+        f"{memory.sequences} full-length sequences at once (more is faster)",
         "batch": memory.training
         and f"{algorithm.prompts_per_step} x {algorithm.samples_per_prompt} = {samples} samples of up to {longest} "
-        f"tokens, in {updates} update(s) of {samples / updates / memory.training.replicas:.4g} a replica",
+        f"tokens, in {updates} update(s); each update has {samples / updates / memory.training.replicas:.4g} "
+        "samples per data-parallel rank",
         "NVLink": ", ".join(
-            f"{key} {'stays in' if inside else leaves} a domain of {_domain(fit)}"
-            for key, inside in figures["within_nvlink"].items()
+            f"{key} stays in an NVLink domain of {_domain(fit)} GPUs" if inside else f"{key} {crosses} (slower)"
+            for key, inside in estimates["within_nvlink"].items()
         ),
     }
-    for phase, parts in sorted(figures["phases_gib"].items()):  # which is also the order in a step
+    for phase, parts in sorted(estimates["phases_gib"].items()):  # the alphabetical order is also that of a step
         terms = " + ".join(f"{size:.1f} {name}" for name, size in parts.items() if size)
         rows[phase] = f"{sum(parts.values()):5.1f} GiB = {terms}"
-    rows["host"] = f"{figures['host_gib_per_node']:.0f} GiB a node"
-    rows["checkpoint"] = f"{figures['checkpoint_gib']:.4g} GiB each" if memory.checkpoint else ""
-    if not figures["fits"]:
-        remedy = " ".join(figures["proposal"] or ["nothing that was tried helps; try LoRA or shorter sequences"])
-        rows |= {"DOES NOT FIT": "; ".join(figures["problems"]), "it would with": remedy}
+    rows["host"] = f"{estimates['host_gib_per_node']:.0f} GiB per node"
+    rows["checkpoint"] = f"{estimates['checkpoint_gib']:.4g} GiB each" if memory.checkpoint else ""
+    if not estimates["fits"]:
+        remedy = " ".join(
+            estimates["proposal"] or ["none of the changes that were tried; try LoRA or shorter sequences"]
+        )
+        rows |= {"DOES NOT FIT": "; ".join(estimates["problems"]), "fits with": remedy}
     elif fit.capacity:
-        rows["fits"] = f"{figures['peak_gib']:.1f} of {figures['gpu_gib']:.1f} GiB, by estimate"
+        rows["fits"] = f"{estimates['peak_gib']:.1f} of {estimates['gpu_gib']:.1f} GiB, by estimate"
     else:
-        rows["not checked"] = "the GPUs' size is unknown (cluster.gpu_memory_gib)" if fit.on_gpu else "it runs on CPUs"
+        rows["not checked"] = (
+            "the GPU memory is unknown; set cluster.gpu_memory_gib" if fit.on_gpu else "it runs on CPUs"
+        )
     return [f"{label:13} {text}" for label, text in rows.items() if text]

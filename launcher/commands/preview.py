@@ -1,4 +1,4 @@
-"""`preview`: shows what the model would be given, and what the reward makes of an answer."""
+"""`preview`: shows the prompts that the model would get, and how the reward scores a response."""
 
 import importlib.util
 import json
@@ -17,11 +17,14 @@ from trainer.core.errors import UserError
 from trainer.models import hub
 
 
-def preview(arguments: Sequence[str], rows: int, answer: str | None) -> None:
-    """The tokenizer and the reward run in another process. No weights are needed."""
-    settings = fetch.training(arguments)
+def print_preview(arguments: Sequence[str], rows: int, answer: str | None) -> None:
+    """Print the first `rows` prompts, and the reward for the response `answer`.
+
+    The tokenizer and the reward run in another process. No weights are needed.
+    """
+    settings = fetch.training_settings(arguments)
     if answer is not None and not settings.scores:
-        raise UserError(f"--answer: this {settings.algorithm.name} run scores no answers; drop it")
+        raise UserError(f"--answer: this {settings.algorithm.name} run scores no responses; remove the flag")
     if importlib.util.find_spec("transformers") is None:
         raise UserError(f"{sys.executable}: has no transformers, which preview needs; install it and math-verify")
     if settings.scores:
@@ -51,6 +54,9 @@ def preview(arguments: Sequence[str], rows: int, answer: str | None) -> None:
     print(shown.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding), end="", flush=True)
     messages = done.stderr.decode(errors="replace").strip()
     if done.returncode:
-        raise UserError(messages or f"reward={settings.reward}: ended its process with {done.returncode}; mend it")
+        raise UserError(
+            messages
+            or f"reward={settings.reward}: ended its process with exit code {done.returncode}; fix the reward function"
+        )
     if messages:
         console.say(messages)

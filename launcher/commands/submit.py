@@ -1,4 +1,4 @@
-"""Starts a run, and starts it again."""
+"""`submit`, `eval` and `resume`: check a run, write its directory, and start its job."""
 
 import contextlib
 import os
@@ -12,11 +12,9 @@ from pathlib import Path
 
 from launcher import console, slurm
 from launcher.checks import advice, hub_cache, preflight
-from launcher.config import overrides
-from launcher.config import paths as places
-from launcher.config import settings as run_settings
+from launcher.config import overrides, paths
 from launcher.config.overrides import Layer
-from launcher.config.settings import Command, Settings, Training
+from launcher.config.settings import Command, Settings, Training, compose, dump, load
 from launcher.jobs import cuda_queues, layout, script
 from launcher.jobs.layout import Mode
 from launcher.runs import Run, Submission, event, registry, snapshot
@@ -29,6 +27,8 @@ from trainer.records import catalog
 
 @dataclass(frozen=True)
 class Started:
+    """A run that has just been submitted or resumed."""
+
     run: Run
     job_id: str
     attempt: int
@@ -37,7 +37,7 @@ class Started:
 
 @dataclass(frozen=True)
 class Prepared:
-    """A run that has passed every check, and of which nothing is written yet."""
+    """A run that has passed every check. Nothing has been written yet."""
 
     arguments: Sequence[str]
     settings: Settings
@@ -47,7 +47,7 @@ class Prepared:
 
 
 def submit(arguments: Sequence[str], command: Sequence[str], *, dry: bool, here: bool) -> Started | None:
-    """A dry run prints the script and changes nothing."""
+    """Check and start a new run. A dry run prints the batch script, changes nothing and returns None."""
     prepared = prepare(arguments, command, dry=dry, here=here)
     if dry:
         print(prepared.text, end="")
@@ -58,9 +58,10 @@ def submit(arguments: Sequence[str], command: Sequence[str], *, dry: bool, here:
 def prepare(
     arguments: Sequence[str], command: Sequence[str], *, dry: bool, here: bool, suite: Sequence[tuple[Path, Layer]] = ()
 ) -> Prepared:
+    """Compose the settings, run every check and render the batch script."""
     given = overrides.from_arguments(arguments)
     fork = Fork.find(str(given["from"])) if given.get("from") and not command else None
-    settings = run_settings.compose(given, command, fork.source.config if fork else None, suite)
+    settings = compose(given, command, fork.source.config if fork else None, suite)
     if isinstance(settings, Training):
         if settings.fork:
             fork = fork or Fork.find(settings.fork)
@@ -70,11 +71,12 @@ def prepare(
         _check_gates(settings)
         settings = preflight.model(settings, dry=dry)
         preflight.data(settings, dry=dry)
-    job = _plan(settings, Path.cwd(), 1, dry=dry, here=here)
+    job = _make_job(settings, Path.cwd(), 1, dry=dry, here=here)
     return Prepared(arguments, settings, fork, job, script.render(job))
 
 
 def launch(prepared: Prepared) -> Started:
+    """Create the run directory and start the job. The directory is removed again if no job was submitted."""
     settings, fork, run = prepared.settings, prepared.fork, Run(prepared.settings.run_dir)
     _create(run)
     try:
@@ -93,58 +95,61 @@ def launch(prepared: Prepared) -> Started:
         raise
 
 
-def evaluate(arguments: Sequence[str], *, dry: bool, here: bool) -> Started | None:
-    """The arguments of `submit`, among which a bare RUN stands for `from=RUN`."""
-    named = [word if "=" in word or word.endswith(places.SUFFIXES) else f"from={word}" for word in arguments]
+def submit_evaluation(arguments: Sequence[str], *, dry: bool, here: bool) -> Started | None:
+    """Submit an evaluation. It takes the arguments of `submit`, and a bare RUN stands for `from=RUN`."""
+    named = [word if "=" in word or word.endswith(paths.SUFFIXES) else f"from={word}" for word in arguments]
     keys = [word.partition("=")[0] for word in named]
     if unused := [key for key in keys if key.startswith(("train.", "algorithm.", "checkpoint.", "teacher."))]:
         console.notice(f"an evaluation does not train, so it does not use {', '.join(unused)}")
     if "rollout.temperature" in keys and not {"eval.temperature", "eval.samples_per_prompt"} & set(keys):
-        console.notice("one sample a prompt is greedy whatever rollout.temperature is; set eval.temperature")
+        console.notice(
+            "an evaluation with one sample per prompt is greedy and ignores rollout.temperature; set "
+            "eval.temperature to sample"
+        )
     return submit([*named, "eval.only=true"], (), dry=dry, here=here)
 
 
-def submit_instead(settings: Training, arguments: Sequence[str], like: Training | None = None) -> Started:
+def submit_with_program(settings: Training, arguments: Sequence[str], like: Training | None = None) -> Started:
     """Submit the job that would train with `settings`, but with other `arguments` for the nodes' Python.
 
     The job gets the mounts and variables of a run with the settings `like`, if those are given.
     """
-    run = Run(settings.run_dir)
-    job = replace(_plan(like or settings, Path.cwd(), 1, dry=False, here=False, checked=False), command=arguments)
-    text = script.render(job)
-    _create(run)
-    try:
-        snapshot.take(_code(run, 1), settings.reward)
-        run.write_record(_summary(settings) | {"workdir": str(Path.cwd()), "code": 1, "history": [event("submit")]})
-        return _start(run, settings, job, text, new_code=True)
-    except (UserError, OSError):
-        if not run.submissions():
-            shutil.rmtree(run.folder, ignore_errors=True)
-        raise
+    job = replace(
+        _make_job(like or settings, Path.cwd(), 1, dry=False, here=False, check_parallelism=False), command=arguments
+    )
+    return launch(Prepared((), settings, None, job, script.render(job)))
 
 
-def resume(run: Run, arguments: Sequence[str], *, refresh: bool, dry: bool, here: bool) -> Started | None:
+def resume_run(run: Run, arguments: Sequence[str], *, refresh: bool, dry: bool, here: bool) -> Started | None:
+    """Start a stopped run again, with the changes in `arguments`. If that fails, its files are restored."""
     from launcher.runs import status
 
     with run.submitting():
-        now = status.look([run])[0]
+        now = status.query([run])[0]
         if now.state in ("pending", "running"):
-            raise UserError(f"{run.name}: is {now.state} as job {now.job_id}; let it be, or cancel it first")
-        record, before = run.record(), run_settings.load(run.config)
+            raise UserError(f"{run.name}: is {now.state} as job {now.job_id}; wait until it ends, or cancel it first")
+        record, before = run.record(), load(run.config)
         settings = _changed(run, arguments)
         if isinstance(settings, Training) and isinstance(before, Training):
             refresh = refresh or settings.reward != before.reward
             settings = _check_training(run, settings, _code(run, record["code"]), refresh=refresh, dry=dry)
             if settings.eval.only != before.eval.only or (now.state == "completed" and before.eval.only):
-                raise UserError(f"{run.name}: an evaluation is a run of its own, and is made once; use `eval`")
+                raise UserError(
+                    f"{run.name}: an evaluation is a separate run that is made once; start a new one with `eval`"
+                )
             if now.state == "completed" and settings.train.steps <= before.train.steps:
-                raise UserError(f"{run.name}: is complete; to train on, give train.steps above {before.train.steps}")
+                raise UserError(
+                    f"{run.name}: is complete; to train further, set train.steps above {before.train.steps}"
+                )
         elif refresh:
-            raise UserError("--refresh-code: a command's code is not copied, so it always runs as it is; drop the flag")
+            raise UserError(
+                "--refresh-code: a command's code is not copied into the run, so there is nothing to refresh; remove "
+                "the flag"
+            )
         elif now.state == "completed":
             raise UserError(f"{run.name}: is complete; submit a new run")
         code = record["code"] + refresh
-        job = _plan(settings, Path(record["workdir"]), code, dry=dry, here=here)
+        job = _make_job(settings, Path(record["workdir"]), code, dry=dry, here=here)
         text = script.render(job)
         if dry:
             print(text, end="")
@@ -167,24 +172,30 @@ def resume(run: Run, arguments: Sequence[str], *, refresh: bool, dry: bool, here
 
 
 def _changed(run: Run, arguments: Sequence[str]) -> Settings:
+    """Return the run's stored settings with `arguments` applied."""
     given = overrides.from_arguments(arguments)
     for key in given.keys() & {"name", "runs_dir", "recipe", "from"}:
-        raise UserError(f"{key}={given[key]}: a resumed run keeps its own; fork it with `submit from={run.name}`")
+        raise UserError(
+            f"{key}={given[key]}: a resumed run keeps its own {key}; to change it, fork the run with `submit "
+            f"from={run.name}`"
+        )
     # The directory may have been moved or renamed.
-    return run_settings.compose(given | {"name": run.name, "runs_dir": str(run.folder.parent)}, start=run.config)
+    return compose(given | {"name": run.name, "runs_dir": str(run.folder.parent)}, start=run.config)
 
 
 def _check_training(run: Run, settings: Training, code: Path, *, refresh: bool, dry: bool) -> Training:
     if refresh:
         rewards.check(settings.reward, settings.reward_kwargs)
     elif snapshot.reward_changed(code, settings.reward):
-        console.notice("the reward's files have been edited, but the run keeps its copy; --refresh-code takes them")
+        console.notice(
+            "the reward's files have been edited, but the run keeps its copy; add --refresh-code to use the new ones"
+        )
     settings = preflight.model(settings, dry=dry)
     advice.check(settings)
     _check_gates(settings)
     fingerprint = preflight.data(settings, dry=dry)
     for checkpoint in catalog.listed(run.folder / "checkpoints"):
-        with contextlib.suppress(catalog.DamagedError):  # the job names it, and uses the one before
+        with contextlib.suppress(catalog.DamagedError):  # the job reports it, and uses the previous checkpoint
             catalog.check_continues(catalog.read_manifest(checkpoint), settings, fingerprint)
             break
     return settings
@@ -201,28 +212,30 @@ def _code(run: Run, number: int) -> Path:
     return run.folder / "code" / str(number)
 
 
-def _plan(settings: Settings, workdir: Path, code: int, *, dry: bool, here: bool, checked: bool = True) -> script.Job:
-    """The layouts can be `checked` only against a model that exists."""
+def _make_job(
+    settings: Settings, workdir: Path, code: int, *, dry: bool, here: bool, check_parallelism: bool = True
+) -> script.Job:
+    """Size and check the job. `check_parallelism` must be False if the model does not exist yet."""
     cluster, run = settings.cluster, Run(settings.run_dir)
     mode: Mode = "here" if here else "local" if cluster.scheduler == "local" else "batch"
-    shape = layout.choose(settings, mode)
-    preflight.placement(settings, mode, shape, dry=dry)
-    common = (settings.name, run.folder, mode, cluster, shape, settings.time, settings.retry)
+    job_layout = layout.choose(settings, mode)
+    preflight.placement(settings, mode, job_layout, dry=dry)
+    common = (settings.name, run.folder, mode, cluster, job_layout, settings.time, settings.retry)
     if isinstance(settings, Command):
         return script.Job(*common, Path(settings.workdir), settings.command, paths=[run.folder])
-    if checked:
-        preflight.parallelism(settings, shape)
+    if check_parallelism:
+        preflight.parallelism(settings, job_layout)
     env = {"RL_REWARD_SNAPSHOT": str(_code(run, code) / "reward")}
-    env |= hub_cache.environment(settings) | cuda_queues.environment(settings, shape.device)
+    env |= hub_cache.environment(settings) | cuda_queues.environment(settings, job_layout.device)
     arguments = ["-P", "-m", "trainer", str(run.config)]
-    paths = [run.folder, *preflight.paths(settings)]
+    mounts = [run.folder, *preflight.paths(settings)]
     return script.Job(
-        *common, workdir, arguments, under_python=True, code=_code(run, code), env=env, paths=paths, divides_cpus=True
+        *common, workdir, arguments, under_python=True, code=_code(run, code), env=env, paths=mounts, divides_cpus=True
     )
 
 
 def _summary(settings: Settings) -> dict[str, object]:
-    """What `status` needs, so that it does not have to read the settings."""
+    """Return the fields of run.json that `status` needs, so that it does not have to read the settings."""
     steps = None
     if isinstance(settings, Training):
         steps = int((settings.fork or "0").rpartition("@")[2]) if settings.eval.only else settings.train.steps
@@ -242,10 +255,11 @@ def _create(run: Run) -> None:
 
 
 def _start(run: Run, settings: Settings, job: script.Job, text: str, *, new_code: bool) -> Started:
-    (run.folder / "logs").mkdir(exist_ok=True)  # without it Slurm fails the job and says nothing
+    """Write the config and the batch script, start the job, and record it."""
+    (run.folder / "logs").mkdir(exist_ok=True)  # without it, Slurm fails the job with no message
     cluster = settings.cluster.model_copy(update={"device": job.layout.device})  # `auto` must not fall back later
-    # The run's copy of an earlier trainer would refuse the keys that have been added since.
-    config = run_settings.dump(settings.model_copy(update={"cluster": cluster}), defaults=new_code)
+    # The run's copy of an older trainer would reject keys that have been added since.
+    config = dump(settings.model_copy(update={"cluster": cluster}), defaults=new_code)
     files.write_atomic(run.config, config)
     files.write_atomic(run.script, text)
     attempt = run.next_attempt()
@@ -262,11 +276,11 @@ def _start(run: Run, settings: Settings, job: script.Job, text: str, *, new_code
 
 
 def _spawn(run: Run, job: script.Job) -> Submission:
-    """In a session of its own, so that it outlives this command and its terminal."""
+    """Start the script as a process in its own session, so that it outlives this command and its terminal."""
     allocation = ("SLURM_JOB", "SLURM_NODELIST", "SLURM_CLUSTER") if job.mode == "here" else ()
     dropped = [name for name in slurm.leaking_variables(()) if not name.startswith(allocation)]
     env = {name: value for name, value in os.environ.items() if name not in dropped}
-    if job.mode == "local":  # the GPUs that this shell has been given stay its own
+    if job.mode == "local":  # a local run keeps the GPUs that this shell was given
         env |= {name: value for name, value in os.environ.items() if name == "CUDA_VISIBLE_DEVICES"}
     with (run.folder / "logs" / "process.out").open("a") as output:
         process = subprocess.Popen(

@@ -1,4 +1,7 @@
-"""`--tiny`: any recipe, with a tiny random model of the same family, on two CPU ranks. Imports no torch."""
+"""`--tiny`: runs any recipe on two CPU ranks, with a tiny random model of the same family.
+
+The model is written without torch.
+"""
 
 import hashlib
 import json
@@ -19,7 +22,7 @@ from trainer.core import files, schema
 from trainer.core.errors import UserError
 from trainer.models import characters
 
-# Each replaces a field that the model's config has. The head sizes are some that vLLM's caches take.
+# Each value replaces a field only if the model's config has it. The head sizes are ones that vLLM's KV caches support.
 SIZES: dict[str, Any] = {
     **{"num_hidden_layers": 2, "hidden_size": 128, "intermediate_size": 128, "vocab_size": len(characters.VOCABULARY)},
     **{"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32, "sliding_window": 8},
@@ -27,26 +30,27 @@ SIZES: dict[str, Any] = {
     **{"moe_intermediate_size": 32, "first_k_dense_replace": 1, "n_group": 4, "topk_group": 2},
     **{"q_lora_rank": 32, "kv_lora_rank": 256, "qk_nope_head_dim": 32, "v_head_dim": 32, "num_nextn_predict_layers": 0},
 }
-TOWER = {"depth": 2, "hidden_size": 32, "num_heads": 2, "intermediate_size": 32, "out_hidden_size": 128}
+VISION_ENCODER = {"depth": 2, "hidden_size": 32, "num_heads": 2, "intermediate_size": 32, "out_hidden_size": 128}
 PROCESSOR = {"image_processor_type": "Qwen2VLImageProcessor", "processor_class": "Qwen2_5_VLProcessor"}
 
 
-def shrunk(arguments: Sequence[str]) -> list[str]:
-    """`arguments`, with the overrides that they do not give themselves."""
+def tiny_arguments(arguments: Sequence[str]) -> list[str]:
+    """Return `arguments` with the overrides that make the run tiny. The user's values win, except for model paths."""
     given = schema.flatten(overrides.from_arguments(arguments))
-    settings = fetch.training(arguments)
+    settings = fetch.training_settings(arguments)
     changes = {f"{name}.path": model(settings, name) for name in hub_cache.models(settings)} | _overrides(settings)
     changes = {key: value for key, value in changes.items() if key not in given or key.endswith(".path")}
     console.notice(
-        "--tiny takes a random model, built-in sums and a made-up reward: it tries the recipe, and learns nothing"
+        "--tiny uses a random model, the built-in addition task and a made-up reward: it tests that the recipe runs, "
+        "and learns nothing"
     )
     kept = [word for word in arguments if word.partition("=")[0] not in changes]
     return [*kept, *(f"{key}={'null' if value is None else value}" for key, value in changes.items())]
 
 
 def _overrides(settings: Training) -> dict[str, Any]:
-    algorithm, train, apart = settings.algorithm, settings.train, bool(settings.generators)
-    changes: dict[str, Any] = {"cluster.device": "cpu", "gpus": 2 + apart, "gates": "[]", "train.steps": 2}
+    algorithm, train, disaggregated = settings.algorithm, settings.train, bool(settings.generators)
+    changes: dict[str, Any] = {"cluster.device": "cpu", "gpus": 2 + disaggregated, "gates": "[]", "train.steps": 2}
     changes |= {"train.warmup_steps": min(train.warmup_steps, 1), "data.train": "builtin:addition"}
     changes |= {"data.eval": "builtin:addition", "eval.every_steps": 2 if settings.evaluates else 0}
     changes |= {"algorithm.prompts_per_step": 4, "algorithm.updates_per_step": min(algorithm.updates_per_step, 2)}
@@ -55,13 +59,15 @@ def _overrides(settings: Training) -> dict[str, Any]:
         ["data.chat_template", "model.revision", "teacher.revision", "algorithm.prompts_per_round"]
     )
     changes |= dict.fromkeys(["train.first_stage_layers", "train.last_stage_layers", "algorithm.overlong_tokens"])
-    # Two ranks have room for one way of cutting the dense layers.
-    cut = next((key for key in ("pp", "cp", "tp") if getattr(train, key) > 1), "")
-    changes |= {f"train.{key}": 1 + (key == cut) for key in ("pp", "cp", "tp")} | {"train.sequence_parallel": None}
-    changes["train.ep"] = 1 if cut == "pp" else min(train.ep, 2)
+    # Two ranks allow only one kind of parallelism in the dense layers.
+    parallel_key = next((key for key in ("pp", "cp", "tp") if getattr(train, key) > 1), "")
+    changes |= {f"train.{key}": 1 + (key == parallel_key) for key in ("pp", "cp", "tp")} | {
+        "train.sequence_parallel": None
+    }
+    changes["train.ep"] = 1 if parallel_key == "pp" else min(train.ep, 2)
     if settings.generates:
-        tp = 1 if apart else min(settings.rollout.tp, 2)
-        changes |= {"rollout.gpus": int(apart), "rollout.tp": tp, "rollout.ep": min(settings.rollout.ep, tp)}
+        tp = 1 if disaggregated else min(settings.rollout.tp, 2)
+        changes |= {"rollout.gpus": int(disaggregated), "rollout.tp": tp, "rollout.ep": min(settings.rollout.ep, tp)}
         changes |= {"rollout.max_new_tokens": 8, "algorithm.samples_per_prompt": min(algorithm.samples_per_prompt, 4)}
         changes |= {"eval.samples_per_prompt": min(settings.eval.samples_per_prompt, 2), "eval.max_new_tokens": None}
         changes |= {"rollout.gpu_memory_utilization": 0.6} | dict.fromkeys(
@@ -73,7 +79,10 @@ def _overrides(settings: Training) -> dict[str, Any]:
 
 
 def model(settings: Training, section: str) -> Path:
-    """Made once for each config. The nodes must see it, so it lies with the runs."""
+    """Return the folder of a tiny random model for config section `section`, and write it if it does not exist.
+
+    It is stored under runs_dir, because the compute nodes must see it.
+    """
     config, setting = (
         _config(shapes.config_of(settings, section)),
         f"{section}.path={hub_cache.models(settings)[section].path}",
@@ -87,11 +96,11 @@ def model(settings: Training, section: str) -> Path:
     if folder.exists():
         return folder
     folder.parent.mkdir(parents=True, exist_ok=True)
-    draft, chance = Path(tempfile.mkdtemp(dir=folder.parent)), random.Random(section)
+    draft, rng = Path(tempfile.mkdtemp(dir=folder.parent)), random.Random(section)
     header, values = {}, array("f")
     for weight in weights:
         start, mean = 4 * len(values), float("norm" in weight.name or "ln_" in weight.name)
-        values.extend(mean + 0.2 * (chance.random() - 0.5) for _ in range(weight.box.size))
+        values.extend(mean + 0.2 * (rng.random() - 0.5) for _ in range(weight.box.size))
         header[weight.name] = {"dtype": "F32", "shape": weight.shape, "data_offsets": [start, 4 * len(values)]}
     text = json.dumps({"__metadata__": {"format": "pt"}} | header).encode()
     text += b" " * (-len(text) % 8)
@@ -109,6 +118,7 @@ def model(settings: Training, section: str) -> Path:
 
 
 def _config(config: dict[str, Any]) -> dict[str, Any]:
+    """Return a model's config.json with tiny sizes."""
     if config["architectures"] == ["Gemma3ForConditionalGeneration"]:
         config = config["text_config"] | {"architectures": ["Gemma3ForCausalLM"], "head_dim": 32, "vocab_size": 1}
     config = config | config.get("text_config", {}) | {key: config[key] for key in ("architectures", "model_type")}
@@ -120,6 +130,6 @@ def _config(config: dict[str, Any]) -> dict[str, Any]:
         small["num_key_value_heads"] = small["num_attention_heads"]
     if "vision_config" in small:
         tokens = {f"{name}_token_id": id for id, name in enumerate(("vision_start", "vision_end", "image", "video"), 1)}
-        small |= tokens | {"vision_config": TOWER | {"fullatt_block_indexes": [1]}}
+        small |= tokens | {"vision_config": VISION_ENCODER | {"fullatt_block_indexes": [1]}}
         small |= {"rope_scaling": {"type": "mrope", "mrope_section": [4, 6, 6]}}
     return small

@@ -21,19 +21,22 @@ FORMS = "write `METRIC@STEP < 1.1`, `mean(METRIC) >= 0.5` or `max(METRIC, FIRST.
 
 @dataclass(frozen=True)
 class Gate:
+    """A parsed gate. `function` is None if it compares the metric at a single step."""
+
     metric: str
     function: str | None
-    span: tuple[int, int] | None  # both ends count, and -1 is the last step; None is the whole run
+    span: tuple[int, int] | None  # inclusive, where -1 is the last step; None means all steps
     comparison: str
     limit: float
 
     @classmethod
     def parse(cls, text: str) -> Self:
+        """Parse a gate's text. Raises ValueError with the remedy if it is not valid."""
         if text.count("(") != text.count(")"):
             raise ValueError("has an unmatched bracket; inside `[...]`, put quotes around a gate that has a comma")
-        if not (whole := re.fullmatch(COMPARISON, text.strip())):
+        if not (match := re.fullmatch(COMPARISON, text.strip())):
             raise ValueError(f"must end with <, <=, > or >= and a number; {FORMS}")
-        left, rest = whole[1].strip(), (whole[2], float(whole[3]))
+        left, rest = match[1].strip(), (match[2], float(match[3]))
         if at := re.fullmatch(f"{METRIC}@{STEP}", left):
             return cls(at[1], None, (_step(at[2]), _step(at[2])), *rest)
         if not (call := re.fullmatch(rf"(\w+)\s*\(\s*{METRIC}\s*(?:,\s*{STEP}\s*\.\.\s*{STEP}\s*)?\)", left)):
@@ -46,7 +49,7 @@ class Gate:
         return cls(call[2], call[1], (first, last) if call[3] else None, *rest)
 
     def steps(self, last: int) -> range:
-        """In a run that ends at step `last`."""
+        """Return the steps that the gate covers in a run that ends at step `last`."""
         first, final = (step if step >= 0 else last + 1 + step for step in self.span or (0, -1))
         return range(first, final + 1)
 

@@ -1,4 +1,4 @@
-"""Settings as layers: files that extend each other, and `key=value` arguments."""
+"""Reads and merges layers of settings: files that extend each other, and `key=value` arguments."""
 
 import re
 from collections import Counter
@@ -13,14 +13,17 @@ from trainer.core.errors import UserError
 
 Layer = dict[str, Any]
 
-# Their values are text even when they look like a YAML list or mapping.
+# The values of these keys are text, even when they look like a YAML list or mapping.
 TEXT_KEYS = ("name", "runs_dir", "from", "recipe", "reward", "model.path", "teacher.path")
 TEXT_KEYS_OF_DATA = re.compile(r"data\.(\w+_column|\w+_template|system_prompt)")
 TEXT_SECTIONS = ("cluster.env.", "cluster.sbatch.", "cluster.srun.")
 
 
 def merge(low: Mapping[str, Any], high: Mapping[str, Any]) -> Layer:
-    """Mappings are merged; anything else is replaced. An empty section (`train:`) changes nothing."""
+    """Return `low` overridden by `high`.
+
+    Mappings are merged, and any other value is replaced. An empty section (`train:`) changes nothing.
+    """
     merged = dict(low)
     for key, value in high.items():
         if isinstance(merged.get(key), dict) and (value is None or isinstance(value, dict)):
@@ -31,7 +34,7 @@ def merge(low: Mapping[str, Any], high: Mapping[str, Any]) -> Layer:
 
 
 def nest(values: Mapping[str, Any]) -> Layer:
-    """`a.b: 1` becomes `a: {b: 1}`."""
+    """Expand dotted keys, so that `a.b: 1` becomes `a: {b: 1}`."""
     nested: Layer = {}
     for key, value in values.items():
         first, *rest = key.split(".")
@@ -48,6 +51,7 @@ def _as_section(cluster: Any) -> Any:
 
 
 def from_arguments(arguments: Iterable[str]) -> Layer:
+    """Parse `key=value` arguments into one nested layer."""
     values: Layer = {}
     for argument in arguments:
         key, equals, text = argument.partition("=")
@@ -64,13 +68,13 @@ def from_arguments(arguments: Iterable[str]) -> Layer:
         if value is None and not text:  # often a shell variable that is not set
             console.notice(f"{argument} has no value, which unsets it")
         if values.get(key, value) != value:
-            console.notice(f"{key} is given more than once; the last value counts")
+            console.notice(f"{key} is given more than once; the last value is used")
         values[key] = value
     return nest(values)
 
 
 def chain(kind: str, key: str, spec: Any, base: Path) -> list[tuple[Path, Layer]]:
-    """The file that `spec` names and all that it extends, the most basic first."""
+    """Return the path and values of the file that `spec` names and of every file that it extends, the base first."""
     files: list[tuple[Path, Layer]] = []
     referrer = None
     while True:
@@ -78,7 +82,7 @@ def chain(kind: str, key: str, spec: Any, base: Path) -> list[tuple[Path, Layer]
             raise UserError(f"{key}={'' if spec is None else spec!s:.80}: give one name or file")
         path = paths.find(kind, key, spec, base, referrer)
         if any(path.samefile(seen) for seen, _ in files):
-            raise UserError(f"{key}={spec}: leads back to {path}; break the circle")
+            raise UserError(f"{key}={spec}: leads back to {path}, so the files extend each other; remove one `extends`")
         values = nest(_unrepeated(yamlio.load_file(path), path))
         files.insert(0, (path, values))
         if "extends" not in values:
@@ -87,7 +91,7 @@ def chain(kind: str, key: str, spec: Any, base: Path) -> list[tuple[Path, Layer]
 
 
 def _unrepeated(values: Layer, path: Path) -> Layer:
-    """`a.b: 1` and `a: {b: 2}` are one key."""
+    """Return `values` after checking that no key is given twice. `a.b: 1` and `a: {b: 2}` are the same key."""
     keys = Counter(key for name, value in values.items() for key in schema.flatten({name: value}))
     for key in (key for key, count in keys.items() if count > 1):
         raise UserError(f"{path}: `{key}` is given twice; keep one")

@@ -1,4 +1,4 @@
-"""Where shipped files and the user's own are kept."""
+"""Finds recipes, profiles, suites and templates, both the shipped ones and the user's own."""
 
 import os
 from pathlib import Path
@@ -11,7 +11,10 @@ SUFFIXES = (".yaml", ".yml")
 
 
 def shipped(kind: str) -> Path:
-    """`clusters`, `recipes`, `suites` or `templates`: inside the package when installed, beside it in a checkout."""
+    """Return the shipped folder `clusters`, `recipes`, `suites` or `templates`.
+
+    It is inside the package in an installation, and beside it in a checkout.
+    """
     package = Path(__file__).parents[1]
     return package / kind if (package / kind).is_dir() else package.parent / kind
 
@@ -33,12 +36,16 @@ def _folders(kind: str) -> list[Path]:
 
 
 def names(kind: str) -> list[str]:
+    """Return the names of all files of this kind, shipped or the user's own."""
     paths = (path for folder in _folders(kind) for path in folder.glob("*") if path.suffix in SUFFIXES)
     return sorted({path.stem for path in paths})
 
 
 def find(kind: str, key: str, spec: str, base: Path, referrer: Path | None = None) -> Path:
-    """The file for a NAME or FILE. A file never finds itself, so a site's `gb200` can extend the shipped one."""
+    """Return the file that `spec` names, where `spec` is a name or a path relative to `base`.
+
+    `referrer` is the file that holds `spec`. It never finds itself, so a site's `gb200` can extend the shipped one.
+    """
     path = Path(settings.absolute(spec, base))
     if "/" in spec or path.suffix in (*SUFFIXES, ".json"):
         if not os.path.exists(path):  # noqa: PTH110 - false, and no error, for a name that is too long
@@ -50,4 +57,4 @@ def find(kind: str, key: str, spec: str, base: Path, referrer: Path | None = Non
             return candidate
     known = names(kind)
     remedy = suggest(spec, known) or f"choose one of {', '.join(known)}, or give a file"
-    raise UserError(f"{key}={spec}: is not among the {kind}, shipped or in {config_home() / kind}; {remedy}")
+    raise UserError(f"{key}={spec}: is not among the shipped {kind} or those in {config_home() / kind}; {remedy}")

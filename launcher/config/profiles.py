@@ -1,4 +1,4 @@
-"""Cluster profiles: what a site's machines are, and how to ask for them."""
+"""Cluster profiles, which describe a site's machines and how to request them from Slurm."""
 
 import copy
 import re
@@ -21,14 +21,13 @@ JOB_VARIABLES = re.compile(r"(LOCAL_|NODE_)?RANK|(LOCAL_)?WORLD_SIZE|MASTER_(ADD
 VARIABLE = re.compile(r"(\$[A-Za-z_]\w*|\$\{[A-Za-z_]\w*\})", re.ASCII)
 APPTAINER_IMAGE = re.compile(r"\.sif$|^(oras|library)://")
 MAX_CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
-OURS = "the launcher depends on its own value, so leave it out"
 # Options of sbatch and srun that cannot be passed through, and what to do instead.
 RESERVED = {
     "job-name": "set name",
     "time": "set time",
     "nodes ntasks ntasks-per-node gpus": "set gpus or nodes",
     "gpus-per-node gres": "set cluster.gpus_per_node or cluster.gres",
-    "gpus-per-task gpu-bind ntasks-per-gpu": "every task must see all its node's GPUs, so leave it out",
+    "gpus-per-task gpu-bind ntasks-per-gpu": "every task must see all its node's GPUs, so remove it",
     "cpus-per-task cpus-per-gpu": "set cluster.cpus_per_task",
     "account": "set cluster.account",
     "partition": "set cluster.partition",
@@ -36,7 +35,9 @@ RESERVED = {
     "segment": "set cluster.segment",
     "requeue no-requeue": "set cluster.requeue",
     "signal": "set cluster.signal_seconds",
-    "array chdir error output open-mode parsable quiet wait wrap test-only label kill-on-bad-exit clusters": OURS,
+    "array chdir error output open-mode parsable quiet wait wrap test-only label kill-on-bad-exit clusters": (
+        "the launcher depends on its own value of this option, so remove it"
+    ),
 }
 SLURM_ONLY = ("account", "partition", "qos", "gres", "segment", "nodes_per_rack", "requeue", "sbatch", "srun")
 
@@ -58,13 +59,13 @@ def _variables(values: dict[str, str | None]) -> dict[str, str | None]:
                 "export it in your shell, from which the job inherits it"
             )
         if JOB_VARIABLES.fullmatch(name):
-            raise ValueError(f"cluster.env.{name}={value}: is set by the job itself; leave it out")
-    # The launcher adds this one itself, so a null must last until then.
+            raise ValueError(f"cluster.env.{name}={value}: is set by the job itself; remove it")
+    # The launcher may set this variable later, so a null that removes it must be kept until then.
     return {name: value for name, value in values.items() if value is not None or name == MAX_CONNECTIONS}
 
 
 def _options(values: Any) -> Any:
-    """Takes `{exclude: n1, hold: true}`, or `[--exclude=n1, --hold]`."""
+    """Normalise Slurm options, given as `{exclude: n1, hold: true}` or as `[--exclude=n1, --hold]`."""
     if isinstance(values, list) and all(isinstance(item, str) for item in values):
         values = {name: value or "true" for name, _, value in (item.partition("=") for item in values)}
     if not isinstance(values, dict):
@@ -100,12 +101,19 @@ Options = Annotated[dict[str, Line | None], BeforeValidator(_options)]
 
 
 class Container(Section):
-    image: Line | None = Field(None, description="Run the ranks in this image, which needs bash and the engines.")
+    """The container image that the ranks run in."""
+
+    image: Line | None = Field(
+        None,
+        description="The image to run the ranks in. It must contain bash and the engines.",
+    )
     runtime: Literal["pyxis", "apptainer"] = Field(
-        "pyxis", description="What runs the image. For a `.sif` file the default is `apptainer`."
+        "pyxis", description="`pyxis` or `apptainer`. For a `.sif` file the default is `apptainer`."
     )
     mounts: Lines = Field(
-        [], description="`PATH` or `SOURCE:TARGET[:FLAGS]`, besides the run's own paths. The job expands `$VARIABLES`."
+        [],
+        description="Mounts to add to the run's own paths, each `PATH` or `SOURCE:TARGET[:FLAGS]`. The job expands "
+        "`$VARIABLES`.",
     )
     unpack: bool = Field(
         True, description="Apptainer only: unpack the image into `cache_dir`, so that a preempted job can still save."
@@ -120,45 +128,75 @@ class Container(Section):
 
 
 class Profile(Section):
+    """The `cluster` section of the settings."""
+
     version: Annotated[int, only(FORMAT, "this profile was written for another release of slurm-rl")] = Field(
         FORMAT, description="The format of the profile."
     )
-    lineage: list[str] = Field([], description="Filled in: the profiles that were read, the most basic first.")
-    scheduler: Literal["slurm", "local"] = Field("slurm", description="`local` runs on this machine.")
-    device: Literal["cuda", "cpu", "auto"] = Field("cuda", description="`auto` is for `local` alone.")
-    arch: Literal["x86_64", "aarch64"] | None = Field(None, description="The nodes' processors.")
-    gpus_per_node: PositiveInt | None = Field(None, description="Ranks on a whole node.")
+    lineage: list[str] = Field([], description="Set by the launcher: the profiles that were read, the base first.")
+    scheduler: Literal["slurm", "local"] = Field("slurm", description="`slurm`, or `local` to run on this machine.")
+    device: Literal["cuda", "cpu", "auto"] = Field(
+        "cuda", description="`cuda` or `cpu`. With the `local` scheduler, `auto` uses GPUs if there are any."
+    )
+    arch: Literal["x86_64", "aarch64"] | None = Field(
+        None, description="The nodes' CPU architecture: `x86_64` or `aarch64`."
+    )
+    gpus_per_node: PositiveInt | None = Field(
+        None, description="GPUs per node, which is also the number of ranks on a full node."
+    )
     gres: Line | None = Field("gpu", description="Slurm's name for the GPUs, such as `gpu:h100`; null if it has none.")
-    cpus_per_task: PositiveInt | None = Field(None, description="Default: the rank's share of the node.")
-    cpus_per_node: PositiveInt | None = Field(None, description="Sizes a share when sinfo cannot.")
-    memory_gib_per_node: PositiveInt | None = Field(None, description="Sizes a share when sinfo cannot.")
-    gpu_memory_gib: PositiveFloat | None = Field(None, description="One GPU's memory, for `plan`.")
+    cpus_per_task: PositiveInt | None = Field(None, description="CPUs per rank. Default: the rank's share of the node.")
+    cpus_per_node: PositiveInt | None = Field(
+        None, description="CPUs per node. Used to size a job on part of a node if sinfo cannot tell."
+    )
+    memory_gib_per_node: PositiveInt | None = Field(
+        None, description="Memory per node. Used to size a job on part of a node if sinfo cannot tell."
+    )
+    gpu_memory_gib: PositiveFloat | None = Field(
+        None, description="The memory of one GPU, for the estimates of `plan` and `submit`."
+    )
     compute_capability: PositiveFloat | None = Field(
         None,
-        description="The GPUs' generation: 9.0 for Hopper, 10.0 for Blackwell. Default: taken to be before Blackwell.",
+        description="The GPUs' generation: 9.0 for Hopper, 10.0 for Blackwell. Default: assumed to be older than Blackwell.",
     )
     nodes_per_rack: PositiveInt | None = Field(None, description="Nodes in one NVLink domain.")
     segment: NonNegativeInt | None = Field(
-        None, description="Nodes kept in one rack. Default: [chosen for the job](clusters.md#racks); 0 leaves it out."
+        None,
+        description="Slurm's `--segment`: how many nodes are kept together in one rack. Default: [chosen for the "
+        "job](clusters.md#racks). 0 omits the option.",
     )
-    account: Line | None = Field(None, description="Default: the site's.")
-    partition: Line | None = Field(None, description="Default: the site's.")
-    qos: Line | None = Field(None, description="Default: the site's.")
-    requeue: bool = Field(True, description="False where the site rejects `--requeue`: successor jobs are used.")
+    account: Line | None = Field(None, description="The Slurm account. Default: the site's.")
+    partition: Line | None = Field(None, description="The Slurm partition. Default: the site's.")
+    qos: Line | None = Field(None, description="The Slurm QOS. Default: the site's.")
+    requeue: bool = Field(
+        True, description="Set it to false if the site rejects `--requeue`. Each retry is then a new job."
+    )
     signal_seconds: int = Field(
-        120, ge=1, le=65535, description="USR2 comes this long before the time limit, or a fifth of it if that is less."
+        120,
+        ge=1,
+        le=65535,
+        description="How long before the time limit the ranks are asked to save and stop (USR2). At most a fifth of the "
+        "limit is used.",
     )
-    sbatch: Options = Field({}, description="Further sbatch options. `true` is a flag; `false` removes one.")
-    srun: Options = Field({}, description="Further srun options.")
-    modules: Words = Field([], description="For `module load`.")
-    setup: Annotated[list[str], BeforeValidator(_listed)] = Field([], description="Shell lines run before the ranks.")
-    python: Line | None = Field(None, description="The nodes' Python. Default: this one, or `python3` in an image.")
+    sbatch: Options = Field(
+        {}, description="More sbatch options. `true` gives a flag without a value, and `false` removes an option."
+    )
+    srun: Options = Field({}, description="More srun options.")
+    modules: Words = Field([], description="Modules to load with `module load` before the ranks start.")
+    setup: Annotated[list[str], BeforeValidator(_listed)] = Field(
+        [], description="Shell lines to run before the ranks start."
+    )
+    python: Line | None = Field(
+        None, description="The Python that the ranks use. Default: the launcher's, or `python3` in an image."
+    )
     container: Container = Field(default_factory=Container)
-    wrapper: Words = Field([], description="A command, word by word, that each rank is started under.")
+    wrapper: Words = Field([], description="A command to start each rank under, as a list of words or one line.")
     env: Annotated[dict[str, str | None], AfterValidator(_variables)] = Field(
-        {}, description="Variables for the ranks, as literal text. null removes one."
+        {}, description="Environment variables for the ranks, as literal text. null removes one."
     )
-    offline: bool = Field(False, description="The nodes cannot reach the hub, so a run must be fetched before.")
+    offline: bool = Field(
+        False, description="Set it to true if the nodes cannot reach the hub. Run `fetch` before you submit."
+    )
     cache_dir: Annotated[Line, AfterValidator(_on_the_node)] = Field(
         "/tmp", description="A node-local folder for compile caches and unpacked images."
     )
@@ -176,24 +214,32 @@ class Profile(Section):
             raise ValueError(f"cluster.container.{key}={value}: there is no image; set cluster.container.image")
         if container.runtime == "pyxis" and not container.unpack:
             raise ValueError(
-                "cluster.container.unpack=false: applies only to cluster.container.runtime=apptainer; drop it"
+                "cluster.container.unpack=false: applies only to cluster.container.runtime=apptainer; remove it"
             )
         if self.offline and (value := self.env.get("HF_HUB_OFFLINE", "1")) != "1":
-            raise ValueError(f"cluster.env.HF_HUB_OFFLINE={value}: cluster.offline=true sets it to 1; drop either")
+            raise ValueError(
+                f"cluster.env.HF_HUB_OFFLINE={value}: cluster.offline=true sets it to 1; remove one of the two"
+            )
         if self.scheduler == "local":
             for key, value in self.model_dump(include=set(SLURM_ONLY), exclude_defaults=True).items():
-                raise ValueError(f"cluster.{key}={value}: cluster={self.name} uses no Slurm; choose one that does")
+                raise ValueError(
+                    f"cluster.{key}={value}: cluster={self.name} uses no Slurm; remove this setting, or choose a "
+                    "Slurm cluster"
+                )
             if container.image and container.runtime == "pyxis":
                 raise ValueError("cluster.container.runtime=pyxis: needs Slurm; use apptainer, or another cluster")
         elif self.device == "auto":
-            raise ValueError("cluster.device=auto: a job must say what it needs; choose cuda or cpu")
+            raise ValueError("cluster.device=auto: a Slurm job must know which device to request; choose cuda or cpu")
         elif self.gpus_per_node is None:
             raise ValueError("cluster.gpus_per_node: is required; set it, or add `extends: h100` to the profile")
         return self
 
 
 def anchor(values: Any, base: Path) -> Any:
-    """`values` with the paths in it taken relative to `base`. A bare word is a command, or an image in a registry."""
+    """Return `values` with its relative paths resolved against `base`.
+
+    A bare word is left alone, because it is a command or an image in a registry.
+    """
     if not isinstance(values, dict):
         return values
     values = copy.deepcopy(values)
@@ -216,7 +262,7 @@ def _anchor_mount(mount: str, base: Path) -> str:
 
 
 def read(spec: Any, base: Path) -> overrides.Layer:
-    """A profile with all that it extends."""
+    """Return a profile's values, merged with those of every profile that it extends."""
     files = overrides.chain("clusters", "cluster", spec, base)
     values: overrides.Layer = {}
     for path, own in files:
@@ -225,6 +271,7 @@ def read(spec: Any, base: Path) -> overrides.Layer:
 
 
 def overlay(low: overrides.Layer, high: overrides.Layer) -> overrides.Layer:
+    """Return the profile values `low` overridden by `high`."""
     high = {key: value for key, value in high.items() if value is not None or key not in MAPPINGS}
     for key in high.keys() & {"sbatch", "srun"}:
         try:

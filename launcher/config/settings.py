@@ -24,9 +24,15 @@ DEFAULT_RECIPE = "quickstart"
 
 
 class Retry(Section):
-    crashes: NonNegativeInt = Field(2, description="Further attempts after crashes and hangs.")
-    time_limits: NonNegativeInt = Field(3, description="Further attempts after time limits that saved nothing.")
-    preemptions: NonNegativeInt = Field(10, description="The same for preemptions, requeues and failed nodes.")
+    """How often a run is retried. A new checkpoint resets the counts."""
+
+    crashes: NonNegativeInt = Field(2, description="Retries after crashes and hangs.")
+    time_limits: NonNegativeInt = Field(
+        3, description="Retries after time limits that were reached without a new checkpoint."
+    )
+    preemptions: NonNegativeInt = Field(
+        10, description="Retries after preemptions, requeues and node failures without a new checkpoint."
+    )
 
 
 def _gate(text: str) -> str:
@@ -39,23 +45,29 @@ def _one_or_more(value: Any) -> Any:
 
 
 class Resources(Base):
-    gpus: PositiveInt | None = Field(None, description="Ranks in all. Default: one node, or one rank on `local`.")
-    nodes: PositiveInt | None = Field(None, description="Whole nodes, instead of `gpus`.")
+    """The settings that training runs and commands share."""
+
+    gpus: PositiveInt | None = Field(
+        None, description="The total number of GPUs, with one rank each. Default: one node, or one rank on `local`."
+    )
+    nodes: PositiveInt | None = Field(None, description="The number of full nodes, instead of `gpus`.")
     time: Annotated[str, AfterValidator(duration.checked)] | None = Field(
-        None, description="The limit of each attempt, in any of Slurm's forms. Default: the partition's."
+        None, description="The time limit of each attempt, in any of Slurm's formats. Default: the partition's."
     )
     retry: Retry = Field(default_factory=Retry)
     gates: Annotated[list[Annotated[str, AfterValidator(_gate)]], BeforeValidator(_one_or_more)] = Field(
-        [], description="[Conditions](suites.md#gates) on the metrics, judged when the run ends."
+        [], description="[Conditions](recipes-and-suites.md#gates) on the metrics, which are checked when the run ends."
     )
     cluster: Profile
 
 
 class Training(Resources, Config):
-    pass
+    """The settings of a run of the trainer."""
 
 
 class Command(Resources):
+    """The settings of a run of the user's own command."""
+
     command: list[str] = Field(min_length=1)
     workdir: Text
 
@@ -66,9 +78,11 @@ Settings = Training | Command
 def compose(
     given: Layer, command: Sequence[str] = (), start: Path | None = None, suite: Sequence[tuple[Path, Layer]] = ()
 ) -> Settings:
-    """`given` is the command line. `start` is a run's config.yaml, which stands in for a recipe, but for its name.
+    """Return the validated settings of one run.
 
-    A `suite`'s layers, each with the folder that its paths are relative to, lie just below the command line.
+    `given` is the command line. `start` is an earlier run's config.yaml, which takes the place of a recipe except for
+    its name. `suite` holds a suite's layers, each with the folder that its paths are relative to. Only the command line
+    overrides them.
     """
     given, here = dict(given), Path.cwd()
     if "recipe" in given:
@@ -79,7 +93,7 @@ def compose(
         files = []
     else:
         files = overrides.chain("recipes", "recipe", DEFAULT_RECIPE, here)
-        _lend_sizes(files[-1][1], given)
+        _adapt_default_recipe(files[-1][1], given)
 
     recipes, above = [(path.parent, values) for path, values in files], [*suite, (here, given)]
     cluster = _choose_profile(recipes + above)
@@ -92,7 +106,10 @@ def compose(
         if isinstance(own.get("workdir"), str):
             own["workdir"] = trainer_settings.absolute(own["workdir"], base)
         if not isinstance(changes := own.pop("cluster", None) or {}, dict):
-            raise UserError(f"cluster={changes!s:.80}: here it can only hold a profile's keys, such as `partition`")
+            raise UserError(
+                f"cluster={changes!s:.80}: in this position, `cluster` can only hold a profile's keys, such as "
+                "`partition`"
+            )
         cluster = profiles.overlay(cluster, profiles.anchor(changes, base))
         merged = _overlay(merged, own)
     if command:
@@ -100,43 +117,48 @@ def compose(
     if evaluates and isinstance(data := merged.get("data"), dict) and "eval" in data:
         data.setdefault("train", data["eval"])  # required, and never read
     if evaluates and "gates" not in given and merged.pop("gates", None):
-        console.notice("an evaluation does not take the gates of a training run; give it its own with gates=")
+        console.notice("an evaluation does not take the gates of a training run; to give it gates, set gates=")
     return _validate(merged | {"cluster": cluster}, bool(command))
 
 
 def load(path: Path) -> Settings:
+    """Read the settings from a run's config.yaml."""
     return _validate(yamlio.load_file(path), False)
 
 
 def dump(settings: Settings, *, defaults: bool = True) -> str:
+    """Return the settings as YAML. With `defaults=False`, only the keys that were set are written."""
     return yamlio.dump(settings.model_dump(mode="json", exclude_unset=not defaults))
 
 
 def _choose_profile(stack: list[tuple[Path, Layer]]) -> Layer:
-    """The last layer that names a profile, or holds a whole one, decides. What remains in each is its changes."""
+    """Return the profile of the last layer that names one or holds a complete one.
+
+    The choice is removed from each layer, which keeps only its changes to the profile.
+    """
     chosen: tuple[Any, Path] = ("local", Path.cwd())
-    whole = None
+    complete = None
     for base, values in stack:
         cluster = values.get("cluster", {})
         if isinstance(cluster, dict) and "lineage" in cluster:
-            whole = values.pop("cluster")
+            complete = values.pop("cluster")
         elif not isinstance(cluster, dict):
-            chosen, whole = (values.pop("cluster"), base), None
+            chosen, complete = (values.pop("cluster"), base), None
         elif "extends" in cluster:
             values["cluster"] = {key: value for key, value in cluster.items() if key != "extends"}
-            chosen, whole = (cluster["extends"], base), None
-    return whole or profiles.read(*chosen)
+            chosen, complete = (cluster["extends"], base), None
+    return complete or profiles.read(*chosen)
 
 
 def _blocks(per_cluster: Any, cluster: Layer) -> list[Layer]:
-    """The blocks for this profile and for those that it extends."""
+    """Return the `per_cluster` blocks for this profile and for those that it extends."""
     per_cluster = per_cluster or {}
     if not isinstance(per_cluster, dict) or not all(isinstance(block or {}, dict) for block in per_cluster.values()):
         raise UserError(f"per_cluster={per_cluster!s:.80}: must map each profile's name to its settings")
     known = [*paths.names("clusters"), *cluster["lineage"]]
     for name in per_cluster.keys() - known:
         console.notice(f"per_cluster.{name}: is not used, as there is no such profile. {schema.suggest(name, known)}")
-    for name, block in per_cluster.items():  # a slip should not wait for the day that the block is used
+    for name, block in per_cluster.items():  # report a typo now, even in a block that is not used
         _check_keys(overrides.nest(block or {}), f"per_cluster.{name}")
     return [overrides.nest(per_cluster[name] or {}) for name in cluster["lineage"] if name in per_cluster]
 
@@ -151,7 +173,7 @@ def _check_keys(values: Layer, where: str) -> None:
 
 
 def _overlay(low: Layer, high: Layer) -> Layer:
-    if high.keys() & {"gpus", "nodes"}:  # two ways to say one thing
+    if high.keys() & {"gpus", "nodes"}:  # either key replaces both
         low = {key: value for key, value in low.items() if key not in ("gpus", "nodes")}
     for name in ("model", "teacher"):  # a revision belongs to its path
         ours, below = high.get(name), low.get(name)
@@ -180,26 +202,33 @@ def _validate(values: Layer, from_line: bool) -> Settings:
         if key in values:
             name, value = next(iter(schema.flatten({key: values[key]}).items()), (key, ""))
             where = "after `--`" if from_line else "in `command`"
-            raise UserError(f"{name}={value}: is a training setting, which the command {where} would not use; drop it")
+            raise UserError(
+                f"{name}={value}: is a training setting, which the command {where} would not use; remove it"
+            )
     return schema.validate(Command, {"workdir": str(Path.cwd())} | values)
 
 
 def fresh_name(label: str) -> str:
+    """Return a unique run name that begins with `label`."""
     safe = "".join(letter if letter.isalnum() or letter in "_-" else "-" for letter in label).strip("-")[:40]
     return f"{safe or 'run'}-{time.strftime('%m%d-%H%M%S')}-{os.urandom(2).hex()}"
 
 
-def _lend_sizes(recipe: Layer, given: Layer) -> None:
-    """The default recipe is sized for its own task, and must not cripple another without a word."""
-    theirs = schema.flatten(given)
-    if theirs.get("algorithm.name") == "sft":
+def _adapt_default_recipe(recipe: Layer, given: Layer) -> None:
+    """Adapt the default recipe to the user's own task, and name the values that still come from it.
+
+    Its sizes suit only its own task, so they must not silently limit another.
+    """
+    given_keys = schema.flatten(given)
+    if given_keys.get("algorithm.name") == "sft":
         del recipe["rollout"], recipe["algorithm"]["samples_per_prompt"]
-    if "eval.only" in theirs and theirs.keys() & {"data.eval", "data.train"}:
+    if "eval.only" in given_keys and given_keys.keys() & {"data.eval", "data.train"}:
         for section in recipe.keys() - {"model", "data"}:
             del recipe[section]
-    elif "data.train" in theirs:
-        recipe.pop("eval", None)  # other data brings no held-out prompts of its own
-        if kept := [f"{key}={value}" for key, value in schema.flatten(recipe).items() if key not in theirs]:
+    elif "data.train" in given_keys:
+        recipe.pop("eval", None)  # the user's data comes with no evaluation set
+        if kept := [f"{key}={value}" for key, value in schema.flatten(recipe).items() if key not in given_keys]:
             console.notice(
-                f"with no recipe=, these come from recipe={DEFAULT_RECIPE}: {' '.join(kept)}; recipe=grpo has none"
+                f"no recipe= was given, so these values come from recipe={DEFAULT_RECIPE}, which is sized for a short "
+                f"CPU demo: {' '.join(kept)}; to start from the defaults for GPUs instead, add recipe=grpo"
             )

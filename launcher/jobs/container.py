@@ -1,4 +1,4 @@
-"""Starts the ranks in a pyxis or Apptainer image, with the run's paths where they are outside it."""
+"""Starts the ranks in a pyxis or Apptainer image, with the run's paths mounted at the same locations."""
 
 import os
 import re
@@ -29,7 +29,7 @@ def check(cluster: Profile, *, dry: bool) -> None:
                 "or give a .sqsh image"
             )
         for name in filter(WITHHELD_BY_PYXIS.fullmatch, cluster.env):
-            console.notice(f"cluster.env.{name}: pyxis does not take it from a job; the site sets it in enroot.conf")
+            console.notice(f"cluster.env.{name}: pyxis ignores this variable in a job; the site sets it in enroot.conf")
 
 
 def prefix(cluster: Profile, device: str, paths: Iterable[Path]) -> list[str]:
@@ -81,7 +81,7 @@ def _mounts(container: Container, paths: Iterable[Path]) -> Shell:
 
 
 def _roots(paths: Iterable[Path]) -> list[Path]:
-    """The fewest folders and files that hold all of `paths`, and what symbolic links in them lead to."""
+    """Return the fewest folders and files that contain all of `paths` and the targets of their symbolic links."""
     wanted = set()
     for path in paths:
         linked = [child.resolve().parent for child in path.glob("*") if child.is_symlink() and child.is_file()]

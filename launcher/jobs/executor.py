@@ -1,4 +1,4 @@
-"""Submits our script through submitit."""
+"""Submits the rendered batch script through submitit."""
 
 import contextlib
 import io
@@ -16,23 +16,29 @@ if TYPE_CHECKING:
 
 
 class ScriptExecutor(submitit.SlurmExecutor):
-    """submitit has no public way to supply a script, which is why its version is pinned."""
+    """A Slurm executor that submits a given script.
+
+    It overrides private methods, because submitit has no public way to do that. So submitit's version is pinned.
+    """
 
     job: "Job"
     text: str
-    _asked: dict[str, object]
+    _directives: dict[str, object]
 
     def send(self, job: "Job", text: str) -> submitit.Job:
+        """Submit the script `text`. If sbatch refuses it, raise a UserError that shows what was requested."""
         from launcher.jobs.script import directives  # late, because every AutoExecutor imports this module
 
-        self.job, self.text, self._asked = job, text, directives(job)
+        self.job, self.text, self._directives = job, text, directives(job)
         try:
             with contextlib.redirect_stderr(io.StringIO()):  # submitit would print sbatch's complaint before we do
                 return self._submit_command("")
         except FailedJobError as error:
             ours = ("job-name", "chdir", "output", "open-mode")
-            asked = {name: value for name, value in self._asked.items() if name not in ours}
-            options = " ".join(f"--{name}" if value is True else f"--{name}={value}" for name, value in asked.items())
+            requested = {name: value for name, value in self._directives.items() if name not in ours}
+            options = " ".join(
+                f"--{name}" if value is True else f"--{name}={value}" for name, value in requested.items()
+            )
             complaint = "; ".join(
                 line.removeprefix("sbatch: ").removeprefix("error: ") for line in str(error).split("\n")
             )
@@ -45,7 +51,7 @@ class ScriptExecutor(submitit.SlurmExecutor):
         return self.text
 
     def _make_submission_command(self, submission_file_path: Path) -> list[str]:
-        dropped = [f"--unset={name}" for name in slurm.leaking_variables(self._asked)]
+        dropped = [f"--unset={name}" for name in slurm.leaking_variables(self._directives)]
         return ["env", *dropped, "sbatch", str(submission_file_path)]
 
     def _num_tasks(self) -> int:

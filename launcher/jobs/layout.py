@@ -16,12 +16,14 @@ Mode = Literal["batch", "here", "local"]
 
 @dataclass(frozen=True)
 class Layout:
+    """The size of a job. Users' templates can read every field."""
+
     nodes: int
     tasks_per_node: int
     device: str
-    gpus_per_node: int = 0  # to ask Slurm for
-    whole: bool = False
-    cpus_per_task: int | None = None  # None: what the job is given, shared out when it starts
+    gpus_per_node: int = 0  # the number to request from Slurm
+    whole: bool = False  # the job takes its nodes exclusively
+    cpus_per_task: int | None = None  # None: the job's CPUs are divided among its tasks when it starts
     memory_mib: int | None = None
     segment: int | None = None
     nvlink_nodes: int = 1  # adjacent nodes that are sure to share an NVLink domain
@@ -36,6 +38,7 @@ class Layout:
 
 
 def choose(settings: Resources, mode: Mode) -> Layout:
+    """Return the layout of a run in this mode."""
     if mode == "local":
         return _on_this_machine(settings)
     if mode == "here":
@@ -46,7 +49,7 @@ def choose(settings: Resources, mode: Mode) -> Layout:
 
 
 def request(cluster: Profile, nodes: int, tasks: int, gpus: int, groups: Sequence[int] = ()) -> Layout:
-    """What to ask Slurm for, given the tasks and GPUs on each node and the sizes of the parallel groups."""
+    """Return the layout to request from Slurm, given the tasks and GPUs per node and the parallel group sizes."""
     assert cluster.gpus_per_node
     layout = Layout(nodes, tasks, cluster.device, gpus if cluster.device == "cuda" else 0)
     layout = _with_segment(replace(layout, cpus_per_task=cluster.cpus_per_task), cluster, groups)
@@ -65,15 +68,15 @@ def request(cluster: Profile, nodes: int, tasks: int, gpus: int, groups: Sequenc
 
 
 def _spread(settings: Resources, per_node: int) -> tuple[int, int]:
-    """Nodes, and ranks on each."""
+    """Return the number of nodes and the ranks per node."""
     gpus = settings.gpus or (settings.nodes or 1) * per_node
     if gpus > per_node and gpus % per_node:
         below = gpus - gpus % per_node
-        raise UserError(f"gpus={gpus}: does not fill nodes of {per_node}; use {below} or {below + per_node}")
+        raise UserError(f"gpus={gpus}: does not fill nodes of {per_node} GPUs; use {below} or {below + per_node}")
     nodes = -(-gpus // per_node)
     if settings.nodes not in (None, nodes):
         raise UserError(
-            f"nodes={settings.nodes}: gpus={gpus} takes {nodes} node(s) of {per_node}; give only one of them"
+            f"nodes={settings.nodes}: gpus={gpus} takes {nodes} node(s) of {per_node} GPUs; give only one of them"
         )
     return nodes, gpus // nodes
 
@@ -87,7 +90,7 @@ def _group_sizes(settings: Resources) -> list[int]:
     return training + [settings.rollout.tp] * settings.generates
 
 
-def _roomy_segment(rack: int) -> int:
+def _largest_safe_segment(rack: int) -> int:
     """Return the largest segment that a rack can still hold with a few nodes drained: 16 for a rack of 18."""
     return rack - max(1, rack // 9)
 
@@ -95,7 +98,7 @@ def _roomy_segment(rack: int) -> int:
 def wanted_segment(cluster: Profile, nodes: int, tasks: int = 1, groups: Sequence[int] = ()) -> int | None:
     """Return the segment for `nodes` nodes of `tasks` ranks each, whose parallel groups have the sizes `groups`.
 
-    In order of importance, it holds whole groups, has more than one node, leaves room in a rack, and is large.
+    In order of importance, it splits no group, has more than one node, leaves spare nodes in a rack, and is large.
     """
     fitting = [size for size in range(1, min(nodes, cluster.nodes_per_rack or nodes) + 1) if nodes % size == 0]
     if cluster.segment and cluster.segment not in fitting:
@@ -105,13 +108,13 @@ def wanted_segment(cluster: Profile, nodes: int, tasks: int = 1, groups: Sequenc
         )
     if cluster.segment is not None or not cluster.nodes_per_rack or nodes == 1:
         return cluster.segment or None
-    roomy = _roomy_segment(cluster.nodes_per_rack)
+    largest_safe = _largest_safe_segment(cluster.nodes_per_rack)
 
-    def merit(size: int) -> tuple[int, bool, bool, int]:
-        held = sum(size == nodes or size * tasks % group == 0 for group in groups)
-        return held, size > 1, size <= roomy, size
+    def preference(size: int) -> tuple[int, bool, bool, int]:
+        unsplit_groups = sum(size == nodes or size * tasks % group == 0 for group in groups)
+        return unsplit_groups, size > 1, size <= largest_safe, size
 
-    return max(fitting, key=merit)
+    return max(fitting, key=preference)
 
 
 def _with_segment(layout: Layout, cluster: Profile, groups: Sequence[int]) -> Layout:
@@ -127,8 +130,11 @@ def _with_segment(layout: Layout, cluster: Profile, groups: Sequence[int]) -> La
         )
         return replace(layout, segment=segment)
     if rack and not cluster.segment and segment == 1:
-        console.notice(f"{nodes} nodes do not divide among racks of {rack}, so they may be scattered")
-    elif rack and not cluster.segment and segment > _roomy_segment(rack):
+        console.notice(
+            f"{nodes} nodes cannot be split into equal segments for racks of {rack}, so they may be scattered over "
+            "racks"
+        )
+    elif rack and not cluster.segment and segment > _largest_safe_segment(rack):
         console.notice(
             f"--segment={segment} needs {segment} of a rack's {rack} nodes, so drained nodes may keep the job waiting; "
             "change the number of nodes, or set a smaller cluster.segment"
@@ -139,7 +145,10 @@ def _with_segment(layout: Layout, cluster: Profile, groups: Sequence[int]) -> La
 def _on_this_machine(settings: Resources) -> Layout:
     cluster = settings.cluster
     if (settings.nodes or 1) > 1:
-        raise UserError(f"nodes={settings.nodes}: cluster={cluster.name} is one machine; set gpus, or another cluster")
+        raise UserError(
+            f"nodes={settings.nodes}: cluster={cluster.name} is one machine; set gpus instead, or choose another "
+            "cluster"
+        )
     found = _local_gpus()
     device = cluster.device if cluster.device != "auto" else "cuda" if found else "cpu"
     ranks = settings.gpus or cluster.gpus_per_node or (max(found, 1) if settings.nodes and device == "cuda" else 1)
@@ -147,7 +156,7 @@ def _on_this_machine(settings: Resources) -> Layout:
         raise UserError(f"gpus={ranks}: is more than cluster.gpus_per_node={cluster.gpus_per_node}; lower it")
     if device == "cuda" and ranks > found:
         key = f"gpus={ranks}" if found else "cluster.device=cuda"
-        raise UserError(f"{key}: this machine has {found} GPU(s); ask for no more, or set cluster.device=cpu")
+        raise UserError(f"{key}: this machine has {found} GPU(s); use at most that many, or set cluster.device=cpu")
     return Layout(1, ranks, device, cpus_per_task=cluster.cpus_per_task)
 
 
@@ -161,17 +170,21 @@ def _local_gpus() -> int:
 def _in_allocation(settings: Resources) -> Layout:
     cluster, job_id = settings.cluster, os.environ.get("SLURM_JOB_ID")
     if not job_id:
-        raise UserError("--here: this shell is in no Slurm allocation; run salloc first, or drop --here")
-    have = int(os.environ.get("SLURM_JOB_NUM_NODES", 1))
-    gpus = slurm.allocated_gpus(job_id) // have
+        raise UserError("--here: this shell is not in a Slurm allocation; run salloc first, or remove --here")
+    allocated_nodes = int(os.environ.get("SLURM_JOB_NUM_NODES", 1))
+    gpus = slurm.allocated_gpus(job_id) // allocated_nodes
     device = cluster.device if cluster.device != "auto" else "cuda" if gpus else "cpu"
     if device == "cuda" and cluster.gres and not gpus:
-        raise UserError(f"cluster.device=cuda: allocation {job_id} has no GPUs; ask salloc for some, or set it to cpu")
+        raise UserError(
+            f"cluster.device=cuda: allocation {job_id} has no GPUs; request some from salloc, or set cluster.device=cpu"
+        )
     if device == "cuda" and gpus:
         per_node = min(gpus, cluster.gpus_per_node or gpus)
     else:
-        per_node = cluster.gpus_per_node or -(-(settings.gpus or 1) // (settings.nodes or have))
-    nodes, tasks = _spread(settings, per_node) if settings.gpus or settings.nodes else (have, per_node)
-    if nodes > have:
-        raise UserError(f"gpus={nodes * tasks}: allocation {job_id} has {have} node(s) of {per_node}; ask for fewer")
+        per_node = cluster.gpus_per_node or -(-(settings.gpus or 1) // (settings.nodes or allocated_nodes))
+    nodes, tasks = _spread(settings, per_node) if settings.gpus or settings.nodes else (allocated_nodes, per_node)
+    if nodes > allocated_nodes:
+        raise UserError(
+            f"gpus={nodes * tasks}: allocation {job_id} has {allocated_nodes} node(s) of {per_node} GPUs; request fewer"
+        )
     return Layout(nodes, tasks, device, cpus_per_task=cluster.cpus_per_task)

@@ -15,11 +15,10 @@ from typing import Any
 import jinja2
 from jinja2 import nodes
 
-from launcher.config import duration
-from launcher.config import paths as places
+from launcher.config import duration, paths
 from launcher.config.profiles import Profile
 from launcher.config.settings import Retry
-from launcher.jobs import container, hub_token
+from launcher.jobs import container
 from launcher.jobs.layout import Layout, Mode
 from launcher.jobs.shell import Shell, expanded, quote
 from trainer.core.errors import UserError
@@ -35,6 +34,8 @@ LIBRARIES = {
 
 @dataclass(frozen=True)
 class Job:
+    """Everything that the batch script is rendered from. Users' templates can read every field."""
+
     name: str
     folder: Path
     mode: Mode
@@ -64,6 +65,7 @@ def _given(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def directives(job: Job) -> dict[str, Any]:
+    """Return the job's sbatch options. Those in `cluster.sbatch` override the launcher's."""
     if job.mode != "batch":
         return {}
     cluster, layout = job.cluster, job.layout
@@ -81,7 +83,7 @@ def directives(job: Job) -> dict[str, Any]:
         "exclusive": layout.whole or None,
         "mem": None if _given(cluster.sbatch).keys() & {"mem-per-cpu", "mem-per-gpu"} else memory,
         "segment": layout.segment,
-        "chdir": job.folder,  # which leads from the job's record in sacct back to its run
+        "chdir": job.folder,  # lets `status` find the run from the job's record in sacct
         "output": "logs/slurm-%j.out",
         "open-mode": "append",
         "requeue" if cluster.requeue else "no-requeue": True,
@@ -94,7 +96,7 @@ def directives(job: Job) -> dict[str, Any]:
 def _binding(job: Job) -> str | None:
     """Return the srun option that puts each rank on its GPU's socket, unless the user's own options decide that.
 
-    By default Slurm deals ranks to the sockets in turn, while GPUs are usually numbered socket by socket.
+    By default Slurm distributes ranks to the sockets in turn, while GPUs are usually numbered socket by socket.
     """
     if job.mode == "local" or job.layout.device != "cuda":
         return None
@@ -109,9 +111,16 @@ def _binding(job: Job) -> str | None:
     return "--distribution=block:block" if job.layout.whole and not job.layout.cpus_per_task else None
 
 
+def _token_file() -> Path | None:
+    """Return the file in which `hf auth login` has stored a token, if any. Only its path is written into the run."""
+    from huggingface_hub import constants
+
+    return Path(constants.HF_TOKEN_PATH).absolute() if os.access(constants.HF_TOKEN_PATH, os.R_OK) else None
+
+
 def render(job: Job, variant: str | None = None, **extra: Any) -> str:
-    """`variant` is a shipped template that extends whichever one the profile uses."""
-    cluster, shipped = job.cluster, places.shipped("templates")
+    """Return the job's batch script. `variant` is a shipped template that extends the one that the profile uses."""
+    cluster, shipped = job.cluster, paths.shipped("templates")
     own = Path(cluster.template) if cluster.template else None
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader([shipped, *([own.parent] if own else [])]),
@@ -140,7 +149,7 @@ def render(job: Job, variant: str | None = None, **extra: Any) -> str:
         "cache_dir": expanded(cluster.cache_dir, "cluster.cache_dir"),
         "cache_key": hashlib.sha256(bytes(job.folder)).hexdigest()[:12],
         "binding": _binding(job),
-        "token_file": hub_token.of_shell(),
+        "token_file": _token_file(),
         "launch_prefix": [*srun, *image, *cluster.wrapper],
         "runtime_variables": container.runtime_variables(cluster),
         "libraries": [*LIBRARIES[job.mode], *["container.sh"] * bool(cluster.container.image)],
@@ -153,9 +162,9 @@ def render(job: Job, variant: str | None = None, **extra: Any) -> str:
             raise
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename[0] == "<"]
         where = f"line {lines[-1]}: " if lines else ""
-        raise UserError(f"cluster.template={own}: {where}{type(error).__name__}: {error}; mend the template") from None
+        raise UserError(f"cluster.template={own}: {where}{type(error).__name__}: {error}; fix the template") from None
     if not text.startswith("#!"):
-        raise UserError(f"cluster.template={own}: gives no script; begin it with {{% extends '{BASE}' %}}")
+        raise UserError(f"cluster.template={own}: does not render a script; begin it with {{% extends '{BASE}' %}}")
     if cluster.setup:
         _check_shell("\n".join(cluster.setup), f"cluster.setup={'; '.join(cluster.setup)!s:.80}")
     if own:
@@ -165,7 +174,10 @@ def render(job: Job, variant: str | None = None, **extra: Any) -> str:
 
 
 def _check_nothing_is_dropped(environment: jinja2.Environment, own: Path) -> None:
-    """Of a template that extends another, Jinja keeps only the blocks that the other has."""
+    """Check that Jinja will not silently discard part of the user's template.
+
+    From a template that extends another, it keeps only the blocks that the parent defines.
+    """
     body, blocks = environment.parse(own.read_text(encoding="utf-8-sig")).body, environment.get_template(BASE).blocks
     if not any(isinstance(node, nodes.Extends) and node.template == nodes.Const(BASE) for node in body):
         return
@@ -173,19 +185,19 @@ def _check_nothing_is_dropped(environment: jinja2.Environment, own: Path) -> Non
         if isinstance(node, nodes.Block) and node.name not in blocks:
             remedy = suggest(node.name, blocks) or "see docs/clusters.md"
             raise UserError(
-                f"cluster.template={own}: {BASE} has no block `{node.name}`, so it would be dropped; {remedy}"
+                f"cluster.template={own}: {BASE} has no block `{node.name}`, so it would be ignored; {remedy}"
             )
         if isinstance(node, nodes.Output):
             for stray in filter(None, (part.data.strip() for part in node.find_all(nodes.TemplateData))):
                 raise UserError(
-                    f"cluster.template={own}: {stray!r:.60} is outside every block, so it would be dropped; "
+                    f"cluster.template={own}: {stray!r:.60} is outside every block, so it would be ignored; "
                     "move it into `directives`, `setup` or `task`, or make it a {# comment #}"
                 )
 
 
 def _check_shell(text: str, source: str) -> None:
-    """A job would find this only after its wait in the queue, and before it has a log."""
+    """Check the shell syntax now, since a job would fail only after its wait in the queue, and without a log."""
     checked = subprocess.run(["bash", "-n"], input=os.fsencode(text), capture_output=True)
     if checked.returncode:
         complaint = re.sub(r"^bash: line \d+: ", "", os.fsdecode(checked.stderr).partition("\n")[0])
-        raise UserError(f"{source}: is not valid shell ({complaint}); mend it")
+        raise UserError(f"{source}: is not valid shell ({complaint}); fix its syntax")

@@ -7,7 +7,7 @@ from launcher.config.profiles import VARIABLE
 
 
 class Shell(str):
-    """Text that is shell already, and is written out as it is."""
+    """Text that is already shell code, and is written out without quoting."""
 
 
 def quote(value: Any) -> str:

@@ -1,6 +1,6 @@
-"""A run directory's own record. The batch script writes most of it; docs/runs.md gives the format.
+"""The files that record a run in its directory. The batch script writes most of them; docs/runs.md has the format.
 
-`status` reads a dozen files of each run, so their paths are joined as text: pathlib would take longer than the reading.
+`status` reads a dozen files per run, so their paths are joined as text: pathlib would take longer than the reading.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ FORMAT = 1
 
 @dataclass(frozen=True)
 class Submission:
-    """A line of `jobs`."""
+    """One job or process that was started for a run: a line of the file `jobs`."""
 
     job_id: str
     kind: str  # submitted, successor, or process (on `local` or with --here)
@@ -31,6 +31,8 @@ class Submission:
 
 @dataclass(frozen=True)
 class Attempt:
+    """One execution of a run's batch script, with its folder under attempts/."""
+
     folder: Path
 
     @property
@@ -47,6 +49,7 @@ class Attempt:
         return f"{run}/logs/attempt-{number}.log"
 
     def note(self, name: str = "attempt") -> dict[str, str]:
+        """Return the values in one of the attempt's `key=value` files."""
         return files.read_note(f"{self.folder}/{name}")
 
     def notices(self) -> list[str]:
@@ -55,6 +58,8 @@ class Attempt:
 
 @dataclass(frozen=True)
 class Run:
+    """A run directory."""
+
     folder: Path
 
     @property
@@ -77,6 +82,7 @@ class Run:
         return os.path.isfile(f"{self.folder}/run.json")  # noqa: PTH113 - false, and no error, where we may not look
 
     def record(self) -> dict[str, Any]:
+        """Return the contents of run.json."""
         path = f"{self.folder}/run.json"
         try:
             record = files.read_json(path)
@@ -91,6 +97,7 @@ class Run:
         files.write_json(self.folder / "run.json", {"version": FORMAT} | record)
 
     def submissions(self) -> list[Submission]:
+        """Return the jobs and processes that were started for the run, oldest first."""
         lines = dict.fromkeys(files.read_text(f"{self.folder}/jobs").splitlines())
         return [Submission(*words) for line in lines if len(words := line.split()) in (2, 4)]
 
@@ -114,7 +121,7 @@ class Run:
         return Attempt(self.folder / "attempts" / f"{last + 1:04}")
 
     def is_running(self, process: Submission) -> bool | None:
-        """None if it was started on another host. A pid counts only while it still runs this run's script."""
+        """Return whether a process still runs this run's script, or None if it was started on another host."""
         if process.host != socket.gethostname():
             return None
         try:
@@ -125,7 +132,7 @@ class Run:
 
     @contextlib.contextmanager
     def submitting(self) -> Iterator[None]:
-        """Keeps two `resume` commands from both queueing a job."""
+        """Hold a lock that keeps two `resume` commands from both queueing a job."""
         with (self.folder / ".submitting").open("a") as lock:
             with contextlib.suppress(OSError):  # a file system without locks; the script's own check still holds
                 fcntl.flock(lock, fcntl.LOCK_EX)
@@ -133,4 +140,5 @@ class Run:
 
 
 def event(kind: str, **details: Any) -> dict[str, Any]:
+    """Return an entry for the history in run.json."""
     return {"event": kind, "time": int(time.time())} | details

@@ -1,4 +1,4 @@
-"""`from=RUN@STEP`: a new run that starts at another's checkpoint."""
+"""`from=RUN@STEP`: starts a new run from another run's checkpoint."""
 
 import json
 import os
@@ -16,12 +16,17 @@ from trainer.records import catalog
 
 @dataclass(frozen=True)
 class Fork:
+    """An end-of-step checkpoint of a run, to fork, evaluate or export."""
+
     source: Run
     checkpoint: Path
 
     @classmethod
     def find(cls, spec: str, key: str = "from=") -> Self:
-        """Without `@STEP` or `@best`, the newest checkpoint at the end of a step."""
+        """Return the checkpoint that `spec` names: RUN@STEP, RUN@best, or RUN for the newest end-of-step checkpoint.
+
+        Error messages begin with `key`.
+        """
         name, at, step = spec.rpartition("@")
         if not (at and (step.isdecimal() or step == "best")):
             name, step = spec, ""
@@ -33,10 +38,13 @@ class Fork:
         steps = {position[0]: path for path in listed if (position := catalog.position_of(path))[1] == 0}
         chosen = _best(source) if step == "best" else steps.get(int(step) if step else max(steps, default=0))
         if chosen is None:
-            remedy = (
-                f"choose step {' or '.join(map(str, sorted(steps)))}" if steps else "wait until it has saved a step"
-            )
-            which = "an evaluated step" if step == "best" else "that step"
+            if steps:
+                remedy = f"choose step {' or '.join(map(str, sorted(steps)))}"
+            elif source.completed.exists():
+                remedy = "it has completed without keeping one, so use its hf/ folder, if it has one, as model.path"
+            else:
+                remedy = "wait until it has saved a step, or `resume` it if it has stopped"
+            which = "an evaluated step" if step == "best" else f"step {step}" if step else "a finished step"
             raise UserError(f"{key}{spec}: {source.name} has no checkpoint of {which}; {remedy}")
         try:
             catalog.read_manifest(chosen)
@@ -49,21 +57,32 @@ class Fork:
         return catalog.position_of(self.checkpoint)[0]
 
     def apply(self, settings: Training) -> Training:
+        """Check that a run with `settings` can start from this checkpoint, and return them with the fork recorded."""
         if settings.train.steps <= self.step and not settings.eval.only:
-            raise UserError(f"train.steps={settings.train.steps}: the fork starts after step {self.step}; give more")
+            raise UserError(
+                f"train.steps={settings.train.steps}: the fork starts after step {self.step}; set train.steps above "
+                "that"
+            )
         catalog.check_forks(catalog.read_manifest(self.checkpoint), settings)
         return settings.model_copy(update={"fork": f"{self.source.folder}@{self.step}"})
 
     def link_into(self, folder: Path) -> Path:
-        """Hard links cost no space, and outlive the source's own pruning."""
+        """Hard-link the checkpoint into `folder`, and return the new path.
+
+        Links take no space, and remain when the source run deletes its checkpoint. Where linking fails, files are
+        copied.
+        """
         try:
             return shutil.copytree(self.checkpoint, folder / self.checkpoint.name, copy_function=_link_or_copy)
         except (FileNotFoundError, shutil.Error):
             if self.checkpoint.exists():
                 raise
-            raise UserError(f"{self.checkpoint}: the run has just dropped it; choose a later step") from None
+            raise UserError(
+                f"{self.checkpoint}: the run has just deleted this checkpoint; choose a later step"
+            ) from None
 
     def copy_metrics(self, run: Run) -> None:
+        """Copy the source run's metrics up to this step into `run`."""
         rows = [row for row in files.read_rows(self.source.folder / "metrics.jsonl") if row["step"] <= self.step]
         files.write_atomic(run.folder / "metrics.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
 

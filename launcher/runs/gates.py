@@ -1,4 +1,7 @@
-"""A recipe's `gates:`: conditions on its metrics, which are parsed at submission and judged when the run has ended."""
+"""A recipe's `gates:`, which are conditions on its metrics.
+
+They are validated at submission, and judged when the run has ended.
+"""
 
 import contextlib
 import json
@@ -21,7 +24,7 @@ SPEED = "time/tokens_per_second_per_gpu"
 
 
 def check(texts: Sequence[str], config: "Config") -> None:
-    """Refuses the gates that this training run could not pass, whatever it learned."""
+    """Reject the gates that this training run could never pass, whatever it learns."""
     problems = [f"gates={text}: {problem}" for text in texts if (problem := _impossible(Gate.parse(text), config))]
     if problems:
         raise UserError("\n".join(problems))
@@ -30,7 +33,7 @@ def check(texts: Sequence[str], config: "Config") -> None:
 def _impossible(gate: Gate, config: "Config") -> str | None:
     section = gate.metric.partition("/")[0]
     if section == "eval" and not config.evaluates:
-        return "the run does not evaluate; set data.eval and eval.every_steps, or drop the gate"
+        return "the run does not evaluate; set data.eval and eval.every_steps, or remove the gate"
     if problem := _unknown(gate.metric, config):
         return problem
     tail = (config.fork or "0").rpartition("@")[2]
@@ -38,11 +41,14 @@ def _impossible(gate: Gate, config: "Config") -> str | None:
     first, last = (forked, forked) if config.eval.only else (int(section != "eval"), config.train.steps)
     steps = gate.steps(last)
     if gate.span and not first <= steps.start < steps.stop <= last + 1:
-        return f"the run has {gate.metric} for steps {first} to {last}; change it or train.steps, or set gates=[]"
+        return (
+            f"the run has {gate.metric} only for steps {first} to {last}; change the gate or train.steps, or set "
+            "gates=[]"
+        )
     every = config.eval.every_steps
-    # A fork's earlier steps were evaluated as its source chose.
+    # A fork's earlier steps were evaluated on the source run's schedule.
     if section == "eval" and steps.start > forked and last not in steps and steps[-1] // every * every not in steps:
-        return f"with eval.every_steps={every} there is no evaluation then; choose a multiple of it, or `last`"
+        return f"with eval.every_steps={every}, no evaluation falls in these steps; choose a multiple of it, or `last`"
     return None
 
 
@@ -52,19 +58,21 @@ def _unknown(metric: str, config: "Config") -> str | None:
 
     known, count = metrics.names(config), config.eval.samples_per_prompt
     section, name = metric.partition("/")[0], metric.rpartition("/")[2]
-    overall = f"eval/{name}" if section == "eval" else metric  # a source has the same figures as all rows together
+    overall = f"eval/{name}" if section == "eval" else metric  # each data source has the same metrics
     if overall in known or ("/reward/" in metric and f"{section}/reward" in known):
         return None
     if f"{overall}@{count}" in known:
-        return f"needs both the samples and a step; write {metric}@{count}@last"
+        return f"needs both the number of samples and a step; write {metric}@{count}@last"
     if re.fullmatch(r"eval/(mean|pass)@\d+", overall) and config.generates:
         return f"the run has eval.samples_per_prompt={count}; change that or the gate"
-    remedy = schema.suggest(overall, sorted(known)) or "docs/training.md lists the metrics"
+    remedy = schema.suggest(overall, sorted(known)) or "docs/metrics.md lists the metrics"
     return f"with these settings the run has no {metric}; {remedy}"
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """The result of one gate. `status --json` prints these fields."""
+
     gate: str
     passed: bool | None  # None until the run has ended
     value: float | None = None
@@ -83,6 +91,7 @@ class Verdict:
 
 
 def judge(run: "Run", state: str) -> list[Verdict]:
+    """Return a verdict on each of the run's gates, given the run's state."""
     record = run.record()
     texts, planned = record["gates"], record["steps"]
     if state in ("pending", "running"):
@@ -90,29 +99,36 @@ def judge(run: "Run", state: str) -> list[Verdict]:
     rows = read_metrics(run)
     last = max(rows, default=0)
     if state != "completed" or last < (planned or 0):
-        reason = f"the run stopped short, at step {last}" + (f" of {planned}" if planned else "")
+        reason = f"the run stopped early, at step {last}" + (f" of {planned}" if planned else "")
         return [Verdict(text, False, reason=reason) for text in texts]
     return [_verdict(text, rows, last) for text in texts]
 
 
 def read_metrics(run: "Run") -> dict[int, dict[str, Any]]:
-    """The rows by step. A command writes its own, and may repeat a step after an interruption: the later row counts."""
+    """Return the rows of metrics.jsonl by step.
+
+    A command writes its own rows, and may repeat a step after an interruption. The later row then wins.
+    """
     rows: dict[int, dict[str, Any]] = {}
-    for line in files.read_text(run.folder / "metrics.jsonl").split("\n"):  # the last one counts even without its end
-        with contextlib.suppress(ValueError):  # a kill has cut it short
+    for line in files.read_text(run.folder / "metrics.jsonl").split("\n"):  # the last line needs no newline
+        with contextlib.suppress(ValueError):  # the line was truncated by a kill
             if isinstance(row := json.loads(line), dict) and is_number(step := row.get("step")) and step == int(step):
                 rows.setdefault(int(step), {}).update(row)
     return dict(sorted(rows.items()))
 
 
 def is_number(value: Any) -> TypeGuard[float]:
+    """Return whether `value` is a finite number."""
     return isinstance(value, int | float) and math.isfinite(value)
 
 
 def speed(rows: dict[int, dict[str, Any]]) -> float | None:
-    """The mean of the last five steps. The first is left out if there are others, as it compiles and warms up."""
-    figures = [row[SPEED] for row in rows.values() if is_number(row.get(SPEED))]
-    return statistics.fmean((figures[1:] or figures)[-5:]) if figures else None
+    """Return the mean tokens per second per GPU of the last five steps.
+
+    The first step is left out if there are others, because it compiles and warms up.
+    """
+    speeds = [row[SPEED] for row in rows.values() if is_number(row.get(SPEED))]
+    return statistics.fmean((speeds[1:] or speeds)[-5:]) if speeds else None
 
 
 def _verdict(text: str, rows: dict[int, dict[str, Any]], last: int) -> Verdict:

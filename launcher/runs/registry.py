@@ -18,16 +18,17 @@ def _index() -> Path:
 
 
 def remember(run: Run) -> None:
+    """Add a run to the user's index, so that its name works from any folder."""
     try:
         _index().parent.mkdir(parents=True, exist_ok=True)
         with _index().open("a") as stream:
             stream.write(json.dumps({"version": 1, "run_dir": str(run.folder)}) + "\n")
     except OSError as error:
-        console.notice(f"{_index()} cannot be written ({error.strerror}), so use the run's directory to refer to it")
+        console.notice(f"{_index()} cannot be written ({error.strerror}), so refer to the run by its directory")
 
 
-def everything() -> list[Run]:
-    """The runs in ./runs and those that this user has submitted, the latest last."""
+def all_runs() -> list[Run]:
+    """Return the runs in ./runs and those that this user has submitted, oldest first."""
     nearby = sorted(map(str, Path.cwd().glob("runs/*")))
     unique: dict[tuple[int, int], Run] = {}
     for folder in dict.fromkeys(reversed([*nearby, *(row["run_dir"] for row in files.read_rows(_index()))])):
@@ -38,14 +39,14 @@ def everything() -> list[Run]:
 
 
 def _at(folder: Path) -> Run:
-    """A run's jobs are known by its folder's name, which a link such as `runs/latest` does not share."""
+    """Return the run in `folder`. A link such as `runs/latest` is resolved, since jobs carry the real folder's name."""
     return Run(folder.resolve() if folder.is_symlink() else folder)
 
 
 def readable() -> list[Run]:
-    """`everything`, but for runs whose record cannot be read: one of those must not hide the rest."""
+    """Return all runs whose record can be read, and print a notice for each of the others."""
     runs = []
-    for run in everything():
+    for run in all_runs():
         try:
             run.record()
             runs.append(run)
@@ -55,11 +56,15 @@ def readable() -> list[Run]:
 
 
 def find(spec: str, *, to_change: bool = False) -> Run:
+    """Return the run with this name, directory or job id.
+
+    If several match, that is an error when `to_change` is set. Otherwise the latest is returned.
+    """
     here = Path.cwd()
     for folder in (absolute(spec, here), absolute(f"runs/{spec}", here)):
         if Run(Path(folder)).exists():
             return _at(Path(folder))
-    runs = everything()
+    runs = all_runs()
     found = [run for run in runs if run.name == spec]
     found = [run for run in found if run.folder.is_relative_to(here)] or found
     if not found and re.fullmatch(r"[0-9]{1,10}", spec):
@@ -72,5 +77,5 @@ def find(spec: str, *, to_change: bool = False) -> Run:
     if len(found) > 1:
         if to_change:
             raise UserError(f"{spec}: could be {' or '.join(str(run.folder) for run in found)}; give its directory")
-        console.notice(f"{len(found)} runs answer to {spec}; this is the latest, {found[-1].folder}")
+        console.notice(f"{len(found)} runs match {spec}; showing the latest, {found[-1].folder}")
     return found[-1]

@@ -1,4 +1,4 @@
-"""Copies the code that a run depends on into its directory, so that later edits cannot reach it."""
+"""Copies the code that a run depends on into its directory, so that later edits do not affect the run."""
 
 import ast
 import contextlib
@@ -12,6 +12,7 @@ from trainer import rewards
 
 
 def take(target: Path, reward: str) -> None:
+    """Copy the trainer package and the reward's files into `target`."""
     shutil.rmtree(target, ignore_errors=True)
     package = Path(trainer.__file__).parent
     for folder, _, names in os.walk(package):
@@ -25,6 +26,7 @@ def take(target: Path, reward: str) -> None:
 
 
 def reward_changed(target: Path, reward: str) -> bool:
+    """Return whether the reward's files differ from their copies in `target`."""
     pairs = _reward_files(target, reward)
     return any(not copy.exists() or source.read_bytes() != copy.read_bytes() for source, copy in pairs)
 
@@ -36,7 +38,7 @@ def _reward_files(target: Path, reward: str) -> Iterator[tuple[Path, Path]]:
 
 
 def _with_local_imports(file: Path) -> set[Path]:
-    """The file, and the modules and packages beside it that it imports, directly or not."""
+    """Return `file` and the modules and packages beside it that it imports, directly or indirectly."""
     found, waiting = {file}, [file]
     while waiting:
         for name in _imported(waiting.pop()) - {"trainer"}:
@@ -48,7 +50,7 @@ def _with_local_imports(file: Path) -> set[Path]:
 
 def _imported(file: Path) -> set[str]:
     names = set()
-    with contextlib.suppress(SyntaxError, ValueError):  # the job names a file that does not import
+    with contextlib.suppress(SyntaxError, ValueError):  # the job reports a file that cannot be imported
         for node in ast.walk(ast.parse(file.read_bytes())):
             if isinstance(node, ast.Import):
                 names |= {alias.name for alias in node.names}

@@ -1,4 +1,7 @@
-"""Where runs stand, from their own records and one call each to squeue and sacct."""
+"""Determines the status of runs from their own files and one call each to squeue and sacct.
+
+`status --json` prints the fields of the dataclasses here, so their names are part of the interface.
+"""
 
 import os
 import time
@@ -16,7 +19,7 @@ from trainer.core import files
 if TYPE_CHECKING:
     from launcher.runs.gates import Verdict
 
-# Slurm's word for an attempt, where the script could not tell or did not live to.
+# The cause for each Slurm state. It is used when the batch script could not tell the cause, or was killed first.
 CAUSES = {
     "CANCELLED": "cancelled",
     "NODE_FAIL": "node_failure",
@@ -28,6 +31,8 @@ CAUSES = {
 
 @dataclass
 class Failure:
+    """Why an attempt failed, and where, if that is known."""
+
     cause: str
     error: str
     rank: int | None = None
@@ -36,6 +41,8 @@ class Failure:
 
 @dataclass
 class AttemptStatus:
+    """The status of one attempt."""
+
     attempt: int
     job_id: str
     nodes: str
@@ -53,23 +60,25 @@ class AttemptStatus:
 
 @dataclass
 class Status:
+    """The status of a run."""
+
     run: str
     run_dir: str
     cluster: str
     state: str = "pending"
     job_id: str | None = None
-    reason: str | None = None  # why it waits, or why it was not tried again
+    reason: str | None = None  # why it is pending, or why it was not retried
     step: int = 0
     steps: int | None = None  # None for a command
     reward: float | None = None
     seconds_left: float | None = None
     gpu_hours: float = 0.0
-    kept_share: float | None = None
+    kept_share: float | None = None  # the share of the GPU-hours that went into training steps that were not lost
     failure: Failure | None = None
-    gates: "list[Verdict] | None" = None  # None unless `judged`
+    gates: "list[Verdict] | None" = None  # None until `with_gates` has filled it in
     attempts: list[AttemptStatus] = field(default_factory=list)
     live_jobs: list[str] = field(default_factory=list)
-    source: str | None = None  # set if Slurm did not answer in full
+    source: str | None = None  # where the status comes from, if sacct did not respond
 
     @property
     def ended(self) -> bool:
@@ -82,6 +91,8 @@ class Status:
 
 
 class _Notes(NamedTuple):
+    """The `key=value` files of one attempt."""
+
     attempt: Attempt
     own: dict[str, str]
     failure: dict[str, str]
@@ -93,8 +104,11 @@ class _Notes(NamedTuple):
         return cls(attempt, *map(attempt.note, ("attempt", "failure", "progress", "saved")))
 
 
-def judged(run: Run, status: Status) -> Status:
-    """With its gates. They take the whole of metrics.jsonl, which is too much to read for a list of all runs."""
+def with_gates(run: Run, status: Status) -> Status:
+    """Fill in the verdicts on the run's gates, and return `status`.
+
+    This is separate from `query` because it reads all of metrics.jsonl, which is too slow for a list of all runs.
+    """
     status.gates = []
     if run.record().get("gates"):
         from launcher.runs import gates
@@ -103,7 +117,8 @@ def judged(run: Run, status: Status) -> Status:
     return status
 
 
-def look(runs: Sequence[Run], *, accounting: bool = True) -> list[Status]:
+def query(runs: Sequence[Run], *, accounting: bool = True) -> list[Status]:
+    """Return the status of each run. With `accounting=False`, sacct is used only if squeue does not respond."""
     # Slurm is asked first: a job that ends in between has written its record by the time that is read.
     jobs = [run.submissions() for run in runs]
     batch = {entry.job_id for entries in jobs for entry in entries if entry.kind != "process"}
@@ -147,6 +162,11 @@ def _status(
     asked: bool,
     known: set[str],
 ) -> Status:
+    """Return one run's status.
+
+    `gone` holds the job ids that have left the queue, `asked` says whether Slurm responded, and `known` holds the job
+    ids that existed when it was queried.
+    """
     record, attempts = run.record(), [_Notes.of(attempt) for attempt in run.attempts()]
     first = max((index for index, entry in enumerate(submissions) if entry.kind != "successor"), default=0)
     current = submissions[first:]
@@ -168,8 +188,8 @@ def _status(
     elif live and not run.completed.exists():
         status.state, status.reason = "pending", live[0].reason if live[0].reason not in ("", "None") else None
     elif current and last.get("next") != "none" and not run.completed.exists():
-        unheard = not asked or any(entry.job_id not in known for entry in current)  # or queued since we asked
-        status.state = "" if not unheard else "running" if last and "end" not in last else "pending"
+        unconfirmed = not asked or any(entry.job_id not in known for entry in current)  # or queued since we asked
+        status.state = "" if not unconfirmed else "running" if last and "end" not in last else "pending"
     else:
         status.state = ""
 
@@ -185,10 +205,10 @@ def _status(
 def _conclude(
     run: Run, status: Status, current: list[Submission], last: dict[str, str], rows: dict[str, slurm.Row]
 ) -> None:
-    """The state of a run that has no job left."""
+    """Set the final state and the failure of a run that has no job left."""
     final = status.attempts[-1] if last else None
     row = rows.get(current[-1].job_id) if current else None
-    told = bool(current) and current[-1].job_id in files.read_text(run.folder / "cancelled").split()
+    cancel_requested = bool(current) and current[-1].job_id in files.read_text(run.folder / "cancelled").split()
     if run.completed.exists():
         status.state = "completed"
     elif final and final.cause == "cancelled":
@@ -196,15 +216,19 @@ def _conclude(
     elif final and (last.get("next") == "none" or current[0].kind == "process"):
         status.state, status.reason = "failed", last.get("verdict")
         status.failure = final.failure or Failure(
-            final.cause or "lost", "the run did not finish; `resume` continues it"
+            final.cause or "lost", "the run did not finish; continue it with `resume`"
         )
-    elif told or (row.state == "CANCELLED" if row else bool(final and last.get("next"))):
+    elif cancel_requested or (row.state == "CANCELLED" if row else bool(final and last.get("next"))):
         status.state = "cancelled"
     else:
         output = "process.out" if current and current[0].kind == "process" else f"slurm-{status.job_id}.out"
-        said = files.read_text(run.folder / "logs" / output).strip().rpartition("\n")[2]
-        hint = "it left no log, so check that the nodes can write to runs_dir" if not final else "`resume` continues it"
-        error = f"the job ended as {row.state if row else 'unknown'}; {said or hint}"
+        last_line = files.read_text(run.folder / "logs" / output).strip().rpartition("\n")[2]
+        hint = (
+            "it left no log, so check that the nodes can write to runs_dir"
+            if not final
+            else "continue it with `resume`"
+        )
+        error = f"the job ended as {row.state if row else 'unknown'}; {last_line or hint}"
         status.state, status.failure = "failed", (final and final.failure) or Failure("lost", error)
 
 
@@ -239,6 +263,7 @@ def _attempt(notes: _Notes, accounts: dict[str, list[slurm.Row]], running: bool)
 
 
 def _add_progress(run: Run, status: Status, attempts: list[_Notes], created: int) -> None:
+    """Fill in the step, the reward, the time left and the GPU-hours."""
     status.gpu_hours = sum(attempt.gpu_hours for attempt in status.attempts)
     if status.steps is None:
         return
@@ -248,12 +273,12 @@ def _add_progress(run: Run, status: Status, attempts: list[_Notes], created: int
     status.step, status.reward = last["step"], last.get("train/reward")
     if not status.ended and "seconds_left" in progress:
         status.seconds_left = float(progress["seconds_left"])
-    # Steps after the last checkpoint count only while the attempt that made them lives.
+    # Steps after the last checkpoint count as kept only while their attempt is still running.
     saved = max((int(attempt.saved.get("step", 0)) for attempt in attempts), default=0)
     kept = status.step if status.state in ("running", "completed") else saved
     row = next((row for row in chain([last], rows) if row["step"] <= kept), {})
     if "time/step" in last and not any(key.startswith("train/") for key in last):  # a run that only evaluates
         return
-    own = row.get("time/unix", 0) > created  # or it is a fork's source's
+    own = row.get("time/unix", 0) > created  # otherwise the row was copied from a fork's source run
     if status.gpu_hours:
         status.kept_share = min(own * row.get("time/total_gpu_seconds", 0) / 3600 / status.gpu_hours, 1.0)

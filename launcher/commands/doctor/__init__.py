@@ -8,19 +8,18 @@ from pathlib import Path
 from launcher import console
 from launcher.commands.doctor import job, login, racks, tally
 from launcher.config import overrides
-from launcher.config import settings as run_settings
-from launcher.config.settings import Training
+from launcher.config.settings import Training, compose
 from launcher.jobs import layout
 from trainer.core import schema
 from trainer.core.errors import UserError
 from trainer.records.findings import Finding
 
-FIXED = ("recipe", "from", "command", "model.path", "model.revision", "data.", "reward", "retry.")
+FIXED_KEYS = ("recipe", "from", "command", "model.path", "model.revision", "data.", "reward", "retry.")
 INDENT = 32
 
 
-def examine(arguments: Sequence[str]) -> int:
-    """Prints a line for each check, and returns the exit code."""
+def run_doctor(arguments: Sequence[str]) -> int:
+    """Run the checks, print a line for each, and return the exit code."""
     settings = _settings(arguments)
     try:
         verdicts = _show(login.checks(settings))
@@ -36,20 +35,23 @@ def examine(arguments: Sequence[str]) -> int:
 
 
 def _settings(arguments: Sequence[str]) -> Training:
+    """Return the settings of the doctor's job, sized for the number of ranks."""
     given = overrides.from_arguments(arguments)
     for key, value in schema.flatten(given).items():
-        if any(key.startswith(fixed) if fixed.endswith(".") else key == fixed for fixed in FIXED):
-            raise UserError(f"{key}={value}: doctor makes one attempt, with a model and a task of its own; drop it")
-    settings = run_settings.compose(given | {"recipe": str(Path(__file__).with_name("doctor.yaml"))})
+        if any(key.startswith(fixed) if fixed.endswith(".") else key == fixed for fixed in FIXED_KEYS):
+            raise UserError(
+                f"{key}={value}: doctor makes one attempt with its own model and task, so this cannot be set; remove it"
+            )
+    settings = compose(given | {"recipe": str(Path(__file__).with_name("doctor.yaml"))})
     assert isinstance(settings, Training)
     if os.path.lexists(settings.run_dir):
         raise UserError(f"name={settings.name}: {settings.run_dir} exists; choose another name")
-    # Every rank needs a sample, or a faulty GPU could sit the step out.
+    # Every rank needs a sample, or a faulty GPU could go unnoticed by having no work.
     ranks = _ranks(settings)
     prompts = max(settings.algorithm.prompts_per_step, -(-ranks // settings.algorithm.samples_per_prompt))
     algorithm = settings.algorithm.model_copy(update={"prompts_per_step": prompts})
     model = settings.model.model_copy(update={"path": str(settings.run_dir / "model")})
-    # Ranks that share a replica use kernels and collectives that a single rank never loads.
+    # Tensor parallelism uses kernels and collectives that a single rank never loads.
     tp = 2 if ranks % 2 == 0 and "rollout.tp" not in schema.flatten(given) else settings.rollout.tp
     rollout = settings.rollout.model_copy(update={"tp": tp})
     return settings.model_copy(update={"model": model, "algorithm": algorithm, "rollout": rollout})

@@ -1,10 +1,14 @@
-"""Given to the nodes as `python -c`, so it runs where Python is old, or the run directory is out of sight."""
+"""The first checks on each node, which then start `trainer.doctor`.
+
+The nodes get this source through `python -c`, so it also runs under an old Python or without the run directory.
+"""
 
 import os
 import sys
 
 
 def say(check: str, verdict: str, text: str) -> None:
+    """Print a check's result in the format that the launcher parses, and exit if it failed."""
     print(" | ".join(["doctor", os.environ["RANK"], os.environ["RL_NODE"], check, verdict, text]), flush=True)
     if verdict == "fail":
         sys.exit(1)

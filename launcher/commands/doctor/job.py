@@ -1,4 +1,4 @@
-"""Runs the doctor's job to its end, and leaves nothing of it but the logs."""
+"""Submits the doctor's job, follows it to its end, and removes its large files."""
 
 import contextlib
 import os
@@ -21,26 +21,29 @@ from trainer.records.findings import Finding, failed, passed
 
 INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # Slurm accepts a job with one of these reasons, and never starts it.
-HOPELESS = re.compile(r"Partition|Invalid|NotAllowed|not permitted|BadConstraints|PerJob")
-BULKY = ("model", "checkpoints", "hf")
+NEVER_STARTS = re.compile(r"Partition|Invalid|NotAllowed|not permitted|BadConstraints|PerJob")
+LARGE_FOLDERS = ("model", "checkpoints", "hf")
 
 
 @contextlib.contextmanager
 def _deferred_interrupts() -> Iterator[list[int]]:
-    """An exception in the middle of a submission would lose the job's id."""
-    heard: list[int] = []
-    before = {number: signal.signal(number, lambda number, _: heard.append(number)) for number in INTERRUPTS}
+    """Record interrupts instead of raising them, since an exception during submission would lose the job's id."""
+    received: list[int] = []
+    before = {number: signal.signal(number, lambda number, _: received.append(number)) for number in INTERRUPTS}
     try:
-        yield heard
+        yield received
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
 
 
 @contextlib.contextmanager
-def _hub_mark(settings: Training) -> Iterator[str]:
-    """Put a file into the hub's cache for the ranks to look for. Its name is empty if the cache cannot be written."""
-    cache = Path(hub_cache.here(settings))
+def _hub_marker(settings: Training) -> Iterator[str]:
+    """Put a marker file into the hub cache for the ranks to look for, and yield its name.
+
+    The name is empty if the cache cannot be written.
+    """
+    cache = Path(hub_cache.on_login_node(settings))
     with contextlib.ExitStack() as stack:
         name = ""
         with contextlib.suppress(OSError):
@@ -50,14 +53,17 @@ def _hub_mark(settings: Training) -> Iterator[str]:
 
 
 def checks(settings: Training) -> Generator[tuple[str, Finding]]:
+    """Run the job, and yield each check's name and finding as soon as it is known."""
     run, tally = Run(settings.run_dir), Tally()
     boot = Path(__file__).with_name("boot.py").read_text()
     # The job gets the mounts and variables of a run whose model comes from the hub.
     from_hub = settings.model_copy(update={"model": settings.model.model_copy(update={"path": "any/model"})})
-    with _deferred_interrupts() as interrupts, _hub_mark(settings) as mark:
+    with _deferred_interrupts() as interrupts, _hub_marker(settings) as marker:
         try:
             try:
-                console.say(submit.submit_instead(settings, ["-c", boot, str(run.config), mark], from_hub).summary)
+                console.say(
+                    submit.submit_with_program(settings, ["-c", boot, str(run.config), marker], from_hub).summary
+                )
             except UserError as error:
                 if not interrupts:
                     yield "job", Finding("fail", str(error))
@@ -67,20 +73,23 @@ def checks(settings: Training) -> Generator[tuple[str, Finding]]:
         finally:
             for number in INTERRUPTS:  # a second Ctrl-C must not end scancel
                 signal.signal(number, signal.SIG_IGN)
-            _clear(run, settings.cluster.scheduler == "slurm")
+            _clean_up(run, settings.cluster.scheduler == "slurm")
     if interrupts:
         raise KeyboardInterrupt
 
 
 def _follow(run: Run, tally: Tally, interrupts: list[int], *, several: bool) -> Iterator[tuple[str, Finding]]:
-    """With `several` partitions, Slurm's reason may hold for only one of them."""
+    """Yield the findings from the job's log as they arrive.
+
+    If the job names `several` partitions, Slurm's reason for not starting it may hold for only one of them.
+    """
     tail, reason, began, ranks = logs.Tail(run, lambda number: number == 1), None, False, 0
     for now in logs.watch(run):
         if interrupts:
             return
         if now.state == "pending" and now.reason not in (None, reason):
             reason = now.reason
-            if HOPELESS.search(reason or "") and not several:
+            if NEVER_STARTS.search(reason or "") and not several:
                 remedy = "change time, gpus, cluster.partition, cluster.account or cluster.qos"
                 yield "job", failed(f"Slurm will not start it ({reason})", remedy)
                 yield from tally.settled(0, final=True)
@@ -91,10 +100,10 @@ def _follow(run: Run, tally: Tally, interrupts: list[int], *, several: bool) -> 
         unexplained = now.ended and now.state != "completed" and not tally.explains_failure
         if unexplained and not (now.failure and tally.blame(now.failure)):
             yield "job", _ended_early(now)
-        elif tally.heard and not began:
+        elif tally.has_reports and not began:
             began = True
             yield "job", passed(f"{now.job_id} runs on {run.attempts()[0].note()['nodes']}")
-        if tally.heard:
+        if tally.has_reports:
             ranks = ranks or int(run.attempts()[0].note()["ranks"])
         yield from tally.settled(ranks or 1, final=now.ended)
 
@@ -102,18 +111,19 @@ def _follow(run: Run, tally: Tally, interrupts: list[int], *, several: bool) -> 
 def _ended_early(now: Status) -> Finding:
     problem = display.explain(now.failure) if now.failure else f"it was {now.state}"
     if now.failure and now.failure.cause in ("preempted", "requeued", "node_failure", "time_limit"):
-        problem = f"it was cut short ({now.failure.cause})"
+        problem = f"it was interrupted ({now.failure.cause})"
     return failed(problem, "see the log, and run doctor again")
 
 
-def _clear(run: Run, queued: bool) -> None:
+def _clean_up(run: Run, queued: bool) -> None:
+    """Cancel the job if it is still queued or running, and remove its model and checkpoints."""
     if not run.submissions() and queued:  # Ctrl-C may have ended sbatch after Slurm took the job
         for row in slurm.queue(f"--user={os.getuid()}", f"--name={run.name}") or []:
             if row.live and Path(row.workdir).resolve() == run.folder.resolve():
                 slurm.ask("scancel", row.job_id)
     elif run.submissions():
-        now = status.look([run], accounting=False)[0]
+        now = status.query([run], accounting=False)[0]
         if now.live_jobs or not now.ended:
-            cancel.cancel(run)
-        for name in BULKY:
+            cancel.cancel_run(run)
+        for name in LARGE_FOLDERS:
             shutil.rmtree(run.folder / name, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""What the login node can tell without a job."""
+"""The checks that the login node can make without a job."""
 
 import os
 import pwd
@@ -17,10 +17,11 @@ from trainer.records.findings import Finding, failed, not_applicable, passed
 
 SLURM_CHECKS = ("Slurm", "account", "partition", "QOS")
 COMMANDS = ("sbatch", "srun", "squeue", "scontrol", "scancel", "sinfo")
-LEAST_FREE_BYTES = 1 << 30
+MIN_FREE_BYTES = 1 << 30
 
 
 def checks(settings: Training) -> Iterator[tuple[str, Finding]]:
+    """Yield the name and finding of each check of Slurm and of the runs folder."""
     cluster = settings.cluster
     if cluster.scheduler == "local":
         yield from ((name, not_applicable(f"cluster={cluster.name} uses no Slurm")) for name in SLURM_CHECKS)
@@ -28,10 +29,10 @@ def checks(settings: Training) -> Iterator[tuple[str, Finding]]:
         config = slurm.ask("scontrol", "show", "config")
         yield "Slurm", (found := _controller(config))
         if config and found.verdict == "pass":
-            enforced, held = _setting(config, "AccountingStorageEnforce"), _associations()
-            yield "account", _account(chosen(cluster, "account"), enforced, held)
+            enforced, associations = _setting(config, "AccountingStorageEnforce"), _associations()
+            yield "account", _account(chosen(cluster, "account"), enforced, associations)
             yield "partition", _partition(settings)
-            yield "QOS", _qos(chosen(cluster, "qos"), chosen(cluster, "account"), enforced, held)
+            yield "QOS", _qos(chosen(cluster, "qos"), chosen(cluster, "account"), enforced, associations)
         else:
             yield from ((name, Finding("not run", "")) for name in SLURM_CHECKS[1:])
     yield "folder", _folder(Path(settings.runs_dir))
@@ -55,44 +56,44 @@ def _controller(config: str | None) -> Finding:
     if missing := [command for command in COMMANDS if not shutil.which(command)]:
         return failed(f"there is no {', '.join(missing)} here", "use a login node, or cluster=local")
     if not config:
-        return failed("the controller does not answer", "try `scontrol ping`, and check SLURM_CONF")
+        return failed("the controller does not answer", "the controller does not respond")
     return passed(f"version {_setting(config, 'SLURM_VERSION')}, cluster {_setting(config, 'ClusterName')}")
 
 
 def _associations() -> dict[str, set[str]] | None:
-    """The user's accounts, each with its QOS names. None if Slurm does not tell."""
+    """Return the user's accounts, each with its QOS names, or None if sacctmgr does not respond."""
     user = pwd.getpwuid(os.getuid()).pw_name
     text = slurm.ask("sacctmgr", "-nP", "show", "associations", f"user={user}", "format=Account,QOS")
-    held: dict[str, set[str]] = {}
+    associations: dict[str, set[str]] = {}
     for account, names in _rows(text):
-        held.setdefault(account, set()).update(filter(None, names.split(",")))
-    return None if text is None else held
+        associations.setdefault(account, set()).update(filter(None, names.split(",")))
+    return None if text is None else associations
 
 
-def _account(account: str | None, enforced: str, held: dict[str, set[str]] | None) -> Finding:
+def _account(account: str | None, enforced: str, associations: dict[str, set[str]] | None) -> Finding:
     if "associations" not in enforced:
         return not_applicable("this Slurm does not enforce accounts")
-    if held is None:
-        return not_applicable("sacctmgr does not answer, so it is left to sbatch")
-    if not held:
+    if associations is None:
+        return not_applicable("sacctmgr does not respond, so sbatch will check it")
+    if not associations:
         return failed("you have no account", "ask the site for one")
-    if account and account.lower() not in held:
-        return failed(f"cluster.account={account} is not yours", f"choose one of {', '.join(sorted(held))}")
-    return passed(account or f"your default, out of {', '.join(sorted(held))}")
+    if account and account.lower() not in associations:
+        return failed(f"cluster.account={account} is not yours", f"choose one of {', '.join(sorted(associations))}")
+    return passed(account or f"your default, out of {', '.join(sorted(associations))}")
 
 
-def _qos(qos: str | None, account: str | None, enforced: str, held: dict[str, set[str]] | None) -> Finding:
+def _qos(qos: str | None, account: str | None, enforced: str, associations: dict[str, set[str]] | None) -> Finding:
     if not qos:
         return not_applicable("cluster.qos is not set, so the site's default is used")
     if "qos" not in enforced:
         return not_applicable("this Slurm does not enforce QOS")
-    if held is None:
-        return not_applicable("sacctmgr does not answer, so it is left to sbatch")
-    allowed = sorted(held.get((account or "").lower()) or set().union(*held.values()))
+    if associations is None:
+        return not_applicable("sacctmgr does not respond, so sbatch will check it")
+    allowed = sorted(associations.get((account or "").lower()) or set().union(*associations.values()))
     if not allowed:
-        return not_applicable("sacctmgr lists none for you, so it is left to sbatch")
+        return not_applicable("sacctmgr lists no QOS for you, so sbatch will check it")
     if qos.lower() not in allowed:
-        return failed(f"cluster.qos={qos} is not open to you", f"choose one of {', '.join(allowed)}")
+        return failed(f"cluster.qos={qos} is not available to you", f"choose one of {', '.join(allowed)}")
     return passed(qos)
 
 
@@ -119,13 +120,13 @@ def _partition(settings: Training) -> Finding:
     if most is not None and most < (cluster.gpus_per_node or 1):
         return failed(
             f"the nodes of {wanted} have at most {most} GPU(s), not cluster.gpus_per_node={cluster.gpus_per_node}",
-            "change that, or cluster.partition",
+            "change cluster.gpus_per_node or cluster.partition",
         )
-    return passed(f"{wanted} is up" + (f", with {most} GPUs a node" if most else ""))
+    return passed(f"{wanted} is up" + (f", with {most} GPUs per node" if most else ""))
 
 
 def _exceeds(time: str, limit: str) -> bool:
-    """`limit` may be a word, such as `infinite`."""
+    """Return whether `time` is longer than `limit`, which may be a word such as `infinite`."""
     return limit[:1].isdigit() and (duration.seconds(time) or 0) > (duration.seconds(limit) or 0)
 
 
@@ -135,7 +136,10 @@ def _folder(runs_dir: Path) -> Finding:
         with tempfile.TemporaryDirectory(prefix=".doctor", dir=runs_dir) as folder:
             files.write_atomic(Path(folder, "probe"), "probe", replace=False)
     except OSError as error:
-        return failed(f"{runs_dir} cannot be written ({error.strerror})", "set runs_dir to another, with hard links")
+        return failed(
+            f"{runs_dir} cannot be written ({error.strerror})",
+            "set runs_dir to a writable folder that supports hard links",
+        )
     free = shutil.disk_usage(runs_dir).free
     text = f"{runs_dir} has {free / (1 << 30):.1f} GiB free"
-    return passed(text) if free >= LEAST_FREE_BYTES else failed(text, "free some space, or change runs_dir")
+    return passed(text) if free >= MIN_FREE_BYTES else failed(text, "free some space, or change runs_dir")

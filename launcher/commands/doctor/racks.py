@@ -1,4 +1,4 @@
-"""Places the doctor's job in more than one rack, where a real job of its size would be kept in one."""
+"""Spreads the doctor's job over several racks, so that it also tests the network between them."""
 
 import os
 import re
@@ -13,27 +13,27 @@ USABLE_STATES = ("idle", "idle~", "comp", "mix", "mix-", "plnd", "alloc")
 
 
 class CannotSpreadError(Exception):
-    """Its text completes the sentence "the job cannot be spread over racks, because"."""
+    """The job cannot span racks. The text completes "the job cannot be spread over racks, because"."""
 
 
 def spread(cluster: Profile, nodes: int) -> Profile:
     """Return the profile with a segment and excluded nodes that make a job of `nodes` nodes span racks.
 
-    Slurm packs a job's segments into one rack when it can. So each rack offers fewer nodes than the job needs.
+    Slurm packs a job's segments into one rack when it can, so nodes are excluded until no rack has enough for the job.
     """
     if cluster.scheduler != "slurm" or not 1 < nodes <= (cluster.nodes_per_rack or 0):
         return cluster
     segment = max(size for size in range(1, nodes) if nodes % size == 0)
     try:
         _check_placement_is_ours(cluster)
-        everyone, racks = _usable_nodes_by_rack(cluster)
+        all_nodes, racks = _usable_nodes_by_rack(cluster)
         offered = [rack[: min(len(rack) // segment * segment, nodes - segment)] for rack in racks]
         if sum(map(len, offered)) < nodes:
             raise CannotSpreadError(f"the partition has no two racks with {segment} usable node(s) each to spare")
     except CannotSpreadError as reason:
         console.notice(f"the job cannot be spread over racks, because {reason}")
         return cluster
-    excluded = ",".join(sorted(everyone.difference(*offered)))
+    excluded = ",".join(sorted(all_nodes.difference(*offered)))
     sbatch = cluster.sbatch | ({"exclude": excluded} if excluded else {})
     return cluster.model_copy(update={"segment": segment, "sbatch": sbatch})
 
@@ -63,15 +63,15 @@ def _usable_nodes_by_rack(cluster: Profile) -> tuple[set[str], list[list[str]]]:
     partitions = (login.chosen(cluster, "partition") or "").split(",")
     features = set(filter(None, _option(cluster, "constraint").split("&")))
     unwanted = set(_host_names(_option(cluster, "exclude")))
-    everyone, preference = set(), {}
+    all_nodes, preference = set(), {}
     for line in (slurm.ask("sinfo", "--noheader", "--all", "--Node", "--format=%N|%P|%t|%f") or "").splitlines():
         node, partition, state, has = line.split("|")
         if partition.rstrip("*") in partitions or (partitions == [""] and partition.endswith("*")):
-            everyone.add(node)
+            all_nodes.add(node)
             if state in USABLE_STATES and features <= set(has.split(",")) and node not in unwanted:
                 preference[node] = USABLE_STATES.index(state)
     racks = [[node for node in _host_names(block) if node in preference] for block in blocks]
-    return everyone, [sorted(rack, key=preference.__getitem__) for rack in racks]
+    return all_nodes, [sorted(rack, key=preference.__getitem__) for rack in racks]
 
 
 def _host_names(host_list: str) -> Iterable[str]:

@@ -2,5 +2,5 @@
 
 
 def compute_score(solution_str: str, **others: object) -> float:
-    """Random answers seldom tie, so every prompt gives a gradient."""
+    """Return a hash of the response. Random responses seldom tie, so every prompt gives a gradient."""
     return sum(map(ord, solution_str)) % 1000 / 1000

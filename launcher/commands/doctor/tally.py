@@ -1,4 +1,4 @@
-"""Turns the ranks' reports into one finding for each check."""
+"""Combines the ranks' reports into one finding per check."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from launcher.runs.status import Failure
 from trainer.records.findings import Finding, Report, failed
 
-# In the order in which a rank runs them, each with the remedy for a rank that ends in it without a report.
+# The checks in the order in which a rank runs them, each with the remedy to show if a rank dies during it.
 CHECKS = {
     "Python": "check cluster.python, cluster.container and cluster.wrapper, and that all nodes see runs_dir",
     "nodes' folder": "set runs_dir to a folder that all nodes share",
-    "packages": "install slurm-rl's `train` extra afresh for the nodes",
+    "packages": "reinstall slurm-rl's `train` extra for the nodes",
     "hub cache": "set cluster.env.HF_HUB_CACHE to another folder",
     "hub": "set cluster.offline=true",
     "driver": "look at nvidia-smi on the node",
@@ -25,21 +25,24 @@ CHECKS = {
     "offload": "see the log",
     "training": "see the log",
 }
-# The ranks go on after one of these has failed, so such a failure does not explain why a job ended early.
+# The ranks continue after one of these has failed, so such a failure does not explain why a job ended early.
 NOT_FATAL = ("hub cache", "hub", "NVLink", "kernels")
 
 
 class Tally:
+    """Collects the reports that the ranks print to the job's log."""
+
     def __init__(self) -> None:
         self._reports: dict[str, dict[int, Report]] = {check: {} for check in CHECKS}
         self._waiting = list(CHECKS)
 
     def add(self, line: str) -> None:
+        """Record the report in a log line, if it holds one."""
         if (report := Report.parse(line)) and report.check in CHECKS:
             self._reports[report.check][report.rank] = report
 
     @property
-    def heard(self) -> bool:
+    def has_reports(self) -> bool:
         return any(self._reports.values())
 
     @property
@@ -48,7 +51,7 @@ class Tally:
         return any(report.finding.verdict == "fail" for found in fatal for report in found.values())
 
     def blame(self, failure: Failure) -> bool:
-        """Fails the check that a rank was in when it ended. False if it was in none."""
+        """Fail the check that the failed rank was running. Return False if there is no such check."""
         rank = failure.rank
         if rank is None or not (check := next((name for name in CHECKS if rank not in self._reports[name]), None)):
             return False
@@ -56,7 +59,7 @@ class Tally:
         return True
 
     def settled(self, ranks: int, *, final: bool) -> Iterator[tuple[str, Finding]]:
-        """The checks, not given before, on which all ranks have reported. In the `final` call, all that remain."""
+        """Yield each check once, as soon as all ranks have reported on it. The `final` call yields all the rest."""
         while self._waiting and (final or len(self._reports[self._waiting[0]]) == ranks):
             check = self._waiting.pop(0)
             yield check, _combined([report for _, report in sorted(self._reports[check].items())], ranks)

@@ -1,4 +1,4 @@
-"""`report`: one HTML page about runs, which needs no network and no script."""
+"""`report`: writes one self-contained HTML page about runs, which needs no network and no JavaScript."""
 
 import time
 from collections.abc import Sequence
@@ -19,17 +19,18 @@ COLOURS = ("#2b7bd6", "#e0701a", "#1f9e6e", "#c2478f", "#8464d8", "#a88a12", "#1
 DASHES = ("none", "6 3", "2 3")
 
 
-def write(specs: Sequence[str], to: Path | None) -> Path:
+def write_page(specs: Sequence[str], to: Path | None) -> Path:
+    """Write the report on the runs that `specs` name, and return its path."""
     runs = list({run.folder.resolve(): run for run in map(registry.find, specs)}.values())
     if len(runs) < len(specs):
         console.notice("a run that is named twice is shown once")
     path = (to or (runs[0].folder if len(runs) == 1 else Path()) / "report.html").absolute()
-    if path.suffix not in (".html", ".htm") or path.is_dir():  # it replaces the file, which must not be a record
-        raise UserError(f"--to {path}: is not a file that ends in .html; name one")
+    if path.suffix not in (".html", ".htm") or path.is_dir():  # never overwrite one of a run's own files
+        raise UserError(f"--to {path}: must be a file whose name ends in .html")
     names = [run.name for run in runs]
     facts = [
-        Facts(run, status.judged(run, now), run.name if names.count(run.name) == 1 else str(run.folder))
-        for run, now in zip(runs, status.look(runs), strict=True)
+        Facts(run, status.with_gates(run, now), run.name if names.count(run.name) == 1 else str(run.folder))
+        for run, now in zip(runs, status.query(runs), strict=True)
     ]
     page = render(facts)
     try:
@@ -40,6 +41,7 @@ def write(specs: Sequence[str], to: Path | None) -> Path:
 
 
 def render(runs: Sequence[Facts]) -> str:
+    """Return the report's HTML."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(paths.shipped("templates")),
         autoescape=True,
@@ -49,18 +51,25 @@ def render(runs: Sequence[Facts]) -> str:
     )
     environment.filters |= {"clock": _clock, "duration": duration.readable, "explain": display.explain}
     page = environment.get_template("report.html.j2").render(
-        runs=runs, charts=charts, advise=tuning.advise, differences=_differences(runs), pen=_pen, now=time.time()
+        runs=runs,
+        charts=charts,
+        advise=tuning.advise,
+        differences=_differences(runs),
+        line_style=_line_style,
+        now=time.time(),
     )
     return console.plain(page)
 
 
 def _differences(runs: Sequence[Facts]) -> dict[str, list[str]]:
+    """Return the settings that differ between the runs, with each run's value."""
     keys = dict.fromkeys(key for facts in runs for key in facts.flat_settings if key != "name")
     values = {key: [facts.flat_settings.get(key, "-") for facts in runs] for key in keys}
     return {key: row for key, row in values.items() if len(set(row)) > 1}
 
 
-def _pen(run: int) -> tuple[str, str]:
+def _line_style(run: int) -> tuple[str, str]:
+    """Return the colour and the dash pattern of the run with this index."""
     return COLOURS[run % len(COLOURS)], DASHES[run // len(COLOURS) % len(DASHES)]
 
 

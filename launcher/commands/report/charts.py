@@ -10,38 +10,42 @@ from launcher.commands.report.facts import Facts
 from launcher.runs.status import AttemptStatus
 
 LEFT, RIGHT, TOP, BOTTOM = 58, 345, 10, 170
-MOST_DOTS = 40
+MAX_DOTS = 40
 CURVES = {
     "train/reward": "Reward",
     "eval/accuracy": "Evaluation: accuracy",
     "eval/reward": "Evaluation: reward",
     "eval/loss": "Evaluation: loss",
-    "train/response_length": "Tokens an answer",
-    "eval/response_length": "Evaluation: tokens an answer",
-    "train/prob_error": "vLLM against the trainer",
+    "train/response_length": "Tokens per response",
+    "eval/response_length": "Evaluation: tokens per response",
+    "train/prob_error": "Mismatch between vLLM and the trainer",
     "train/lr": "Learning rate",
     "train/loss": "Loss",
     "train/entropy": "Entropy",
     "train/grad_norm": "Gradient norm",
-    "time/step": "Seconds a step",
-    "time/tokens_per_second_per_gpu": "Tokens a second a GPU",
+    "time/step": "Seconds per step",
+    "time/tokens_per_second_per_gpu": "Tokens per second per GPU",
     "time/peak_gib": "Peak memory, GiB",
 }
-DERIVED = {"train/response_length": "train/response_tokens / answers"}
+DERIVED = {"train/response_length": "train/response_tokens / responses"}
 
 
 @dataclass(frozen=True)
 class Line:
+    """One run's curve in a chart."""
+
     run: int
-    points: list[tuple[float, float, str]]  # x, y and what a pointer on it shows
+    points: list[tuple[float, float, str]]  # x, y and the tooltip
 
     @property
     def dotted(self) -> bool:
-        return len(self.points) <= MOST_DOTS
+        return len(self.points) <= MAX_DOTS
 
 
 @dataclass(frozen=True)
 class Chart:
+    """One metric's curves and axis ticks, in SVG coordinates."""
+
     title: str
     metric: str
     lines: list[Line]
@@ -50,7 +54,7 @@ class Chart:
 
 
 def curves(runs: Sequence[Facts]) -> list[Chart]:
-    """Those of `CURVES` that any run has, each source's accuracy if there are several, and pass@K."""
+    """Return a chart for each metric that some run has: `CURVES`, pass@K, and accuracy by data source."""
     names = {name for facts in runs for row in facts.rows.values() for name in row}
     sources = sorted(name for name in names if name.startswith("eval/") and name[5:].endswith("/accuracy"))
     sources = [name for name in sources if "/reward/" not in name]
@@ -62,30 +66,30 @@ def curves(runs: Sequence[Facts]) -> list[Chart]:
 def _chart(title: str, metric: str, runs: Sequence[Facts]) -> Chart:
     series = [facts.points(metric) for facts in runs]
     steps, values = zip(*(point for points in series for point in points), strict=True)
-    across = _ticks(min(steps), max(*steps, min(steps) + 1), least=1)
-    up = _ticks(min(values), max(values), least=max(map(abs, values)) * 1e-4)
+    x_values = ticks(min(steps), max(*steps, min(steps) + 1), min_gap=1)
+    y_values = ticks(min(values), max(values), min_gap=max(map(abs, values)) * 1e-4)
 
     def x(step: float) -> float:
-        return round(LEFT + (RIGHT - LEFT) * (step - across[0]) / (across[-1] - across[0]), 1)
+        return round(LEFT + (RIGHT - LEFT) * (step - x_values[0]) / (x_values[-1] - x_values[0]), 1)
 
     def y(value: float) -> float:
-        return round(BOTTOM - (BOTTOM - TOP) * (value - up[0]) / (up[-1] - up[0]), 1)
+        return round(BOTTOM - (BOTTOM - TOP) * (value - y_values[0]) / (y_values[-1] - y_values[0]), 1)
 
     lines = [
         Line(run, [(x(step), y(value), f"step {step}: {value:.6g}") for step, value in points])
         for run, points in enumerate(series)
         if points
     ]
-    x_ticks, y_ticks = [(x(tick), f"{tick:.0f}") for tick in across], [(y(tick), f"{tick:.6g}") for tick in up]
+    x_ticks, y_ticks = [(x(tick), f"{tick:.0f}") for tick in x_values], [(y(tick), f"{tick:.6g}") for tick in y_values]
     return Chart(title, DERIVED.get(metric, metric), lines, x_ticks, y_ticks)
 
 
-def _ticks(low: float, high: float, *, least: float) -> list[float]:
-    """Round numbers, at least `least` apart, from one at or below `low` to one at or above `high`."""
+def ticks(low: float, high: float, *, min_gap: float) -> list[float]:
+    """Return round numbers, at least `min_gap` apart, whose range covers `low` to `high`."""
     if high - low < 1e-300:
         margin = abs(low) / 10 + (abs(low) < 1e-290)
         low, high = low - margin, high + margin
-    rough = max(high / 5 - low / 5, least)
+    rough = max(high / 5 - low / 5, min_gap)
     power = 10.0 ** math.floor(math.log10(rough))
     gap = next(factor * power for factor in (1, 2, 5, 10, 20) if factor * power >= rough)
     first = math.floor(low / gap)
@@ -94,16 +98,19 @@ def _ticks(low: float, high: float, *, least: float) -> list[float]:
 
 @dataclass(frozen=True)
 class Span:
+    """One attempt's bar on the timeline."""
+
     attempt: AttemptStatus
     left: float  # in per cent of the time from the first attempt's start to the last one's end
     width: float
 
 
 def timeline(attempts: Sequence[AttemptStatus]) -> list[Span]:
+    """Return each attempt's position and width on the timeline."""
     ends = [attempt.end or time.time() for attempt in attempts]
     start = min((attempt.start for attempt in attempts), default=0)
-    whole = max(max(ends, default=0) - start, 1) / 100
+    percent = max(max(ends, default=0) - start, 1) / 100
     return [
-        Span(attempt, round((attempt.start - start) / whole, 2), round(max(end - attempt.start, 0) / whole, 2))
+        Span(attempt, round((attempt.start - start) / percent, 2), round(max(end - attempt.start, 0) / percent, 2))
         for attempt, end in zip(attempts, ends, strict=True)
     ]

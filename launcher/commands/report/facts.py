@@ -1,4 +1,4 @@
-"""What a report says about one run, read from its directory."""
+"""The data that a report shows about one run, read from its directory."""
 
 import json
 import re
@@ -16,23 +16,27 @@ from trainer.core.errors import UserError
 from trainer.records import metrics
 
 MEMORY = re.compile(r"(\w+) [\d.]+ s (\d+\.\d+) GiB")
-ANSWERS = 4  # from each file of samples that is shown
-LONGEST_TEXT = 6000
+RESPONSES = 4  # shown from each file of samples
+MAX_TEXT_LENGTH = 6000
 
 Points = list[tuple[int, float]]
 
 
 @dataclass(frozen=True)
 class Phase:
+    """The time and peak memory of one phase of a step."""
+
     name: str
     seconds: float  # the mean over the steps
     share: float
     gib: float | None
-    beside: bool  # it runs on GPUs of its own, at the same time as the rest
+    concurrent: bool  # it runs on its own GPUs, at the same time as training
 
 
 @dataclass(frozen=True)
 class Facts:
+    """One run's settings, metrics, phases and sample responses, each read on first use."""
+
     run: Run
     status: Status
     label: str
@@ -51,19 +55,22 @@ class Facts:
 
     @cached_property
     def rows(self) -> dict[int, dict[str, Any]]:
+        """The metrics by step, with the mean response length added."""
         rows = gates.read_metrics(self.run)
         if isinstance(self.settings, Training):
             algorithm = self.settings.algorithm
             for row in (row for row in rows.values() if gates.is_number(row.get("train/response_tokens"))):
                 prompts = row.get("train/prompts") or algorithm.prompts_per_step
-                answers = prompts * (algorithm.samples_per_prompt if self.settings.generates else 1)
-                row["train/response_length"] = row["train/response_tokens"] / answers
+                responses = prompts * (algorithm.samples_per_prompt if self.settings.generates else 1)
+                row["train/response_length"] = row["train/response_tokens"] / responses
         return rows
 
     def points(self, metric: str) -> Points:
+        """Return a metric's finite values with their steps."""
         return [(step, row[metric]) for step, row in self.rows.items() if gates.is_number(row.get(metric))]
 
     def recent(self, metric: str, count: int = 10) -> float | None:
+        """Return the mean of a metric's last `count` values, or None if it has none."""
         values = [value for _, value in self.points(metric)[-count:]]
         return statistics.fmean(values) if values else None
 
@@ -77,7 +84,7 @@ class Facts:
 
     @cached_property
     def memory(self) -> dict[str, float]:
-        """Each phase's most GiB on any rank, from the logs' `phases:` lines."""
+        """The peak GiB of each phase over all ranks, from the `phases:` lines of the logs."""
         peaks: dict[str, float] = {}
         for attempt in (attempt for attempt in self.run.attempts() if attempt.log.exists()):
             with attempt.log.open(errors="replace") as log:
@@ -88,7 +95,7 @@ class Facts:
 
     @cached_property
     def phases(self) -> list[Phase]:
-        """The first step is left out if there are others, as it compiles and warms up."""
+        """The phases of a mean step. The first step, which compiles and warms up, is left out if there are others."""
         steps = [step for step, _ in self.points("time/step")]
         steps = steps[1:] or steps
 
@@ -96,28 +103,34 @@ class Facts:
             seconds = dict(self.points(f"time/{name}"))
             return statistics.fmean(seconds.get(step, 0) for step in steps)
 
-        if not steps or not (whole := mean("step")):
+        if not steps or not (step_seconds := mean("step")):
             return []
-        apart = isinstance(self.settings, Training) and self.settings.generators > 0
+        disaggregated = isinstance(self.settings, Training) and self.settings.generators > 0
         return [
-            Phase(name, seconds, seconds / whole, self.memory.get(name), apart and name in ("generate", "score"))
+            Phase(
+                name,
+                seconds,
+                seconds / step_seconds,
+                self.memory.get(name),
+                disaggregated and name in ("generate", "score"),
+            )
             for name in metrics.PHASES
             if (seconds := mean(name)) or name in self.memory
         ]
 
     @cached_property
-    def answers(self) -> dict[str, list[dict[str, str]]]:
-        """Of the first and the last step and evaluation: answers from the best to the worst."""
+    def responses(self) -> dict[str, list[dict[str, str]]]:
+        """Sample responses, from best to worst, of the first and the last training step and evaluation."""
         shown = {}
         for kind, title in (("train", "Training"), ("eval", "Evaluation")):
             paths = sorted((self.run.folder / "samples").glob(f"{kind}-[0-9]*.jsonl"))
             for path in dict.fromkeys(paths[-1:] + paths[:1]):
                 rows = [row for row in files.read_rows(path) if isinstance(row, dict)]
                 rows.sort(key=lambda row: -row["reward"] if gates.is_number(row.get("reward")) else float("inf"))
-                places = dict.fromkeys((len(rows) - 1) * index // (ANSWERS - 1) for index in range(ANSWERS))
+                indices = dict.fromkeys((len(rows) - 1) * index // (RESPONSES - 1) for index in range(RESPONSES))
                 if rows:
                     step = path.stem.partition("-")[2].lstrip("0") or "0"
-                    shown[f"{title}, step {step}"] = [_answer(rows[place]) for place in places]
+                    shown[f"{title}, step {step}"] = [_response(rows[index]) for index in indices]
         return shown
 
 
@@ -125,20 +138,20 @@ def _text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _short(text: str) -> str:
-    """The end stays, since that is where the final answer is."""
-    half, cut = LONGEST_TEXT // 2, len(text) - LONGEST_TEXT
-    return f"{text[:half]}\n[{cut:,} characters left out]\n{text[-half:]}" if cut > 0 else text
+def _shorten(text: str) -> str:
+    """Remove the middle of a long text. The end is kept, because it holds the final answer."""
+    half, excess = MAX_TEXT_LENGTH // 2, len(text) - MAX_TEXT_LENGTH
+    return f"{text[:half]}\n[{excess:,} characters left out]\n{text[-half:]}" if excess > 0 else text
 
 
-def _answer(row: dict[str, Any]) -> dict[str, str]:
+def _response(row: dict[str, Any]) -> dict[str, str]:
     prompt, reward = row.get("prompt", ""), row.get("reward")
     if isinstance(prompt, list) and all(isinstance(message, dict) for message in prompt):
         prompt = "\n".join(f"{message.get('role')}: {_text(message.get('content'))}" for message in prompt)
     return {
-        "prompt": _short(_text(prompt)),
-        "response": _short(_text(row.get("response", ""))),
-        "truth": _short(_text(row.get("ground_truth"))),
+        "prompt": _shorten(_text(prompt)),
+        "response": _shorten(_text(row.get("response", ""))),
+        "truth": _shorten(_text(row.get("ground_truth"))),
         "reward": f"{reward:.3g}" if gates.is_number(reward) else "none",
-        "note": "cut at the length limit" if row.get("truncated") else "",
+        "note": "truncated at the length limit" if row.get("truncated") else "",
     }

@@ -1,4 +1,4 @@
-"""Advice from a run's own figures. Each piece gives the figure, then the settings that bear on it."""
+"""Tuning advice from a run's own metrics. Each item gives a measurement, then the settings that affect it."""
 
 from collections.abc import Iterator
 
@@ -8,10 +8,11 @@ from trainer.config.budgets import GPU_TOKENS
 
 
 def advise(facts: Facts) -> list[str]:
+    """Return the advice for a run. It is empty unless the run trains."""
     if not isinstance(config := facts.settings, Training) or config.eval.only:
         return []
-    full = facts.status.failure and facts.status.failure.cause == "out_of_memory"
-    memory = [_out_of_memory(config)] if full else _memory(facts, config)
+    out_of_memory = facts.status.failure and facts.status.failure.cause == "out_of_memory"
+    memory = [_out_of_memory(config)] if out_of_memory else _memory(facts, config)
     return [*memory, *_attempts(facts, config), *_learning(facts, config), *_time(facts, config)]
 
 
@@ -22,7 +23,7 @@ def _out_of_memory(config: Training) -> str:
     options += ["set train.recompute=true"] * (not train.recompute) + ["raise gpus"]
     engine = " For generation, lower rollout.gpu_memory_utilization or raise rollout.tp." * config.generates
     return (
-        "The run ran out of memory; its failure names the phase. "
+        "The run ran out of memory; the failure message names the phase. "
         f"For training, in order of cost: {'; '.join(options)}.{engine}"
     )
 
@@ -49,24 +50,24 @@ def _learning(facts: Facts, config: Training) -> Iterator[str]:
             f"train/prob_error is {error:.3f}, so vLLM samples from a somewhat different model than the one that is "
             f"trained. Check rollout.vllm.* and train.megatron.*.{cap}"
         )
-    if (cut := facts.recent("train/truncated_share") or 0) > 0.1:
+    if (truncated := facts.recent("train/truncated_share") or 0) > 0.1:
         mask = "" if algorithm.mask_truncated or not algorithm.rewarded else ", or set algorithm.mask_truncated=true"
         yield (
-            f"{cut:.0%} of the answers are cut at rollout.max_new_tokens={config.rollout.max_new_tokens}. "
-            f"Raise it{mask}."
+            f"{truncated:.0%} of the responses are truncated at "
+            f"rollout.max_new_tokens={config.rollout.max_new_tokens}. Raise it{mask}."
         )
-    if (idle := facts.recent("train/zero_advantage_share") or 0) > 0.5:
+    if (zero_advantage := facts.recent("train/zero_advantage_share") or 0) > 0.5:
         right, wrong = (facts.recent(f"train/all_{kind}_prompts") or 0 for kind in ("right", "wrong"))
         sampling = "" if algorithm.dynamic_sampling else "set algorithm.dynamic_sampling=true, "
         yield (
-            f"{idle:.0%} of the answers teach nothing: in a step, {right:.0f} prompts are all right and {wrong:.0f} "
-            f"all wrong. Use {'harder' if right > wrong else 'easier'} data, {sampling}or raise "
-            f"algorithm.samples_per_prompt (now {algorithm.samples_per_prompt})."
+            f"{zero_advantage:.0%} of the responses have zero advantage and give no gradient: per step, {right:.0f} "
+            f"prompts are all right and {wrong:.0f} all wrong. Use {'harder' if right > wrong else 'easier'} data, "
+            f"{sampling}or raise algorithm.samples_per_prompt (now {algorithm.samples_per_prompt})."
         )
     if (clipped := facts.recent("train/clipped_share") or 0) > 0.1:
         yield (
-            f"The clip removes the gradient of {clipped:.0%} of the tokens. Lower train.lr (now {config.train.lr:g}) "
-            f"or algorithm.updates_per_step (now {algorithm.updates_per_step})."
+            f"PPO clipping removes the gradient of {clipped:.0%} of the tokens. Lower train.lr (now "
+            f"{config.train.lr:g}) or algorithm.updates_per_step (now {algorithm.updates_per_step})."
         )
     limit = "data.max_prompt_tokens" if config.generates else "data.max_tokens"
     counted = {
@@ -84,26 +85,29 @@ def _time(facts: Facts, config: Training) -> Iterator[str]:
     seconds = {phase.name: phase.seconds for phase in facts.phases}
     share = {phase.name: phase.share for phase in facts.phases}
     if rollout.gpus and share.get("wait", 0) > 0.2:
-        yield f"Training waits for answers for {share['wait']:.0%} of a step. Raise rollout.gpus (now {rollout.gpus})."
+        yield f"Training waits for rollouts for {share['wait']:.0%} of a step. Raise rollout.gpus (now {rollout.gpus})."
     elif rollout.gpus and 0 < seconds.get("generate", 0) < seconds.get("train", 0) / 2:
         yield (
-            f"Generation takes {seconds['generate']:.1f} s beside {seconds['train']:.1f} s of training, so its GPUs "
-            f"are mostly idle. Lower rollout.gpus (now {rollout.gpus})."
+            f"Generation takes {seconds['generate']:.1f} s while training takes {seconds['train']:.1f} s, so the "
+            f"generation GPUs are mostly idle. Lower rollout.gpus (now {rollout.gpus})."
         )
     elif not rollout.gpus and share.get("generate", 0) > 0.6:
         options = []
         if config.cluster.device == "cuda" and rollout.gpu_memory_utilization < 0.8:
-            options += [f"raise rollout.gpu_memory_utilization (now {rollout.gpu_memory_utilization}) for more cache"]
+            options += [
+                f"raise rollout.gpu_memory_utilization (now {rollout.gpu_memory_utilization}) for a larger KV cache"
+            ]
         if rollout.tp > 1:
             options += [f"lower rollout.tp (now {rollout.tp}) if the model fits, for more replicas"]
         if config.algorithm.rewarded:
-            options += ["set rollout.gpus to generate while training goes on"]
+            options += ["set rollout.gpus to generate during training"]
         options = options or [f"lower rollout.max_new_tokens (now {rollout.max_new_tokens})"]
         yield f"Generation takes {share['generate']:.0%} of a step. You can {'; or '.join(options)}."
-    if (turns := share.get("handover", 0) + share.get("handback", 0)) > 0.2:
+    if (sync_share := share.get("handover", 0) + share.get("handback", 0)) > 0.2:
         yield (
-            f"Moving weights takes {turns:.0%} of a step. Raise rollout.bucket_mib (now {rollout.bucket_mib}), or "
-            "raise algorithm.prompts_per_step and algorithm.updates_per_step together, to do it less often."
+            f"Weight sync and onloading take {sync_share:.0%} of a step. Raise rollout.bucket_mib (now "
+            f"{rollout.bucket_mib}), or sync less often by raising algorithm.prompts_per_step and "
+            "algorithm.updates_per_step together."
         )
     remedies = {
         "score": ("Waiting for rewards", "Raise scoring.workers, with cluster.cpus_per_task, or speed the reward up."),
@@ -116,7 +120,7 @@ def _time(facts: Facts, config: Training) -> Iterator[str]:
 
 
 def _memory(facts: Facts, config: Training) -> Iterator[str]:
-    """A GPU has at least as much as the fullest phase used, which is all that the run tells of its size."""
+    """Yield advice on spare GPU memory. A run does not record a GPU's size, so its highest peak stands in for that."""
     train, memory = config.train, facts.memory
     if config.cluster.device != "cuda" or "train" not in memory:
         return
@@ -128,13 +132,14 @@ def _memory(facts: Facts, config: Training) -> Iterator[str]:
         options += ["set train.optimizer_on_host=false"] * train.optimizer_on_host
         yield (
             f"Training peaks at {memory['train']:.1f} GiB on GPUs that held {memory[fullest]:.1f} GiB in {fullest}, "
-            f"so there is room. You can {'; or '.join(options)}."
+            f"so memory is left unused. You can {'; or '.join(options)}."
         )
     elif (mfu := facts.recent("time/train_mfu")) is not None and mfu < 0.2:
-        cuts = " or ".join(
+        parallel_sizes = " or ".join(
             f"train.{key} (now {size})" for key in ("tp", "pp", "cp") if (size := getattr(train, key)) > 1
         )
         yield (
-            f"Training reaches {mfu:.0%} of the GPUs' rating, at {memory['train']:.1f} GiB. If they have more memory, "
-            f"raise train.micro_batch_tokens (now {tokens}){f', or lower {cuts}' if cuts else ''}."
+            f"Training reaches {mfu:.0%} of the GPUs' peak FLOPS, at {memory['train']:.1f} GiB. If they have more "
+            "memory, raise train.micro_batch_tokens (now "
+            f"{tokens}){f', or lower {parallel_sizes}' if parallel_sizes else ''}."
         )

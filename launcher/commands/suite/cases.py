@@ -1,4 +1,4 @@
-"""The runs that a suite's file or a sweep stands for."""
+"""Expands a suite file or a sweep into its runs."""
 
 import copy
 import itertools
@@ -19,15 +19,19 @@ from trainer.core import schema, yamlio
 from trainer.core.errors import UserError
 from trainer.core.schema import Section
 
-MOST_SWEPT = 256
+MAX_SWEEP_RUNS = 256
 
 
 class Published(Section):
+    """A published speed to compare a run with."""
+
     tokens_per_second_per_gpu: PositiveFloat
     source: Text  # who measured it, with which version and on what
 
 
 class Entry(Section):
+    """One item of a suite file's `runs`."""
+
     recipe: Text
     label: Text | None = None
     settings: dict[str, Any] = Field(default_factory=dict)
@@ -35,6 +39,8 @@ class Entry(Section):
 
 
 class File(Section):
+    """A suite file."""
+
     version: Annotated[int, only(1, "this file was written for another release of slurm-rl")] = 1
     settings: dict[str, Any] = Field(default_factory=dict)
     runs: Annotated[list[Any], BeforeValidator(lambda runs: runs or [])] = Field(default_factory=list)
@@ -42,6 +48,8 @@ class File(Section):
 
 @dataclass(frozen=True)
 class Case:
+    """One run to submit: its label, its arguments, and the suite's layers of settings."""
+
     label: str
     arguments: list[str]
     suite: list[tuple[Path, Layer]] = field(default_factory=list)
@@ -49,6 +57,7 @@ class Case:
 
 
 def of_file(path: Path) -> list[Case]:
+    """Read a suite file and return its runs."""
     values = yamlio.load_file(path)
     try:
         file = schema.validate(File, values)
@@ -62,14 +71,16 @@ def of_file(path: Path) -> list[Case]:
 def _case(path: Path, file: File, index: int, given: Any) -> Case:
     entry = schema.validate(Entry, given if isinstance(given, dict) else {"recipe": given}, f"runs.{index}.")
     if "name" in (both := file.settings | entry.settings):
-        raise UserError(f"settings.name={both['name']}: a run is named after the suite and its `label`; drop it")
+        raise UserError(
+            f"settings.name={both['name']}: a run is named after the suite and its `label`; remove this setting"
+        )
     recipe = paths.find("recipes", "recipe", entry.recipe, path.parent, path)
     suite = [(path.parent, overrides.nest(copy.deepcopy(values))) for values in (file.settings, entry.settings)]
     return Case(_safe(entry.label or recipe.stem), [f"recipe={recipe}"], suite, entry.published)
 
 
 def of_sweep(sweeps: Sequence[str], arguments: Sequence[str]) -> list[Case]:
-    """Every combination, the last key changing fastest."""
+    """Return a run for every combination of the swept values. The last key changes fastest."""
     taken, axes = {argument.partition("=")[0] for argument in arguments}, []
     for sweep in sweeps:
         key, _, text = sweep.partition("=")
@@ -85,14 +96,14 @@ def of_sweep(sweeps: Sequence[str], arguments: Sequence[str]) -> list[Case]:
         plain = all(re.fullmatch(r"[\w.:+-]{1,24}", value) for value in values)
         words = [f"{key.rpartition('.')[2]}-{value if plain else number}" for number, value in enumerate(values, 1)]
         axes.append([(word, f"{key}={value}") for word, value in zip(words, values, strict=True)])
-    if (count := math.prod(map(len, axes))) > MOST_SWEPT:
-        raise UserError(f"--sweep: makes {count} runs, and the most is {MOST_SWEPT}; give fewer values")
+    if (count := math.prod(map(len, axes))) > MAX_SWEEP_RUNS:
+        raise UserError(f"--sweep: would make {count} runs, and the limit is {MAX_SWEEP_RUNS}; give fewer values")
     points = (zip(*point, strict=True) for point in itertools.product(*axes))
     return _distinct([Case(_safe("-".join(words)), list(given)) for words, given in points], "give each value once")
 
 
 def _split(text: str) -> list[str]:
-    """At the commas that are outside brackets."""
+    """Split `text` at the commas that are outside brackets."""
     values, depth = [""], 0
     for letter in text:
         depth += (letter in "[{(") - (letter in "]})")
@@ -110,11 +121,12 @@ def _safe(label: str) -> str:
 def _distinct(cases: list[Case], remedy: str) -> list[Case]:
     for label, count in Counter(case.label for case in cases).items():
         if count > 1:
-            raise UserError(f"{label}: names {count} runs; {remedy}")
+            raise UserError(f"{label}: is the label of {count} runs; {remedy}")
     return cases
 
 
 def chosen(cases: list[Case], labels: Sequence[str]) -> list[Case]:
+    """Return the cases that have one of `labels`, or all cases if `labels` is empty."""
     known = [case.label for case in cases]
     for label in (label for label in labels if label not in known):
         remedy = schema.suggest(label, known) or f"choose from {', '.join(known)}"

@@ -1,4 +1,4 @@
-"""One submission of a suite or a sweep. Its file lies beside its runs, so it outlives the shell that made it."""
+"""The record of one submission of a suite or sweep. It is stored beside the runs, so any later shell can read it."""
 
 import json
 import os
@@ -19,9 +19,11 @@ SUFFIX = ".suite.json"
 
 @dataclass
 class Member:
+    """One run of a submission, with its reruns. The field names are keys of the stored record."""
+
     label: str
     published: dict[str, Any] | None = None  # for the profile that was used
-    compared: bool = False  # whether the suite has published figures for it at all
+    compared: bool = False  # whether the suite has a published speed for it on any profile
     folders: list[str] = field(default_factory=list)  # the first run, then each rerun
 
     @property
@@ -31,6 +33,8 @@ class Member:
 
 @dataclass
 class Record:
+    """One submission of a suite or sweep. The field names, except `path`, are keys of the stored record."""
+
     name: str
     workdir: str
     arguments: list[str]
@@ -40,12 +44,14 @@ class Record:
     members: list[Member] = field(default_factory=list)
     path: Path = Path()
 
-    def place(self, folder: Path) -> None:
+    def set_folder(self, folder: Path) -> None:
+        """Choose the record's path in `folder`, and check that it is free."""
         self.path = folder / f"{self.name}{SUFFIX}"
         if self.path.exists():
             raise UserError(f"name={self.name}: {self.path} exists; choose another name, or use --show or --rerun")
 
     def create(self) -> None:
+        """Write the record for the first time, and add it to the user's index."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
         self.save()
         try:
@@ -53,7 +59,7 @@ class Record:
             with _index().open("a") as stream:
                 stream.write(json.dumps({"version": FORMAT, "file": self.file, "record": str(self.path)}) + "\n")
         except OSError as error:
-            console.notice(f"{_index()} cannot be written ({error.strerror}), so use {self.path} to refer to it")
+            console.notice(f"{_index()} cannot be written ({error.strerror}), so refer to this suite as {self.path}")
 
     def save(self) -> None:
         stored = {key: value for key, value in asdict(self).items() if key != "path"}
@@ -72,15 +78,15 @@ class Record:
 
     @classmethod
     def find(cls, spec: str) -> Self:
-        """By its own file or name; or the latest submission of the suite that has this file or name."""
+        """Return the record with this file or name, or else the latest one of the suite with this file or name."""
         path = absolute(spec, Path.cwd())
         for own in [path] * spec.endswith(SUFFIX) + [absolute(f"runs/{spec}{SUFFIX}", Path.cwd())]:
             if os.path.isfile(own):  # noqa: PTH113 - false, and no error, for a name that is too long
                 return cls.read(Path(own))
         for row in files.last_rows(_index()):
             record, file = Path(row["record"]), row["file"]
-            answers = record.name == spec + SUFFIX or (file and (file == path or Path(file).stem == spec))
-            if answers and record.is_file():
+            matches = record.name == spec + SUFFIX or (file and (file == path or Path(file).stem == spec))
+            if matches and record.is_file():
                 return cls.read(record)
         raise UserError(f"{spec}: you have submitted no suite or sweep of that name; submit it, or give its *{SUFFIX}")
 

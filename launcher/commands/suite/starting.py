@@ -1,4 +1,4 @@
-"""Checks all of a suite's runs, says what they cost, and only then submits them."""
+"""Checks all runs of a suite, estimates their cost, and submits them."""
 
 import os
 import re
@@ -15,11 +15,11 @@ from launcher.config import duration
 from launcher.jobs import script
 from trainer.core.errors import UserError
 
-FOR_EVER = {"BadConstraints", "PartitionConfig", "PartitionNodeLimit", "PartitionTimeLimit"}
+NEVER_STARTS = {"BadConstraints", "PartitionConfig", "PartitionNodeLimit", "PartitionTimeLimit"}
 
 
 def prepare(record: Record, cases: Sequence[Case], arguments: Sequence[str], *, dry: bool) -> dict[str, Prepared]:
-    """Every mistake is reported, not only the first."""
+    """Check every case and return the prepared runs by label. All mistakes are reported, not only the first."""
     members = {member.label: member for member in record.members}
     ready, errors = {}, []
     for case in cases:
@@ -32,13 +32,13 @@ def prepare(record: Record, cases: Sequence[Case], arguments: Sequence[str], *, 
             if os.path.lexists(prepared.settings.run_dir):
                 raise UserError(f"name={record.name}: {prepared.settings.run_dir} exists; choose another name")
             if prepared.job.mode == "batch" and not dry:
-                _ask_slurm(prepared)
+                _check_with_slurm(prepared)
         except UserError as error:
             errors += [f"{case.label}: {line}" for line in str(error).split("\n")]
             continue
         ready[case.label] = prepared
-        figures = [case.published[name] for name in prepared.settings.cluster.lineage if name in case.published]
-        member.compared, member.published = bool(case.published), figures[-1].model_dump() if figures else None
+        speeds = [case.published[name] for name in prepared.settings.cluster.lineage if name in case.published]
+        member.compared, member.published = bool(case.published), speeds[-1].model_dump() if speeds else None
         if case.label not in members:
             record.members.append(member)
     if errors:
@@ -46,16 +46,20 @@ def prepare(record: Record, cases: Sequence[Case], arguments: Sequence[str], *, 
     return ready
 
 
-def _ask_slurm(prepared: Prepared) -> None:
-    if complaint := _complaint(prepared):
+def _check_with_slurm(prepared: Prepared) -> None:
+    if rejection := _rejection(prepared):
         raise UserError(
-            f"cluster={prepared.job.cluster.name}: Slurm would not run {prepared.job.layout} ({complaint}); "
+            f"cluster={prepared.job.cluster.name}: Slurm would not run {prepared.job.layout} ({rejection}); "
             "change gpus, time or the profile's keys, such as cluster.partition and cluster.account"
         )
 
 
-def _complaint(prepared: Prepared) -> str | None:
-    """`--test-only` also fails while nodes are down, for which a job would only wait. An empty job tells which."""
+def _rejection(prepared: Prepared) -> str | None:
+    """Return why Slurm would never run the job, or None if it would.
+
+    `sbatch --test-only` also fails while nodes are down, when a real job would just wait. To tell the two apart, an
+    empty job is submitted and then cancelled.
+    """
     dropped = slurm.leaking_variables(script.directives(prepared.job))
     env = {name: value for name, value in os.environ.items() if name not in dropped}
     empty = "#!/bin/sh\n" + "".join(re.findall(r"^#SBATCH.*\n", prepared.text, re.MULTILINE)) + "true\n"
@@ -70,29 +74,33 @@ def _complaint(prepared: Prepared) -> str | None:
         said = (re.sub("^(sbatch: )?(error: )?", "", line) for line in probe.stderr.strip().splitlines())
         return "; ".join(said) or "sbatch failed"
     job_id = probe.stdout.strip().rpartition("\n")[2].partition(";")[0]
-    reasons = {row.reason for row in slurm.queue(f"--jobs={job_id}") or []} & FOR_EVER
+    reasons = {row.reason for row in slurm.queue(f"--jobs={job_id}") or []} & NEVER_STARTS
     if slurm.ask("scancel", "--quiet", job_id) is None:
-        console.notice(f"job {job_id} was queued as a check, and could not be removed; scancel it")
-    return f"it would wait for ever, as {reasons.pop()}" if reasons else None
+        console.notice(f"job {job_id} was queued as a check, and could not be removed; run `scancel {job_id}`")
+    return f"it would wait for ever, with the reason {reasons.pop()}" if reasons else None
 
 
 def cost(ready: dict[str, Prepared]) -> list[str]:
-    """GPUs times the time limit: the most that one attempt of each run can take."""
+    """Return lines with the most GPU-hours that one attempt of each run can take: its GPUs times its time limit."""
     lines, hours, width = [], [], max(map(len, ready))
     for label, prepared in ready.items():
         limit, ranks = prepared.settings.time, prepared.job.layout.ranks
         if seconds := limit and duration.seconds(limit):
             hours.append(ranks * seconds / 3600)
-            lines.append(f"{label:{width}}  {ranks:4} x {duration.readable(seconds):>7} = {hours[-1]:.1f} GPU-hours")
+            lines.append(
+                f"{label:{width}}  {ranks:4} GPU(s) x {duration.readable(seconds):>7} = {hours[-1]:.1f} GPU-hours"
+            )
         else:
-            lines.append(f"{label:{width}}  {ranks:4} x no `time`")
+            lines.append(f"{label:{width}}  {ranks:4} GPU(s), with no time limit set")
+    if not hours:
+        return [*lines, f"{len(ready)} run(s): the GPU-hours are unknown; set `time` to get an upper bound"]
     unknown = len(ready) - len(hours)
     total = f"{len(ready)} run(s): up to {sum(hours):,.1f} GPU-hours for one attempt of each"
-    return [*lines, total + f", not counting {unknown} with no `time`" * bool(unknown)]
+    return [*lines, total + f", not counting {unknown} run(s) with no time limit set" * bool(unknown)]
 
 
 def launch(record: Record, ready: dict[str, Prepared]) -> None:
-    """Runs on this machine would fight for its GPUs, so they take turns."""
+    """Submit the prepared runs. Local runs go one at a time, because they would compete for this machine's GPUs."""
     members = {member.label: member for member in record.members}
     for count, (label, prepared) in enumerate(ready.items()):
         try:
@@ -107,5 +115,5 @@ def launch(record: Record, ready: dict[str, Prepared]) -> None:
             try:
                 verdicts.wait([members[label]])
             except KeyboardInterrupt:
-                cancel.cancel(started.run)
+                cancel.cancel_run(started.run)
                 raise

@@ -1,4 +1,4 @@
-"""Where a suite's runs stand: one table, or the same as JSON."""
+"""The verdicts on a suite's runs, as a table or as JSON."""
 
 import json
 import time
@@ -17,6 +17,8 @@ TO_RERUN = {"failed", NOT_STARTED}
 
 @dataclass(frozen=True)
 class Outcome:
+    """One member of a suite with its current status, which is None if it never started."""
+
     member: Member
     status: Status | None
 
@@ -35,6 +37,7 @@ class Outcome:
         return gates.speed(gates.read_metrics(run)) if (run := self.member.run) else None
 
     def reasons(self) -> list[str]:
+        """Return why the run failed: its failure, or each gate that it did not pass."""
         if self.status is None or self.verdict != "failed":
             return []
         if self.status.state != "completed":
@@ -42,16 +45,20 @@ class Outcome:
         return [str(verdict) for verdict in self.status.gates or [] if not verdict.passed]
 
 
-def look(members: Sequence[Member]) -> list[Outcome]:
+def outcomes_of(members: Sequence[Member]) -> list[Outcome]:
+    """Return the current outcome of each member."""
     runs = {member.label: run for member in members if (run := member.run)}
-    found = dict(zip(runs, map(status.judged, runs.values(), status.look(list(runs.values()))), strict=True))
+    found = dict(zip(runs, map(status.with_gates, runs.values(), status.query(list(runs.values()))), strict=True))
     return [Outcome(member, found.get(member.label)) for member in members]
 
 
 def wait(members: Sequence[Member]) -> None:
-    """Says each change of state. Slurm is asked once for all runs, and ever more rarely while nothing happens."""
+    """Wait until all runs have ended, printing each change of state.
+
+    Slurm is polled once for all runs, and less often while nothing changes.
+    """
     runs = {member.label: run for member in members if (run := member.run)}
-    said: dict[str, str] = {}
+    printed: dict[str, str] = {}
     seen, changed, due = None, 0.0, 0.0
     while runs:
         notes = [attempt.note() for run in runs.values() for attempt in run.attempts()[-1:]]
@@ -59,9 +66,9 @@ def wait(members: Sequence[Member]) -> None:
             seen, changed, due = notes, time.monotonic(), 0.0
         if (now := time.monotonic()) >= due:
             due = now + min(1 + (now - changed) / 10, logs.LONGEST_POLL_SECONDS)
-            for label, one in zip(list(runs), status.look(list(runs.values()), accounting=False), strict=True):
-                if said.get(label) != (state := one.state + (f" ({one.reason})" if one.reason else "")):
-                    said[label] = state
+            for label, one in zip(list(runs), status.query(list(runs.values()), accounting=False), strict=True):
+                if printed.get(label) != (state := one.state + (f" ({one.reason})" if one.reason else "")):
+                    printed[label] = state
                     console.say(f"{label}: {state}")
                 if one.ended:
                     del runs[label]
@@ -69,6 +76,7 @@ def wait(members: Sequence[Member]) -> None:
 
 
 def exit_code(outcomes: Sequence[Outcome]) -> int:
+    """Return 0 if all runs passed, 1 if any failed, and 3 otherwise."""
     verdicts = {outcome.verdict for outcome in outcomes}
     return 1 if "failed" in verdicts else 0 if verdicts == {"passed"} else 3
 
@@ -80,8 +88,8 @@ def print_json(record: Record, outcomes: Sequence[Outcome]) -> None:
         | (asdict(one.status) if one.status else {})
         for one in outcomes
     ]
-    whole = {"suite": record.name, "record": str(record.path), "passed": not exit_code(outcomes), "runs": runs}
-    print(json.dumps(whole, indent=1))
+    result = {"suite": record.name, "record": str(record.path), "passed": not exit_code(outcomes), "runs": runs}
+    print(json.dumps(result, indent=1))
 
 
 def print_table(record: Record, outcomes: Sequence[Outcome]) -> None:
