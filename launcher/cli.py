@@ -72,9 +72,6 @@ def main() -> None:
 
     RUN is a run's name, its directory or any of its job ids.
     """
-    from pydantic.plugin import _loader
-
-    _loader._plugins = {}  # or pydantic would read the entry points of every installed package
 
 
 @main.command()

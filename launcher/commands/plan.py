@@ -94,9 +94,9 @@ def _lines(fit: Fit, estimates: dict[str, Any]) -> list[str]:
     rows["checkpoint"] = f"{estimates['checkpoint_gib']:.4g} GiB each" if memory.checkpoint else ""
     if not estimates["fits"]:
         remedy = " ".join(
-            estimates["proposal"] or ["none of the changes that were tried; try LoRA or shorter sequences"]
+            estimates["proposal"] or ["none, as no change that was tried helps; try LoRA or shorter sequences"]
         )
-        rows |= {"DOES NOT FIT": "; ".join(estimates["problems"]), "fits with": remedy}
+        rows |= {"DOES NOT FIT": "; ".join(estimates["problems"]), "proposal": remedy}
     elif fit.capacity:
         rows["fits"] = f"{estimates['peak_gib']:.1f} of {estimates['gpu_gib']:.1f} GiB, by estimate"
     else:

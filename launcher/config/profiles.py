@@ -157,7 +157,7 @@ class Profile(Section):
     )
     compute_capability: PositiveFloat | None = Field(
         None,
-        description="The GPUs' generation: 9.0 for Hopper, 10.0 for Blackwell. Default: assumed to be older than Blackwell.",
+        description="The GPUs' generation: 9.0 for Hopper, 10.0 for Blackwell. Default: older than Blackwell.",
     )
     nodes_per_rack: PositiveInt | None = Field(None, description="Nodes in one NVLink domain.")
     segment: NonNegativeInt | None = Field(
@@ -175,8 +175,8 @@ class Profile(Section):
         120,
         ge=1,
         le=65535,
-        description="How long before the time limit the ranks are asked to save and stop (USR2). At most a fifth of the "
-        "limit is used.",
+        description="How long before the time limit the ranks are asked to save and stop (USR2). At most a fifth of "
+        "the limit is used.",
     )
     sbatch: Options = Field(
         {}, description="More sbatch options. `true` gives a flag without a value, and `false` removes an option."

@@ -27,6 +27,10 @@ CAUSES = {
     "PREEMPTED": "preempted",
     "TIMEOUT": "time_limit",
 }
+# The script records these when it does not know more, so Slurm's state takes precedence.
+UNCERTAIN_CAUSES = ("lost", "requeued")
+# With these causes, an error that a rank reports as it is stopped is not the run's failure.
+NOT_FAILURES = ("completed", "cancelled", "preempted", "requeued", "node_failure")
 
 
 @dataclass
@@ -237,13 +241,13 @@ def _attempt(notes: _Notes, accounts: dict[str, list[slurm.Row]], running: bool)
     rows, restart = accounts.get(note["job"], []), int(note.get("restart", 0))
     row = rows[restart] if restart < len(rows) else None
     cause = note.get("cause") or (None if running else "lost")
-    if row and (cause in ("lost", "requeued") or (row.state == "NODE_FAIL" and cause != "completed")):
+    if row and (cause in UNCERTAIN_CAUSES or (row.state == "NODE_FAIL" and cause != "completed")):
         cause = CAUSES.get(row.state, cause)
     start, end = int(note["start"]), int(note["end"]) if "end" in note else None
     if end is None and not running:
         end = (row and row.end) or int(attempt.log.stat().st_mtime if attempt.log.exists() else start)
     reached = progress.get("step") if end is None else saved.get("step")
-    failed = bool(failure) and cause not in ("completed", "cancelled", "preempted", "requeued", "node_failure")
+    failed = bool(failure) and cause not in NOT_FAILURES
     rank = int(failure["rank"]) if failure.get("rank", "").isdigit() else None
     return AttemptStatus(
         attempt=attempt.number,

@@ -5,8 +5,7 @@ import json
 import pytest
 
 from tests.support.cluster import causes
-
-NO_ACCOUNTING = "AccountingStorageType=accounting_storage/none"
+from tests.support.launcher import NO_ACCOUNTING
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import yaml
 
-from tests.unit.launcher.test_gates import REPORTER
+from tests.support.launcher import REPORTER
 
 SHAPE = ("cluster=gb200", "cluster.gpus_per_node=1", "gpus=1", "time=30", "name=nightly")
 
@@ -45,7 +45,7 @@ def test_a_job_that_slurm_would_refuse_stops_the_suite(user, slurm):
     write(user, [("good", "0.7", {}), ("lost", "0.7", lost), ("greedy", "0.7", greedy), ("huge", "0.7", huge)])
     error = user("suite", "suite.yaml", *SHAPE, code=2).stderr
     refused = re.findall(r"error: (\w+): cluster=gb200: Slurm would not run", error)
-    assert refused == ["lost", "greedy", "huge"] and "for ever, as PartitionConfig" in error
+    assert refused == ["lost", "greedy", "huge"] and "for ever, with the reason PartitionConfig" in error
     assert not slurm.queued() and not (user.folder / "runs").exists()
 
 

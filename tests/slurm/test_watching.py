@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
-from tests.slurm.test_cancelling import NO_ACCOUNTING
 from tests.support.cluster import causes
+from tests.support.launcher import NO_ACCOUNTING
 
 
 def test_submit_returns_at_once_from_a_full_cluster_and_status_gives_the_reason(slurm, user):

@@ -25,14 +25,9 @@ def test_an_existing_run_is_left_alone(user):
 def test_a_machine_without_slurm_or_a_controller(user, monkeypatch):
     for name in ("scontrol", "srun"):
         user.on_path(name, "exit 1")
-    assert "the controller does not answer" in doctor(user, "cluster=h100").only_failure("Slurm")
+    assert "the controller does not respond" in doctor(user, "cluster=h100").only_failure("Slurm")
     monkeypatch.setenv("PATH", str(user.folder))
     assert "there is no sbatch" in doctor(user, "cluster=h100").only_failure("Slurm")
-
-
-def test_this_machine_without_gpus_or_the_python(user):
-    assert "this machine has 0 GPU(s)" in doctor(user, "cluster.device=cuda").only_failure("job")
-    assert "cluster.python=/nope: not found" in doctor(user, "cluster.python=/nope").only_failure("Python")
 
 
 def test_the_launcher_and_a_ranks_first_checks_import_nothing_heavy():

@@ -1,7 +1,6 @@
 """Gates: their grammar, what is refused before the queue, and the verdicts."""
 
 import json
-from pathlib import Path
 
 import pytest
 
@@ -9,7 +8,6 @@ from launcher.runs import Run, gates
 from trainer import settings
 from trainer.records import metrics
 
-REPORTER = Path(__file__).parents[2] / "support/reporter.sh"
 ROWS = [
     {"step": 0, "eval/mean@32": 0.1},
     {"step": 1, "time/step": 100, "train/loss": None},
@@ -56,8 +54,8 @@ def test_values(tmp_path, gate, value, passed):
         ("eval/mean@32@2 > 0", {}, "is missing at step 2"),
         ("min(train/loss) < 9", {}, "is not a finite number at step 1"),
         ("max(time/step, 2..9) > 0", {"steps": None}, "has only steps 0 to 4"),
-        ("time/step@1 > 0", {"steps": 5}, "stopped short, at step 4 of 5"),
-        ("time/step@1 > 0", {"state": "cancelled"}, "stopped short"),
+        ("time/step@1 > 0", {"steps": 5}, "stopped early, at step 4 of 5"),
+        ("time/step@1 > 0", {"state": "cancelled"}, "stopped early"),
     ],
 )
 def test_no_value_is_a_failure(tmp_path, gate, options, reason):
@@ -95,10 +93,10 @@ def test_there_is_no_verdict_before_the_end(tmp_path):
         ("sum(train/reward) > 1", "choose from mean, median, min, max"),
         ("mean(train/reward, 5..2) > 1", "runs backwards"),
         ("[mean(train/reward, 1..2) > 1]", "put quotes around"),
-        ("train/reward@21 > 1", "steps 1 to 20"),
-        ("train/reward@0 > 1", "steps 1 to 20"),
-        ("mean(time/step, -21..-2) > 1", "steps 1 to 20"),
-        ("mean(time/step, 20..-2) > 1", "steps 1 to 20"),
+        ("train/reward@21 > 1", "only for steps 1 to 20"),
+        ("train/reward@0 > 1", "only for steps 1 to 20"),
+        ("mean(time/step, -21..-2) > 1", "only for steps 1 to 20"),
+        ("mean(time/step, 20..-2) > 1", "only for steps 1 to 20"),
         ("train/rewards@1 > 1", "did you mean train/reward?"),
         ("train/kl@1 < 1", "with these settings the run has no train/kl"),
         ("eval/accuracy@7 > 0", "eval.every_steps=10"),
@@ -123,16 +121,6 @@ def test_a_recipes_gates_reach_neither_the_trainer_nor_an_evaluation(user):
     assert settings.load(path)[0].train.steps == 100
     assert "does not take the gates" in user("eval", "recipe=g.yaml", "--dry-run").stderr
     assert "does not evaluate" in user.refused("recipe=g.yaml", "data.eval=null")
-
-
-def test_wait_and_status_give_the_verdicts(user):
-    both = "gates=[train/reward@last > 0.5, max(train/reward) < 1]"
-    user("submit", "name=good", both, "--wait", "--", "bash", REPORTER, "0.7")
-    said = user("submit", "name=weak", both, "--wait", "--", "bash", REPORTER, "0.2", code=1).stderr
-    assert "weak: completed" in said and "gate failed: train/reward@last > 0.5 (0.2)" in said
-    found = json.loads(user("status", "weak", "--json").stdout)["gates"]
-    assert [(gate["passed"], gate["value"]) for gate in found] == [(False, 0.2), (True, 0.2)]
-    assert "train/reward@last > 0.5  failed   0.2" in user("status", "weak").stdout
 
 
 @pytest.mark.parametrize(

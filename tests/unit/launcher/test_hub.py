@@ -132,7 +132,7 @@ def test_an_offline_profile_takes_only_what_is_wholly_fetched(user, hub, capsys,
     arguments = (*OFFLINE, f"cluster.env.HF_HOME={user.folder}/theirs")
     assert "run `python -m launcher fetch`" in user.refused(*arguments)
     assert hub.requests == []
-    fetch.fetch(arguments)
+    fetch.fetch_all(arguments)
     pins = capsys.readouterr().out.split()
     assert pins == [
         f"data.train=org/sums:main:train@{hub.heads['datasets/org/sums']}",
@@ -149,7 +149,7 @@ def test_an_offline_profile_takes_only_what_is_wholly_fetched(user, hub, capsys,
 
 
 def test_a_job_without_the_hub_reads_what_was_fetched(user, hub, monkeypatch):
-    fetch.fetch(OFFLINE)
+    fetch.fetch_all(OFFLINE)
     pinned = preflight.model(user.settings(*OFFLINE), dry=False)
     hub.requests.clear()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
@@ -159,7 +159,7 @@ def test_a_job_without_the_hub_reads_what_was_fetched(user, hub, monkeypatch):
 def test_a_cache_that_a_container_sees_at_another_path_is_filled_outside_it(user, hub):
     image = ("cluster.container.image=i.sqsh", f"cluster.container.mounts={user.folder}/out:/inside")
     arguments = (*OFFLINE, *image, "cluster.env.HF_HOME=/inside/hf")
-    fetch.fetch(arguments)
+    fetch.fetch_all(arguments)
     assert (user.folder / "out/hf/hub/models--org--model").is_dir()
     assert hub_cache.environment(preflight.model(user.settings(*arguments), dry=False)) == {
         "HF_HUB_CACHE": "/inside/hf/hub"
@@ -199,7 +199,7 @@ def test_weights_that_the_hub_would_withhold_are_found_at_submission(user, gated
 
 def test_the_token_in_the_profiles_hub_folder_is_used_at_submission(user, gated):
     user.write("theirs/token", "hf_right\n")
-    fetch.fetch([*ONLINE, f"cluster.env.HF_HOME={user.folder}/theirs"])
+    fetch.fetch_all([*ONLINE, f"cluster.env.HF_HOME={user.folder}/theirs"])
     assert list(user.folder.glob("theirs/hub/**/model.safetensors"))
 
 
@@ -208,7 +208,7 @@ def test_a_large_download_is_announced_until_it_has_been_fetched(user, hub, monk
     for announced in (True, False):
         preflight.model(user.settings(*ONLINE), dry=False)
         assert ("GPUs would wait for the download" in capsys.readouterr().err) == announced
-        fetch.fetch(ONLINE)
+        fetch.fetch_all(ONLINE)
 
 
 def test_a_cache_on_a_file_system_without_locks_is_filled(user, hub, monkeypatch):

@@ -14,7 +14,7 @@ GEMMA_27B = {
 NEW = {"architectures": ["NewForCausalLM"], "model_type": "new", "hidden_size": 64, "n_layer": 2, "vocab_size": 64}
 NEW |= {"num_attention_heads": 4}
 WRAPPED = {"architectures": ["NewForConditionalGeneration"], "text_config": NEW}
-DEALT = "train.backend=fsdp rollout.tp=2 rollout.ep=2"
+EXPERT_PARALLEL = "train.backend=fsdp rollout.tp=2 rollout.ep=2"
 
 
 def arguments(user, model, words):
@@ -34,9 +34,9 @@ def arguments(user, model, words):
         (QWEN3_235B, "train.pp=4 train.last_stage_layers=22 rollout.tp=8", "24 + 24 + 24 + 22 layers"),
         (DEEPSEEK_V3, "train.pp=8 rollout.tp=32 rollout.ep=32", "7 + 8 + 8 + 8 + 8 + 8 + 8 + 6 layers"),
         (GEMMA_27B, "train.tp=4 rollout.tp=2 lora.rank=8 lora.targets=[q_proj,mlp]", "generating with DP 32, TP 2"),
-        (NEW | {"num_experts": [4, 4], "moe_intermediate_size": [32, 32]}, DEALT, "TP 2, EP 2"),
-        (NEW | {"moe_num_experts": 4}, DEALT, "TP 2, EP 2"),
-        (NEW | {"ffn_config": {"moe_num_experts": 4}}, DEALT, "TP 2, EP 2"),
+        (NEW | {"num_experts": [4, 4], "moe_intermediate_size": [32, 32]}, EXPERT_PARALLEL, "TP 2, EP 2"),
+        (NEW | {"moe_num_experts": 4}, EXPERT_PARALLEL, "TP 2, EP 2"),
+        (NEW | {"ffn_config": {"moe_num_experts": 4}}, EXPERT_PARALLEL, "TP 2, EP 2"),
     ],
 )
 def test_the_layout_is_printed(user, model, words, says):

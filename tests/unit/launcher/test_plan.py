@@ -11,10 +11,9 @@ from pathlib import Path
 import pytest
 
 from launcher.config import paths
+from tests.support.launcher import LIBRARY
 
 ROOT = Path(__file__).parents[3]
-BASES = ("grpo", "openmath", "quickstart")
-LIBRARY = [name for name in paths.names("recipes") if name not in BASES and not name.startswith("small-")]
 
 
 @pytest.fixture(autouse=True)
@@ -30,10 +29,10 @@ def plan(user, *arguments):
 @pytest.mark.parametrize("cluster", ["h100", "gb200"])
 @pytest.mark.parametrize("recipe", LIBRARY)
 def test_every_recipe_plans_fits_and_renders(user, recipe, cluster):
-    figures = plan(user, f"recipe={recipe}", f"cluster={cluster}")
-    assert figures["problems"] == [] and figures["fits"] and 10 < figures["peak_gib"] < figures["gpu_gib"]
-    assert figures["cache_sequences"] is None or figures["cache_sequences"] >= 8
-    assert f"--nodes={figures['nodes']}\n" in user.script(f"recipe={recipe}", f"cluster={cluster}")
+    estimates = plan(user, f"recipe={recipe}", f"cluster={cluster}")
+    assert estimates["problems"] == [] and estimates["fits"] and 10 < estimates["peak_gib"] < estimates["gpu_gib"]
+    assert estimates["cache_sequences"] is None or estimates["cache_sequences"] >= 8
+    assert f"--nodes={estimates['nodes']}\n" in user.script(f"recipe={recipe}", f"cluster={cluster}")
 
 
 def test_the_library_has_every_row_and_is_listed(user):
@@ -83,8 +82,8 @@ def test_the_shipped_shapes_have_the_published_sizes(user, recipe, billions):
 
 def test_what_does_not_fit_gets_overrides_that_do(user):
     whole = ("recipe=grpo", "model.path=Qwen/Qwen3-235B-A22B", "data.train=data.jsonl", "cluster=h100", "gpus=8")
-    figures = plan(user, *whole)
-    assert not figures["fits"] and figures["peak_gib"] > 1000 and plan(user, *whole, *figures["proposal"])["fits"]
+    estimates = plan(user, *whole)
+    assert not estimates["fits"] and estimates["peak_gib"] > 1000 and plan(user, *whole, *estimates["proposal"])["fits"]
     assert "DOES NOT FIT" in user("plan", *whole).stdout
 
 
@@ -140,7 +139,7 @@ def test_max_positions_allows_longer_sequences(user):
         assert f"samples of up to {longest} tokens" in user("plan", *long, f"model.max_positions={positions}").stdout
 
 
-def test_submit_warns_with_the_figures_and_refuses_an_impossible_layout(user):
+def test_submit_warns_with_the_estimates_and_refuses_an_impossible_layout(user):
     tight = ("recipe=r.yaml", "cluster=h100", "gpus=4")
     said = user("submit", "--dry-run", *tight, "cluster.gpu_memory_gib=4.001").stderr
     assert "may not fit" in said and "GiB of a GPU's 4.0" in said and not user("submit", "--dry-run", *tight).stderr
@@ -162,10 +161,13 @@ def test_groups_that_leave_an_nvlink_domain_are_marked(user):
 
 def test_only_a_segment_that_slurm_takes_widens_the_domain(user):
     job = ("recipe=qwen3-235b", "cluster=gb200")
-    assert "train.ep MAY LEAVE a domain of 4" in user("plan", *job, "cluster.segment=0").stdout
+    assert "domain of 4 GPUs, train.ep may cross racks" in user("plan", *job, "cluster.segment=0").stdout
     user.on_path("sbatch", "exit 1")
     said = user("plan", *job)
-    assert "no --segment" in said.stderr and "train.tp stays in a domain of 4, train.ep MAY LEAVE" in said.stdout
+    assert (
+        "no --segment" in said.stderr
+        and "train.tp stays in an NVLink domain of 4 GPUs, train.ep may cross racks" in said.stdout
+    )
 
 
 @pytest.mark.parametrize(("plugin", "inside"), [("topology/block", True), ("topology/tree", False)])

@@ -44,13 +44,13 @@ def test_a_teacher_may_have_more_tokens_and_needs_answers_only_where_they_are_sc
     assert "needs a ground truth" in user.refused(*DISTIL, "data.eval=data.jsonl")
 
 
-def test_evaluating_alone_leaves_the_training_data_shut(user):
+def test_evaluating_alone_does_not_read_the_training_data(user):
     settings = user.settings("recipe=r.yaml", "eval.only=true", "data.train=gone.jsonl", "data.eval=data.jsonl")
     assert preflight.data(settings) == ""
     assert user.folder / "data.jsonl" in preflight.paths(settings)
 
 
-def test_sft_needs_no_room_for_an_answer(user):
+def test_sft_needs_no_positions_for_generation(user):
     config = json.loads((user.folder / "model/config.json").read_text())
     user.write("model/config.json", json.dumps(config | {"max_position_embeddings": 512}))
     assert "rollout.max_new_tokens=1024" in user.refused("recipe=r.yaml")
@@ -72,7 +72,9 @@ def test_repeats_are_reported_and_a_dry_run_leaves_no_copy(user):
 
 
 def test_a_small_file_needs_no_heavy_library(user):
-    code = "import sys; from launcher import submit; submit.submit(['recipe=r.yaml'], (), dry=True, here=False)"
+    code = (
+        "import sys; from launcher.commands.submit import submit; submit(['recipe=r.yaml'], (), dry=True, here=False)"
+    )
     printed = subprocess.check_output([sys.executable, "-c", code + "; print(*sys.modules)"], text=True)
     heavy = {"torch", "transformers", "pyarrow", "numpy", "huggingface_hub"}
     assert heavy & set(printed.splitlines()[-1].split()) == set()

@@ -16,7 +16,7 @@ HEALTHY = {"train/reward": 0.5, "train/prob_error": 1.01, "train/lr": 1e-6, "tra
 HEALTHY |= {"eval/accuracy": 0.25, "time/step": 100, "time/generate": 50, "time/train": 45, "time/handover": 5}
 
 
-def make(user, name, *arguments, figures=(), train_gib=60, causes=("completed",), gates=()):
+def make(user, name, *arguments, metrics=(), train_gib=60, causes=("completed",), gates=()):
     run = Run(user.folder / "runs" / name)
 
     def write(path, text):
@@ -24,7 +24,7 @@ def make(user, name, *arguments, figures=(), train_gib=60, causes=("completed",)
 
     write("config.yaml", settings.dump(user.settings("recipe=r.yaml", "cluster=h100", "train.steps=3", *arguments)))
     run.write_record({"cluster": "h100", "steps": 3, "gates": list(gates), "history": [{"time": 0}]})
-    rows = ({"step": step} | HEALTHY | dict(figures) for step in (1, 2, 3))
+    rows = ({"step": step} | HEALTHY | dict(metrics) for step in (1, 2, 3))
     write("metrics.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
     for number, cause in enumerate(causes, 1):
         note = f"job=7\nnodes=n1\nranks=8\nstart={1000 * number}\nend={1000 * number + 250}\ncause={cause}\n"
@@ -62,8 +62,8 @@ def test_the_page_is_whole_and_shows_text_as_text(user):
     page = Page(user, "a<b>", "other")
     assert not page.tags & {"script", "img", "link"} and not page.attributes & {"src", "href", "onerror"}
     assert "url(" not in page.source and "a&lt;b&gt;" in page.source
-    assert page.section("Answers", "Tuning").count(MARKUP) == 2 * 3 * 3
-    assert re.findall(r"Reward (\w+) ground", page.section("Answers"))[:3] == ["1", "0", "none"]
+    assert page.section("Responses", "Tuning").count(MARKUP) == 2 * 3 * 3
+    assert re.findall(r"Reward (\w+) ground", page.section("Responses"))[:3] == ["1", "0", "none"]
     differences = f"Key a<b> other data.system_prompt {MARKUP} null train.lr 1e-06 3e-06"
     assert page.section("Settings that differ", "Curves") == differences
     assert page.source.count("<polyline") == 2 * 6 and "<title>step 3: 100</title>" in page.source
@@ -76,23 +76,27 @@ def test_the_page_is_whole_and_shows_text_as_text(user):
 @pytest.mark.parametrize(
     ("arguments", "options", "advice"),
     [
-        ((), {}, "Nothing in its figures calls for a change."),
-        ((), {"figures": {"train/prob_error": 1.2}}, "train/prob_error is 1.200"),
-        ((), {"figures": {"train/truncated_share": 0.4}}, "40% of the answers are cut at rollout.max_new_tokens=1024"),
-        ((), {"figures": {"train/zero_advantage_share": 0.9, "train/all_right_prompts": 50}}, "Use harder data"),
-        ((), {"figures": {"train/clipped_share": 0.3}}, "Lower train.lr (now 1e-06)"),
-        ((), {"figures": {"train/reward_faults": 2}}, "6 reward call(s) failed"),
-        (("rollout.tp=2",), {"figures": {"time/generate": 80}}, "lower rollout.tp (now 2)"),
-        (("rollout.gpus=4",), {"figures": {"time/wait": 30}}, "Raise rollout.gpus (now 4)"),
-        (("rollout.gpus=4",), {"figures": {"time/generate": 9}}, "Lower rollout.gpus (now 4)"),
-        ((), {"figures": {"time/handback": 20}}, "Moving weights takes 25%"),
-        ((), {"figures": {"time/score": 20}}, "Raise scoring.workers"),
+        ((), {}, "Nothing in the metrics calls for a change."),
+        ((), {"metrics": {"train/prob_error": 1.2}}, "train/prob_error is 1.200"),
+        (
+            (),
+            {"metrics": {"train/truncated_share": 0.4}},
+            "40% of the responses are truncated at rollout.max_new_tokens=1024",
+        ),
+        ((), {"metrics": {"train/zero_advantage_share": 0.9, "train/all_right_prompts": 50}}, "Use harder data"),
+        ((), {"metrics": {"train/clipped_share": 0.3}}, "Lower train.lr (now 1e-06)"),
+        ((), {"metrics": {"train/reward_faults": 2}}, "6 reward call(s) failed"),
+        (("rollout.tp=2",), {"metrics": {"time/generate": 80}}, "lower rollout.tp (now 2)"),
+        (("rollout.gpus=4",), {"metrics": {"time/wait": 30}}, "Raise rollout.gpus (now 4)"),
+        (("rollout.gpus=4",), {"metrics": {"time/generate": 9}}, "Lower rollout.gpus (now 4)"),
+        ((), {"metrics": {"time/handback": 20}}, "Weight sync and onloading take 25%"),
+        ((), {"metrics": {"time/score": 20}}, "Raise scoring.workers"),
         (("train.recompute=true",), {"train_gib": 30}, "set train.recompute=false"),
-        (("train.tp=2",), {"figures": {"time/train_mfu": 0.1}}, "lower train.tp (now 2)"),
+        (("train.tp=2",), {"metrics": {"time/train_mfu": 0.1}}, "lower train.tp (now 2)"),
         ((), {"causes": ("time_limit", "completed")}, "A longer time="),
     ],
 )
-def test_advice_follows_the_figures_and_names_real_settings(user, arguments, options, advice):
+def test_advice_follows_the_metrics_and_names_real_settings(user, arguments, options, advice):
     make(user, "run", *arguments, **options)
     text = Page(user, "run").section("Tuning")
     assert advice in text
@@ -100,7 +104,7 @@ def test_advice_follows_the_figures_and_names_real_settings(user, arguments, opt
 
 
 def test_advice_names_only_what_the_run_could_use(user):
-    make(user, "pupil", "algorithm.name=distillation", "teacher.path=model", figures={"time/generate": 80})
+    make(user, "pupil", "algorithm.name=distillation", "teacher.path=model", metrics={"time/generate": 80})
     text = Page(user, "pupil").section("Tuning")
     assert "Generation takes 80%" in text and "rollout.gpus" not in text
 
@@ -112,7 +116,7 @@ def test_advice_names_only_what_the_run_could_use(user):
         with (user.folder / f"runs/{backend}/attempts/0001/attempt").open("a") as note:
             note.write("next=none\n")
         text = Page(user, backend).section("Tuning")
-        assert "ran out of memory" in text and "there is room" not in text
+        assert "ran out of memory" in text and "memory is left unused" not in text
         assert ("cost: set train.optimizer_on_host" in text) == ("train.pp" in text) == (backend == "megatron")
 
 
@@ -120,17 +124,17 @@ def test_the_speed_leaves_out_the_first_step_as_a_suite_does(user):
     make(user, "run")
     rows = ({"step": step, "time/tokens_per_second_per_gpu": 100 * step} for step in (1, 2, 3))
     user.write("runs/run/metrics.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
-    assert " 250.0 " in Page(user, "run").section("Kept", "Curves")
+    assert " 250.0 " in Page(user, "run").section("Share in training steps", "Curves")
 
 
-def test_an_evaluation_has_its_own_figures_and_none_of_training(user):
+def test_an_evaluation_has_its_own_metrics_and_none_of_training(user):
     make(user, "exam", "eval.only=true", "data.eval=data.jsonl")
     row = {"step": 0, "eval/accuracy": 0.4, "eval/pass@32": 0.7, "eval/response_length": 900, "time/step": 5}
     user.write("runs/exam/metrics.jsonl", json.dumps(row) + "\n")
     page = Page(user, "exam")
-    assert page.section("Kept", "Curves").endswith("40.0% - 0.56 -")
+    assert page.section("Share in training steps", "Curves").endswith("40.0% - 0.56 -")
     assert "<title>step 0: 0.7</title>" in page.source and "<title>step 0: 900</title>" in page.source
-    assert page.section("Tuning") == "It has no training step to go by."
+    assert page.section("Tuning") == "The run has no training steps to base advice on."
 
 
 def test_a_run_without_metrics_and_a_bad_target(user):
@@ -144,5 +148,5 @@ def test_a_run_without_metrics_and_a_bad_target(user):
 
 @pytest.mark.parametrize(("low", "high"), [(0, 0), (1, 1), (1e-6, 1e-6), (-3, 7e9), (1, 1 + 1e-12), (-0.3, -0.1)])
 def test_an_axis_holds_its_values_and_has_distinct_labels(low, high):
-    ticks = charts._ticks(low, high, least=max(abs(low), abs(high)) * 1e-4)
+    ticks = charts.ticks(low, high, min_gap=max(abs(low), abs(high)) * 1e-4)
     assert ticks[0] <= low <= high <= ticks[-1] and 2 <= len({f"{tick:.6g}" for tick in ticks}) == len(ticks) <= 8

@@ -3,17 +3,12 @@
 import platform
 import re
 import shlex
-import subprocess
 import sys
-from pathlib import Path
 from unittest import mock
 
 import pytest
 
 from launcher.jobs import layout
-
-SHELLCHECK = Path(sys.executable).with_name("shellcheck")
-ODD = "a 'b' \"c\" $(d) `e` {{ f }} #g"
 
 
 def directives(script):
@@ -21,23 +16,6 @@ def directives(script):
         shlex.split(line.removeprefix("#SBATCH --"))[0] for line in script.splitlines() if line.startswith("#SBATCH")
     ]
     return {name: value for name, _, value in (option.partition("=") for option in options)}
-
-
-@pytest.mark.parametrize(
-    "arguments",
-    [
-        ["recipe=r.yaml", "cluster=gb200", "nodes=4"],
-        ["recipe=r.yaml", "cluster=h100", "cluster.container.image=i.sqsh", "cluster.modules=[a, b]", f"name={ODD}"],
-        ["recipe=r.yaml", "cluster=h100", "cluster.container.image=i.sif", "cluster.container.mounts=[$A/b, /c d]"],
-        ["recipe=r.yaml", "time=5", "cluster.cache_dir=$TMPDIR/a b"],
-        ["--here", f"cluster.env.A={ODD}", "--", "echo", ODD],
-    ],
-)
-def test_shellcheck_finds_nothing(user, monkeypatch, arguments):
-    monkeypatch.setenv("SLURM_JOB_ID", "1")
-    user.on_path("scontrol", "exit 1")
-    checked = subprocess.run([SHELLCHECK, "-"], input=user.script(*arguments), capture_output=True, text=True)
-    assert checked.returncode == 0, checked.stdout
 
 
 def test_the_shipped_profiles_ask_for_whole_nodes_and_nothing_site_specific(user):

@@ -6,7 +6,7 @@ import string
 import pytest
 
 from launcher.config import duration, paths, settings
-from tests.unit.launcher.test_plan import LIBRARY
+from tests.support.launcher import LIBRARY
 
 
 @pytest.mark.parametrize("name", ["695e0514", "007", "1_000", "no", "1.10", "2026-01-01", "12:30", "0x1F"])
@@ -99,7 +99,7 @@ MISTAKES = {
     "r.yaml": "write recipe=r.yaml",
     "name=a/b": "name=a/b",
     "name=50%": "Slurm would rewrite",
-    "cluster=h100 gpus=12": "gpus=12: does not fill nodes of 8; use 8 or 16",
+    "cluster=h100 gpus=12": "gpus=12: does not fill nodes of 8 GPUs; use 8 or 16",
     "cluster=h100 gpus=8 nodes=2": "give only one of them",
     "cluster=gb200 nodes=6 cluster.segment=4": "use one of 1, 2, 3, 6",
     "cluster=gb200 nodes=36 cluster.segment=36": "fit in a rack",
@@ -112,7 +112,7 @@ MISTAKES = {
     "cluster.partition=x": "cluster=local uses no Slurm",
     "cluster.device=cuda": "this machine has 0 GPU(s)",
     "nodes=2": "is one machine",
-    "retry.crashes=5": "only a job of its own is retried",
+    "retry.crashes=5": "only batch jobs are retried",
     "cluster.env.HF_TOKEN=abc": "looks like a secret",
     "cluster.env.RANK=3": "set by the job itself",
     "cluster.env.A-B=3": "is not an environment variable",
@@ -138,7 +138,7 @@ def test_a_mistake_is_named_before_the_queue(user, mistake):
 @pytest.mark.parametrize(
     ("text", "error"),
     [
-        ("extends: bad.yaml", "break the circle"),
+        ("extends: bad.yaml", "the files extend each other"),
         ("extends: r.yaml\nseed: 1\nseed: 2", "bad.yaml:3: `seed` is given twice"),
         ("extends: r.yaml\ntrain.lr: 1\ntrain: {lr: 2}", "bad.yaml: `train.lr` is given twice"),
         ('extends: r.yaml\nruns_dir: "a\\0"', "bad.yaml:2: holds a NUL"),

@@ -1,6 +1,5 @@
-"""Suites and sweeps, on this machine."""
+"""Suite files and sweeps: what they expand to, and what is refused before anything is submitted."""
 
-import json
 import re
 from pathlib import Path
 
@@ -9,7 +8,7 @@ import yaml
 
 from launcher.commands.suite import cases
 from launcher.config import paths
-from tests.unit.launcher.test_gates import REPORTER
+from tests.support.launcher import REPORTER
 
 
 def recipe(user, name, *words, **more):
@@ -17,43 +16,23 @@ def recipe(user, name, *words, **more):
     user.write(f"ci/{name}.yaml", values | more)
 
 
-def folders(user):
-    return sorted(path.name for path in user.folder.glob("runs/*/"))
-
-
-def test_only_the_failures_are_run_again(user, monkeypatch):
-    recipe(user, "good", "0.7")
-    recipe(user, "weak", "0.2")
-    recipe(user, "broken", "0.7", "crash")
-    published = {"local": {"tokens_per_second_per_gpu": 500, "source": "v1, 8 H100"}}
-    user.write("ci/all.yaml", {"runs": [{"recipe": "good", "published": published}, "weak.yaml", "broken"]})
-    table = user("suite", "ci/all.yaml", "name=n", code=1).stdout
-    assert re.search(r"good +passed +1/1 +1 +0.0 +250.0 +500 +0.50 +v1, 8 H100 +/\S+n-good/logs/attempt-0001", table)
-    assert re.search(r"broken +failed +0/1 +1 \(crash\)", table)
-    assert "weak: gate failed: train/reward@last > 0.5 (0.2)" in table and "n: 1 passed, 2 failed" in table
-    assert "n-good exists; choose another name" in user("suite", "ci/all.yaml", "name=n", code=2).stderr
-
-    monkeypatch.chdir(user.folder / "ci")
-    for spec in ("n", "all", "all.yaml", "../runs/n.suite.json"):
-        assert user("suite", spec, "--show", code=1).stdout in table
-    recipe(user, "weak", "0.8")
-    recipe(user, "broken", "0.8")
-    assert "has not failed" in user("suite", "n", "--rerun", "--only", "good", code=2).stderr
-    assert "rerun it from there" in user("suite", "n", "--rerun", "time=5", code=2).stderr
-    result = json.loads(user("suite", "n", "--rerun", "--json").stdout)
-    assert result["passed"] and [run["run"] for run in result["runs"]] == ["n-good", "n-weak-rerun1", "n-broken-rerun1"]
-    assert "nothing has failed" in user("suite", "n", "--rerun").stderr and len(folders(user)) == 5
-
-
 def test_the_gpu_hours_follow_the_layers(user):
     user.write("big.yaml", "extends: r.yaml\ngpus: 8\ntime: 4:00:00\nper_cluster: {gb200: {gpus: 4}}")
     runs = ["big", {"recipe": "big", "label": "wide", "settings": {"nodes": 4, "time": "30"}}, "r"]
     user.write("s.yaml", {"settings": {"cluster": "gb200"}, "runs": runs})
     said = user("suite", "s.yaml", "cluster.account=ours", "--dry-run").stdout
-    assert "4 x  4h 00m = 16.0 GPU-hours" in said and "16 x 30m 00s = 8.0 GPU-hours" in said
-    assert "3 run(s): up to 24.0 GPU-hours for one attempt of each, not counting 1 with no `time`" in said
+    assert "4 GPU(s) x  4h 00m = 16.0 GPU-hours" in said and "16 GPU(s) x 30m 00s = 8.0 GPU-hours" in said
+    assert (
+        "3 run(s): up to 24.0 GPU-hours for one attempt of each, not counting 1 run(s) with no time limit set" in said
+    )
     said = user("suite", "s.yaml", "cluster=h100", "time=60", "--only", "wide", "--dry-run").stdout
     assert "1 run(s): up to 32.0 GPU-hours" in said and not (user.folder / "runs").exists()
+
+
+def test_runs_without_a_time_limit_get_no_estimate_of_gpu_hours(user):
+    user.write("s.yaml", {"runs": ["r"]})
+    said = user("suite", "s.yaml", "cluster=h100", "--dry-run").stdout
+    assert "8 GPU(s), with no time limit set" in said and "1 run(s): the GPU-hours are unknown" in said
 
 
 @pytest.mark.parametrize(
@@ -64,7 +43,7 @@ def test_the_gpu_hours_follow_the_layers(user):
         ({"recipe": "r", "settings": {"name": "x"}}, "s.yaml: settings.name=x"),
         ({"recipe": "r", "lable": "x"}, "s.yaml: runs.1.lable=x: unknown key; did you mean runs.1.label?"),
         ("nowhere.yaml", "s.yaml: recipe=nowhere.yaml: there is no file"),
-        ("ci/good.yaml", "good: names 2 runs; give a `label`"),
+        ("ci/good.yaml", "good: is the label of 2 runs; give a `label`"),
     ],
 )
 def test_one_bad_recipe_stops_all(user, entry, words):
@@ -99,14 +78,6 @@ def test_a_sweep_multiplies_its_values(user):
     names = [f"s-lr-{lr}-betas-{number}" for lr in ("1e-6", "3e-6") for number in (1, 2)]
     assert re.findall(r"--job-name=(\S+)", script) == names
     assert cases.of_sweep(sweeps[1::2], ())[1].arguments == ["train.lr=1e-6", "train.betas=[0.8, 0.9]"]
-
-
-def test_a_sweep_is_judged_as_a_suite(user):
-    arguments = ("name=s", "gates=train/reward@3 > 0.5", "--sweep", "cluster.env.R=0.2,0.7", "--wait", "--json")
-    result = json.loads(user("submit", *arguments, "--", "bash", "-c", f"bash {REPORTER} $R", code=1).stdout)
-    assert [(run["run"], run["verdict"]) for run in result["runs"]] == [("s-R-0.2", "failed"), ("s-R-0.7", "passed")]
-    user("suite", "s", "--rerun", "gates=train/reward@3 > 0.1")
-    assert folders(user) == ["s-R-0.2", "s-R-0.2-rerun1", "s-R-0.7"]
 
 
 @pytest.mark.parametrize(

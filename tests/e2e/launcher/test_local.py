@@ -48,6 +48,17 @@ def test_cancel_ends_every_process_and_resume_starts_again(user):
     assert "is complete" in user("resume", run.name, code=2).stderr
 
 
+def test_a_failed_run_shows_its_cause_first(user):
+    said = user("submit", "name=x", "--wait", "--", "false", code=1).stderr
+    assert "x: failed: crash in rank 0" in said
+
+
+def test_a_fork_of_a_complete_run_without_checkpoints_is_not_told_to_wait(user):
+    user("submit", "name=x", "--wait", "--", "true")
+    said = user("submit", "from=x", code=2).stderr
+    assert "has completed without keeping one" in said and "wait" not in said and "that step" not in said
+
+
 def test_a_time_limit_is_honoured(user):
     assert causes(user.submit("time=0:02", "--wait", "--", "sleep", "1000", code=1).status()) == ["time_limit"]
 

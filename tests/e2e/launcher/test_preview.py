@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from launcher.commands.preview import preview
+from launcher.commands.preview import print_preview
 from tests.support import tiny
 from trainer.core.errors import UserError
 
@@ -28,7 +28,7 @@ def ready(user):
 
 
 def test_prompts_are_shown_counted_and_scored(capsys):
-    preview(["recipe=r.yaml", "data.max_prompt_tokens=20", "data.system_prompt=hi"], 1, None)
+    print_preview(["recipe=r.yaml", "data.max_prompt_tokens=20", "data.system_prompt=hi"], 1, None)
     shown = capsys.readouterr().out
     assert "data.train: 3 rows, 1 repeated, 1 too long (over 20 tokens)" in shown
     assert "row 1 (data): 12 tokens\n<bos>hi\n1 + 1?\n=\n--- ground truth: '2'" in shown
@@ -36,18 +36,18 @@ def test_prompts_are_shown_counted_and_scored(capsys):
 
 
 def test_the_users_reward_scores_the_users_answer_and_cannot_drive_the_terminal(capsys):
-    preview(OWN, 1, "2")
+    print_preview(OWN, 1, "2")
     shown = capsys.readouterr().out
     assert "--- reward: 3.0, source='data'" in shown and "\\x1b[2J" in shown and "\x1b" not in shown
 
 
 def test_a_reward_that_hangs_is_ended():
     with pytest.raises(UserError, match=r"took over 0\.2 s"):
-        preview([*OWN, "scoring.timeout_seconds=0.2"], 1, "hang")
+        print_preview([*OWN, "scoring.timeout_seconds=0.2"], 1, "hang")
 
 
 def test_sft_shows_what_is_trained_on_and_takes_no_answer(capsys):
-    preview(["recipe=r.yaml", "algorithm.name=sft"], 1, None)
+    print_preview(["recipe=r.yaml", "algorithm.name=sft"], 1, None)
     assert "<bos>1 + 1?\n=⟦2<end>⟧\n" in capsys.readouterr().out
-    with pytest.raises(UserError, match="scores no answers"):
-        preview(["recipe=r.yaml", "algorithm.name=sft"], 1, "2")
+    with pytest.raises(UserError, match="scores no responses"):
+        print_preview(["recipe=r.yaml", "algorithm.name=sft"], 1, "2")
