@@ -176,8 +176,8 @@ def _changed(run: Run, arguments: Sequence[str]) -> Settings:
     given = overrides.from_arguments(arguments)
     for key in given.keys() & {"name", "runs_dir", "recipe", "from"}:
         raise UserError(
-            f"{key}={given[key]}: a resumed run keeps its own {key}; to change it, fork the run with `submit "
-            f"from={run.name}`"
+            f"{key}={given[key]}: a resumed run keeps its own {key}; to change it, fork the run with "
+            f"`submit from={run.name}`"
         )
     # The directory may have been moved or renamed.
     return compose(given | {"name": run.name, "runs_dir": str(run.folder.parent)}, start=run.config)

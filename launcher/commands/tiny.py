@@ -5,6 +5,7 @@ The model is written without torch.
 
 import hashlib
 import json
+import math
 import random
 import shutil
 import tempfile
@@ -100,7 +101,7 @@ def model(settings: Training, section: str) -> Path:
     header, values = {}, array("f")
     for weight in weights:
         start, mean = 4 * len(values), float("norm" in weight.name or "ln_" in weight.name)
-        values.extend(mean + 0.2 * (rng.random() - 0.5) for _ in range(weight.box.size))
+        values.extend(mean + 0.2 * (rng.random() - 0.5) for _ in range(math.prod(weight.shape)))
         header[weight.name] = {"dtype": "F32", "shape": weight.shape, "data_offsets": [start, 4 * len(values)]}
     text = json.dumps({"__metadata__": {"format": "pt"}} | header).encode()
     text += b" " * (-len(text) % 8)

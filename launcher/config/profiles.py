@@ -162,8 +162,8 @@ class Profile(Section):
     nodes_per_rack: PositiveInt | None = Field(None, description="Nodes in one NVLink domain.")
     segment: NonNegativeInt | None = Field(
         None,
-        description="Slurm's `--segment`: how many nodes are kept together in one rack. Default: [chosen for the "
-        "job](clusters.md#racks). 0 omits the option.",
+        description="Slurm's `--segment`: how many nodes are kept together in one rack. "
+        "Default: [chosen for the job](clusters.md#racks). 0 omits the option.",
     )
     account: Line | None = Field(None, description="The Slurm account. Default: the site's.")
     partition: Line | None = Field(None, description="The Slurm partition. Default: the site's.")

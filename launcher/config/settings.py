@@ -13,12 +13,12 @@ from launcher.config import duration, overrides, paths, profiles
 from launcher.config.gate_syntax import Gate
 from launcher.config.overrides import Layer
 from launcher.config.profiles import Profile
-from trainer import settings as trainer_settings
 from trainer.config import AlgorithmConfig, Base, Config, Text
 from trainer.config.algorithm import PRESETS
 from trainer.core import schema, yamlio
 from trainer.core.errors import UserError
 from trainer.core.schema import Section
+from trainer.settings import absolute, anchor
 
 DEFAULT_RECIPE = "quickstart"
 
@@ -102,9 +102,9 @@ def compose(
     label = Path(command[0]).name if command else "eval" if evaluates else "fork" if start else files[-1][0].stem
     merged: Layer = {"name": fresh_name(label), "runs_dir": str(here / "runs")}
     for base, values in [*recipes, *blocks, *above]:
-        own = trainer_settings.anchor(values, base)
+        own = anchor(values, base)
         if isinstance(own.get("workdir"), str):
-            own["workdir"] = trainer_settings.absolute(own["workdir"], base)
+            own["workdir"] = absolute(own["workdir"], base)
         if not isinstance(changes := own.pop("cluster", None) or {}, dict):
             raise UserError(
                 f"cluster={changes!s:.80}: in this position, `cluster` can only hold a profile's keys, such as "

@@ -112,10 +112,14 @@ def _binding(job: Job) -> str | None:
 
 
 def _token_file() -> Path | None:
-    """Return the file in which `hf auth login` has stored a token, if any. Only its path is written into the run."""
-    from huggingface_hub import constants
+    """Return the file in which `hf auth login` has stored a token, if any. Only its path is written into the run.
 
-    return Path(constants.HF_TOKEN_PATH).absolute() if os.access(constants.HF_TOKEN_PATH, os.R_OK) else None
+    This follows huggingface_hub's rule for the path, so that a run without hub files does not have to import it.
+    """
+    home = os.environ.get("HF_HOME", Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface"))
+    given = os.environ.get("HF_TOKEN_PATH", Path(home, "token"))
+    path = os.path.expandvars(os.path.expanduser(given))  # noqa: PTH111 - no error for an unknown user
+    return Path(path).absolute() if os.access(path, os.R_OK) else None
 
 
 def render(job: Job, variant: str | None = None, **extra: Any) -> str:

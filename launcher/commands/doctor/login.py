@@ -56,7 +56,7 @@ def _controller(config: str | None) -> Finding:
     if missing := [command for command in COMMANDS if not shutil.which(command)]:
         return failed(f"there is no {', '.join(missing)} here", "use a login node, or cluster=local")
     if not config:
-        return failed("the controller does not answer", "the controller does not respond")
+        return failed("the controller does not respond", "try `scontrol ping`, and check SLURM_CONF")
     return passed(f"version {_setting(config, 'SLURM_VERSION')}, cluster {_setting(config, 'ClusterName')}")
 
 

@@ -25,7 +25,8 @@ def test_an_existing_run_is_left_alone(user):
 def test_a_machine_without_slurm_or_a_controller(user, monkeypatch):
     for name in ("scontrol", "srun"):
         user.on_path(name, "exit 1")
-    assert "the controller does not respond" in doctor(user, "cluster=h100").only_failure("Slurm")
+    said = doctor(user, "cluster=h100").only_failure("Slurm")
+    assert "the controller does not respond" in said and "scontrol ping" in said
     monkeypatch.setenv("PATH", str(user.folder))
     assert "there is no sbatch" in doctor(user, "cluster=h100").only_failure("Slurm")
 

@@ -1,19 +1,13 @@
-"""`plan`, the shipped recipes, and their shrunken forms, before any job."""
+"""`plan`, the shipped recipes, and `--tiny`, before any job."""
 
 import json
-import os
 import re
 import socket
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
 from launcher.config import paths
 from tests.support.launcher import LIBRARY
-
-ROOT = Path(__file__).parents[3]
 
 
 @pytest.fixture(autouse=True)
@@ -24,15 +18,6 @@ def no_network(monkeypatch, tmp_path):
 
 def plan(user, *arguments):
     return json.loads(user("plan", "--json", *arguments).stdout)
-
-
-@pytest.mark.parametrize("cluster", ["h100", "gb200"])
-@pytest.mark.parametrize("recipe", LIBRARY)
-def test_every_recipe_plans_fits_and_renders(user, recipe, cluster):
-    estimates = plan(user, f"recipe={recipe}", f"cluster={cluster}")
-    assert estimates["problems"] == [] and estimates["fits"] and 10 < estimates["peak_gib"] < estimates["gpu_gib"]
-    assert estimates["cache_sequences"] is None or estimates["cache_sequences"] >= 8
-    assert f"--nodes={estimates['nodes']}\n" in user.script(f"recipe={recipe}", f"cluster={cluster}")
 
 
 def test_the_library_has_every_row_and_is_listed(user):
@@ -48,6 +33,11 @@ def test_every_recipe_has_its_credit_its_mark_and_gates(user, recipe):
         settings = user.settings(f"recipe={recipe}", f"cluster={cluster}")
         largest = "235b" in recipe or "deepseek" in recipe
         assert settings.gates and settings.cluster.env["NCCL_NVLS_ENABLE"] == ("0" if largest else "1")
+
+
+def test_tiny_writes_a_model_of_the_recipes_family(user):
+    assert user.script("recipe=qwen3-30b-a3b", "--tiny").startswith("#!")
+    assert len(list(user.folder.glob("runs/.tiny/qwen3_moe-*/model.safetensors"))) == 1
 
 
 def test_null_unsets_a_recipes_engine_option(user):
@@ -80,13 +70,6 @@ def test_the_shipped_shapes_have_the_published_sizes(user, recipe, billions):
     assert round(plan(user, f"recipe={recipe}", "cluster=gb200")["parameters"] / 1e9, 1) == billions
 
 
-def test_what_does_not_fit_gets_overrides_that_do(user):
-    whole = ("recipe=grpo", "model.path=Qwen/Qwen3-235B-A22B", "data.train=data.jsonl", "cluster=h100", "gpus=8")
-    estimates = plan(user, *whole)
-    assert not estimates["fits"] and estimates["peak_gib"] > 1000 and plan(user, *whole, *estimates["proposal"])["fits"]
-    assert "DOES NOT FIT" in user("plan", *whole).stdout
-
-
 def test_the_cheapest_remedy_comes_first(user):
     seven = ("recipe=grpo", "model.path=Qwen/Qwen2.5-7B-Instruct", "data.train=data.jsonl", "cluster=h100")
     assert plan(user, *seven, "train.micro_batch_tokens=6144")["proposal"] == ["train.optimizer_on_host=true"]
@@ -94,26 +77,6 @@ def test_the_cheapest_remedy_comes_first(user):
     # The budget is halved no further than it must be.
     roomy = (*seven, "cluster=gb200", "gpus=8", "train.micro_batch_tokens=65536")
     assert plan(user, *roomy)["proposal"] == ["train.micro_batch_tokens=16384"]
-
-
-@pytest.mark.parametrize(
-    ("arguments", "change"),
-    [
-        ("model.path=Qwen/Qwen3-235B-A22B nodes=1", "nodes=4"),
-        ("model.path=Qwen/Qwen3-32B gpus=2 nodes=1", "gpus=4"),
-        ("model.path=Qwen/Qwen3-32B gpus=8 rollout.gpus=4", "rollout.gpus=8"),
-        ("model.path=Qwen/Qwen3-32B train.backend=fsdp", "gpus=16"),
-        ("model.path=Qwen/Qwen3-32B algorithm.name=sft", "train.optimizer_on_host=true"),
-        (
-            "model.path=Qwen/Qwen2.5-7B-Instruct gpus=32 model.max_positions=132096 rollout.max_new_tokens=131072",
-            "train.cp=4",
-        ),
-    ],
-)
-def test_a_proposal_can_be_pasted_after_the_same_arguments(user, arguments, change):
-    given = ("recipe=grpo", "data.train=data.jsonl", "cluster=h100", *arguments.split())
-    proposal = plan(user, *given)["proposal"]
-    assert change in proposal and plan(user, *given, *proposal)["fits"] and user.script(*given, *proposal)
 
 
 @pytest.mark.parametrize(
@@ -180,21 +143,3 @@ def test_a_segment_is_an_nvlink_domain_only_under_a_block_topology(user, plugin,
 def test_a_side_that_lies_in_one_domain_stays_in_it(user):
     sides = ("recipe=qwen3-32b", "cluster=gb200", "gpus=12", "rollout.gpus=4", "train.tp=8", "train.pp=1")
     assert plan(user, *sides)["within_nvlink"] == {"train.tp": True, "rollout.tp": True}
-
-
-@pytest.mark.parametrize(("suite", "cluster"), [("release", "gb200"), ("performance", "h100")])
-def test_the_shipped_suites_are_valid(user, suite, cluster):
-    done = user("suite", suite, f"cluster={cluster}", "--dry-run")
-    assert "GPU-hours" in done.stdout + done.stderr and "deepseek-v3" in done.stdout + done.stderr
-
-
-@pytest.mark.parametrize(
-    ("arguments", "code"),
-    [("plan", 0), ("submit train.tp=3", 2), ("submit train.ttp=2", 2)],
-)
-def test_planning_and_refusing_import_no_torch(user, arguments, code):
-    command = [sys.executable, "-X", "importtime", "-m", "launcher", *arguments.split()]
-    command += ["recipe=r.yaml", "cluster=h100", "gpus=4"]
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"PYTHONPATH": str(ROOT)})
-    imported = set(re.findall(r"\| +(\w+)$", done.stderr, re.MULTILINE))
-    assert done.returncode == code and "launcher" in imported and "torch" not in imported

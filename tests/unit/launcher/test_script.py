@@ -3,6 +3,7 @@
 import platform
 import re
 import shlex
+import subprocess
 import sys
 from unittest import mock
 
@@ -154,3 +155,24 @@ def test_a_site_with_modules_is_told_that_the_nodes_environment_is_missing(user)
     user.profile("ours", f"extends: gb200\narch: {other}\nmodules: [cuda]")
     with mock.patch.object(sys, "prefix", str(user.folder / "venv")):
         assert "nodes cannot run this Python" in user("submit", "recipe=r.yaml", "cluster=ours").stderr
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "file"),
+    [
+        ("HOME", "{}", ".cache/huggingface/token"),
+        ("XDG_CACHE_HOME", "{}/cache", "cache/huggingface/token"),
+        ("HF_HOME", "~/hf", "hf/token"),
+        ("HF_TOKEN_PATH", "$HOME/mine", "mine"),
+    ],
+)
+def test_the_token_file_is_found_where_the_hubs_client_keeps_it(user, monkeypatch, variable, value, file):
+    for name in ("XDG_CACHE_HOME", "HF_HOME", "HF_TOKEN_PATH"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HOME", str(user.folder))
+    monkeypatch.setenv(variable, value.format(user.folder))
+    assert "export HF_TOKEN_PATH" not in user.script("--", "true")
+    path = user.write(file, "hf_made_up")
+    assert f"export HF_TOKEN_PATH={path}\n" in user.script("--", "true")
+    code = "from huggingface_hub import constants; print(constants.HF_TOKEN_PATH)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == str(path)
