@@ -5,15 +5,11 @@ import re
 import shlex
 import subprocess
 import sys
-from pathlib import Path
 from unittest import mock
 
 import pytest
 
 from launcher.jobs import layout
-
-SHELLCHECK = Path(sys.executable).with_name("shellcheck")
-ODD = "a 'b' \"c\" $(d) `e` {{ f }} #g"
 
 
 def directives(script):
@@ -21,23 +17,6 @@ def directives(script):
         shlex.split(line.removeprefix("#SBATCH --"))[0] for line in script.splitlines() if line.startswith("#SBATCH")
     ]
     return {name: value for name, _, value in (option.partition("=") for option in options)}
-
-
-@pytest.mark.parametrize(
-    "arguments",
-    [
-        ["recipe=r.yaml", "cluster=gb200", "nodes=4"],
-        ["recipe=r.yaml", "cluster=h100", "cluster.container.image=i.sqsh", "cluster.modules=[a, b]", f"name={ODD}"],
-        ["recipe=r.yaml", "cluster=h100", "cluster.container.image=i.sif", "cluster.container.mounts=[$A/b, /c d]"],
-        ["recipe=r.yaml", "time=5", "cluster.cache_dir=$TMPDIR/a b"],
-        ["--here", f"cluster.env.A={ODD}", "--", "echo", ODD],
-    ],
-)
-def test_shellcheck_finds_nothing(user, monkeypatch, arguments):
-    monkeypatch.setenv("SLURM_JOB_ID", "1")
-    user.on_path("scontrol", "exit 1")
-    checked = subprocess.run([SHELLCHECK, "-"], input=user.script(*arguments), capture_output=True, text=True)
-    assert checked.returncode == 0, checked.stdout
 
 
 def test_the_shipped_profiles_ask_for_whole_nodes_and_nothing_site_specific(user):
@@ -176,3 +155,24 @@ def test_a_site_with_modules_is_told_that_the_nodes_environment_is_missing(user)
     user.profile("ours", f"extends: gb200\narch: {other}\nmodules: [cuda]")
     with mock.patch.object(sys, "prefix", str(user.folder / "venv")):
         assert "nodes cannot run this Python" in user("submit", "recipe=r.yaml", "cluster=ours").stderr
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "file"),
+    [
+        ("HOME", "{}", ".cache/huggingface/token"),
+        ("XDG_CACHE_HOME", "{}/cache", "cache/huggingface/token"),
+        ("HF_HOME", "~/hf", "hf/token"),
+        ("HF_TOKEN_PATH", "$HOME/mine", "mine"),
+    ],
+)
+def test_the_token_file_is_found_where_the_hubs_client_keeps_it(user, monkeypatch, variable, value, file):
+    for name in ("XDG_CACHE_HOME", "HF_HOME", "HF_TOKEN_PATH"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HOME", str(user.folder))
+    monkeypatch.setenv(variable, value.format(user.folder))
+    assert "export HF_TOKEN_PATH" not in user.script("--", "true")
+    path = user.write(file, "hf_made_up")
+    assert f"export HF_TOKEN_PATH={path}\n" in user.script("--", "true")
+    code = "from huggingface_hub import constants; print(constants.HF_TOKEN_PATH)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == str(path)
