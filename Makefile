@@ -4,7 +4,7 @@ NODE_PYTHON ?= /usr/bin/python3.12
 PYTEST := $(BIN)/python -m pytest
 MARKS ?= not full and not gpu and not new_slurm
 
-.PHONY: setup setup-launcher setup-arm apptainer lock run lint test test-full test-gpu test-trainer test-launcher test-slurm-new soak gpu-kit
+.PHONY: setup setup-launcher setup-arm apptainer lock run lint test test-full test-unit test-engines test-jobs test-gpu test-trainer test-launcher test-slurm-new soak gpu-kit
 
 setup: .venv/.ready
 
@@ -35,23 +35,30 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 	$(BIN)/shellcheck .ci/run containers/*.sh scripts/*.sh tests/minislurm tests/newslurm
 
-# Side by side, since one half mostly waits for Slurm.
-test: lint
-	$(MAKE) --jobs 2 --output-sync test-trainer test-launcher
+# The engine tests run beside the others, which mostly wait for Slurm or for one process.
+test: lint test-unit
+	$(MAKE) --jobs 2 --output-sync test-engines test-jobs
 
-# One after the other, since some of these tests must start a run within its time limit.
+# These run one after the other, because some of them must start a run within its time limit.
 test-full: lint
-	$(MAKE) --jobs 1 test-trainer test-launcher MARKS='not gpu and not new_slurm'
+	$(MAKE) --jobs 1 --keep-going test-unit test-engines test-jobs MARKS='not gpu and not new_slurm'
 
-test-trainer: setup
+test-unit: setup
+	$(PYTEST) tests/unit -m '$(MARKS)' --numprocesses 2 --dist loadfile
+
+test-engines: setup
 	$(PYTEST) tests/engines -m '$(MARKS)'
 
-# Each worker has a cluster of its own.
-test-launcher: setup
+# Each worker of the Slurm tests has a cluster of its own.
+test-jobs: setup
 	$(PYTEST) tests/slurm -m '$(MARKS)' --numprocesses 6 --dist worksteal
-	$(PYTEST) --ignore tests/slurm --ignore tests/engines -m '$(MARKS)'
+	$(PYTEST) tests/compat tests/e2e tests/gpu -m '$(MARKS)'
+
+test-trainer: test-engines
+test-launcher: test-unit test-jobs
 
 # The Slurm tests again under Slurm 24.11, with those that need it.
 test-slurm-new: MARKS = not full and not gpu

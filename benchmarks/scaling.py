@@ -1,8 +1,8 @@
-"""One rank's own work in a step, from 8 to 1,024 ranks at a fixed load a rank, on a fake process group.
+"""Measures one rank's own work in a step on a fake process group, from 8 to 1,024 ranks at a fixed load per rank.
 
 python -m benchmarks.scaling
 
-The real loop draws prompts, compares rewards, deals out and packs micro-batches, sums the metrics and decides whether
+The real loop draws prompts, compares rewards, balances and packs micro-batches, sums the metrics and decides whether
 to stop. The engines and the reward answer at once. No byte moves, so it says nothing about a collective's latency.
 """
 
@@ -25,21 +25,26 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.shapes import QWEN3_235B
-from trainer import devices
-from trainer.batch.samples import Sample
-from trainer.batch.state import State
+from trainer import algorithms, models
+from trainer.batch.state import TrainState
 from trainer.config import Config
 from trainer.core import schema
 from trainer.core.attempt import Attempt
 from trainer.data import Row
-from trainer.models import FAMILIES
+from trainer.learner import Learner
+from trainer.loop import Trainer
 from trainer.models.flops import Flops
-from trainer.models.hub_config import HubConfig
 from trainer.models.parallel import TrainLayout
-from trainer.prompts.stream import PromptStream
+from trainer.placement.colocated import Colocated
+from trainer.prompts.stream import Prompt, PromptStream
 from trainer.rewards import Score
+from trainer.rollout.collector import RolloutCollector
+from trainer.rollout.engine import Completion, Request
+from trainer.rollout.environment import StepResult
+from trainer.rollout.runner import RolloutRunner
 from trainer.runtime.distributed import ControlGroup
 from trainer.runtime.monitor import Monitor
+from trainer.tracking import Tracker
 
 PROMPTS, SAMPLES, PROMPT_TOKENS, STEPS = 4, 16, 200, 15  # the prompts are a rank's
 
@@ -56,9 +61,9 @@ class Alike(ControlGroup):
         shifts = [(rank - self.rank) << 32 for rank in range(self.size)]
         return [[size._replace(id=size.id + by, key=size.key + by) for size in value] for by in shifts]
 
-    def exchange(self, parcels: Sequence[list[Any]]) -> list[Any]:
-        super().exchange(parcels)
-        own = [sample for parcel in parcels for sample in parcel]
+    def exchange(self, send_lists: Sequence[list[Any]]) -> list[Any]:
+        super().exchange(send_lists)
+        own = [sample for samples in send_lists for sample in samples]
         twins = [copy.copy(sample) for _ in range(self.size) for sample in own]
         for place, twin in enumerate(twins):
             twin.id += (place // len(own) - self.rank) << 32
@@ -79,70 +84,74 @@ class Collectives(TorchDispatchMode):
         return operator(*args, **kwargs or {})
 
 
-def answered(requests: Sequence[Any], *unused: Any) -> Iterator[Sample]:
-    for number, request in enumerate(requests):
-        length = random.Random(number).randint(50, 1000)
-        yield Sample(request.id, request.prompt, [1] * length, [0.0] * length, False)
+class InstantEngine:
+    """An `InferenceEngine` that completes every request in its first step."""
+
+    sleep = wake = abort = reset_cache = load_weights = nothing
+
+    def add(self, requests: Sequence[Request]) -> None:
+        self._requests = requests
+
+    def ticks(self, keep_going: Any) -> Iterator[None]:
+        yield
+
+    def step(self) -> Iterator[Completion]:
+        for number, request in enumerate(self._requests):
+            length = random.Random(number).randint(50, 1000)
+            yield Completion(request.id, [1] * length, [0.0] * length, False)
 
 
-def scored(arguments: dict[str, Any], seed: int) -> Future[Score]:
-    future: Future[Score] = Future()
-    future.set_result(Score(seed % 100))
-    return future
+class InstantEnvironment:
+    def __init__(self, prompt: Prompt, seed: int) -> None:
+        self._prompt, self._seed = prompt, seed
+
+    def reset(self) -> Prompt:
+        return self._prompt
+
+    def step(self, reply: str) -> Future[StepResult]:
+        result: Future[StepResult] = Future()
+        result.set_result(StepResult(Score(self._seed % 100)))
+        return result
 
 
-def session(ranks: int) -> Any:
-    from trainer.learner import Learner
-    from trainer.placement.one_step_off import InTurn
-
-    algorithm = {"prompts_per_step": PROMPTS * ranks, "samples_per_prompt": SAMPLES}
+def trainer_of_one_rank(ranks: int) -> Trainer:
+    """Return the real loop, collector and learner, around a policy and an engine that do nothing."""
+    sizes = {"prompts_per_step": PROMPTS * ranks, "samples_per_prompt": SAMPLES}
     settings = {"model": {"path": "none"}, "data": {"train": "none"}, "checkpoint": {"every_steps": 0}}
-    config = schema.validate(Config, settings | {"algorithm": algorithm})
-    model = FAMILIES[QWEN3_235B["architectures"][0]](HubConfig(QWEN3_235B, "none"))
+    config = schema.validate(Config, settings | {"algorithm": sizes})
+    model, algorithm = models.of_config(QWEN3_235B, "none"), algorithms.from_config(config)
+    world = Alike()
+    monitor, state = Monitor(Attempt(rank=world.rank, ranks=ranks)), TrainState()
     rows: Any = [Row([], n, "none", {}) for n in range(100_000)]
-    chat: Any = SimpleNamespace(prompt=lambda row: [row.ground_truth] * PROMPT_TOKENS)
-    policy: Any = SimpleNamespace(layout=TrainLayout.of(config, model, ranks), spent=float, packs=True)
-    policy.run, policy.step = lambda *_: {}, float
-    engine, world = SimpleNamespace(generate=answered), Alike()
-    run: Any = SimpleNamespace(
-        trains=True,
-        flops=Flops(model),
-        everyone=world,
-        config=config,
-        world=world,
-        monitor=Monitor(Attempt(rank=world.rank, ranks=ranks)),
-        state=State(),
-        samples=[],
-        held_out=None,
-        prompts=PromptStream(rows, chat, PROMPT_TOKENS, 0),
-        policy=policy,
-        learner=Learner(config, policy, world, 16384),
-        colocation=SimpleNamespace(to_engine=lambda: engine, to_trainer=nothing, measure=nothing, used_bytes={"": 0}),
-        pool=SimpleNamespace(submit=scored),
-        base=SimpleNamespace(tokenizer=SimpleNamespace(decode=lambda *_, **__: "")),
-        device=SimpleNamespace(flops_per_second=1),
-        saver=SimpleNamespace(overdue=bool),
-        journal=SimpleNamespace(step=nothing, samples=nothing),
+    # One object stands in for everything that would move tensors or write files.
+    idle: Any = SimpleNamespace(
+        offload=nothing, restore=nothing, run=lambda *_: {}, step=float, spent=float, overdue=bool
     )
-    run.sides = InTurn(run)
-    return run
+    idle.weights = idle.gradients = idle.optimizer_state = idle.route = idle.read_for_engine = idle
+    idle.layout, idle.packs, idle.stream, idle.wanted = TrainLayout.of(config, model, ranks), True, nothing, ()
+    idle.flops_per_second, idle.used_bytes, idle.prompt = 1, int, lambda row: [row.ground_truth] * PROMPT_TOKENS
+    runner = RolloutRunner(config, InstantEnvironment, lambda tokens: "", world, monitor)
+    prompts = PromptStream(rows, idle, PROMPT_TOKENS, 0)
+    collector = RolloutCollector(config, algorithm, prompts, runner, Flops(model), world, monitor)
+    learner, tracker = Learner(config, algorithm, idle, world, 16384), Tracker(config, state, world, monitor)
+    engine: Any = InstantEngine()
+    placement = Colocated(config, learner, idle, world, monitor, engine, idle, collector, idle, tracker)
+    return Trainer(config, state, placement, learner, idle, tracker, nothing, idle, world, monitor)
 
 
 def measure(ranks: int) -> tuple[float, int, collections.Counter[str]]:
-    """A step's median seconds, its peak of Python's memory, and its collectives."""
-    devices.select("cpu")
-    from trainer import loop
+    """Return a step's median seconds, the peak of Python's memory in it, and its collectives."""
 
     def step() -> float:
         started = time.process_time()
-        loop.pause(run)
-        loop.step(run, run.state.step + 1)
+        trainer.safe_point()
+        trainer.step(trainer.state.step + 1)
         return time.process_time() - started
 
     dist.init_process_group("fake", store=FakeStore(), rank=3, world_size=ranks)
     try:
         with mock.patch("trainer.runtime.distributed.BACKEND", "fake"), contextlib.redirect_stdout(io.StringIO()):
-            run = session(ranks)
+            trainer = trainer_of_one_rank(ranks)
             seconds = statistics.median(step() for _ in range(STEPS))
             with Collectives() as collectives:
                 step()

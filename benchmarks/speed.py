@@ -35,7 +35,7 @@ TOPICS = ("the sea", "a city", "the moon", "a forest", "a dragon", "an old clock
 @dataclass(frozen=True)
 class Workload:
     new_tokens: int
-    trl: dict[str, Any]  # docs/speed.md lists the others that were tried
+    trl: dict[str, Any]  # docs/status-and-benchmarks.md lists the others that were tried
 
 
 WORKLOADS = {

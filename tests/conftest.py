@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from tests.support.cluster import Cluster, Unavailable, User
+from tests.support.cluster import User, started
 
 
 @pytest.hookimpl(wrapper=True)
@@ -12,15 +12,6 @@ def pytest_runtest_makereport(item, call):
     if report.skipped and os.environ.get("CI"):
         report.outcome, report.longrepr = "failed", f"nothing may be skipped in CI: {report.longrepr}"
     return report
-
-
-@contextlib.contextmanager
-def started(extra=""):
-    try:
-        with Cluster(extra) as cluster:
-            yield cluster
-    except Unavailable as error:
-        pytest.skip(f"needs the private Slurm (as root on Debian: tests/minislurm install). {error}")
 
 
 @pytest.fixture(scope="session")

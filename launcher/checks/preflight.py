@@ -131,18 +131,18 @@ def data(settings: Training, *, dry: bool = False) -> str:
         with _unless_uncached(settings):
             dataset = open_split(settings, split, cache=cache, keep=not dry)
             scored = settings.algorithm.rewarded if split == "train" else settings.scores
-            if scored and settings.reward in rewards.BUILT_IN and dataset.unanswered:
+            if scored and settings.reward in rewards.BUILT_IN and dataset.first_without_answer:
                 raise UserError(
-                    f"reward={settings.reward}: needs a ground truth, but {dataset.unanswered} has none; "
+                    f"reward={settings.reward}: needs a ground truth, but {dataset.first_without_answer} has none; "
                     "add an `answer` column, set data.answer_column, or give a reward of your own"
                 )
-            if dataset.pictured:
+            if dataset.first_with_images:
                 teacher_model = settings.teacher_model if split == "train" else None
                 student = architecture(settings.model, "model", cache, settings.train.backend)
                 teacher_architecture = (
                     architecture(teacher_model, "teacher", cache, settings.train.backend) if teacher_model else None
                 )
-                vision.check_rows(settings, dataset.pictured, student, teacher_architecture)
+                vision.check_rows(settings, dataset.first_with_images, student, teacher_architecture)
             for notice in dataset.notices:
                 console.notice(notice)
             if split == "train":

@@ -39,7 +39,7 @@ def test_it_resumes_and_ends_like_its_unbroken_twin(user, flags):
 
 def test_the_commands_that_read_a_run_can_read_it(user):
     status = user.find("stored").status()
-    assert (status["state"], status["step"], status["steps"]) == ("cancelled", 1, 2)
+    assert (status["state"], status["step"], status["steps"]) == ("failed", 1, 2)
     assert "asked to stop in evaluate" in user("logs", "stored").stdout
     user("report", "stored")
     assert "train/reward" in (user.folder / "runs/stored/report.html").read_text()

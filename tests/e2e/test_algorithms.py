@@ -23,7 +23,7 @@ def test_dapo_learns_and_a_kept_checkpoint_is_exported_and_evaluated(tmp_path, m
     folder = Path(user("export", f"{run.name}@best").stdout.strip())
     assert folder == run.folder / f"exports/step-{best['step']:06}"
     assert "exists, and would be replaced" in user("export", f"{run.name}@best", code=2).stderr
-    assert "has no checkpoint of that step" in user("export", f"{run.name}@1", code=2).stderr
+    assert "has no checkpoint of step 1" in user("export", f"{run.name}@1", code=2).stderr
     assert not list(run.folder.glob(".export-*"))
 
     for arguments in ([f"{run.name}@best"], [*task(user, folder), "data.eval=data.jsonl"]):

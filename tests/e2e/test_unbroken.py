@@ -89,7 +89,7 @@ def test_a_fork_starts_at_the_checkpoint_with_any_settings(unbroken):
 
     # More steps on more ranks, with a mended reward.
     (user.folder / "reward.py").write_text("def compute_score(**arguments): return 0.25")
-    assert "--refresh-code takes them" in user("resume", fork.name, "train.steps=19", "--dry-run").stderr
+    assert "add --refresh-code to use the new ones" in user("resume", fork.name, "train.steps=19", "--dry-run").stderr
     user("resume", fork.name, "train.steps=19", "gpus=2", "--refresh-code", "--wait")
     assert fork.metrics()[:19] == ours and fork.metrics()[19]["train/reward"] == 0.25
     assert json.loads((fork.folder / "run.json").read_text())["history"][-1]["refresh_code"] is True

@@ -30,7 +30,7 @@ exit 75
 @pytest.fixture(scope="session")
 def image(tmp_path_factory):
     if not apptainer.environment():
-        pytest.skip("needs apptainer on PATH or in .tools/apptainer/bin; see docs/development.md")
+        pytest.skip("needs apptainer on PATH or in .tools/apptainer/bin; see docs/architecture.md")
     return apptainer.build_image(tmp_path_factory.mktemp("image"))
 
 

@@ -5,9 +5,8 @@ import re
 
 import pytest
 
-from tests.conftest import started
 from tests.support import tiny
-from tests.support.cluster import User, until
+from tests.support.cluster import User, started, until
 
 MASKS = re.compile(r"_lllp_generate_cpu_bind jobid \[(\d+)\]: \S+, (0x\S+)")
 

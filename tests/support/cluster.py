@@ -13,6 +13,8 @@ import tempfile
 import time
 from pathlib import Path
 
+import pytest
+
 MINISLURM = Path(__file__).parents[1] / "minislurm"
 NODES = 4
 
@@ -102,6 +104,16 @@ class Cluster:
     def empty(self):
         """Ends whatever a test has left."""
         until(lambda: not (jobs := self.queued()) or self("scancel", *jobs, check=False) is None)
+
+
+@contextlib.contextmanager
+def started(extra=""):
+    """Yield a cluster with these lines in its slurm.conf, or skip the test where none can start."""
+    try:
+        with Cluster(extra) as cluster:
+            yield cluster
+    except Unavailable as error:
+        pytest.skip(f"needs the private Slurm (as root on Debian: tests/minislurm install). {error}")
 
 
 class User:

@@ -18,7 +18,7 @@ class Condition(NamedTuple):
 
 
 TRAINING = Condition("", lambda config: True)
-GENERATING = Condition("not `sft`", lambda config: config.generates)
+GENERATING = Condition("generation (not `sft`)", lambda config: config.generates)
 REWARDED = Condition("`grpo`, `dapo`", lambda config: config.algorithm.rewarded)
 SFT = Condition("`sft`", lambda config: not config.generates)
 ONE_STEP_OFF = Condition("`rollout.gpus`", lambda config: config.generators)

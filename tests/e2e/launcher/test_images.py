@@ -1,7 +1,6 @@
 """Rows with images: what the model is given. These tests load a tokenizer and an image processor."""
 
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -76,16 +75,15 @@ def test_an_image_that_is_cut_short_is_named_when_it_is_drawn(user, prompts):
 
 
 def test_an_image_must_not_change_under_a_sample(user, prompts):
-    from trainer.rollout import collector
+    from trainer.checkpoints.restore import reload_images
 
     prompt = prompts()[1]
-    bare = Sample(0, prompt.tokens, [5], None, False, row=1, images=prompt.images).without_pixels
-    run = SimpleNamespace(prompts=prompts(), samples=[bare()])
-    collector.restore_images(run)
-    assert np.array_equal(run.samples[0].images[0].pixels, prompt.images[0].pixels)
+    record = Sample(0, prompt.tokens, [5], row=1, images=prompt.images).to_record()
+    reload_images([sample := Sample.from_record(record, 1)], prompts())
+    assert np.array_equal(sample.images[0].pixels, prompt.images[0].pixels)
     (user.folder / "set/b.png").write_bytes(tiny.make_image(8, 12, 7))
     with pytest.raises(UserError, match=r"rows\.jsonl:2 has another image"):
-        collector.restore_images(SimpleNamespace(prompts=prompts(), samples=[bare()]))
+        reload_images([Sample.from_record(record, 1)], prompts())
 
 
 def test_preview_shows_an_image_as_one_token(tokenizer, capsys):

@@ -40,11 +40,6 @@ def section(name: str, heading: str) -> str:
     return (ROOT / "docs" / name).read_text().split(f"\n## {heading}\n")[1].partition("\n## ")[0]
 
 
-def test_the_settings_page_is_current():
-    written = runpy.run_path(ROOT / "scripts/settings_page.py")
-    assert written["PAGE"].read_text() == written["page"](), "run scripts/settings_page.py"
-
-
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_to_existing_files_and_headings(page):
     assert broken_links(page) == []
@@ -55,6 +50,11 @@ def test_the_link_check_finds_missing_files_and_headings(tmp_path):
     good, bad = ["other.md", "other.md#the-math-reward", "#top"], ["gone.md", "other.md#a-comment", "#gone"]
     (tmp_path / "page.md").write_text("# Top\n\n" + " ".join(f"[text]({link})" for link in good + bad))
     assert broken_links(tmp_path / "page.md") == bad
+
+
+def test_the_generated_tables_are_current():
+    pages = runpy.run_path(ROOT / "scripts/reference_pages.py")["pages"]()
+    assert {page: page.read_text() for page in pages} == pages, "run scripts/reference_pages.py"
 
 
 def test_the_readme_lists_every_page():

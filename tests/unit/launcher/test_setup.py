@@ -43,3 +43,11 @@ def test_both_images_are_built_from_everything_that_the_package_needs():
     assert set(re.findall(r"^!(\S+)", ignored, re.MULTILINE)) == needed
     base = re.compile(r"BASE=(\S+)")
     assert base.search(definition)[1] == base.search((ROOT / "containers/Dockerfile").read_text())[1]
+
+
+def test_every_package_is_installed():
+    listed = configparser.ConfigParser()
+    listed.read(ROOT / "setup.cfg")
+    found = {path.parent.relative_to(ROOT) for top in ("launcher", "trainer") for path in (ROOT / top).rglob("*.py")}
+    data = {f"launcher.{name}" for name in ("clusters", "recipes", "suites", "templates")}
+    assert set(listed["options"]["packages"].split()) == {".".join(path.parts) for path in found} | data

@@ -97,6 +97,8 @@ def test_a_bad_sweep_is_refused(user, arguments, words):
 
 
 def test_the_manuals_examples_are_accepted(user):
-    gates, suite = re.findall(r"```yaml\n(.*?)```", (Path(__file__).parents[3] / "docs/suites.md").read_text(), re.S)
+    gates, suite = re.findall(
+        r"```yaml\n(.*?)```", (Path(__file__).parents[3] / "docs/recipes-and-suites.md").read_text(), re.S
+    )
     user.write("mine.yaml", f"extends: r.yaml\ndata.eval: data.jsonl\neval.samples_per_prompt: 32\n{gates}")
     assert "up to 32.0 GPU-hours" in user("suite", user.write("s.yaml", suite), "cluster=h100", "--dry-run").stdout

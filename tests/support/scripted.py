@@ -1,0 +1,211 @@
+"""A `Trainer` in this process, whose model is a table of next-token logits. It needs neither vLLM nor Megatron-Core.
+
+The loop, the collector, the learner, checkpoints and loggers are the real ones.
+"""
+
+import contextlib
+import functools
+import random
+from concurrent.futures import Future
+from types import SimpleNamespace
+
+import torch
+
+from tests.support.harness import merged
+from trainer import algorithms
+from trainer.batch.packed import TokenStats
+from trainer.batch.state import TrainState
+from trainer.checkpoints import restore
+from trainer.checkpoints.checkpointer import Checkpointer
+from trainer.config import Config
+from trainer.core import files, schema
+from trainer.core.attempt import Attempt
+from trainer.core.errors import Stop
+from trainer.data import Row
+from trainer.evaluation import Evaluator
+from trainer.learner import Learner
+from trainer.loop import Trainer
+from trainer.models.slices import TensorSlice
+from trainer.placement.colocated import Colocated
+from trainer.prompts.stream import PromptStream
+from trainer.rewards import Score
+from trainer.rollout.collector import RolloutCollector
+from trainer.rollout.engine import Completion
+from trainer.rollout.environment import StepResult
+from trainer.rollout.runner import RolloutRunner
+from trainer.runtime.compile_cache import CompileCache
+from trainer.runtime.distributed import ControlGroup
+from trainer.runtime.monitor import Monitor
+from trainer.tracking import Tracker
+
+TOKENS, STOP_TOKEN, ROWS = 5, 0, 12
+SETTINGS = {
+    "model": {"path": "org/table"},
+    "data": {"train": "rows", "eval": "rows", "shuffle": False},
+    "algorithm": {"prompts_per_step": 3, "samples_per_prompt": 6, "updates_per_step": 2},
+    "rollout": {"max_new_tokens": 4},
+    "train": {"steps": 4, "lr": 2.0},
+    "eval": {"every_steps": 2},
+    "checkpoint": {"every_steps": 2},
+}
+DEVICE = SimpleNamespace(dtype=torch.float32, flops_per_second=1.0, used_bytes=lambda: 1)
+
+
+class TablePolicy:
+    """The logits after a token are that token's row of the table. The optimizer is SGD with momentum."""
+
+    packs, layout = True, SimpleNamespace(replica=lambda rank: 0)
+    weights = gradients = optimizer_state = SimpleNamespace(offload=lambda: None, restore=lambda: None)
+
+    def __init__(self):
+        self.table, self.momentum = torch.zeros(TOKENS, TOKENS, requires_grad=True), torch.zeros(TOKENS, TOKENS)
+
+    def logprobs(self, batches):
+        return [self._stats(batch).logprobs.detach() for batch in batches]
+
+    def run(self, batches, loss, train):
+        sums = {}
+        self.table.grad = torch.zeros_like(self.table) if train else self.table.grad
+        for batch in batches:
+            value, measured = loss(self._stats(batch), batch)
+            if train:
+                value.backward()
+            sums = {name: sums.get(name, 0) + float(measured.get(name, 0)) for name in sums | measured}
+        return sums
+
+    def step(self, lr):
+        self.table.data -= lr * self.momentum.mul_(0.5).add_(self.table.grad)
+        return float(self.table.grad.norm())
+
+    def state(self, copies=False):
+        region = TensorSlice("table", (0, 0), (TOKENS, TOKENS))
+        return [("weight", region, self.table.data), ("exp_avg", region, self.momentum)]
+
+    def read_for_engine(self):
+        return self.table.detach().clone()
+
+    def resume(self, updates):
+        pass
+
+    def spent(self):
+        return 1.0
+
+    def _stats(self, batch):
+        every = self.table[batch.tokens[batch.target_rows]].log_softmax(-1)
+        entropy = -(every.exp() * every).sum(-1).detach()
+        return TokenStats(every.gather(1, batch.targets[:, None])[:, 0], entropy, every[:, :0])
+
+
+class ScriptedEngine:
+    """An `InferenceEngine` that samples one token per step from the table that it was last given."""
+
+    def __init__(self):
+        self.table, self.running, self.added = None, {}, []
+
+    def add(self, requests):
+        self.added += requests
+        self.running |= {request.id: (request, random.Random(request.seed), [], []) for request in requests}
+
+    def ticks(self, keep_going):
+        while self.running and keep_going():
+            yield
+
+    def step(self):
+        finished = []
+        for id, (request, generator, tokens, logprobs) in list(self.running.items()):
+            row = self.table[(request.prompt + tokens)[-1]].log_softmax(-1)
+            sampled = generator.choices(range(TOKENS), row.exp().tolist())[0]
+            tokens.append(sampled if request.sampling.temperature else int(row.argmax()))
+            logprobs.append(float(row[tokens[-1]]))
+            if tokens[-1] == STOP_TOKEN or len(tokens) == request.sampling.max_new_tokens:
+                finished.append(Completion(id, tokens, logprobs, tokens[-1] != STOP_TOKEN))
+                del self.running[id]
+        return finished
+
+    def abort(self):
+        aborted, self.running = [request for request, *_ in self.running.values()], {}
+        return aborted
+
+    def load_weights(self, tensors):
+        self.table = dict(tensors)["table"]
+
+    def sleep(self):
+        self.table = None
+
+    def reset_cache(self):
+        pass
+
+    def wake(self, part):
+        pass
+
+
+class ScriptedEnvironment:
+    """Scores a reply with `reward(row, reply)`. A result of None is a failure."""
+
+    def __init__(self, reward, prompt, seed):
+        self.reward, self.prompt = reward, prompt
+
+    def reset(self):
+        return self.prompt
+
+    def step(self, reply):
+        value, result = self.reward(self.prompt.index, reply), Future()
+        result.set_result(StepResult(None, "no value") if value is None else StepResult(Score(value)))
+        return result
+
+
+class Rows(list):
+    fingerprint = "rows"
+
+
+def share_of_threes(row, reply):
+    return reply.count("3") / 4
+
+
+class ScriptedRun:
+    """A run directory. Each call of `trainer` builds a new attempt from what it holds."""
+
+    def __init__(self, folder, changes=None, reward=share_of_threes):
+        values = merged(SETTINGS | {"runs_dir": str(folder.parent), "name": folder.name}, changes or {})
+        self.config, self.reward, self.dir = schema.validate(Config, values), reward, folder
+        folder.mkdir()
+
+    def trainer(self):
+        config, world, monitor, policy = self.config, ControlGroup(), Monitor(Attempt()), TablePolicy()
+        rows = Rows(Row([], row, "rows", {}) for row in range(ROWS))
+        prompts = PromptStream(rows, SimpleNamespace(prompt=lambda row: [1, 1 + row.ground_truth % 4]), 9, None)
+        algorithm = algorithms.from_config(config)
+        make_environment = functools.partial(ScriptedEnvironment, self.reward)
+        runner = RolloutRunner(config, make_environment, lambda tokens: "".join(map(str, tokens)), world, monitor)
+        flops = SimpleNamespace(forward=lambda segments, targets: 1.0)
+        collector = RolloutCollector(config, algorithm, prompts, runner, flops, world, monitor)
+        learner = Learner(config, algorithm, policy, world, 12)
+        checkpoints = Checkpointer(config, rows.fingerprint, policy, world, DEVICE, monitor)
+        stored = restore.find(config, rows.fingerprint, world, monitor.attempt)
+        state = checkpoints.resume(stored, prompts) if stored else TrainState()
+        tracker, evaluator = Tracker(config, state, world, monitor), Evaluator(config, prompts, world, monitor)
+        transfer = SimpleNamespace(stream=lambda read, _: [("table", read())], route=SimpleNamespace(wanted=["table"]))
+        common = (config, learner, DEVICE, world, monitor)
+        placement = Colocated(*common, ScriptedEngine(), transfer, collector, evaluator, tracker)
+        export = functools.partial(torch.save, policy.table, self.dir / "table.pt")
+        cache = CompileCache(self.dir, monitor.attempt)
+        return Trainer(config, state, placement, learner, checkpoints, tracker, export, cache, world, monitor)
+
+    def attempt(self, trainer=None):
+        """Run one attempt, and return whether it completed the run."""
+        trainer = trainer or self.trainer()
+        try:
+            with contextlib.suppress(Stop):
+                trainer.run()
+                return True
+            return False
+        finally:
+            trainer.close(None)
+
+    def metrics(self):
+        rows = files.read_rows(self.dir / "metrics.jsonl")
+        return [{name: value for name, value in row.items() if not name.startswith("time/")} for row in rows]
+
+    def results(self):
+        samples = {path.name: path.read_text() for path in (self.dir / "samples").iterdir()}
+        return self.metrics(), samples, torch.load(self.dir / "table.pt").tolist()
