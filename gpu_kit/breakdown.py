@@ -24,7 +24,7 @@ LABELLED = {
     "trainer.backends.megatron.experts:GroupedExperts.forward": "swiglu",
     "trainer.backends.ops.flash:attend": "kv_copies",
     "trainer.backends.ops.rope:Rotation.__call__": "rope_and_norms",
-    "trainer.backends.megatron.layers:Norm.forward": "rope_and_norms",
+    "trainer.backends.ops.norm:rms_norm": "rope_and_norms",
     "megatron.core.transformer.moe.moe_layer:MoELayer.forward": "permutation_and_router",
 }
 # These operators count for themselves, wherever they run.

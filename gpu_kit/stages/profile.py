@@ -43,7 +43,7 @@ def time_and_memory(machine: Machine, workload: Workload, backend: str = "megatr
         built.train()
         step_ms, at_peak = machine.milliseconds(lambda: policy.step(1e-6)), machine.memory()
     figures: dict[str, Any] = {
-        "layers": built.base.architecture.layers,
+        "layers": built.base.architecture.num_layers,
         "tokens": len(built.batch.tokens),
         "micro_batch_ms": ms,
         "optimizer_ms": step_ms,

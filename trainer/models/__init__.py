@@ -5,23 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from trainer.core.errors import UserError
+from trainer.models import families
 from trainer.models.architecture import Architecture
-from trainer.models.families import deepseek_v3, gemma3, generic, gpt_oss, llama, qwen2, qwen2_5_vl, qwen3, qwen3_moe
+from trainer.models.families import generic
 from trainer.models.hub_config import HubConfig
 
 __all__ = ["Architecture", "describe"]
 
-FAMILIES = {
-    "LlamaForCausalLM": llama.describe,
-    "Qwen2ForCausalLM": qwen2.describe,
-    "Qwen2_5_VLForConditionalGeneration": qwen2_5_vl.describe,
-    "Qwen3ForCausalLM": qwen3.describe,
-    "Qwen3MoeForCausalLM": qwen3_moe.describe,
-    "DeepseekV3ForCausalLM": deepseek_v3.describe,
-    "Gemma3ForCausalLM": gemma3.describe,
-    "Gemma3ForConditionalGeneration": gemma3.describe_wrapper,
-    "GptOssForCausalLM": gpt_oss.describe,
-}
+FAMILIES = families.discover()  # by Hugging Face architecture name, the function that describes such a model
 
 
 def describe(config_file: Path, source: str, key: str = "model.path", backend: str = "megatron") -> Architecture:

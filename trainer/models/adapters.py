@@ -96,7 +96,7 @@ def _of(link: ParamMapping, model: Architecture, rank: int) -> Iterator[Adapter]
     first = link.parts[0]
     if first.routed:
         assert model.experts
-        count, linear = model.experts.count, link.parameter.split(".")[-2]
+        count, linear = model.experts.num_experts, link.parameter.split(".")[-2]
         target = f"model.layers.{first.layer}.mlp.experts.{PEFT_EXPERTS[linear]}"
         if first.stacked:
             _, inputs, outputs = first.shape

@@ -1,4 +1,4 @@
-"""What a family says about one model."""
+"""The description of one model: its layers, their traits, and its tensors. A family builds it from config.json."""
 
 import functools
 import re
@@ -7,25 +7,27 @@ from typing import Any, Literal
 
 from trainer.models.weights import ParamMapping, Weight
 
-TOWER = "visual."  # before the name of each of a vision tower's tensors
-# A multimodal wrapper's files have the whole text model under the first, or all but its head under the second.
+TOWER = "visual."  # the prefix of a vision tower's tensor names
+# A multimodal checkpoint stores either its full text model under PREFIX, or everything but the head under NESTED.
 PREFIX, NESTED = "language_model.", "model.language_model."
 
 
 @dataclass(frozen=True)
 class Rope:
+    """The settings of a rotary position embedding."""
+
     kind: str  # default, linear, llama3 or yarn
     theta: float
-    size: int  # of the rotated part of a head
-    interleaved: bool = False  # neighbours form a pair, instead of the two halves
-    magnitude: float = 1.0
+    size: int  # the number of channels of a head that are rotated
+    interleaved: bool = False  # adjacent channels form a pair, instead of one channel from each half
+    magnitude: float = 1.0  # multiplies the cosines and sines
     options: dict[str, Any] = field(default_factory=dict, hash=False)  # as in transformers' `rope_parameters`
-    sections: tuple[int, ...] = ()  # where positions have several axes: how many pairs turn with each
+    sections: tuple[int, ...] = ()  # if positions have several axes (M-RoPE), the number of pairs for each axis
 
 
 @dataclass(frozen=True)
 class Latent:
-    """Multi-head latent attention."""
+    """The sizes of multi-head latent attention (MLA)."""
 
     query_rank: int
     key_rank: int
@@ -34,106 +36,170 @@ class Latent:
 
 @dataclass(frozen=True)
 class Attention:
+    """Causal self-attention: grouped-query, or latent if `latent` is set."""
+
     heads: int
     kv_heads: int
     head_size: int
     scale: float
     rope: Rope
-    window: int | None = None  # the keys that a query sees, its own included
+    window: int | None = None  # a sliding window: the number of keys that a query sees, including its own
     qkv_bias: bool = False
     output_bias: bool = False
     qk_norm: bool = False
-    sinks: bool = False
+    sinks: bool = False  # each head has a learned logit that joins the softmax but has no value
     latent: Latent | None = None
 
 
 @dataclass(frozen=True)
+class DenseMlp:
+    """A gated MLP that every token passes through."""
+
+    ffn_hidden_size: int
+
+
+@dataclass(frozen=True)
+class ClampedSwiglu:
+    """The activation `gate * sigmoid(slope * gate) * (value + 1)`, with both inputs clamped first."""
+
+    limit: float  # the gate is at most this, and the value is between -limit and limit
+    slope: float
+    interleaved: bool  # gate and value channels alternate, instead of filling one half each
+
+
+@dataclass(frozen=True)
 class Experts:
-    count: int
-    chosen: int
-    width: int
-    dense_layers: int = 0  # at the start of the model
-    shared_width: int = 0
-    scoring: Literal["softmax", "sigmoid"] = "softmax"  # sigmoid scores are chosen with a fixed bias, and by group
-    normalised: bool = True
-    scale: float = 1.0
+    """A mixture-of-experts MLP: a router, the routed experts and, optionally, shared experts."""
+
+    num_experts: int
+    top_k: int  # the number of experts that each token is sent to
+    ffn_hidden_size: int  # of one routed expert
+    shared_ffn_hidden_size: int = 0  # of all shared experts together
+    # With sigmoid scores, a fixed bias is added for the selection, which first picks `top_k_groups` of the `groups`.
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    normalised: bool = True  # the weights of a token's selected experts are divided by their sum
+    scale: float = 1.0  # multiplies those weights
     groups: int = 1
-    chosen_groups: int = 1
-    # gpt-oss: biases, matrices stored input first, gates and values alternating, and both clamped to this.
-    clamp: float | None = None
+    top_k_groups: int = 1
+    router_bias: bool = False  # the router's linear layer has a bias
+    expert_bias: bool = False  # both linear layers of each expert have a bias
+    transposed: bool = False  # an expert's matrices are stored as [inputs, outputs]
+    activation: ClampedSwiglu | None = None  # None means plain SwiGLU
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One decoder layer: a mixer, which moves information between tokens, followed by an MLP."""
+
+    mixer: Attention
+    mlp: DenseMlp | Experts
 
 
 @dataclass(frozen=True)
 class Tower:
-    """A vision tower. An image is cut into patches, and each square of `merge` by `merge` of them becomes a token."""
+    """A vision tower. It splits an image into patches, and turns each square of `merge` x `merge` into a token."""
 
     layers: int
     hidden: int
-    width: int
+    width: int  # of its MLPs
     heads: int
-    patch: int  # a side, in pixels
-    frames: int  # a still image is repeated so many times
+    patch: int  # the side of a patch, in pixels
+    frames: int  # a still image is repeated this many times
     merge: int
-    window: int  # a side, in tokens
-    unwindowed: tuple[int, ...]  # the layers that see a whole image
+    window: int  # the side of an attention window, in tokens
+    unwindowed: tuple[int, ...]  # the layers that attend over the full image
     opening_token: int
     image_token: int
     closing_token: int
 
     @property
     def cutting(self) -> tuple[int, int, int]:
-        """Towers that agree in this take the same pixels."""
+        """Return the sizes that decide how an image is split. Towers with equal sizes accept the same input."""
         return self.patch, self.frames, self.merge
 
 
 @dataclass(frozen=True, eq=False)
 class Architecture:
+    """A decoder-only model: its layers, the traits that they share, and how its tensors map to Megatron's."""
+
     name: str  # the text model's class in transformers and vLLM
     hidden: int
-    width: int  # of a dense MLP
     vocabulary: int
     max_positions: int
-    tied: bool
+    tied: bool  # the head uses the embedding's weights
     norm_epsilon: float
-    attention: tuple[Attention, ...]  # by layer
-    links: tuple[ParamMapping, ...]
-    experts: Experts | None = None
+    layers: tuple[Layer, ...]
+    links: tuple[ParamMapping, ...]  # for each parameter, the checkpoint tensors that it holds
     tower: Tower | None = None
-    activation: Literal["silu", "gelu"] = "silu"
-    zero_centred_norms: bool = False  # the gain is 1 + weight
-    post_norms: bool = False  # on the outputs of attention and MLP
+    activation: Literal["silu", "gelu"] = "silu"  # of the dense MLPs and the shared experts
+    zero_centred_norms: bool = False  # a norm's gain is 1 + weight
+    post_norms: bool = False  # the outputs of attention and of the MLP are normalised too
     embedding_scale: float = 1.0
     quantization: dict[str, Any] | None = None  # config.json's `quantization_config`
-    prefix: str = ""  # of the text model's tensors in the files
-    carried: tuple[str, ...] = ()  # prefixes of stored tensors that are not trained, but exported as they are
-    has_family: bool = True  # if not, only transformers knows its tensors, and only FSDP2 can train it
+    prefix: str = ""  # of the text model's tensor names in the checkpoint
+    carried: tuple[str, ...] = ()  # prefixes of stored tensors that are not trained, and are exported unchanged
+    has_family: bool = True  # if False, only transformers knows its tensors, and only FSDP2 can train it
 
     @property
-    def layers(self) -> int:
-        return len(self.attention)
+    def num_layers(self) -> int:
+        return len(self.layers)
+
+    @functools.cached_property
+    def attention(self) -> tuple[Attention, ...]:
+        """Return the attention of each layer, in order."""
+        return tuple(layer.mixer for layer in self.layers)
+
+    @functools.cached_property
+    def distinct_attention(self) -> tuple[Attention, ...]:
+        """Return each kind of attention once, in the order of the layers in which they first appear."""
+        return tuple(dict.fromkeys(self.attention))
+
+    @functools.cached_property
+    def distinct_mlps(self) -> tuple[DenseMlp | Experts, ...]:
+        """Return each kind of MLP once, in the order of the layers in which they first appear."""
+        return tuple(dict.fromkeys(layer.mlp for layer in self.layers))
+
+    @functools.cached_property
+    def experts(self) -> Experts | None:
+        """Return the experts of the MoE layers, or None for a dense model.
+
+        All MoE layers must have the same, because Megatron's config and the layouts have one setting for the model.
+        """
+        found = [mlp for mlp in self.distinct_mlps if isinstance(mlp, Experts)]
+        assert len(found) <= 1, f"the MoE layers of {self.name} differ from each other"
+        return found[0] if found else None
+
+    @property
+    def dense_ffn_hidden_size(self) -> int:
+        """Return the size of the widest dense MLP, or 0 if every layer has experts."""
+        return max((mlp.ffn_hidden_size for mlp in self.distinct_mlps if isinstance(mlp, DenseMlp)), default=0)
 
     @functools.cached_property
     def weights(self) -> tuple[Weight, ...]:
-        return tuple(weight for link in self.links for weight in link.parts)
+        """Return every tensor of the model that is run, which leaves out the carried ones."""
+        return tuple(weight for mapping in self.links for weight in mapping.parts)
 
     @property
     def tensors(self) -> dict[str, tuple[int, ...]]:
-        """The name and shape of each tensor of the model that is run."""
+        """Return the shape of each of `weights`, by name."""
         return {weight.name: weight.shape for weight in self.weights}
 
     def published(self, name: str) -> str:
-        """What the files call a tensor of the model that is run."""
+        """Return the name under which the checkpoint stores one of `weights`."""
         return re.sub(r"^model\.", NESTED, name) if self.prefix == NESTED else self.prefix + name
 
     def cached_numbers(self, tp: int) -> int:
-        """In vLLM's cache, for one token on one rank, at most: a window saves nothing while the prompt is read."""
-        attention = self.attention[0]
-        if attention.latent:
-            return self.layers * (attention.latent.key_rank + attention.rope.size)
-        # vLLM groups layers of a kind, as many as the rarer kind has, and fills the last group up.
-        windowed = sum(each.window is not None for each in self.attention)
-        layers = self.layers + min(windowed, self.layers - windowed)
-        return layers * 2 * max(attention.kv_heads // tp, 1) * attention.head_size
+        """Return the most elements that one token takes in vLLM's KV cache on one tensor-parallel rank.
 
-    def routes(self, layer: int) -> bool:
-        return self.experts is not None and layer >= self.experts.dense_layers
+        Sliding-window layers count in full, because a window saves nothing during prefill.
+        """
+
+        def per_token(attention: Attention) -> int:
+            if attention.latent:
+                return attention.latent.key_rank + attention.rope.size
+            return 2 * max(attention.kv_heads // tp, 1) * attention.head_size
+
+        # vLLM puts layers of one kind into groups that are as large as the rarer kind, and pads the last group.
+        windowed = sum(attention.window is not None for attention in self.attention)
+        padding = min(windowed, self.num_layers - windowed)
+        return (self.num_layers + padding) * max(map(per_token, self.distinct_attention))

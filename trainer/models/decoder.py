@@ -4,27 +4,31 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from trainer.models.architecture import Architecture, Attention, Experts
+from trainer.models.architecture import Architecture, Attention, DenseMlp, Experts, Layer
 from trainer.models.hub_config import HubConfig
 from trainer.models.weights import Group, ParamMapping, Weight
 
 
 @dataclass(frozen=True)
-class Layer:
+class LayerMapper:
     """Makes the links of one layer, from names within it."""
 
     index: int
     hidden: int
-    attention: Attention
+    layer: Layer
+
+    @property
+    def attention(self) -> Attention:
+        return self.layer.mixer
 
     def weight(self, name: str, *shape: int, **how: Any) -> Weight:
         return Weight(f"model.layers.{self.index}.{name}", shape, self.index, **how)
 
-    def link(self, parameter: str, *parts: Weight, group: Group | None = None) -> ParamMapping:
+    def mapping(self, parameter: str, *parts: Weight, group: Group | None = None) -> ParamMapping:
         return ParamMapping(f"decoder.layers.{self.index}.{parameter}", parts, group)
 
     def norm(self, ours: str, theirs: str, size: int | None = None) -> ParamMapping:
-        return self.link(f"{ours}.weight", self.weight(f"{theirs}.weight", size or self.hidden))
+        return self.mapping(f"{ours}.weight", self.weight(f"{theirs}.weight", size or self.hidden))
 
     def norms(self, before_mlp: str = "post_attention_layernorm") -> Iterator[ParamMapping]:
         yield self.norm("input_layernorm", "input_layernorm")
@@ -37,28 +41,36 @@ class Layer:
         def projections(kind: str, *columns: int) -> list[Weight]:
             return [self.weight(f"self_attn.{p}_proj.{kind}", n, *columns, axis=0, unit=size) for p, n in rows.items()]
 
-        yield self.link("self_attention.linear_qkv.weight", *projections("weight", self.hidden), group="attention")
+        yield self.mapping("self_attention.linear_qkv.weight", *projections("weight", self.hidden), group="attention")
         if attention.qkv_bias:
-            yield self.link("self_attention.linear_qkv.bias", *projections("bias"))
+            yield self.mapping("self_attention.linear_qkv.bias", *projections("bias"))
         for part in "qk" if attention.qk_norm else "":
             yield self.norm(f"self_attention.{part}_norm", f"self_attn.{part}_norm", size)
         yield self.attention_output(size)
 
     def attention_output(self, size: int) -> ParamMapping:
         weight = self.weight("self_attn.o_proj.weight", self.hidden, self.attention.heads * size, axis=1, unit=size)
-        return self.link("self_attention.linear_proj.weight", weight, group="attention")
+        return self.mapping("self_attention.linear_proj.weight", weight, group="attention")
 
-    def mlp(self, width: int, name: str = "mlp") -> Iterator[ParamMapping]:
+    def mlp(self) -> Iterator[ParamMapping]:
+        """Yield the mappings of the layer's MLP. It is dense, or has experts that are stored one by one."""
+        mlp = self.layer.mlp
+        return self._routed_mlp(mlp) if isinstance(mlp, Experts) else self.dense_mlp("mlp", mlp.ffn_hidden_size)
+
+    def dense_mlp(self, name: str, width: int) -> Iterator[ParamMapping]:
         inputs, output = self._gated(name, width)
-        yield self.link(f"{name}.linear_fc1.weight", *inputs, group="mlp")
-        yield self.link(f"{name}.linear_fc2.weight", output, group="mlp")
+        yield self.mapping(f"{name}.linear_fc1.weight", *inputs, group="mlp")
+        yield self.mapping(f"{name}.linear_fc2.weight", output, group="mlp")
 
-    def routed_mlp(self, experts: Experts) -> Iterator[ParamMapping]:
-        """A router, and experts that are stored one by one."""
-        every = [self._gated(f"mlp.experts.{index}", experts.width, index) for index in range(experts.count)]
-        yield self.link("mlp.router.weight", self.weight("mlp.gate.weight", experts.count, self.hidden))
-        yield self.link("mlp.experts.linear_fc1.weight", *(w for inputs, _ in every for w in inputs), group="experts")
-        yield self.link("mlp.experts.linear_fc2.weight", *(output for _, output in every), group="experts")
+    def _routed_mlp(self, experts: Experts) -> Iterator[ParamMapping]:
+        every = [
+            self._gated(f"mlp.experts.{index}", experts.ffn_hidden_size, index) for index in range(experts.num_experts)
+        ]
+        yield self.mapping("mlp.router.weight", self.weight("mlp.gate.weight", experts.num_experts, self.hidden))
+        yield self.mapping(
+            "mlp.experts.linear_fc1.weight", *(w for inputs, _ in every for w in inputs), group="experts"
+        )
+        yield self.mapping("mlp.experts.linear_fc2.weight", *(output for _, output in every), group="experts")
 
     def _gated(self, name: str, width: int, expert: int | None = None) -> tuple[list[Weight], Weight]:
         inputs = [
@@ -80,11 +92,11 @@ def attention(config: HubConfig, head_size: int | None = None, theta: float = 10
 
 def describe(
     config: HubConfig,
-    attentions: Sequence[Attention],
-    layer_links: Callable[[Layer], Iterable[ParamMapping]],
+    layers: Sequence[Layer],
+    layer_mappings: Callable[[LayerMapper], Iterable[ParamMapping]],
     **traits: Any,
 ) -> Architecture:
-    hidden, vocabulary, last = config["hidden_size"], config["vocab_size"], len(attentions) - 1
+    hidden, vocabulary, last = config["hidden_size"], config["vocab_size"], len(layers) - 1
     tied = config.get("tie_word_embeddings", False)
 
     def table(name: str, layer: int) -> tuple[Weight]:
@@ -93,16 +105,15 @@ def describe(
     return Architecture(
         name=config["architectures"][0],
         hidden=hidden,
-        width=config["intermediate_size"],
         vocabulary=vocabulary,
         max_positions=config["max_position_embeddings"],
         tied=tied,
         norm_epsilon=config.get("rms_norm_eps", 1e-6),
-        attention=tuple(attentions),
+        layers=tuple(layers),
         quantization=config.quantization(),
         links=(
             ParamMapping("embedding.word_embeddings.weight", table("model.embed_tokens.weight", 0)),
-            *(link for index, each in enumerate(attentions) for link in layer_links(Layer(index, hidden, each))),
+            *(each for index, layer in enumerate(layers) for each in layer_mappings(LayerMapper(index, hidden, layer))),
             ParamMapping("decoder.final_layernorm.weight", (Weight("model.norm.weight", (hidden,), last),)),
             *([] if tied else [ParamMapping("output_layer.weight", table("lm_head.weight", last))]),
         ),
@@ -116,9 +127,10 @@ def plain(config: HubConfig, attention: Attention, experts: Experts | None = Non
         hidden_act="silu", use_sliding_window=False, layer_types=["full_attention"] * config["num_hidden_layers"]
     )
 
-    def layer_links(layer: Layer) -> Iterator[ParamMapping]:
+    def layer_mappings(layer: LayerMapper) -> Iterator[ParamMapping]:
         yield from layer.norms()
         yield from layer.grouped_attention()
-        yield from layer.routed_mlp(experts) if experts else layer.mlp(config["intermediate_size"])
+        yield from layer.mlp()
 
-    return describe(config, [attention] * config["num_hidden_layers"], layer_links, experts=experts)
+    layer = Layer(attention, experts or DenseMlp(config["intermediate_size"]))
+    return describe(config, [layer] * config["num_hidden_layers"], layer_mappings)

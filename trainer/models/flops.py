@@ -11,7 +11,7 @@ LOOKED_UP = re.compile("bias|embed_tokens")
 
 class Flops:
     def __init__(self, model: Architecture) -> None:
-        used = model.experts.chosen / model.experts.count if model.experts else 0
+        used = model.experts.top_k / model.experts.num_experts if model.experts else 0
         text = (weight for weight in model.weights if not weight.name.startswith(TOWER) and not weight.vocabulary)
         matrices = (weight for weight in text if len(weight.shape) > 1 and not LOOKED_UP.search(weight.name))
         self._token = 2 * sum(weight.region.size * (used if ".experts." in weight.name else 1) for weight in matrices)

@@ -8,6 +8,7 @@ from typing import Self
 from trainer.config import Config, Train
 from trainer.core.errors import UserError
 from trainer.models import Architecture
+from trainer.models.architecture import Experts
 from trainer.models.slices import TensorSlice
 from trainer.models.weights import Weight
 
@@ -54,15 +55,16 @@ class TrainLayout:
         if train.backend == "fsdp" and train.tp > 1 and model.name in NO_FSDP_TP:
             raise UserError(f"train.tp={train.tp}: train.backend=fsdp cannot cut a {model.name}; drop either")
         _divides(ranks, "ranks", **{"train.tp": train.tp, "train.cp": train.cp, "train.pp": train.pp})
-        _divides(model.attention[0].kv_heads, "key-value heads", **{"train.tp": train.tp})
+        for attention in model.distinct_attention:
+            _divides(attention.kv_heads, "key-value heads", **{"train.tp": train.tp})
         _widths_divide(model, "train.tp", train.tp)
         if not model.experts:
-            return cls(ranks, train.tp, train.cp, 1, _stages(train, model.layers), 0)
+            return cls(ranks, train.tp, train.cp, 1, _stages(train, model.num_layers), 0)
         _divides(ranks, "ranks", **{"train.ep": train.ep, "train.pp": train.pp})
-        _divides(model.experts.count, "experts", **{"train.ep": train.ep})
+        _divides(model.experts.num_experts, "experts", **{"train.ep": train.ep})
         if train.tp > 1 and train.sequence_parallel is False:
             raise UserError("train.sequence_parallel=false: experts need it when train.tp is above 1; drop it")
-        return cls(ranks, train.tp, train.cp, train.ep, _stages(train, model.layers), model.experts.count)
+        return cls(ranks, train.tp, train.cp, train.ep, _stages(train, model.num_layers), model.experts.num_experts)
 
     @property
     def pp(self) -> int:
@@ -126,23 +128,27 @@ class RolloutLayout:
 
     @classmethod
     def of(cls, config: Config, model: Architecture, ranks: int) -> Self:
-        tp, ep, attention = config.rollout.tp, config.rollout.ep, model.attention[0]
+        tp, ep = config.rollout.tp, config.rollout.ep
         size, ranks = {"rollout.tp": tp}, config.generators or ranks
         _divides(ranks, "ranks", **size)
-        _divides(attention.heads, "attention heads", **size)
-        if tp % attention.kv_heads or attention.sinks:  # vLLM copies a head to several ranks, but not gpt-oss's
-            _divides(attention.kv_heads, "key-value heads", **size)
+        for attention in model.distinct_attention:
+            _divides(attention.heads, "attention heads", **size)
+            # vLLM can replicate a key-value head on several ranks, but not in attention with sinks.
+            if tp % attention.kv_heads or attention.sinks:
+                _divides(attention.kv_heads, "key-value heads", **size)
         _divides(-(-model.vocabulary // VLLM_VOCABULARY_PADDING) * VLLM_VOCABULARY_PADDING, "padded tokens", **size)
         _widths_divide(model, "rollout.tp", tp)
         if model.experts and ep > 1:
-            _divides(model.experts.count, "experts", **{"rollout.ep": ep})
+            _divides(model.experts.num_experts, "experts", **{"rollout.ep": ep})
         elif model.experts:
-            _divides(model.experts.width, "channels of an expert", **size)
-            if tp > model.experts.count and model.name == "Qwen3MoeForCausalLM":
-                raise UserError(f"rollout.tp={tp}: vLLM takes no more than the {model.experts.count} experts; lower it")
+            _divides(model.experts.ffn_hidden_size, "channels of an expert", **size)
+            if tp > model.experts.num_experts and model.name == "Qwen3MoeForCausalLM":
+                raise UserError(
+                    f"rollout.tp={tp}: vLLM takes no more than the {model.experts.num_experts} experts; lower it"
+                )
         elif ep > 1:
             raise UserError(f"rollout.ep={ep}: the model has no experts; drop it")
-        return cls(ranks, tp, ep, model.experts.count if model.experts else 0)
+        return cls(ranks, tp, ep, model.experts.num_experts if model.experts else 0)
 
     @property
     def replicas(self) -> int:
@@ -174,10 +180,11 @@ def _divides(total: int, what: str, **sizes: int) -> None:
 
 
 def _widths_divide(model: Architecture, key: str, size: int) -> None:
-    if not model.routes(0):
-        _divides(model.width, "channels of the MLP", **{key: size})
-    if model.experts:
-        _divides(model.experts.shared_width, "channels of the shared experts", **{key: size})
+    for mlp in model.distinct_mlps:
+        if isinstance(mlp, Experts):
+            _divides(mlp.shared_ffn_hidden_size, "channels of the shared experts", **{key: size})
+        else:
+            _divides(mlp.ffn_hidden_size, "channels of the MLP", **{key: size})
 
 
 def _stages(train: Train, layers: int) -> tuple[int, ...]:

@@ -10,14 +10,15 @@ from dataclasses import dataclass
 from trainer.config import Config
 from trainer.config.budgets import CHUNK_LOGITS, KEYS_PER_TOKEN
 from trainer.models import Architecture
+from trainer.models.architecture import Attention, DenseMlp, Experts
 from trainer.models.parallel import TrainLayout
 
 
 def peak(config: Config, model: Architecture, layout: TrainLayout, stage: int, tokens: int, itemsize: int) -> int:
     """Return the peak of a forward and backward pass on one rank of a stage, for micro-batches of so many tokens."""
     count = _Bytes(config, model, layout, tokens, itemsize)
-    layers = Counter(_kind(model, layer) for layer in layout.layers(stage))
-    parts = {kind: (count.attention(kind), count.mlp(kind)) for kind in layers}
+    layers = Counter(model.layers[index] for index in layout.layers(stage))
+    parts = {layer: (count.attention(layer.mixer), count.mlp(layer.mlp)) for layer in layers}
     recompute = config.train.recompute  # then only each layer's input is kept, and one layer at a time is run again
     kept = sum(n * (count.hidden if recompute else sum(part.kept for part in parts[k])) for k, n in layers.items())
     # By the time of attention's backward pass, that of the layer's MLP has freed what it kept.
@@ -38,8 +39,9 @@ def forward_peak(
 ) -> int:
     """Return the peak of a pass without gradients, in which nothing is kept from one layer to the next."""
     count = _Bytes(config, model, layout, tokens, itemsize)
-    kinds = {_kind(model, layer) for layer in layout.layers(stage)}
-    extras = [part.forward + 3 * count.hidden for layer in kinds for part in (count.attention(layer), count.mlp(layer))]
+    layers = {model.layers[index] for index in layout.layers(stage)}
+    parts = [part for layer in layers for part in (count.attention(layer.mixer), count.mlp(layer.mlp))]
+    extras = [part.forward + 3 * count.hidden for part in parts]
     if stage == layout.pp - 1:
         extras.append(count.head(training=False))
     return int(count.hidden + max(extras) + count.gathered)
@@ -58,11 +60,6 @@ def keys_per_token(config: Config, model: Architecture, tokens: int) -> float:
     prompt = min(config.data.max_prompt_tokens, config.model.max_positions or model.max_positions)
     copies = -(-algorithm.prompts_per_step // algorithm.updates_per_step) * (answers - 1) * prompt  # in a whole update
     return min(KEYS_PER_TOKEN * answers / (KEYS_PER_TOKEN - 1 + answers), 1 + copies / tokens)
-
-
-def _kind(model: Architecture, layer: int) -> int:
-    """Return the first layer that needs as much memory as this one."""
-    return model.experts.dense_layers if model.experts and model.routes(layer) else 0
 
 
 @dataclass(frozen=True)
@@ -97,8 +94,8 @@ class _Bytes:
         norm = (4 / itemsize if model.zero_centred_norms else 1) + self.unfused
         self.norms = self.hidden * (1 + norm * (2 if model.post_norms else 1))
 
-    def attention(self, layer: int) -> _Part:
-        shape, cp = self.model.attention[layer], self.layout.cp
+    def attention(self, shape: Attention) -> _Part:
+        cp = self.layout.cp
         # Bytes for one token.
         query, key = (n * shape.head_size * self.itemsize / self.layout.tp for n in (shape.heads, shape.kv_heads))
         value = key * shape.latent.value_size / shape.head_size if shape.latent else key
@@ -116,22 +113,29 @@ class _Bytes:
         forward = self.tokens * (2 * query + 2 * cp * (key + value)) + copies
         return _Part(kept, copies + gradients, forward)
 
-    def mlp(self, layer: int) -> _Part:
-        model, itemsize, experts = self.model, self.itemsize, self.model.experts
-        if not (experts and model.routes(layer)):
-            # It keeps gate, value and product, and transformers' MLP keeps the activation too.
-            inner = self.tokens * model.width / self.layout.tp * itemsize
-            weight_gradient = self.trained * 2 * model.width / self.layout.tp * model.hidden * itemsize
-            return _Part(self.norms + (3 + self.fsdp) * inner, max(4 * inner, weight_gradient), 4 * inner)
+    def mlp(self, mlp: DenseMlp | Experts) -> _Part:
+        return self._experts(mlp) if isinstance(mlp, Experts) else self._dense(mlp)
+
+    def _dense(self, mlp: DenseMlp) -> _Part:
+        # It saves the gate, the value and their product. transformers' MLP also saves the activation.
+        inner = self.tokens * mlp.ffn_hidden_size / self.layout.tp * self.itemsize
+        weight_gradient = self.trained * 2 * mlp.ffn_hidden_size / self.layout.tp * self.model.hidden * self.itemsize
+        return _Part(self.norms + (3 + self.fsdp) * inner, max(4 * inner, weight_gradient), 4 * inner)
+
+    def _experts(self, experts: Experts) -> _Part:
+        model, itemsize, clamped = self.model, self.itemsize, experts.activation is not None
         # A row is one token's copy for one of its experts.
-        rows, inner = (self.own_tokens * experts.chosen * size * itemsize for size in (model.hidden, experts.width))
+        rows, inner = (
+            self.own_tokens * experts.top_k * size * itemsize for size in (model.hidden, experts.ffn_hidden_size)
+        )
         # The router works in float32, and keeps its input only if it is trained.
         router_input = model.hidden * (itemsize < 4 and self.trained and not self.config.train.freeze_router)
-        router = self.own_tokens * (router_input + 4 * experts.count) * 4
-        shared = 5 * self.tokens * experts.shared_width / self.layout.tp * itemsize
-        # The experts keep their rows, gate, value, product and weighted product. gpt-oss's activation has more steps,
-        # and it weights its outputs, as transformers does.
-        kept = 2 * rows + 7 * inner if experts.clamp else rows + 4 * inner + self.fsdp * rows
+        router = self.own_tokens * (router_input + 4 * experts.num_experts) * 4
+        shared = 5 * self.tokens * experts.shared_ffn_hidden_size / self.layout.tp * itemsize
+        # The experts save their rows, the gate, the value, the product and the weighted product. A clamped activation
+        # has more steps. Experts with a bias, and all experts in transformers, weight their outputs and so save them.
+        weights_outputs = experts.expert_bias or self.fsdp
+        kept = rows + (7 if clamped else 4) * inner + weights_outputs * rows
         # Beside what they keep, the experts' rows are alive in the forms in which they are sent and received.
         if self.fsdp or self.config.train.dispatcher == "allgather":
             sent = 0.0
@@ -141,10 +145,12 @@ class _Bytes:
             sent = rows * (2 if self.layout.ep > 1 else 1)
             combined = sent + 2 * rows  # the outputs, in the experts' order and in the senders'
         # The outputs are made beside the activation. Weighting them takes a float32 copy, and an adapter two more.
-        outputs = rows * (1 + (4 / itemsize + 1) * bool(experts.clamp or self.fsdp) + 2 * (not self.trained))
-        matrices = self.trained * experts.count / self.layout.ep * 2 * experts.width * model.hidden * itemsize
+        outputs = rows * (1 + (4 / itemsize + 1) * weights_outputs + 2 * (not self.trained))
+        matrices = (
+            self.trained * experts.num_experts / self.layout.ep * 2 * experts.ffn_hidden_size * model.hidden * itemsize
+        )
         training = max(sent + outputs, combined, matrices + rows - 2 * inner)
-        forward = max(sent + rows + outputs + (4 if experts.clamp else 3) * inner, combined + bool(sent) * rows)
+        forward = max(sent + rows + outputs + (4 if clamped else 3) * inner, combined + bool(sent) * rows)
         return _Part(self.norms + router + shared + kept, training, forward)
 
     def head(self, training: bool) -> float:

@@ -3,6 +3,7 @@
 from launcher.config.settings import Training
 from trainer.config.budgets import engine_batch
 from trainer.models import Architecture, adapters
+from trainer.models.architecture import Attention
 from trainer.models.parallel import RolloutLayout
 
 ITEMSIZE = 2  # bfloat16
@@ -15,23 +16,23 @@ def work(settings: Training, model: Architecture, layout: RolloutLayout) -> int:
     """Return the bytes that a full step needs: its activations and logits, the kernels' workspaces and the graphs."""
     longest = settings.longest(model.max_positions)
     tokens, sequences = engine_batch(settings, layout.replicas, longest)
-    width = model.experts.shared_width if model.routes(0) and model.experts else model.width
+    width = model.dense_ffn_hidden_size or (model.experts.shared_ffn_hidden_size if model.experts else 0)
     activations = ITEMSIZE * tokens * (4 * model.hidden + 3 * width // layout.tp)
     logits = 4 * LOGIT_COPIES * sequences * model.vocabulary
-    return GRAPHS + activations + logits + expert_workspace(model, layout, tokens) + _latent(model, layout, longest)
+    latent = max(_latent(attention, layout, longest) for attention in model.distinct_attention)
+    return GRAPHS + activations + logits + expert_workspace(model, layout, tokens) + latent
 
 
 def expert_workspace(model: Architecture, layout: RolloutLayout, tokens: int) -> int:
     """Return the bytes of the two buffers of vLLM's Triton experts, with a row for each token and chosen expert."""
     if not model.experts:
         return 0
-    width = model.experts.width // (1 if layout.ep > 1 else layout.tp)
-    return ITEMSIZE * tokens * model.experts.chosen * (max(width, model.hidden) + max(2 * width, model.hidden))
+    width = model.experts.ffn_hidden_size // (1 if layout.ep > 1 else layout.tp)
+    return ITEMSIZE * tokens * model.experts.top_k * (max(width, model.hidden) + max(2 * width, model.hidden))
 
 
-def _latent(model: Architecture, layout: RolloutLayout, longest: int) -> int:
+def _latent(attention: Attention, layout: RolloutLayout, longest: int) -> int:
     """Return the bytes in which latent attention expands a chunk of its cache to keys and values, to read a prompt."""
-    attention = model.attention[0]
     if not attention.latent:
         return 0
     head = 2 * attention.head_size - attention.rope.size + attention.latent.value_size

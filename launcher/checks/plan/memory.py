@@ -51,7 +51,9 @@ def work(settings: Training, sizes: Sizes, layout: TrainLayout, stage: int, toke
     if settings.train.backend == "megatron":
         return kept
     # The tables and two layers are gathered, and a gradient of each waits to be summed.
-    return kept + (itemsize + 4) * (sizes.tables + 2 * (sizes.total - sizes.tables) // (sizes.model.layers * layout.tp))
+    return kept + (itemsize + 4) * (
+        sizes.tables + 2 * (sizes.total - sizes.tables) // (sizes.model.num_layers * layout.tp)
+    )
 
 
 def estimate(

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from trainer.config import Lora
 from trainer.models import Architecture, adapters
-from trainer.models.architecture import TOWER
+from trainer.models.architecture import TOWER, Experts, Layer
 from trainer.models.parallel import RolloutLayout, TrainLayout
 from trainer.models.weights import Weight
 
@@ -57,7 +57,7 @@ class Sizes:
         )
 
     def _by_layer(self, tp: int, ep: int) -> list[Counter[str]]:
-        layers = [Counter[str]() for _ in range(self.model.layers)]
+        layers = [Counter[str]() for _ in range(self.model.num_layers)]
         for trained, kinds in self._kinds.items():
             for weight, count in kinds.items():
                 share = weight.region.size * count // ep if weight.routed else weight.tensor_share(0, tp).size * count
@@ -71,10 +71,13 @@ def _kinds(weights: Iterable[Weight]) -> Counter[Weight]:
 
 def _assumed(model: Architecture) -> list[Weight]:
     """Of a model without a family only the sizes are known, so it is taken to be built like Llama."""
-    attention, experts = model.attention[0], model.experts
-    rows = 2 * (attention.heads + attention.kv_heads) * attention.head_size
-    rows += 3 * (experts.count * experts.width if experts else model.width)
+
+    def rows(layer: Layer) -> int:
+        attention, mlp = layer.mixer, layer.mlp
+        width = mlp.ffn_hidden_size * (mlp.num_experts if isinstance(mlp, Experts) else 1)
+        return 2 * (attention.heads + attention.kv_heads) * attention.head_size + 3 * width
+
     table = Weight("", (model.vocabulary, model.hidden), 0, axis=0, vocabulary=True)
-    return [table, replace(table, layer=model.layers - 1)] + [
-        Weight("", (rows, model.hidden), layer, axis=0) for layer in range(model.layers)
+    return [table, replace(table, layer=model.num_layers - 1)] + [
+        Weight("", (rows(layer), model.hidden), index, axis=0) for index, layer in enumerate(model.layers)
     ]

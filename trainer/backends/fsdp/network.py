@@ -50,7 +50,8 @@ class FsdpNetwork(Network):
         """What is `trained` is kept in float32, and gathered in the run's precision."""
         super().__init__(config, base, adapters, layout, device, heartbeat)
         model, self.shards = plan(base, layout, device.dtype)
-        self.source, self.packs = self.shards, modules.packs(model, base.architecture.attention[0].head_size)
+        self.source = self.shards
+        self.packs = all(modules.packs(model, each.head_size) for each in base.architecture.distinct_attention)
         grid = torch.arange(layout.ranks).view(layout.replicas, layout.tp)
         self.dp: Any = dist.new_subgroups_by_enumeration(grid.T.tolist(), TIMEOUT)[0]
         self.tp: Any = dist.new_subgroups_by_enumeration(grid.tolist(), TIMEOUT)[0]

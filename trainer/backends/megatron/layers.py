@@ -1,6 +1,6 @@
 """Small modules that Megatron-Core lacks without Transformer Engine."""
 
-from collections.abc import Callable
+import copy
 from typing import Any
 
 import torch
@@ -9,7 +9,8 @@ from megatron.core import tensor_parallel
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.mlp import MLP
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+
+from trainer.backends.ops import activations, norm
 
 
 class TensorParallel:
@@ -75,28 +76,22 @@ class Norm(nn.Module):
         self.epsilon, self.zero_centred = config.layernorm_epsilon, config.layernorm_zero_centered_gamma
 
     def forward(self, hidden: Tensor) -> Tensor:
-        if self.zero_centred:  # 1 + weight would lose most of the weight's bits in bfloat16
-            return F.rms_norm(hidden.float(), self.weight.shape, self.weight.float() + 1, self.epsilon).type_as(hidden)
-        return F.rms_norm(hidden, self.weight.shape, self.weight, self.epsilon)
-
-
-def gated(both: Tensor, activation: Callable[[Tensor], Tensor]) -> Tensor:
-    """The first half's activation times the second half. Like a fused kernel, it keeps only its input."""
-
-    def product(both: Tensor) -> Tensor:
-        gate, value = both.chunk(2, -1)
-        return activation(gate) * value
-
-    return checkpoint(product, both, use_reentrant=False, preserve_rng_state=False)
+        return norm.rms_norm(hidden, self.weight, self.epsilon, self.zero_centred)
 
 
 class GatedMlp(MLP):
     """Unless it is compiled, Megatron's own keeps five times its width a token for the backward pass; this, three."""
 
+    def __init__(self, config: TransformerConfig, ffn_hidden_size: int, **options: Any) -> None:
+        if ffn_hidden_size != config.ffn_hidden_size:  # Megatron takes the second matrix's size from the config
+            config = copy.copy(config)
+            config.ffn_hidden_size = ffn_hidden_size
+        super().__init__(config, ffn_hidden_size=ffn_hidden_size, **options)
+
     def forward(self, hidden: Tensor, **options: Any) -> tuple[Tensor, None]:
         if self.config.bias_activation_fusion:
             return super().forward(hidden, **options)
-        return self.linear_fc2(gated(self.linear_fc1(hidden)[0], self.activation_func))
+        return self.linear_fc2(activations.gated(self.linear_fc1(hidden)[0], self.activation_func))
 
 
 class PostNormedMlp(GatedMlp):

@@ -28,10 +28,11 @@ class LanguageModel(GPTModel):
         self, model: Architecture, train: Train, layout: TrainLayout, device: Device, groups: ProcessGroupCollection
     ) -> None:
         config, stage = spec.model_config(model, train, layout, device.dtype), groups.pp.rank()
+        layers = [spec.layer_spec(model, model.layers[index]) for index in layout.layers(stage)]
         with device.torch_device:
             super().__init__(
                 config,
-                TransformerBlockSubmodules([spec.layer_spec(model, layer) for layer in layout.layers(stage)], Norm),
+                TransformerBlockSubmodules(layers, Norm),
                 model.vocabulary + -model.vocabulary % layout.tp,
                 model.max_positions,
                 pre_process=stage == 0,
@@ -44,7 +45,7 @@ class LanguageModel(GPTModel):
         self.visual = None
         if model.tower and self.pre_process:
             self.visual = VisionTower(model.tower, self.tp, device.torch_device).requires_grad_(not train.freeze_vision)
-        kinds = {attention.rope for attention in model.attention}
+        kinds = {attention.rope for attention in model.distinct_attention}
         self.frequencies = {kind: rope.frequencies(kind).to(device.torch_device) for kind in kinds}
 
     def forward(self, batch: PackedBatch, readout: HeadFn) -> Tensor:

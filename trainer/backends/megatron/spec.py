@@ -1,5 +1,6 @@
 """An architecture and a layout in Megatron-Core's terms: its config, and the modules of each layer."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -19,6 +20,7 @@ from trainer.backends.megatron.layers import GatedMlp, Norm, PostNormedMlp
 from trainer.config import Train, passthrough
 from trainer.core.errors import UserError
 from trainer.models import Architecture
+from trainer.models.architecture import Attention, DenseMlp, Experts, Layer
 from trainer.models.parallel import TrainLayout
 
 ACTIVATIONS = {"silu": F.silu, "gelu": partial(F.gelu, approximate="tanh")}
@@ -44,13 +46,13 @@ def model_config(model: Architecture, train: Train, layout: TrainLayout, dtype: 
         optional["num_layers_in_last_pipeline_stage"] = layout.stages[-1]
     if experts := model.experts:
         optional |= {
-            "num_moe_experts": experts.count,
-            "moe_router_topk": experts.chosen,
+            "num_moe_experts": experts.num_experts,
+            "moe_router_topk": experts.top_k,
             "moe_router_pre_softmax": True,
             "moe_router_dtype": "fp32",
             "moe_router_load_balancing_type": "none",
-            "moe_ffn_hidden_size": experts.width,
-            "moe_shared_expert_intermediate_size": experts.shared_width or None,
+            "moe_ffn_hidden_size": experts.ffn_hidden_size,
+            "moe_shared_expert_intermediate_size": experts.shared_ffn_hidden_size or None,
             "moe_token_dispatcher_type": train.dispatcher,
             "expert_model_parallel_size": layout.ep,
             "expert_tensor_parallel_size": 1,
@@ -58,12 +60,13 @@ def model_config(model: Architecture, train: Train, layout: TrainLayout, dtype: 
     config = engine_config(
         TransformerConfig,
         train,
-        num_layers=model.layers,
+        num_layers=model.num_layers,
         hidden_size=model.hidden,
-        ffn_hidden_size=model.width,
-        num_attention_heads=model.attention[0].heads,
-        num_query_groups=model.attention[0].kv_heads,
-        kv_channels=model.attention[0].head_size,
+        # Each layer gets its own sizes from `layer_spec`. Megatron only validates these four against the layout.
+        ffn_hidden_size=model.dense_ffn_hidden_size or optional["moe_ffn_hidden_size"],
+        num_attention_heads=math.gcd(*(attention.heads for attention in model.attention)),
+        num_query_groups=math.gcd(*(attention.kv_heads for attention in model.attention)),
+        kv_channels=max(attention.head_size for attention in model.attention),
         normalization="RMSNorm",
         layernorm_epsilon=model.norm_epsilon,
         layernorm_zero_centered_gamma=model.zero_centred_norms,
@@ -91,24 +94,32 @@ def model_config(model: Architecture, train: Train, layout: TrainLayout, dtype: 
     return config
 
 
-def layer_spec(model: Architecture, layer: int) -> ModuleSpec:
-    linears = MLPSubmodules(linear_fc1=ColumnParallelLinear, linear_fc2=RowParallelLinear)
-    mlp = partial((PostNormedMlp if model.post_norms else GatedMlp).as_mlp_submodule, submodules=linears)
-    if model.experts and model.routes(layer):
-        parts = MoESubmodules(
-            experts=partial(GroupedExperts, model.experts),
-            shared_experts=partial(SharedExpertMLP, submodules=linears),
-            router=partial(Router, model.experts),
-        )
-        mlp = partial(ExpertLayer, submodules=parts)
-    shape = model.attention[layer]
-    attention = LatentAttention if shape.latent else GroupedAttention
+def layer_spec(model: Architecture, layer: Layer) -> ModuleSpec:
+    """Return the spec from which Megatron builds one of the model's layers."""
     submodules = TransformerLayerSubmodules(
         input_layernorm=Norm,
-        self_attention=ModuleSpec(attention, params={"shape": shape, "post_norm": model.post_norms}),
+        self_attention=_mixer_spec(layer.mixer, model.post_norms),
         self_attn_bda=get_bias_dropout_add,
         pre_mlp_layernorm=Norm,
-        mlp=mlp,
+        mlp=_mlp_builder(layer.mlp, model.post_norms),
         mlp_bda=get_bias_dropout_add,
     )
     return ModuleSpec(TransformerLayer, submodules=submodules)
+
+
+def _mixer_spec(mixer: Attention, post_norm: bool) -> ModuleSpec:
+    module = LatentAttention if mixer.latent else GroupedAttention
+    return ModuleSpec(module, params={"shape": mixer, "post_norm": post_norm})
+
+
+def _mlp_builder(mlp: DenseMlp | Experts, post_norm: bool) -> partial[Any]:
+    linears = MLPSubmodules(linear_fc1=ColumnParallelLinear, linear_fc2=RowParallelLinear)
+    if isinstance(mlp, DenseMlp):
+        module = PostNormedMlp if post_norm else GatedMlp
+        return partial(module.as_mlp_submodule, submodules=linears, ffn_hidden_size=mlp.ffn_hidden_size)
+    parts = MoESubmodules(
+        experts=partial(GroupedExperts, mlp),
+        shared_experts=partial(SharedExpertMLP, submodules=linears),
+        router=partial(Router, mlp),
+    )
+    return partial(ExpertLayer, submodules=parts)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from trainer.models import decoder
-from trainer.models.architecture import Architecture, Attention, Experts, Latent
+from trainer.models.architecture import Architecture, Attention, DenseMlp, Experts, Latent, Layer
 from trainer.models.hub_config import HubConfig, yarn_gain
 from trainer.models.weights import ParamMapping
 
@@ -13,33 +13,36 @@ def describe(config: HubConfig) -> Architecture:
     config.require(hidden_act="silu", attention_bias=False, moe_layer_freq=1, rope_interleave=True)
     config.require(topk_method="noaux_tc", scoring_func="sigmoid", rms_norm_eps=1e-6)
     latent = Latent(config["q_lora_rank"], config["kv_lora_rank"], config["v_head_dim"])
-    attention, layers = _attention(config, latent), config["num_hidden_layers"]
+    attention, num_layers = _attention(config, latent), config["num_hidden_layers"]
     experts = Experts(
-        count=config["n_routed_experts"],
-        chosen=config["num_experts_per_tok"],
-        width=config["moe_intermediate_size"],
-        dense_layers=config["first_k_dense_replace"],
-        shared_width=config["moe_intermediate_size"] * config["n_shared_experts"],
+        num_experts=config["n_routed_experts"],
+        top_k=config["num_experts_per_tok"],
+        ffn_hidden_size=config["moe_intermediate_size"],
+        shared_ffn_hidden_size=config["moe_intermediate_size"] * config["n_shared_experts"],
         scoring="sigmoid",
         normalised=config.get("norm_topk_prob", True),
         scale=config["routed_scaling_factor"],
         groups=config["n_group"],
-        chosen_groups=config["topk_group"],
+        top_k_groups=config["topk_group"],
     )
+    dense, dense_layers = DenseMlp(config["intermediate_size"]), config["first_k_dense_replace"]
+    layers = [Layer(attention, dense if index < dense_layers else experts) for index in range(num_layers)]
 
-    def layer_links(layer: decoder.Layer) -> Iterator[ParamMapping]:
+    def layer_mappings(layer: decoder.LayerMapper) -> Iterator[ParamMapping]:
         yield from layer.norms()
-        yield from _attention_links(layer, latent)
-        if layer.index < experts.dense_layers:
-            yield from layer.mlp(config["intermediate_size"])
+        yield from _attention_mappings(layer, latent)
+        yield from layer.mlp()
+        if layer.index < dense_layers:
             return
-        yield from layer.routed_mlp(experts)
-        bias = layer.weight("mlp.gate.e_score_correction_bias", experts.count, float32=True)
-        yield layer.link("mlp.router.choice_bias", bias)
-        yield from layer.mlp(experts.shared_width, "mlp.shared_experts") if experts.shared_width else ()
+        bias = layer.weight("mlp.gate.e_score_correction_bias", experts.num_experts, float32=True)
+        yield layer.mapping("mlp.router.choice_bias", bias)
+        if experts.shared_ffn_hidden_size:
+            yield from layer.dense_mlp("mlp.shared_experts", experts.shared_ffn_hidden_size)
 
-    predictors = tuple(f"model.layers.{layers + extra}." for extra in range(config.get("num_nextn_predict_layers", 0)))
-    return decoder.describe(config, [attention] * layers, layer_links, experts=experts, carried=predictors)
+    predictors = tuple(
+        f"model.layers.{num_layers + extra}." for extra in range(config.get("num_nextn_predict_layers", 0))
+    )
+    return decoder.describe(config, layers, layer_mappings, carried=predictors)
 
 
 def _attention(config: HubConfig, latent: Latent) -> Attention:
@@ -57,7 +60,7 @@ def _attention(config: HubConfig, latent: Latent) -> Attention:
     return Attention(heads, heads, size, scale, replace(rope, interleaved=True), latent=latent)
 
 
-def _attention_links(layer: decoder.Layer, latent: Latent) -> Iterator[ParamMapping]:
+def _attention_mappings(layer: decoder.LayerMapper, latent: Latent) -> Iterator[ParamMapping]:
     heads, size, rotated = layer.attention.heads, layer.attention.head_size, layer.attention.rope.size
     for ours, down, up, rank, extra, unit in (
         ("q", "q_a_proj", "q_b_proj", latent.query_rank, 0, size),
@@ -65,7 +68,10 @@ def _attention_links(layer: decoder.Layer, latent: Latent) -> Iterator[ParamMapp
     ):
         narrowing = layer.weight(f"self_attn.{down}.weight", rank + extra, layer.hidden)
         widening = layer.weight(f"self_attn.{up}.weight", heads * unit, rank, axis=0, unit=unit)
-        yield layer.link(f"self_attention.{ours}_down.weight", narrowing, group="attention")
+        yield layer.mapping(f"self_attention.{ours}_down.weight", narrowing, group="attention")
         yield layer.norm(f"self_attention.{ours}_norm", f"self_attn.{ours}_a_layernorm", rank)
-        yield layer.link(f"self_attention.{ours}_up.weight", widening, group="attention")
+        yield layer.mapping(f"self_attention.{ours}_up.weight", widening, group="attention")
     yield layer.attention_output(latent.value_size)
+
+
+ARCHITECTURES = {"DeepseekV3ForCausalLM": describe}

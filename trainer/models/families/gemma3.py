@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from trainer.models import decoder
-from trainer.models.architecture import PREFIX, Architecture
+from trainer.models.architecture import PREFIX, Architecture, DenseMlp, Layer
 from trainer.models.hub_config import HubConfig
 from trainer.models.weights import ParamMapping
 
@@ -32,18 +32,19 @@ def describe(config: HubConfig) -> Architecture:
     full = replace(full, scale=config["query_pre_attn_scalar"] ** -0.5)
     sliding = replace(full, rope=config.inner(local).rope(full.head_size))
     windows = config.windows(config.get("sliding_window_pattern", 6))
+    mlp = DenseMlp(config["intermediate_size"])
 
-    def layer_links(layer: decoder.Layer) -> Iterator[ParamMapping]:
+    def layer_mappings(layer: decoder.LayerMapper) -> Iterator[ParamMapping]:
         yield from layer.norms(before_mlp="pre_feedforward_layernorm")
         yield from layer.grouped_attention()
         yield layer.norm("self_attention.post_norm", "post_attention_layernorm")
-        yield from layer.mlp(config["intermediate_size"])
+        yield from layer.mlp()
         yield layer.norm("mlp.post_norm", "post_feedforward_layernorm")
 
     return decoder.describe(
         config,
-        [replace(sliding, window=window) if window else full for window in windows],
-        layer_links,
+        [Layer(replace(sliding, window=window) if window else full, mlp) for window in windows],
+        layer_mappings,
         activation="gelu",
         zero_centred_norms=True,
         post_norms=True,
@@ -55,3 +56,6 @@ def describe_wrapper(config: HubConfig) -> Architecture:
     outer = {key: config.values[key] for key in ("quantization_config", "tie_word_embeddings") if key in config.values}
     text = describe(config.inner(config["text_config"] | outer | {"architectures": ["Gemma3ForCausalLM"]}))
     return replace(text, prefix=PREFIX, carried=("vision_tower.", "multi_modal_projector."))
+
+
+ARCHITECTURES = {"Gemma3ForCausalLM": describe, "Gemma3ForConditionalGeneration": describe_wrapper}

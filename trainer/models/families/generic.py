@@ -3,11 +3,12 @@
 from typing import Any
 
 from trainer.core.errors import UserError
-from trainer.models.architecture import PREFIX, Architecture, Attention, Experts, Rope
+from trainer.models.architecture import PREFIX, Architecture, Attention, DenseMlp, Experts, Layer, Rope
 from trainer.models.hub_config import HubConfig
 
 CAUSAL = ("ForCausalLM", "LMHeadModel")
 UNLIMITED = 1 << 20
+ARCHITECTURES: dict[str, Any] = {}  # it claims no name: it is the fallback of train.backend=fsdp
 
 
 def wraps(config: HubConfig) -> bool:
@@ -45,22 +46,20 @@ def describe(config: HubConfig, setting: str) -> Architecture:
     kv_heads = first("num_key_value_heads kv_n_heads", heads)
     attention = Attention(heads, kv_heads, size, size**-0.5, Rope("default", 1e4, size))
     width = first("intermediate_size n_inner ffn_dim ffn_hidden_size", 4 * hidden)
-    experts = None
+    mlp: DenseMlp | Experts = DenseMlp(width)
     if count := first("num_experts num_local_experts n_routed_experts moe_num_experts", 0):
-        chosen = first("num_experts_per_tok top_k_experts moe_k moe_topk moe_top_k", 1)
-        experts = Experts(count, chosen, first("moe_intermediate_size", width))
+        top_k = first("num_experts_per_tok top_k_experts moe_k moe_topk moe_top_k", 1)
+        mlp = Experts(count, top_k, first("moe_intermediate_size", width))
     return Architecture(
         name=name,
         hidden=hidden,
-        width=width,
         vocabulary=first("vocab_size"),
         max_positions=first("max_position_embeddings n_positions max_seq_len", UNLIMITED),
         tied=False,
         norm_epsilon=0.0,
-        attention=(attention,) * first("num_hidden_layers n_layer n_layers"),
+        layers=(Layer(attention, mlp),) * first("num_hidden_layers n_layer n_layers"),
         links=(),
         has_family=False,
-        experts=experts,
         quantization=config.quantization() or fields.quantization(),
         prefix=PREFIX if wraps(config) else "",
     )

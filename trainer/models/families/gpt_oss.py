@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from trainer.models import decoder
-from trainer.models.architecture import Architecture, Experts
+from trainer.models.architecture import Architecture, ClampedSwiglu, Experts, Layer
 from trainer.models.hub_config import HubConfig
 from trainer.models.weights import ParamMapping
 
@@ -25,13 +25,13 @@ def describe(config: HubConfig) -> Architecture:
         config.inner(attention.rope.options)[key]
     count, width, hidden = config["num_local_experts"], config["intermediate_size"], config["hidden_size"]
 
-    def layer_links(layer: decoder.Layer) -> Iterator[ParamMapping]:
+    def layer_mappings(layer: decoder.LayerMapper) -> Iterator[ParamMapping]:
         yield from layer.norms()
         yield from layer.grouped_attention()
-        yield layer.link("self_attention.linear_proj.bias", layer.weight("self_attn.o_proj.bias", hidden))
-        yield layer.link("self_attention.sinks", layer.weight("self_attn.sinks", attention.heads, axis=0))
-        yield layer.link("mlp.router.weight", layer.weight("mlp.router.weight", count, hidden))
-        yield layer.link("mlp.router.bias", layer.weight("mlp.router.bias", count))
+        yield layer.mapping("self_attention.linear_proj.bias", layer.weight("self_attn.o_proj.bias", hidden))
+        yield layer.mapping("self_attention.sinks", layer.weight("self_attn.sinks", attention.heads, axis=0))
+        yield layer.mapping("mlp.router.weight", layer.weight("mlp.router.weight", count, hidden))
+        yield layer.mapping("mlp.router.bias", layer.weight("mlp.router.bias", count))
         for ours, theirs, shape, axis, unit in (
             ("linear_fc1.weight", "gate_up_proj", (hidden, 2 * width), 2, 2),
             ("linear_fc1.bias", "gate_up_proj_bias", (2 * width,), 1, 2),
@@ -39,8 +39,19 @@ def describe(config: HubConfig) -> Architecture:
             ("linear_fc2.bias", "down_proj_bias", (hidden,), None, 1),
         ):
             weight = layer.weight(f"mlp.experts.{theirs}", count, *shape, axis=axis, unit=unit, stacked=True)
-            yield layer.link(f"mlp.experts.{ours}", weight, group="experts" if len(shape) == 2 else None)
+            yield layer.mapping(f"mlp.experts.{ours}", weight, group="experts" if len(shape) == 2 else None)
 
-    attentions = [replace(attention, window=window) for window in config.windows(pattern=2)]
-    experts = Experts(count, config["num_experts_per_tok"], width, clamp=CLAMP)
-    return decoder.describe(config, attentions, layer_links, experts=experts)
+    experts = Experts(
+        num_experts=count,
+        top_k=config["num_experts_per_tok"],
+        ffn_hidden_size=width,
+        router_bias=True,
+        expert_bias=True,
+        transposed=True,
+        activation=ClampedSwiglu(limit=CLAMP, slope=GATE_SLOPE, interleaved=True),
+    )
+    layers = [Layer(replace(attention, window=window), experts) for window in config.windows(pattern=2)]
+    return decoder.describe(config, layers, layer_mappings)
+
+
+ARCHITECTURES = {"GptOssForCausalLM": describe}

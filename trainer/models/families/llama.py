@@ -8,3 +8,6 @@ from trainer.models.hub_config import HubConfig
 def describe(config: HubConfig) -> Architecture:
     config.require(attention_bias=False, mlp_bias=False)
     return decoder.plain(config, decoder.attention(config))
+
+
+ARCHITECTURES = {"LlamaForCausalLM": describe}

@@ -7,3 +7,6 @@ from trainer.models.hub_config import HubConfig
 
 def describe(config: HubConfig) -> Architecture:
     return decoder.plain(config, decoder.attention(config, qkv_bias=True))
+
+
+ARCHITECTURES = {"Qwen2ForCausalLM": describe}

@@ -73,3 +73,6 @@ def _tensors(tower: Tower, output: int) -> Iterator[tuple[str, tuple[int, ...]]]
 def _linear(name: str, inputs: int, outputs: int) -> Iterator[tuple[str, tuple[int, ...]]]:
     yield f"{name}.weight", (outputs, inputs)
     yield f"{name}.bias", (outputs,)
+
+
+ARCHITECTURES = {"Qwen2_5_VLForConditionalGeneration": describe}
