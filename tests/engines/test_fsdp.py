@@ -200,7 +200,7 @@ def test_the_refusal_of_an_architecture_points_to_it(tmp_path):
     (file := tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(UserError, match=r"NewForCausalLM has no Megatron mapping.*or set train.backend=fsdp"):
         models.describe(file, "new")
-    assert models.describe(file, "new", backend="fsdp").layers == 3
+    assert models.describe(file, "new", backend="fsdp").num_layers == 3
     file.write_text(json.dumps(config | {"architectures": ["BertModel"]}))
     with pytest.raises(UserError, match="is no causal text model"):
         models.describe(file, "new", backend="fsdp")

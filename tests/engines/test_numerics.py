@@ -52,8 +52,8 @@ def dispatch_and_combine(bare):
     layer = next(module for module in bare.policy._model.modules() if isinstance(module, MoELayer))
     tokens, rank, shape = 40, bare.world.rank, bare.base.architecture.experts
     hidden, gradient = (drawn(tokens, 1, layer.config.hidden_size, seed=2 * rank + n) for n in range(2))
-    scales, chosen = drawn(shape.count), drawn(tokens, shape.count, seed=9 + rank).topk(shape.chosen).indices
-    routing = torch.zeros(tokens, shape.count, dtype=torch.bool).scatter_(1, chosen, True)
+    scales, chosen = drawn(shape.num_experts), drawn(tokens, shape.num_experts, seed=9 + rank).topk(shape.top_k).indices
+    routing = torch.zeros(tokens, shape.num_experts, dtype=torch.bool).scatter_(1, chosen, True)
     own = scales[layer.local_expert_indices]
     layer.router.forward = lambda *args, **kwargs: (routing.float(), routing)
     layer.experts.forward = lambda rows, counts, _: (rows * own.repeat_interleave(counts)[:, None], None)

@@ -38,7 +38,7 @@ def account(name, ranks):
     assert sum(weight.region.size for weight in model.weights) == PARAMETERS[name.partition("-")[0]]
     # One replica of vLLM wants all of every tensor, and only small ones more than once.
     rollout = RolloutLayout(case.gpus, case.rollout["tp"], case.rollout.get("ep", 1), layout.experts)
-    for weight in (weight for weight in model.weights if weight.layer in (0, 3, model.layers - 1)):
+    for weight in (weight for weight in model.weights if weight.layer in (0, 3, model.num_layers - 1)):
         shares = {region for rank in range(rollout.tp) if (region := rollout.share(weight, rank))}
         assert sum(region.size for region in shares) == weight.region.size, weight.name
 
