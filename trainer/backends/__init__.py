@@ -1,4 +1,7 @@
-"""Builds what `train.backend` names. Select the device before calling anything here."""
+"""The training back ends. These functions build the one that `train.backend` names.
+
+Select the device before calling any of them.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -25,12 +28,14 @@ def _classes(config: Config) -> tuple[Any, Any]:
 def policy(
     config: Config, base: Pretrained, layout: TrainLayout, device: Device, heartbeat: Callable[[], None]
 ) -> Policy:
+    """Build this rank's part of the policy, and load its weights. Collective."""
     return _classes(config)[1](config, base, layout, device, heartbeat)
 
 
 def teacher(
     config: Config, base: Pretrained, vocabulary: int, ranks: int, device: Device, heartbeat: Callable[[], None]
 ) -> Teacher:
+    """Build this rank's part of the teacher, and offload it. `vocabulary` is the student's. Collective."""
     layout = TrainLayout.of_teacher(config, base.architecture, ranks)
     return Teacher(
         _classes(config)[0](config, base, [], layout, device, heartbeat), config.teacher.top_k, vocabulary, device
@@ -38,7 +43,7 @@ def teacher(
 
 
 def source(config: Config, base: Pretrained, layout: TrainLayout, device: Device) -> Source:
-    """A policy's `source`, for a rank that has no policy."""
+    """Return what the policy's `source` would be, for a rank that only generates and so has no policy."""
     if config.train.backend != "fsdp":
         return layout
     from trainer.backends.fsdp.network import plan

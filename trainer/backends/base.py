@@ -1,4 +1,4 @@
-"""What the loop may ask of a model, whichever back end runs it."""
+"""The interface of a model that is scored or trained, whichever back end runs it."""
 
 import contextlib
 import functools
@@ -24,15 +24,15 @@ from trainer.models.slices import TensorSlice
 from trainer.weights.pretrained import Pretrained
 from trainer.weights.route import Source
 
-# From the head's rows and their batch: the value to differentiate, and what to report.
+# Takes the head's output rows and their batch. Returns the value to differentiate, and what to report.
 LossClosure = Callable[[Tensor, PackedBatch], tuple[Tensor, Any]]
 Loss = Callable[[TokenStats, PackedBatch], tuple[Tensor, dict[str, Tensor]]]
 
 
 class Network(ABC):
-    """One rank's part of a model. All ranks run it together, on equally many micro-batches."""
+    """One rank's part of a model. All ranks must run it together, each on the same number of micro-batches."""
 
-    packs = True  # if not, a micro-batch holds one sample
+    packs = True  # whether a micro-batch may hold several samples
 
     def __init__(
         self,
@@ -43,24 +43,24 @@ class Network(ABC):
         device: Device,
         heartbeat: Callable[[], None],
     ) -> None:
-        """`heartbeat` is called after each piece of work, to show that the rank is alive."""
+        """`heartbeat` is called after each piece of work, to show that the rank has not hung."""
         self.architecture, self.adapters, self.layout = base.architecture, adapters, layout
         self.source: Source = layout
-        self._device, self._beat, self._temperature = device, heartbeat, config.rollout.temperature
+        self._device, self._heartbeat, self._temperature = device, heartbeat, config.rollout.temperature
         self._flops, self._spent = Flops(base.architecture), 0.0
         sent = for_engine(base.architecture, config, device.dtype.itemsize) if adapters else []
         self._unmerged = {weight.name for adapter in sent for weight in adapter.weights}
 
     @abstractmethod
     def tensors(self) -> list[Tensor]:
-        """The weights that this rank holds."""
+        """Return the weights that this rank holds."""
 
     @abstractmethod
     def read(self, region: TensorSlice, merged: bool = True) -> Tensor:
-        """Return a part of what `source` says that this rank holds, by default with its adapter merged."""
+        """Return a slice that this rank holds according to `source`, by default with its LoRA adapter merged."""
 
     def read_for_engine(self, region: TensorSlice) -> Tensor:
-        """Return the same part as vLLM needs it: without an adapter that vLLM applies itself."""
+        """Return a slice for the weight sync: as `read` does, but without an adapter that vLLM applies itself."""
         return self.read(region, merged=region.name not in self._unmerged)
 
     @abstractmethod
@@ -69,21 +69,24 @@ class Network(ABC):
     ) -> list[Any]: ...
 
     def top_k_logits(self, batches: Sequence[PackedBatch], count: int, vocabulary: int) -> list[Tensor]:
-        """For each batch, [targets, 2, count]: tokens below `vocabulary`, and their logits."""
+        """Return the `count` most likely token ids below `vocabulary`, and their logits. Collective.
+
+        The rank that reports for its replica gets one tensor of [targets, 2, count] per batch.
+        """
         readout = functools.partial(
             head.top_k_logits, count=count, temperature=self._temperature, vocabulary=vocabulary
         )
         return self._schedule(batches, readout, lambda rows, _: (rows.sum(), rows.unflatten(1, (2, -1)).cpu()), False)
 
     def spent(self) -> float:
-        """The FLOPs of this rank's replica since the last call, on the rank that speaks for it."""
+        """Return the FLOPs of this replica since the last call. Only the rank that reports for it counts them."""
         spent, self._spent = self._spent, 0.0
         return spent
 
     def _schedule(
         self, batches: Sequence[PackedBatch], readout: head.HeadFn, finish: LossClosure, train: bool
     ) -> list[Any]:
-        """What `finish` reported for each batch, on the one rank that speaks for its replica."""
+        """Run the batches, and return what `finish` reported for each. Ranks that do not report get an empty list."""
         with torch.set_grad_enabled(train):
             results = self._run(batches, readout, finish, train)
         if not self.layout.reports(dist.get_rank()):
@@ -96,37 +99,40 @@ class Network(ABC):
 
 
 class Policy(Network):
-    """A network with gradients, an optimizer and state."""
+    """A network that is trained: it also has gradients and an optimizer."""
 
     weights: Offloadable
     gradients: Offloadable
     optimizer_state: Offloadable
-    _switches: Iterable[Any]  # the adapters' paths, each with `enabled`
+    _adapter_modules: Iterable[Any]  # the modules that apply LoRA adapters; each has an `enabled` flag
 
     @abstractmethod
     def step(self, lr: float) -> float:
-        """Update from the summed gradients and return their norm. If that is not finite, nothing changes."""
+        """Apply the accumulated gradients and return their norm. If that is not finite, skip the update. Collective."""
 
     @abstractmethod
     def state(self, *, copies: bool = False) -> Iterator[tuple[str, TensorSlice, Tensor]]:
-        """Writable views of this rank's master weights and Adam moments: kind, place and view.
+        """Yield the kind, the slice and a writable view of each of this rank's master weights and Adam moments.
 
-        Without `copies`, all ranks together give each element once.
+        Without `copies`, a replicated tensor is yielded on one rank only, so all ranks together give each element once.
         """
 
     @abstractmethod
     def resume(self, updates: int) -> None:
-        """Call it once `state` has been filled."""
+        """Continue after `updates` optimizer steps. Call it once the views from `state` have been filled."""
 
     @abstractmethod
     def _zero_gradients(self) -> None: ...
 
     def logprobs(self, batches: Sequence[PackedBatch]) -> list[Tensor]:
-        """Of each batch's targets, on the rank that reports for its replica."""
+        """Return the log-probs of each batch's targets, on the rank that reports for its replica. Collective."""
         return self._schedule(batches, self._readout, lambda rows, _: (rows.sum(), rows[:, 1]), False)
 
     def run(self, batches: Sequence[PackedBatch], loss: Loss, train: bool) -> dict[str, float]:
-        """A rank that reports gets its replica's sums. To `train` is to sum the gradients over batches and ranks."""
+        """Compute the loss, and return the sums of its metrics on the rank that reports for its replica. Collective.
+
+        With `train`, also run the backward pass, which sums the gradients over batches and ranks.
+        """
 
         def finish(rows: Tensor, batch: PackedBatch) -> tuple[Tensor, dict[str, Tensor]]:
             return loss(TokenStats(rows[:, 1], rows[:, 0].detach(), rows[:, 2:]), batch)
@@ -141,12 +147,12 @@ class Policy(Network):
 
     @contextlib.contextmanager
     def as_reference(self) -> Iterator[None]:
-        """Meanwhile the model is the base model: its adapters are off, or else it has the base weights."""
-        for path in self._switches:
+        """Act as the reference model inside the block, by disabling the adapters or swapping in the base weights."""
+        for path in self._adapter_modules:
             path.enabled = False
         with contextlib.nullcontext() if self._reference is None else self.weights.replaced(self._reference):
             yield
-        for path in self._switches:
+        for path in self._adapter_modules:
             path.enabled = True
 
     @property
@@ -155,10 +161,11 @@ class Policy(Network):
         return functools.partial(head.token_stats, temperature=self._temperature, vocabulary=vocabulary)
 
     def _keep_reference(self, config: Config) -> None:
-        """Before any checkpoint is loaded, so the reference is the base model in every attempt."""
+        """Copy the weights for the KL term. Call it before a checkpoint is loaded, so that they are the base model's."""
         self._reference = self.weights.copy_out() if config.algorithm.kl_coef and not self.adapters else None
 
     def _norm(self, own: list[Tensor]) -> float:
+        """Return the global norm of the gradients, given those that this rank counts. Collective."""
         squares = torch.zeros((), dtype=torch.float64, device=self._device.torch_device)
         if own := [gradient for gradient in own if gradient.numel()]:
             squares += torch.stack(torch._foreach_norm(own)).double().square().sum()

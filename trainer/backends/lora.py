@@ -11,7 +11,10 @@ from trainer.models.slices import TensorSlice
 
 
 def initial(adapter: Adapter, region: TensorSlice, seed: int) -> Tensor:
-    """As in PEFT, `up` starts at zero and `down` uniform. The values do not depend on the layout."""
+    """Return the initial values of a slice of an adapter. They do not depend on the parallel layout.
+
+    As in PEFT, `up` starts at zero and `down` is uniform.
+    """
     if region.name == adapter.up.name:
         return torch.zeros(region.shape)
     generator = torch.Generator().manual_seed(seeds.derive(seed, "lora", region.name))

@@ -1,4 +1,4 @@
-"""Moves tensors' memory off the device and back, leaving every view of them valid."""
+"""Offloads tensors to host memory and restores them, so that every view of them stays valid."""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -10,6 +10,7 @@ from trainer.devices import Device
 
 
 def storage_of(tensor: Tensor) -> int:
+    """Return an id that is equal for tensors which share their storage."""
     return tensor.untyped_storage()._cdata
 
 
@@ -19,10 +20,10 @@ def _storages(tensors: Iterable[Tensor]) -> list[Tensor]:
 
 
 class Offloadable:
-    """The storages behind some tensors.
+    """The storages of some tensors, which can be moved off the device and back.
 
-    With `keep=False` their content is dropped. Those that are `constant` move with the
-    rest, but are copied to the host only once, and left out of other copies.
+    With `keep=False`, offloading discards their content. The `constant` tensors move with the rest, but are copied to
+    the host only once, and `copy_out` leaves them out.
     """
 
     def __init__(
@@ -40,7 +41,7 @@ class Offloadable:
         return sum(view.untyped_storage().nbytes() for view in self._bytes + self._constant)
 
     def copy_out(self, into: list[Tensor] | None = None) -> list[Tensor]:
-        """A copy of the content in host memory."""
+        """Return a copy of the content in host memory, reusing the buffers `into` if they are given."""
         copies = into or [self._device.host_buffer(view) for view in self._bytes]
         for copy, view in zip(copies, self._bytes, strict=True):
             copy.copy_(view, non_blocking=True)
@@ -48,25 +49,29 @@ class Offloadable:
         return copies
 
     def copy_in(self, copies: list[Tensor]) -> None:
+        """Overwrite the content with a result of `copy_out`."""
         for view, copy in zip(self._bytes, copies, strict=True):
             view.copy_(copy, non_blocking=True)
         self._device.synchronize()
 
     @contextlib.contextmanager
     def replaced(self, copies: list[Tensor]) -> Iterator[None]:
+        """Replace the content with `copies` inside the block."""
         self.stash()
         self.copy_in(copies)
         yield
         self.unstash()
 
     def stash(self) -> None:
-        """Copy the content to host buffers that are made once: pinning memory is slow."""
+        """Copy the content to host buffers. They are allocated once, because pinning memory is slow."""
         self._host = self.copy_out(self._host)
 
     def unstash(self) -> None:
+        """Copy the stashed content back."""
         self.copy_in(self._host)
 
     def offload(self) -> None:
+        """Free the device memory. The tensors must not be used until `restore`."""
         if self._device.on_host:
             return self._swap()
         if self._keep:
@@ -77,6 +82,7 @@ class Offloadable:
         self._device.release()
 
     def restore(self) -> None:
+        """Allocate the device memory again, and copy the content back if it was kept."""
         if self._device.on_host:
             return self._swap()
         for view, copy in zip(self._constant, self._constant_host, strict=True):
@@ -88,5 +94,6 @@ class Offloadable:
             self.unstash()
 
     def _swap(self) -> None:
+        """On the CPU, swap each storage with an empty one, or back. Nothing needs to be copied."""
         for view, parked in zip(self._bytes + self._constant, self._parked, strict=True):
             view.untyped_storage()._swap_data_ptr_(parked)  # type: ignore[attr-defined]

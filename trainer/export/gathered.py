@@ -22,11 +22,11 @@ class Writers:
 
     ranks: dict[str, int]
 
-    def place(self, weight: Weight) -> int:
+    def location(self, weight: Weight) -> int:
         return self.ranks[weight.name]
 
     def share(self, weight: Weight, rank: int) -> TensorSlice | None:
-        return weight.region if self.place(weight) == rank else None
+        return weight.region if self.location(weight) == rank else None
 
 
 class Exporter(Writer):

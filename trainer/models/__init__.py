@@ -1,4 +1,7 @@
-"""Model families: a Hugging Face config and its tensors, in Megatron's terms. Imports no torch."""
+"""Describes a Hugging Face model from its config.json: its layers, its tensors, and Megatron's names for them.
+
+Nothing in this package imports torch, so the launcher can check a model before the job is queued.
+"""
 
 import json
 from pathlib import Path
@@ -16,22 +19,27 @@ FAMILIES = families.discover()  # by Hugging Face architecture name, the functio
 
 
 def describe(config_file: Path, source: str, key: str = "model.path", backend: str = "megatron") -> Architecture:
-    """Read a model's config.json. `source` is how the user named the model, in the setting `key`."""
+    """Return the architecture in a config.json file.
+
+    `source` is the value of the setting `key`, by which the user named the model. Both appear in error messages.
+    """
     return of_config(read_config(config_file, f"{key}={source}"), f"{key}={source}", backend)
 
 
 def read_config(file: Path, setting: str) -> dict[str, Any]:
+    """Return the content of a config.json. `setting`, such as `model.path=NAME`, begins the error message."""
     try:
         return dict(json.loads(file.read_bytes()))
     except (OSError, ValueError, TypeError) as error:
-        raise UserError(f"{setting}: has no readable config.json ({error}); give a model's folder") from None
+        raise UserError(f"{setting}: has no readable config.json ({error}); give the folder of a model") from None
 
 
 def of_config(values: dict[str, Any], setting: str, backend: str = "megatron") -> Architecture:
+    """Return the architecture that a config.json describes. Under FSDP2, the model need not have a family."""
     try:
         return _described(HubConfig(values, setting), setting, backend)
     except (TypeError, AttributeError, ZeroDivisionError) as error:
-        raise UserError(f"{setting}: its config.json has a malformed field ({error}); mend it") from None
+        raise UserError(f"{setting}: its config.json has a malformed field ({error}); fix that field") from None
 
 
 def _described(config: HubConfig, setting: str, backend: str) -> Architecture:
@@ -39,7 +47,7 @@ def _described(config: HubConfig, setting: str, backend: str) -> Architecture:
     try:
         if name not in FAMILIES:
             raise UserError(
-                f"{setting}: its architecture {name} has no Megatron mapping, as {', '.join(FAMILIES)} have"
+                f"{setting}: its architecture {name} has no Megatron mapping; use one of {', '.join(FAMILIES)}"
             )
         return FAMILIES[name](config)
     except UserError as error:

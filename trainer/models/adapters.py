@@ -1,4 +1,4 @@
-"""LoRA's tensors, described like the model's own, so that they are sharded, saved and exported the same way."""
+"""LoRA adapters, described like the model's own tensors, so that they are sharded, saved and exported the same way."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -15,30 +15,35 @@ VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
 @dataclass(frozen=True)
 class Adapter:
-    """Adds `scale * up @ down` to one matrix. Experts have one pair each, which gate and value share as in PEFT."""
+    """A LoRA adapter, which adds `scale * up @ down` to one matrix.
+
+    Each expert has its own pair of factors. As in PEFT, an expert's gate and value share that pair.
+    """
 
     target: str  # transformers' module, or its parameter of stacked experts
     base: ParamMapping
-    part: int  # which of the base parameter's parts; for experts, all of them
+    part: int  # the index of the adapted tensor in `base.parts`; an adapter of experts covers all parts
     down: Weight
     up: Weight
 
     @property
     def module(self) -> str:
+        """Return the name of the Megatron module that it adapts."""
         return self.base.parameter.removesuffix(".weight")
 
     @property
     def kind(self) -> str:
-        """The last part of the target's name, such as `q_proj`."""
+        """Return the last part of the target's name, such as `q_proj`."""
         return self.target.rpartition(".")[2]
 
     @property
     def weights(self) -> tuple[Weight, ...]:
-        """The base model's tensors that it changes."""
+        """Return the base model's tensors that it changes."""
         return self.base.parts if self.down.stacked else (self.base.parts[self.part],)
 
     @property
     def links(self) -> list[ParamMapping]:
+        """Return the mappings of its two factors to Megatron's parameters."""
         return [
             ParamMapping(f"{self.module}.lora.{kind}.{self.part}", (weight,))
             for kind, weight in (("downs", self.down), ("ups", self.up))
@@ -46,12 +51,13 @@ class Adapter:
 
 
 def describe(model: Architecture, lora: Lora) -> list[Adapter]:
-    if not model.links:  # before the job, nothing is known of a model without a family
+    """Return the adapters that `lora.rank` and `lora.targets` select. Raise UserError for an unknown target."""
+    if not model.links:  # the tensors of a model without a family are unknown until the job runs
         return []
     every = [adapter for link in model.links if link.group and lora.rank for adapter in _of(link, model, lora.rank)]
     known = list(dict.fromkeys(name for adapter in every for name in _names(adapter)))
     if lora.rank and not every:
-        raise UserError(f"lora.rank={lora.rank}: the model has no linear layer to adapt; drop it")
+        raise UserError(f"lora.rank={lora.rank}: the model has no linear layer to adapt; remove it")
     for target in lora.targets or ():
         if target not in known:
             remedy = suggest(target, known) or f"choose from {', '.join(known)}"
@@ -60,6 +66,7 @@ def describe(model: Architecture, lora: Lora) -> list[Adapter]:
 
 
 def for_backend(model: Architecture, config: Config) -> list[Adapter]:
+    """Return the run's adapters, after checking that the training back end supports them."""
     adapters = describe(model, config.lora)
     if config.train.backend == "fsdp" and any(adapter.down.stacked for adapter in adapters):
         raise UserError("lora.targets: train.backend=fsdp cannot adapt experts; set lora.targets=attention")
@@ -84,6 +91,7 @@ def engine_rank(lora: Lora) -> int:
 
 
 def factors(adapters: Iterable[Adapter]) -> list[Weight]:
+    """Return the `down` and `up` tensors of all the adapters."""
     return [weight for adapter in adapters for weight in (adapter.down, adapter.up)]
 
 
@@ -109,7 +117,7 @@ def _of(link: ParamMapping, model: Architecture, rank: int) -> Iterator[Adapter]
         return
     for part, weight in enumerate(link.parts):
         target, (outputs, inputs) = weight.name.removesuffix(".weight"), weight.shape
-        # Whichever factor has the axis that tensor parallelism cuts is cut with it. The other is whole on each rank.
+        # The factor that has the base tensor's tensor-parallel axis is sharded like it. The other is replicated.
         down = replace(weight, name=f"{target}.lora_A.weight", shape=(rank, inputs), axis=weight.axis or None)
         up = replace(
             weight, name=f"{target}.lora_B.weight", shape=(outputs, rank), axis=0 if weight.axis == 0 else None

@@ -1,4 +1,4 @@
-"""A tokenizer of single characters, for the random models of `doctor` and `--tiny`."""
+"""A character-level tokenizer, for the random models of `doctor` and `--tiny`."""
 
 from pathlib import Path
 
@@ -13,6 +13,7 @@ TEMPLATE = (
 
 
 def write(folder: Path) -> None:
+    """Write the tokenizer's files into a model's folder."""
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False) | {"special": True}
     vocabulary = {"type": "BPE", "vocab": {token: id for id, token in enumerate(VOCABULARY)}, "merges": []}
     added = [{"id": id, "content": token} | flags for id, token in enumerate(SPECIAL)]

@@ -1,4 +1,4 @@
-"""The parts that families share, and the names that Hugging Face and Megatron give their tensors."""
+"""Building blocks for families: the common parts of a decoder, and their tensor names in Hugging Face and Megatron."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from trainer.models.weights import Group, ParamMapping, Weight
 
 @dataclass(frozen=True)
 class LayerMapper:
-    """Makes the links of one layer, from names within it."""
+    """Builds the parameter mappings of one layer. Its methods take names that are relative to the layer."""
 
     index: int
     hidden: int
@@ -21,20 +21,25 @@ class LayerMapper:
     def attention(self) -> Attention:
         return self.layer.mixer
 
-    def weight(self, name: str, *shape: int, **how: Any) -> Weight:
-        return Weight(f"model.layers.{self.index}.{name}", shape, self.index, **how)
+    def weight(self, name: str, *shape: int, **traits: Any) -> Weight:
+        """Return one of the layer's Hugging Face tensors. `traits` are further fields of `Weight`."""
+        return Weight(f"model.layers.{self.index}.{name}", shape, self.index, **traits)
 
     def mapping(self, parameter: str, *parts: Weight, group: Group | None = None) -> ParamMapping:
+        """Return the mapping of the Megatron parameter that holds `parts`, one after the other."""
         return ParamMapping(f"decoder.layers.{self.index}.{parameter}", parts, group)
 
-    def norm(self, ours: str, theirs: str, size: int | None = None) -> ParamMapping:
-        return self.mapping(f"{ours}.weight", self.weight(f"{theirs}.weight", size or self.hidden))
+    def norm(self, megatron_name: str, hub_name: str, size: int | None = None) -> ParamMapping:
+        """Return the mapping of one norm, given its name in Megatron and in Hugging Face."""
+        return self.mapping(f"{megatron_name}.weight", self.weight(f"{hub_name}.weight", size or self.hidden))
 
     def norms(self, before_mlp: str = "post_attention_layernorm") -> Iterator[ParamMapping]:
+        """Yield the mappings of the norms before attention and before the MLP."""
         yield self.norm("input_layernorm", "input_layernorm")
         yield self.norm("pre_mlp_layernorm", before_mlp)
 
     def grouped_attention(self) -> Iterator[ParamMapping]:
+        """Yield the mappings of grouped-query attention. Megatron fuses queries, keys and values into one matrix."""
         attention, size = self.attention, self.attention.head_size
         rows = {"q": attention.heads * size, "k": attention.kv_heads * size, "v": attention.kv_heads * size}
 
@@ -49,6 +54,7 @@ class LayerMapper:
         yield self.attention_output(size)
 
     def attention_output(self, size: int) -> ParamMapping:
+        """Return the mapping of attention's output projection, for value heads of `size` channels."""
         weight = self.weight("self_attn.o_proj.weight", self.hidden, self.attention.heads * size, axis=1, unit=size)
         return self.mapping("self_attention.linear_proj.weight", weight, group="attention")
 
@@ -58,6 +64,7 @@ class LayerMapper:
         return self._routed_mlp(mlp) if isinstance(mlp, Experts) else self.dense_mlp("mlp", mlp.ffn_hidden_size)
 
     def dense_mlp(self, name: str, width: int) -> Iterator[ParamMapping]:
+        """Yield the mappings of a gated MLP that has the same `name` in Megatron and in Hugging Face."""
         inputs, output = self._gated(name, width)
         yield self.mapping(f"{name}.linear_fc1.weight", *inputs, group="mlp")
         yield self.mapping(f"{name}.linear_fc2.weight", output, group="mlp")
@@ -81,7 +88,7 @@ class LayerMapper:
 
 
 def attention(config: HubConfig, head_size: int | None = None, theta: float = 10000.0, **traits: Any) -> Attention:
-    """Grouped-query attention. `head_size` and `theta` are the family's defaults."""
+    """Return the config's grouped-query attention. `head_size` and `theta` are the family's defaults."""
     heads = config["num_attention_heads"]
     size = config.head_size(head_size or config["hidden_size"] // heads)
     kv_heads = config.get("num_key_value_heads", heads)
@@ -96,6 +103,10 @@ def describe(
     layer_mappings: Callable[[LayerMapper], Iterable[ParamMapping]],
     **traits: Any,
 ) -> Architecture:
+    """Return the architecture of a decoder with these layers, adding the embedding, the final norm and the head.
+
+    `layer_mappings` yields the parameter mappings of one layer. `traits` are further fields of `Architecture`.
+    """
     hidden, vocabulary, last = config["hidden_size"], config["vocab_size"], len(layers) - 1
     tied = config.get("tie_word_embeddings", False)
 
@@ -122,7 +133,7 @@ def describe(
 
 
 def plain(config: HubConfig, attention: Attention, experts: Experts | None = None) -> Architecture:
-    """A model whose layers are all alike, as Llama's and Qwen's are."""
+    """Return the architecture of a model whose layers are all the same, as in Llama and Qwen."""
     config.require(
         hidden_act="silu", use_sliding_window=False, layer_types=["full_attention"] * config["num_hidden_layers"]
     )

@@ -15,12 +15,14 @@ from trainer.core.files import read_json
 FILES = ["*.json", "model*.safetensors", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 TOKENIZER_FILES = ["config.json", "tokenizer*", "special_tokens_map.json", "added_tokens.json", "chat_template.*"]
 TOKENIZER_FILES += ["vocab.json", "merges.txt"]
-# How file systems without flock answer it. 524 is the kernel's ENOTSUPP, which Cray's DVS lets through.
+# The errors of flock on file systems without it. 524 is the kernel's ENOTSUPP, which Cray's DVS lets through.
 NO_LOCKS = (errno.ENOLCK, errno.EOPNOTSUPP, 524)
 
 
 @dataclass(frozen=True)
 class Repository:
+    """A model or a data set on the hub."""
+
     key: str  # the setting that names it
     name: str
     revision: str | None
@@ -31,6 +33,8 @@ class Repository:
 
 
 class NotCachedError(UserError):
+    """Files are missing from the cache, and downloading them is not allowed."""
+
     def __init__(self, repository: Repository, problem: str) -> None:
         super().__init__(f"{repository}: {problem}")
         self.repository = repository
@@ -38,6 +42,8 @@ class NotCachedError(UserError):
 
 @dataclass(frozen=True)
 class Cache:
+    """A Hugging Face cache folder, and how to download into it."""
+
     folder: str | None = None  # by default, where this process's HF_HOME says
     only: bool = False  # download nothing
     remedy: str = "run `python -m launcher fetch` with the same arguments on a node that reaches the hub"
@@ -46,7 +52,10 @@ class Cache:
     token: str | None = field(default=None, repr=False)  # by default, this process's own
 
     def download(self, repository: Repository, patterns: Sequence[str]) -> Path:
-        """Return the snapshot, a folder named after its commit. A commit that is in the cache needs no network."""
+        """Download the files that match `patterns`, and return their snapshot: a folder named after the commit.
+
+        A commit that is already in the cache needs no network.
+        """
         from huggingface_hub import constants, errors
 
         at = f" at revision {repository.revision}" if repository.revision else ""
@@ -64,8 +73,8 @@ class Cache:
             if isinstance(error, errors.GatedRepoError):
                 raise self.denied(repository) from None
             raise UserError(
-                f"{repository}: is no folder here, and cannot be fetched from the hub{at} ({type(error).__name__}); "
-                f"check the name, the network and `hf auth login`, or {self.remedy}"
+                f"{repository}: is not a local folder, and cannot be fetched from the hub{at} "
+                f"({type(error).__name__}); check the name, the network and `hf auth login`, or {self.remedy}"
             ) from None
         except OSError as error:
             if error.errno not in (errno.EACCES, errno.EROFS):
@@ -115,9 +124,11 @@ class Cache:
         )
 
     def lacks(self, repository: Repository) -> NotCachedError:
+        """Return the error for a repository of which some files are not in the cache."""
         from huggingface_hub import constants
 
-        return NotCachedError(repository, f"is not wholly in {self.folder or constants.HF_HUB_CACHE}; {self.remedy}")
+        folder = self.folder or constants.HF_HUB_CACHE
+        return NotCachedError(repository, f"is not fully cached in {folder}; {self.remedy}")
 
 
 DEFAULT = Cache()
@@ -136,18 +147,22 @@ def _without_locks() -> Iterator[None]:
 
 
 def looks_like_id(path: str) -> bool:
-    """Folders are made absolute when settings are read, so only a hub id still has this form afterwards."""
+    """Return whether `path` has the form of a hub id, `ORG/NAME`.
+
+    Local folders are made absolute when the settings are read, so after that only a hub id has this form.
+    """
     return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path))
 
 
 def fetch(model: Model, key: str = "model.path", cache: Cache = DEFAULT, patterns: Sequence[str] = FILES) -> Path:
-    """The model's folder, downloaded if need be."""
+    """Return the model's folder, after downloading the model if it is a hub id."""
     if not looks_like_id(model.path):
         return Path(model.path)
     return cache.download(Repository(key, model.path, model.revision), patterns)
 
 
 def weight_files(folder: Path, source: str, key: str = "model.path") -> list[Path]:
+    """Return the model's safetensors files, and check that they all exist."""
     index = read_json(folder / "model.safetensors.index.json")
     files = [folder / name for name in sorted(set(index.get("weight_map", {"": "model.safetensors"}).values()))]
     for file in files:

@@ -1,4 +1,4 @@
-"""A config.json, read so that a field which cannot be honoured is refused by name."""
+"""Reads a model's config.json, and names the field in the error when one is missing or unsupported."""
 
 import math
 from dataclasses import dataclass
@@ -18,6 +18,8 @@ ROPE_FIELDS = {
 
 @dataclass(frozen=True)
 class HubConfig:
+    """The fields of a config.json. A field that is null counts as missing."""
+
     values: dict[str, Any]
     setting: str  # how the user named the model, as in `model.path=NAME`
 
@@ -30,28 +32,34 @@ class HubConfig:
         return default if self.values.get(key) is None else self.values[key]
 
     def inner(self, values: dict[str, Any]) -> "HubConfig":
+        """Return a config of the same model with other values, such as those of a nested section."""
         return HubConfig(values, self.setting)
 
     def require(self, **supported: Any) -> None:
+        """Check that each of these fields is either missing or has the one supported value."""
         for key, value in supported.items():
             if self.get(key, value) != value:
                 raise self.refuse(key, self.values[key], value)
 
     def refuse(self, key: str, value: Any, supported: Any) -> UserError:
+        """Return the error for a field whose value is not supported."""
         return UserError(
             f"{self.setting}: its config.json has {key}={value!s:.60}, which is not supported; "
             f"use a model with {key}={supported}"
         )
 
     def head_size(self, default: int) -> int:
-        """Flash attention takes no other sizes."""
+        """Return the size of an attention head, and check that flash attention supports it."""
         size = self.get("head_dim", default)
         if size % 8 or size > 256:
             raise self.refuse("head_dim", size, "a multiple of 8, up to 256")
         return size
 
     def windows(self, pattern: int = 1) -> list[int | None]:
-        """Each layer's window. Unless the layers are listed, every `pattern`th sees everything."""
+        """Return each layer's sliding window, or None for a layer with full attention.
+
+        If the config has no `layer_types`, every `pattern`-th layer has full attention.
+        """
         layers, full, sliding = self["num_hidden_layers"], "full_attention", "sliding_attention"
         kinds = self.get("layer_types", [sliding if (index + 1) % pattern else full for index in range(layers)])
         if len(kinds) != layers or set(kinds) - {full, sliding}:
@@ -59,7 +67,10 @@ class HubConfig:
         return [self["sliding_window"] if kind == sliding else None for kind in kinds]
 
     def rope(self, size: int, theta: float = 10000.0, also: str = "") -> Rope:
-        """From either spelling: `rope_parameters`, or `rope_scaling` beside `rope_theta`."""
+        """Return the RoPE settings, from `rope_parameters` or from the older `rope_scaling` and `rope_theta`.
+
+        `theta` is the family's default, and `also` lists further options that the family handles itself.
+        """
         options = dict(self.get("rope_scaling", None) or self.get("rope_parameters", {}))
         kind = options.pop("rope_type", options.pop("type", "default"))
         theta = options.pop("rope_theta", self.get("rope_theta", theta))
@@ -75,7 +86,10 @@ class HubConfig:
         return Rope(kind, theta, size, False, yarn_gain(options["factor"]) if kind == "yarn" else 1.0, options)
 
     def quantization(self) -> dict[str, Any] | None:
-        """FP8 in blocks and MXFP4 are dequantised as they are read."""
+        """Return `quantization_config`, after checking that it is block-wise FP8 or MXFP4.
+
+        Those two are dequantised as the tensors are read.
+        """
         found = self.get("quantization_config", None)
         if found is not None and found.get("quant_method") != "mxfp4":
             fields = self.inner(found)
@@ -86,4 +100,5 @@ class HubConfig:
 
 
 def yarn_gain(factor: float, strength: float = 1.0) -> float:
+    """Return YaRN's attention scale (`mscale`) for a context that is `factor` times as long."""
     return 1 + 0.1 * strength * math.log(max(factor, 1))

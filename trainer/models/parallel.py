@@ -1,4 +1,4 @@
-"""Which rank holds what, in training and in generation. Imports no torch."""
+"""The parallel layouts of training and of rollout: which rank holds which part of a model."""
 
 import bisect
 from dataclasses import dataclass
@@ -13,37 +13,41 @@ from trainer.models.slices import TensorSlice
 from trainer.models.weights import Weight
 
 VLLM_VOCABULARY_PADDING = 64
-NO_FSDP_TP = ("DeepseekV3ForCausalLM", "GptOssForCausalLM")  # transformers' plans for them are not of columns and rows
+# transformers' tensor-parallel plans for these models are not made of column and row shards.
+NO_FSDP_TP = ("DeepseekV3ForCausalLM", "GptOssForCausalLM")
 
 
 @dataclass(frozen=True)
 class TrainLayout:
-    """Ranks count through tensor, context, data and pipeline, as Megatron's do; for experts: expert, data, pipeline.
+    """How the trainer's ranks share a model.
 
-    An expert is never cut, so tensor-parallel ranks hold different experts or copies of the same.
+    Ranks are ordered as in Megatron, fastest first: tensor, context, data, pipeline. For experts the order is expert,
+    data, pipeline. A single expert is never sharded, so tensor-parallel ranks hold either different experts or copies
+    of the same ones.
     """
 
     ranks: int
     tp: int
     cp: int
     ep: int
-    stages: tuple[int, ...]  # the layers in each
+    stages: tuple[int, ...]  # the number of layers in each pipeline stage
     experts: int
 
     @classmethod
     def of(cls, config: Config, model: Architecture, ranks: int, teacher: Architecture | None = None) -> Self:
+        """Return the run's training layout on a job of `ranks`. Raise UserError if it does not suit the model."""
         train = config.train
         if not model.experts:
             shared = set() if teacher and teacher.experts else {"ep", "dispatcher"}
             given = train.model_dump(include={"freeze_router", *shared}, exclude_defaults=True)
             given |= {f"megatron.{key}": value for key, value in train.megatron.items() if shared and "moe_" in key}
             for key, value in given.items():
-                raise UserError(f"train.{key}={value}: the model has no experts; drop it")
+                raise UserError(f"train.{key}={value}: the model has no experts; remove it")
         return cls._checked(train, model, config.training_ranks(ranks))
 
     @classmethod
     def of_teacher(cls, config: Config, teacher: Architecture, ranks: int) -> Self:
-        """The student's sizes, with stages of its own."""
+        """Return the teacher's layout. It has the student's parallel sizes, but its own split into stages."""
         train = config.train.model_copy(update={"first_stage_layers": None, "last_stage_layers": None})
         try:
             return cls._checked(train, teacher, ranks)
@@ -53,7 +57,10 @@ class TrainLayout:
     @classmethod
     def _checked(cls, train: Train, model: Architecture, ranks: int) -> Self:
         if train.backend == "fsdp" and train.tp > 1 and model.name in NO_FSDP_TP:
-            raise UserError(f"train.tp={train.tp}: train.backend=fsdp cannot cut a {model.name}; drop either")
+            raise UserError(
+                f"train.tp={train.tp}: train.backend=fsdp has no tensor parallelism for {model.name}; "
+                "remove one of the two settings"
+            )
         _divides(ranks, "ranks", **{"train.tp": train.tp, "train.cp": train.cp, "train.pp": train.pp})
         for attention in model.distinct_attention:
             _divides(attention.kv_heads, "key-value heads", **{"train.tp": train.tp})
@@ -63,7 +70,7 @@ class TrainLayout:
         _divides(ranks, "ranks", **{"train.ep": train.ep, "train.pp": train.pp})
         _divides(model.experts.num_experts, "experts", **{"train.ep": train.ep})
         if train.tp > 1 and train.sequence_parallel is False:
-            raise UserError("train.sequence_parallel=false: experts need it when train.tp is above 1; drop it")
+            raise UserError("train.sequence_parallel=false: experts need it when train.tp is above 1; remove it")
         return cls(ranks, train.tp, train.cp, train.ep, _stages(train, model.num_layers), model.experts.num_experts)
 
     @property
@@ -76,6 +83,7 @@ class TrainLayout:
 
     @property
     def replicas(self) -> int:
+        """Return the data-parallel size."""
         return self.stage_ranks // (self.tp * self.cp)
 
     def stage(self, rank: int) -> int:
@@ -85,26 +93,27 @@ class TrainLayout:
         return rank % self.stage_ranks // (self.tp * self.cp)
 
     def reports(self, rank: int) -> bool:
-        """Whether it is the one rank that speaks for its replica's results."""
+        """Return whether this is the one rank that reports its replica's results."""
         return self.stage(rank) == self.pp - 1 and rank % (self.tp * self.cp) == 0
 
     def layers(self, stage: int) -> range:
+        """Return the indices of the layers in a pipeline stage."""
         return range(sum(self.stages[:stage]), sum(self.stages[: stage + 1]))
 
-    def place(self, weight: Weight) -> tuple[int, int | None]:
-        """Its stage, and the expert-parallel rank if it has one of its own."""
+    def location(self, weight: Weight) -> tuple[int, int | None]:
+        """Return the weight's pipeline stage and, if it belongs to a single expert, its expert-parallel rank."""
         stage = bisect.bisect_right(list(accumulate(self.stages)), weight.layer)
         return stage, None if weight.expert is None else weight.expert // (self.experts // self.ep)
 
     def share(self, weight: Weight, rank: int) -> TensorSlice | None:
-        """What this rank holds of it, if the rank is of the weight's stage."""
+        """Return the slice of the weight that a rank of the weight's stage holds, or None."""
         if weight.routed:
             return weight.expert_share(rank % self.ep, self.experts // self.ep)
         return weight.tensor_share(rank % self.tp, self.tp)
 
     def sources(self, weight: Weight, rank: int) -> list[tuple[int, TensorSlice]]:
-        """The ranks nearest to `rank` that between them hold the whole weight once, with their shares."""
-        stage, owner = self.place(weight)
+        """Return the ranks nearest to `rank` that together hold one full copy of the weight, with their slices."""
+        stage, owner = self.location(weight)
         twin = stage * self.stage_ranks + rank % self.stage_ranks
         size = self.ep if weight.routed else 1 if weight.axis is None else self.tp
         first = twin - twin % size
@@ -119,7 +128,11 @@ class TrainLayout:
 
 @dataclass(frozen=True)
 class RolloutLayout:
-    """vLLM's replicas, each on adjacent ranks. Within one, experts are either cut like the rest or dealt out whole."""
+    """How vLLM's ranks share a model. Each replica runs on `tp` adjacent ranks.
+
+    With `ep` of 1, each expert is sharded over those ranks like any other matrix. Otherwise each rank holds complete
+    experts.
+    """
 
     ranks: int
     tp: int
@@ -128,6 +141,7 @@ class RolloutLayout:
 
     @classmethod
     def of(cls, config: Config, model: Architecture, ranks: int) -> Self:
+        """Return the run's rollout layout on a job of `ranks`. Raise UserError if it does not suit the model."""
         tp, ep = config.rollout.tp, config.rollout.ep
         size, ranks = {"rollout.tp": tp}, config.generators or ranks
         _divides(ranks, "ranks", **size)
@@ -147,19 +161,19 @@ class RolloutLayout:
                     f"rollout.tp={tp}: vLLM takes no more than the {model.experts.num_experts} experts; lower it"
                 )
         elif ep > 1:
-            raise UserError(f"rollout.ep={ep}: the model has no experts; drop it")
+            raise UserError(f"rollout.ep={ep}: the model has no experts; remove it")
         return cls(ranks, tp, ep, model.experts.num_experts if model.experts else 0)
 
     @property
     def replicas(self) -> int:
         return self.ranks // self.tp
 
-    def place(self, weight: Weight) -> int | None:
-        """The expert-parallel rank, if it has one of its own."""
+    def location(self, weight: Weight) -> int | None:
+        """Return the weight's expert-parallel rank if it belongs to a single expert, or else None."""
         return None if weight.expert is None else weight.expert // (self.experts // self.ep)
 
     def share(self, weight: Weight, rank: int) -> TensorSlice | None:
-        """The part that vLLM's loader reads on this rank."""
+        """Return the slice of the weight that vLLM's loader reads on this rank, or None."""
         if weight.routed and self.ep > 1:
             return weight.expert_share(rank % self.ep, self.experts // self.ep)
         return weight.tensor_share(rank % self.tp, self.tp, VLLM_VOCABULARY_PADDING if weight.vocabulary else 1)
@@ -169,6 +183,7 @@ class RolloutLayout:
 
 
 def _divides(total: int, what: str, **sizes: int) -> None:
+    """Check that the product of the settings in `sizes` divides `total`, which is a number of `what`."""
     product = 1
     for size in sizes.values():
         product *= size
@@ -188,7 +203,10 @@ def _widths_divide(model: Architecture, key: str, size: int) -> None:
 
 
 def _stages(train: Train, layers: int) -> tuple[int, ...]:
-    """The ends get fewer layers, since they also hold the embedding and the head."""
+    """Return the number of layers in each pipeline stage.
+
+    By default the first and last stages get fewer layers, because they also hold the embedding and the head.
+    """
     pp, first, last = train.pp, train.first_stage_layers, train.last_stage_layers
     if pp > layers:
         raise UserError(f"train.pp={pp}: the model has only {layers} layers; lower it")
@@ -207,7 +225,7 @@ def _stages(train: Train, layers: int) -> tuple[int, ...]:
         given = train.model_dump(include={"first_stage_layers", "last_stage_layers"}, exclude_none=True)
         raise UserError(
             f"{' and '.join(f'train.{key}={value}' for key, value in given.items())}: leaves {rest} of the {layers} "
-            f"layers for {others} other stage(s), which must be equal and not empty; drop it to get "
+            f"layers for {others} other stage(s), which must be equal and not empty; remove it to get "
             f"{' + '.join(map(str, chosen))}"
         )
     return (first or each, *[each] * (pp - 2), last or each)

@@ -1,4 +1,4 @@
-"""Whether one model can teach another: their logits are compared id by id. Imports no torch."""
+"""Checks that one model can be distilled into another. Their logits are compared by token id."""
 
 import json
 from pathlib import Path
@@ -10,18 +10,21 @@ REMEDY = "use a teacher with the student's tokenizer"
 
 
 def check(student_folder: Path, student: Architecture, teacher_folder: Path, teacher: Architecture) -> None:
-    """An id that only one of the tokenizers has is no conflict: chat models add some to their base model's."""
+    """Check that the teacher has every token id of the student, and that each id is the same token in both.
+
+    An id that only one tokenizer defines is allowed, because chat models add tokens to those of their base model.
+    """
     setting = f"teacher.path={teacher_folder}"
     if teacher.vocabulary < student.vocabulary:
         raise UserError(
-            f"{setting}: has {teacher.vocabulary} ids, but the student can write {student.vocabulary}; {REMEDY}"
+            f"{setting}: has {teacher.vocabulary} token ids, but the student has {student.vocabulary}; {REMEDY}"
         )
     ours, theirs = _tokens(student_folder, "model.path"), _tokens(teacher_folder, "teacher.path")
     if differing := sorted(id for id in ours.keys() & theirs.keys() if ours[id] != theirs[id]):
         first = differing[0]
         raise UserError(
-            f"{setting}: {len(differing)} id(s) mean other tokens than to the student, such as {first}, which is "
-            f"{theirs[first]!r} and not {ours[first]!r}; {REMEDY}"
+            f"{setting}: {len(differing)} token id(s) differ from the student's: for example, id {first} is "
+            f"{theirs[first]!r} for the teacher and {ours[first]!r} for the student; {REMEDY}"
         )
 
 

@@ -1,4 +1,4 @@
-"""Whether a run's models can take its images, and its settings about them. Imports no torch."""
+"""Checks that a run's models accept its images, and that its image settings are valid."""
 
 from pathlib import Path
 
@@ -12,8 +12,12 @@ PIXELS = {"shortest_edge": 56 * 56, "longest_edge": 28 * 28 * 1280}  # the image
 
 
 def check_settings(config: Config, model: Architecture) -> None:
+    """Check that the back end can train the model's vision tower, and that image settings have a tower to apply to."""
     if model.tower and config.train.backend != "megatron" and not config.eval.only:
-        raise UserError(f"train.backend={config.train.backend}: trains no model with a vision tower; use megatron")
+        raise UserError(
+            f"train.backend={config.train.backend}: cannot train a model with a vision tower; "
+            "set train.backend=megatron"
+        )
     given = {
         "train.freeze_vision": config.train.freeze_vision,
         "data.min_pixels": config.data.min_pixels,
@@ -21,11 +25,11 @@ def check_settings(config: Config, model: Architecture) -> None:
     }
     for key, value in given.items():
         if value and not model.tower:
-            raise UserError(f"{key}={value}: the model has no vision tower that is run; drop it")
+            raise UserError(f"{key}={value}: the model has no vision tower, or its tower is not used; remove it")
 
 
 def pixels(config: Config, folder: Path) -> dict[str, int]:
-    """The least and the most that an image may have, under the image processor's names for them."""
+    """Return the minimum and maximum number of pixels per image, under the image processor's names for them."""
     data = config.data
     try:
         own = read_json(folder / PROCESSOR_FILES[0]).get("image_processor") or read_json(folder / PROCESSOR_FILES[1])
@@ -37,19 +41,19 @@ def pixels(config: Config, folder: Path) -> dict[str, int]:
     if not own:
         raise UserError(f"model.path={config.model.path}: has no readable preprocessor_config.json; add it")
     if least > most:
-        raise UserError(f"data.min_pixels={least}: is above data.max_pixels={most}; set both, the first lower")
+        raise UserError(f"data.min_pixels={least}: is above data.max_pixels={most}; lower it, or raise the maximum")
     return {"shortest_edge": least, "longest_edge": most}
 
 
 def check_rows(config: Config, where: str, model: Architecture, teacher: Architecture | None = None) -> None:
-    """`where` is a row that has images."""
+    """Check that the model and its teacher accept images. `where` names a row that has some."""
     if not model.tower:
         raise UserError(
-            f"model.path={config.model.path}: is run on text alone, but {where} has `images`; "
-            "use a Qwen2.5-VL model, or drop the column"
+            f"model.path={config.model.path}: accepts only text, but {where} has `images`; "
+            "use a Qwen2.5-VL model, or remove the column"
         )
     if teacher and not (teacher.tower and teacher.tower.cutting == model.tower.cutting):
         raise UserError(
-            f"teacher.path={config.teacher.path}: cannot take the student's pixels, and {where} has `images`; "
-            "use a teacher of the student's family"
+            f"teacher.path={config.teacher.path}: does not accept the same images as the student, "
+            f"but {where} has `images`; use a teacher of the student's family"
         )

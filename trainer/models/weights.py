@@ -1,4 +1,4 @@
-"""A checkpoint's tensors, how ranks share them, and which of Megatron's parameters holds each."""
+"""A checkpoint's tensors, how they are sharded over ranks, and which Megatron parameter holds each of them."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -14,26 +14,28 @@ class Weight:
 
     name: str
     shape: tuple[int, ...]
-    layer: int  # the embedding counts to the first layer, and the head to the last
-    axis: int | None = None  # along which tensor parallelism cuts it
-    unit: int = 1  # so many entries stay together: a head, or a gate with its value
-    expert: int | None = None  # it is this expert's alone
-    stacked: bool = False  # its first axis counts the experts
-    vocabulary: bool = False  # its first axis counts the tokens
-    float32: bool = False  # whatever the model's precision
+    layer: int  # the embedding belongs to the first layer, and the head to the last
+    axis: int | None = None  # the axis along which tensor parallelism shards it
+    unit: int = 1  # this many entries are never separated: a head, or a gate with its value
+    expert: int | None = None  # the expert that it belongs to, if experts are stored one by one
+    stacked: bool = False  # its first axis indexes the experts
+    vocabulary: bool = False  # its first axis indexes the vocabulary
+    float32: bool = False  # it stays in float32, whatever the model's precision
 
     @property
     def region(self) -> TensorSlice:
+        """Return the slice that covers the full tensor."""
         return TensorSlice(self.name, (0,) * len(self.shape), self.shape)
 
     @property
     def routed(self) -> bool:
+        """Return whether the tensor belongs to routed experts."""
         return self.stacked or self.expert is not None
 
     def tensor_share(self, rank: int, ranks: int, padding: int = 1) -> TensorSlice:
-        """A tensor-parallel rank's part, if the axis is first padded to a multiple of `padding`.
+        """Return a tensor-parallel rank's shard, after padding the axis to a multiple of `padding`.
 
-        Where there are more ranks than heads, neighbours hold the same head.
+        If there are more ranks than heads, adjacent ranks hold the same head.
         """
         if self.axis is None:
             return self.region
@@ -43,7 +45,7 @@ class Weight:
         return self.region.narrow(self.axis, first * self.unit, (first + each) * self.unit)
 
     def expert_share(self, rank: int, each: int) -> TensorSlice | None:
-        """The part of an expert-parallel rank that holds `each` whole experts."""
+        """Return the shard of an expert-parallel rank, or None. Every rank holds `each` complete experts."""
         if self.expert is None:
             return self.region.narrow(0, rank * each, (rank + 1) * each)
         return self.region if self.expert // each == rank else None
@@ -51,8 +53,8 @@ class Weight:
 
 @dataclass(frozen=True)
 class ParamMapping:
-    """One of Megatron's parameters. On each rank it is that rank's shares of `parts`, end to end."""
+    """One Megatron parameter. On each rank, it is that rank's shards of `parts`, concatenated."""
 
     parameter: str
     parts: tuple[Weight, ...]
-    group: Group | None = None  # for a matrix that LoRA can adapt
+    group: Group | None = None  # its group in `lora.targets`, if LoRA can adapt it

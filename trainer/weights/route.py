@@ -21,7 +21,7 @@ class Source(Protocol):
     def sources(self, weight: Weight, rank: int) -> list[tuple[int, TensorSlice]]:
         """The ranks nearest to `rank` that between them hold the whole weight once, with their shares."""
 
-    def place(self, weight: Weight) -> Hashable:
+    def location(self, weight: Weight) -> Hashable:
         """Equal for weights of one shape that the same ranks hold."""
 
 
@@ -29,7 +29,7 @@ class Destination(Protocol):
     def share(self, weight: Weight, rank: int) -> TensorSlice | None:
         """What this rank wants of it."""
 
-    def place(self, weight: Weight) -> Hashable:
+    def location(self, weight: Weight) -> Hashable:
         """Equal for weights of one shape that the same ranks want."""
 
 
@@ -74,7 +74,7 @@ class Route:
         # Most of a large model's tensors travel like many others, so each kind is worked out once.
         kinds: dict[Hashable, list[tuple[np.ndarray, list[Message], list[Message]]]] = {}
         for weight in self._in_turns(weights):
-            kind = (replace(weight, name="", layer=0, expert=None), source.place(weight), target.place(weight))
+            kind = (replace(weight, name="", layer=0, expert=None), source.location(weight), target.location(weight))
             if kind not in kinds:
                 kinds[kind] = list(self._slabs(weight.region, list(self._moves(weight)), weight.float32))
             for number, (load, *messages) in enumerate(kinds[kind], 1):
@@ -90,7 +90,7 @@ class Route:
         """Stages and expert-parallel ranks take turns, so that all of them send in every bucket."""
         queues = defaultdict(list)
         for weight in weights:
-            queues[self._source.place(weight)].append(weight)
+            queues[self._source.location(weight)].append(weight)
         return filter(None, chain.from_iterable(zip_longest(*queues.values())))
 
     def _moves(self, weight: Weight) -> Iterator[tuple[int, int, TensorSlice]]:

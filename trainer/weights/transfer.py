@@ -26,8 +26,8 @@ class Shifted:
     def share(self, weight: Weight, rank: int) -> TensorSlice | None:
         return self.target.share(weight, rank - self.first) if rank >= self.first else None
 
-    def place(self, weight: Weight) -> Hashable:
-        return self.target.place(weight)
+    def location(self, weight: Weight) -> Hashable:
+        return self.target.location(weight)
 
 
 class Transfer:

@@ -1,1 +1,1 @@
-"""The FSDP2 back end, over transformers' own models."""
+"""The FSDP2 back end, which trains transformers' own model classes."""

@@ -17,13 +17,13 @@ NAME = "slurm_rl_grouped"
 
 
 def install(model: Any) -> None:
-    """Have the model use this forward pass. One whose experts do not use transformers' interface is left as it is."""
+    """Make the model use this forward pass. A model whose experts do not use transformers' interface is unchanged."""
     ALL_EXPERTS_FUNCTIONS.register(NAME, _forward)
     model.set_experts_implementation(NAME)
 
 
 def _forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    """Return the weighted sum of each token's experts. The choices and their weights are [tokens, chosen]."""
+    """Return the weighted sum of each token's experts. The choices and their weights are [tokens, top_k]."""
     owners, order = top_k_index.flatten().sort(stable=True)
     ends = torch.searchsorted(owners, torch.arange(experts.num_experts, device=owners.device), right=True).int()
     row_tokens = order // top_k_index.shape[1]

@@ -1,4 +1,4 @@
-"""What is put into a transformers model: packed attention, cut and adapted linear layers, and the head."""
+"""What this back end adds to a transformers model: packed attention, sharded and LoRA linear layers, and the head."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from transformers import AttentionInterface
 from trainer.backends.fsdp import experts, tensor_parallel
 from trainer.backends.fsdp.shards import AXES
 from trainer.backends.ops import flash
-from trainer.backends.ops.head import HeadFn, whole_logits
+from trainer.backends.ops.head import HeadFn, full_logits
 from trainer.backends.ops.indexing import gather_rows
 from trainer.batch.packed import PackedBatch
 
@@ -18,11 +18,11 @@ PACKED = "slurm_rl_packed"
 
 
 class Linear:
-    """The forward pass of an `nn.Linear` that is cut over tensor-parallel ranks, or has an adapter, or both."""
+    """The forward pass of an `nn.Linear` that is sharded over tensor-parallel ranks, has a LoRA adapter, or both."""
 
     def __init__(self, module: nn.Linear, style: str, group: Any) -> None:
         self.module, self.style, self.axis, self.group = module, style, AXES.get(style), group
-        self.factors: tuple[Tensor, Tensor] | None = None  # down and up: whole on every rank, in float32
+        self.factors: tuple[Tensor, Tensor] | None = None  # down and up: replicated on every rank, in float32
         self.scale, self.enabled = 1.0, True
 
     def __call__(self, hidden: Tensor) -> Tensor:
@@ -46,10 +46,10 @@ class Linear:
 
 
 def packs(model: Any, head_size: int) -> bool:
-    """Whether attention, in a form that flash attention has, is the only way from one token to another."""
+    """Return whether samples can be packed: that is, whether only flash attention moves information between tokens."""
     config = model.config
     kinds = set(getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ())
-    recurrent = any(isinstance(module, nn.Conv1d) for module in model.modules())  # all such layers begin with one
+    recurrent = any(isinstance(module, nn.Conv1d) for module in model.modules())  # recurrent layers all have one
     plain = kinds <= {"full_attention", "sliding_attention"} and not getattr(config, "attn_logit_softcapping", None)
     sizes = {head_size, *(getattr(module, "head_dim", head_size) for module in model.modules())}
     fits = model._supports_flash_attn and all(size % 8 == 0 and size <= 256 for size in sizes)
@@ -57,9 +57,9 @@ def packs(model: Any, head_size: int) -> bool:
 
 
 class Model(nn.Module):
-    """FSDP's root: from a batch to a row for each of its targets."""
+    """FSDP's root module. It maps a batch to one output row per target."""
 
-    current: PackedBatch  # not every model hands its arguments down to attention
+    current: PackedBatch  # not every model passes its arguments down to attention
 
     def __init__(self, model: Any, packed: bool) -> None:
         super().__init__()
@@ -68,14 +68,15 @@ class Model(nn.Module):
         AttentionInterface.register(PACKED, _attention)
         capped = getattr(model.config, "attn_logit_softcapping", None)  # only the eager attention applies it
         model.set_attn_implementation(PACKED if packed else "sdpa" if model._supports_sdpa and not capped else "eager")
-        self.plain_head: bool | None = None  # whether the logits are one matrix product, and so can be had in chunks
+        self.plain_head: bool | None = None  # whether the logits are one matrix product, which can be done in chunks
 
     def forward(self, batch: PackedBatch, readout: HeadFn) -> Tensor:
+        """Return `readout` of the targets. The first call only finds out `plain_head`, and returns logits."""
         Model.current, head, seen = batch, self.model.get_output_embeddings(), []
 
         def only_targets(hidden: Tensor) -> Tensor:
             hidden = gather_rows(hidden[0], batch.target_rows)
-            seen.append((hidden if self.plain_head else whole_logits(hidden, head.weight, head.bias))[None])
+            seen.append((hidden if self.plain_head else full_logits(hidden, head.weight, head.bias))[None])
             return seen[0].clone() if self.plain_head is None else seen[0]
 
         head.forward = only_targets
@@ -91,7 +92,7 @@ class Model(nn.Module):
 def _attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: None, scaling: float | None = None, **more: Any
 ) -> tuple[Tensor, None]:
-    """[1, heads, tokens, size] in, and [1, tokens, heads, size] out."""
+    """Run packed attention for transformers. The inputs are [1, heads, tokens, size], the output [1, tokens, ...]."""
     query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
     scale = scaling or query.shape[-1] ** -0.5
     window = more["sliding_window"] if "sliding_window" in more else _masked_window(module)
@@ -99,7 +100,7 @@ def _attention(
 
 
 def _masked_window(attention: Any) -> int | None:
-    """Some models put their window only into the mask, which is not made for packed batches."""
+    """Return the sliding window of a model that puts it only into the mask, which packed batches do not have."""
     config = getattr(attention, "config", None)
     if config is None or not hasattr(type(config), "sliding_window"):  # a stray field of config.json has no effect
         return None

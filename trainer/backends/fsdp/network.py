@@ -1,4 +1,4 @@
-"""One rank's part of a transformers model, with its weights."""
+"""One rank's shard of a transformers model under FSDP2."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -31,12 +31,14 @@ from trainer.weights.pretrained import Pretrained
 
 
 def plan(base: Pretrained, layout: TrainLayout, dtype: torch.dtype) -> tuple[Any, Shards]:
-    """Needs no process group, so that ranks which only generate can know it too."""
+    """Return the model without weights, and its sharding. It needs no process group, so rollout ranks can call it."""
     model = skeleton.build(base.folder, base.setting, dtype, base.architecture.tied)
     return model, Shards(model, skeleton.linked(model, base.architecture, base.setting), layout.ranks, layout.tp)
 
 
 class FsdpNetwork(Network):
+    """A transformers model, sharded first over tensor-parallel ranks and then by FSDP2."""
+
     def __init__(
         self,
         config: Config,
@@ -47,7 +49,7 @@ class FsdpNetwork(Network):
         heartbeat: Callable[[], None],
         trained: bool = False,
     ) -> None:
-        """What is `trained` is kept in float32, and gathered in the run's precision."""
+        """If the network is `trained`, its shards are kept in float32 and gathered in the run's precision."""
         super().__init__(config, base, adapters, layout, device, heartbeat)
         model, self.shards = plan(base, layout, device.dtype)
         self.source = self.shards
@@ -63,18 +65,18 @@ class FsdpNetwork(Network):
         self.local: dict[str, Tensor] = {}
         self.pieces: dict[str, list[FlatSlice]] = {}
         for name, weights in self.shards.linked.items():
-            if name in self.shards.whole:
-                self._add_whole(name, weights[0].region, self.parameters[name].data)
+            if name in self.shards.replicated:
+                self._add_replicated(name, weights[0].region, self.parameters[name].data)
             elif name in self.parameters:
                 self.local[name] = self.parameters[name].data.to_local()
                 self.pieces[name] = [p for weight in weights for p in self.shards.pieces(weight, dist.get_rank())]
             else:
-                self._add_whole(name, weights[0].region, model.get_buffer(name))
+                self._add_replicated(name, weights[0].region, model.get_buffer(name))
         self.linears = self._adapt(model, config)
-        self._places: dict[str, list[tuple[str, FlatSlice]]] = {}
+        self._locations: dict[str, list[tuple[str, FlatSlice]]] = {}
         fresh = {weight.name: adapter for adapter in adapters for weight in (adapter.down, adapter.up)}
         for name, piece in ((name, piece) for name, pieces in self.pieces.items() for piece in pieces):
-            self._places.setdefault(piece.name, []).append((name, piece))
+            self._locations.setdefault(piece.name, []).append((name, piece))
             values = lora.initial(fresh[name], piece, config.seed) if name in fresh else base.stored.read(piece)
             view_of(self.local[name], piece).copy_(values)
             heartbeat()
@@ -84,7 +86,7 @@ class FsdpNetwork(Network):
         self._schedule([probe], lambda *_: torch.empty(0), lambda rows, _: (rows, None), False)
 
     def _shard(self, model: Any, trained: bool, recompute: bool) -> None:
-        """A layer at a time, so that only one is ever whole on the device."""
+        """Allocate and shard the parameters a layer at a time, so that only one layer is ever unsharded."""
         device, names = self._device, {parameter: name for name, parameter in model.named_parameters()}
         float32 = {name for name, weights in self.shards.linked.items() if weights[0].float32}
         for path, module in model.named_modules():
@@ -96,7 +98,7 @@ class FsdpNetwork(Network):
         ]
         precision = MixedPrecisionPolicy(device.dtype, torch.float32, cast_forward_inputs=False)
         mesh = DeviceMesh.from_group(self.dp, device.torch_device.type)
-        whole = {model.get_parameter(name) for name in self.shards.whole}
+        replicated = {model.get_parameter(name) for name in self.shards.replicated}
         for unit in reversed([self._model, *layers]):
             for parameter in [parameter for parameter in unit.parameters() if parameter.is_meta]:
                 name = names[parameter]
@@ -105,12 +107,13 @@ class FsdpNetwork(Network):
                 torch.utils.swap_tensors(parameter, nn.Parameter(zeros, trained and parameter.requires_grad))
             if recompute and unit is not self._model:
                 unit.forward = functools.partial(checkpoint, unit.forward, use_reentrant=False)
-            sharded = fully_shard(unit, mesh=mesh, mp_policy=precision, ignored_params=whole)
-            sharded.set_gradient_divide_factor(1)  # the loss brings its own denominator
+            sharded = fully_shard(unit, mesh=mesh, mp_policy=precision, ignored_params=replicated)
+            sharded.set_gradient_divide_factor(1)  # the loss is already divided by its own denominator
             sharded.set_force_sum_reduction_for_comms(True)
             sharded.set_reduce_scatter_unused_params(True)  # an expert may get no token on one rank
 
     def _adapt(self, model: Any, config: Config) -> dict[str, modules.Linear]:
+        """Replace the forward pass of each linear layer that is tensor-parallel or has an adapter."""
         adapters, styles = {adapter.target: adapter for adapter in self.adapters}, self.shards.styles
         linears = {}
         for name in [name for name in styles if styles[name] in AXES] + list(adapters):
@@ -118,7 +121,7 @@ class FsdpNetwork(Network):
             module.forward = linears[name] = modules.Linear(module, styles.get(name, ""), self.tp)
         for name, adapter in adapters.items():
             down, up = (
-                self._add_whole(w.name, w.region, torch.empty(w.shape, device=self._device.torch_device))
+                self._add_replicated(w.name, w.region, torch.empty(w.shape, device=self._device.torch_device))
                 for w in (adapter.down, adapter.up)
             )
             factors = [nn.Parameter(down), nn.Parameter(up)]
@@ -126,7 +129,7 @@ class FsdpNetwork(Network):
             linears[name].factors, linears[name].scale = (factors[0], factors[1]), config.lora.scale
         return linears
 
-    def _add_whole(self, name: str, region: TensorSlice, tensor: Tensor) -> Tensor:
+    def _add_replicated(self, name: str, region: TensorSlice, tensor: Tensor) -> Tensor:
         self.local[name], self.pieces[name] = tensor, [FlatSlice(region.name, region.offset, region.shape, 0)]
         return tensor
 
@@ -134,7 +137,7 @@ class FsdpNetwork(Network):
         return list(self.local.values())
 
     def read(self, region: TensorSlice, merged: bool = True) -> Tensor:
-        name, piece = next(place for place in self._places[region.name] if region.overlap(place[1]))
+        name, piece = next(entry for entry in self._locations[region.name] if region.overlap(entry[1]))
         values = view_of(self.local[name], piece)[region.index(piece)]
         if merged and (adapter := self._adapted.get(region.name)):
             up, down = (self.local[weight.name].to(values.dtype) for weight in (adapter.up, adapter.down))
@@ -148,12 +151,13 @@ class FsdpNetwork(Network):
             if train:
                 value.backward()
             reports.append(report)
-            self._beat()
-        for module in self._model.modules():  # a gathered copy would outlive a change of the weights
+            self._heartbeat()
+        for module in self._model.modules():  # a gathered copy would go stale when the weights change
             if isinstance(module, FSDPModule):
                 module.reshard()
         return reports
 
 
 def view_of(shard: Tensor, piece: FlatSlice) -> Tensor:
+    """Return a view of one slice inside a rank's shard of a parameter."""
     return shard.view(-1)[piece.start : piece.start + piece.size].view(piece.shape)

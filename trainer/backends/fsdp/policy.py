@@ -1,4 +1,4 @@
-"""The policy under FSDP2: torch's AdamW over each rank's shards."""
+"""The policy under FSDP2."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -22,19 +22,21 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class FsdpPolicy(FsdpNetwork, Policy):
+    """An `FsdpNetwork` that is trained, with torch's AdamW over each rank's shards."""
+
     def __init__(
         self, config: Config, base: Pretrained, layout: TrainLayout, device: Device, heartbeat: Callable[[], None]
     ) -> None:
         super().__init__(config, base, adapters.for_backend(base.architecture, config), layout, device, heartbeat, True)
         train, rank = config.train, dist.get_rank()
-        self._max_norm, self._switches = train.max_grad_norm, self.linears.values()
+        self._max_norm, self._adapter_modules = train.max_grad_norm, self.linears.values()
         self._trained = {name: self.local[name] for name, each in self.parameters.items() if each.requires_grad}
-        # Of a tensor that several ranks hold, only one is counted and saved.
-        self._whole = set(self._trained) if self.adapters else self.shards.whole
+        # If several ranks hold a tensor, only one copy counts towards the gradient norm and is saved.
+        self._replicated = set(self._trained) if self.adapters else self.shards.replicated
         self._originals = {
             name
             for name in self._trained
-            if name in self.shards.axes or (rank if name in self._whole else rank % layout.tp) == 0
+            if name in self.shards.axes or (rank if name in self._replicated else rank % layout.tp) == 0
         }
         decay = {
             name: 0.0 if name.endswith("bias") or t.ndim == 1 else train.weight_decay
@@ -82,19 +84,20 @@ class FsdpPolicy(FsdpNetwork, Policy):
             state["step"].fill_(updates)
 
     def _gradient(self, name: str) -> Tensor:
-        """Takes it from its parameter, and sums it over those ranks that FSDP has not."""
+        """Detach a parameter's gradient from it, and reduce it over the ranks that FSDP does not cover. Collective."""
         parameter = self.parameters[name]
         gradient, parameter.grad = parameter.grad, None
         if gradient is None:
             gradient = torch.zeros_like(parameter)
-        if name in self._whole:
+        if name in self._replicated:
             dist.all_reduce(gradient, group=self.dp)
         else:
             gradient = gradient.to_local()
         if self.layout.tp > 1 and name not in self.shards.axes:
             dist.all_reduce(gradient, group=self.tp)
             style = self.shards.styles.get(name.rpartition(".lora_" if self.adapters else ".")[0])
-            # Otherwise each rank had all of it, but a GPU's atomics round differently, and the copies would drift.
+            # In these cases every rank already had the full gradient. It is averaged all the same, because a GPU's
+            # atomics round differently on each rank, and the copies would drift apart.
             if style not in (AXES if self.adapters else (SUMMED,)):
                 gradient.div_(self.layout.tp)
         return gradient

@@ -1,4 +1,4 @@
-"""Which boxes of the checkpoint's tensors each rank holds, under tensor parallelism and then FSDP."""
+"""Which slices of the checkpoint's tensors each rank holds, under tensor parallelism and then FSDP."""
 
 import math
 import re
@@ -9,35 +9,40 @@ from trainer.core.errors import UserError
 from trainer.models.slices import FlatSlice, TensorSlice
 from trainer.models.weights import Weight
 
-# The styles of transformers' plans, and the axis of the weight that each cuts.
+# The styles of transformers' plans, and the axis of the weight that each one shards.
 AXES = {"colwise": 0, "colwise_gather_output": 0, "rowwise": 1, "rowwise_split_input": 1}
 SUMMED = "replicated_with_grad_allreduce"
-WHOLE = ("embedding_rowwise", "replicate")  # FSDP alone shares these out
+NOT_TENSOR_PARALLEL = ("embedding_rowwise", "replicate")  # only FSDP shards these
 
 
 def tensor_plan(model: Any, tp: int) -> dict[str, str]:
-    """By module name, its style."""
+    """Return the tensor-parallel style of each module that has one, from transformers' plan for the model."""
     plan = model.config.base_model_tp_plan or {} if tp > 1 else {}
     styles = {}
     for name, _ in model.base_model.named_modules(prefix=model.base_model_prefix):
         pattern = re.sub(r"\.\d+\.", ".*.", name.removeprefix(f"{model.base_model_prefix}."))
-        if plan.get(pattern, WHOLE[0]) not in WHOLE:
+        if plan.get(pattern, NOT_TENSOR_PARALLEL[0]) not in NOT_TENSOR_PARALLEL:
             styles[name] = plan[pattern]
     if tp > 1 and (not styles or set(styles.values()) - {*AXES, SUMMED}):
-        raise UserError(f"train.tp={tp}: transformers has no plan of column and row cuts for this model; drop it")
+        raise UserError(
+            f"train.tp={tp}: transformers has no column- and row-parallel plan for this model; remove the setting"
+        )
     return styles
 
 
 class Shards:
-    """Tensor-parallel ranks are adjacent. FSDP cuts each one's share along its first axis, over the replicas."""
+    """The sharding of a model. Tensor-parallel ranks are adjacent.
+
+    FSDP shards each tensor-parallel rank's part again, along its first axis and over the data-parallel replicas.
+    """
 
     def __init__(self, model: Any, linked: dict[str, list[Weight]], ranks: int, tp: int) -> None:
         self.ranks, self.tp, self.replicas, self.linked = ranks, tp, ranks // tp, linked
         self.styles, self.axes = tensor_plan(model, tp), dict[str, int]()
-        self.shapes: dict[str, list[int]] = {}  # of a tensor-parallel rank's share of each parameter
-        # FSDP gathers a layer in one precision, so parameters that compute in float32 are whole on every rank.
-        self.whole: set[str] = set()
-        self._places: dict[str, tuple[str, int]] = {}  # by checkpoint tensor: its parameter, and where it starts
+        self.shapes: dict[str, list[int]] = {}  # of a tensor-parallel rank's shard of each parameter
+        # FSDP gathers a layer in one precision, so parameters that compute in float32 are replicated.
+        self.replicated: set[str] = set()
+        self._locations: dict[str, tuple[str, int]] = {}  # by checkpoint tensor: its parameter, and where it starts
         for name, parameter in model.named_parameters():
             self.shapes[name] = shape = list(parameter.shape)
             axis = AXES.get(self.styles.get(name.rpartition(".")[0], ""), len(shape))
@@ -46,15 +51,15 @@ class Shards:
                     raise UserError(f"train.tp={tp}: does not divide {name}, of shape {shape}; lower it")
                 self.axes[name], shape[axis] = axis, shape[axis] // tp
             elif linked[name][0].float32 and parameter.dtype.itemsize == 4 and len(linked[name]) == 1:
-                self.whole.add(name)
+                self.replicated.add(name)
                 continue
             start = 0
             for weight in linked[name]:
-                self._places[weight.name], start = (name, start), start + weight.region.size
+                self._locations[weight.name], start = (name, start), start + weight.region.size
 
     def pieces(self, weight: Weight, rank: int) -> list[FlatSlice]:
-        """Each with its place in the rank's flattened shard."""
-        name, start = self._places[weight.name]
+        """Return the slices of the weight that a rank holds, each with its position in the rank's flattened shard."""
+        name, start = self._locations[weight.name]
         shape, region = self.shapes[name], weight.region
         if (axis := self.axes.get(name)) is not None:
             region = region.narrow(axis, rank % self.tp * shape[axis], (rank % self.tp + 1) * shape[axis])
@@ -65,14 +70,18 @@ class Shards:
             )
         )
 
-    def place(self, weight: Weight) -> Hashable:
-        name, start = self._places.get(weight.name, ("", 0))
+    def location(self, weight: Weight) -> Hashable:
+        """Return a key that is equal for weights of one shape that the same ranks hold."""
+        name, start = self._locations.get(weight.name, ("", 0))
         return tuple(self.shapes.get(name, ())), self.axes.get(name), start
 
     def sources(self, weight: Weight, rank: int) -> list[tuple[int, TensorSlice]]:
-        """The ranks that between them hold the whole weight once. Every rank has what FSDP does not share out."""
-        if weight.name not in self._places:
+        """Return the ranks that together hold one full copy of the weight, with their slices.
+
+        A weight that FSDP does not shard is on every rank.
+        """
+        if weight.name not in self._locations:
             return [(rank % self.ranks, weight.region)]
-        cut = self._places[weight.name][0] in self.axes
-        holders = range(self.ranks) if cut else range(rank % self.tp, self.ranks, self.tp)
+        tensor_parallel = self._locations[weight.name][0] in self.axes
+        holders = range(self.ranks) if tensor_parallel else range(rank % self.tp, self.ranks, self.tp)
         return [(holder, piece) for holder in holders for piece in self.pieces(weight, holder)]

@@ -1,4 +1,4 @@
-"""The collectives of tensor parallelism, with their backward passes. They cut and join the last axis."""
+"""The collectives of tensor parallelism, with their backward passes. They split and join the last axis."""
 
 from typing import Any
 
@@ -9,9 +9,9 @@ from torch import Tensor
 from trainer.backends.ops.indexing import with_backward
 
 
-def copy(whole: Tensor, group: Any) -> Tensor:
+def copy(replicated: Tensor, group: Any) -> Tensor:
     """Return an input that all ranks have. Its gradient is summed over them."""
-    return with_backward(whole, Tensor.detach, lambda gradient: _sum(gradient, group))
+    return with_backward(replicated, Tensor.detach, lambda gradient: _sum(gradient, group))
 
 
 def reduce(partial: Tensor, group: Any) -> Tensor:
@@ -19,9 +19,9 @@ def reduce(partial: Tensor, group: Any) -> Tensor:
     return with_backward(partial, lambda values: _sum(values.detach(), group), Tensor.detach)
 
 
-def scatter(whole: Tensor, group: Any) -> Tensor:
+def scatter(replicated: Tensor, group: Any) -> Tensor:
     """Return this rank's channels of an input that all ranks have."""
-    return with_backward(whole, lambda values: _own(values, group), lambda gradient: _join(gradient, group))
+    return with_backward(replicated, lambda values: _own(values, group), lambda gradient: _join(gradient, group))
 
 
 def gather(own: Tensor, group: Any) -> Tensor:

@@ -1,1 +1,1 @@
-"""The model that is trained, on Megatron-Core. Select the device before importing anything here."""
+"""The Megatron-Core back end. Select the device before importing anything from it."""

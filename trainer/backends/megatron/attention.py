@@ -19,13 +19,15 @@ from trainer.models.architecture import Attention, Rope
 
 @dataclass
 class Packing(PackedSeqParams):
-    """What Megatron hands on to each layer's attention."""
+    """The batch and its rotary embeddings, which Megatron passes on to each layer's attention."""
 
     batch: PackedBatch | None = None
     rotations: dict[Rope, Rotation] = field(default_factory=dict)
 
 
 class SelfAttention(nn.Module):
+    """What both kinds of attention share: the kernel and the output projection."""
+
     def __init__(
         self,
         config: TransformerConfig,
@@ -43,14 +45,15 @@ class SelfAttention(nn.Module):
         self.build(config)
 
     def build(self, config: TransformerConfig) -> None:
+        """Create the modules that `project` needs."""
         raise NotImplementedError
 
     def project(self, hidden: Tensor, rotate: Rotation) -> tuple[Tensor, Tensor, Tensor]:
-        """This rank's queries, keys and values, as [tokens, heads, size]."""
+        """Return this rank's queries, keys and values, as [tokens, heads, size]."""
         raise NotImplementedError
 
     def forward(self, hidden: Tensor, *, packed_seq_params: Packing, **unused: Any) -> tuple[Tensor, None]:
-        """[tokens, 1, hidden size] in and out."""
+        """Return the attention output. It and `hidden` are [tokens, 1, hidden size]."""
         shape, batch = self.shape, packed_seq_params.batch
         assert batch is not None
         query, key, value = self.project(hidden, packed_seq_params.rotations[shape.rope])
@@ -63,6 +66,8 @@ class SelfAttention(nn.Module):
 
 
 class GroupedAttention(SelfAttention):
+    """Grouped-query attention, with one fused matrix for queries, keys and values."""
+
     def build(self, config: TransformerConfig) -> None:
         shape, size = self.shape, self.shape.head_size
         self.linear_qkv = self.tp.columns(config.hidden_size, (shape.heads + 2 * shape.kv_heads) * size, shape.qkv_bias)
@@ -76,7 +81,10 @@ class GroupedAttention(SelfAttention):
 
 
 class LatentAttention(SelfAttention):
-    """Queries, keys and values are widened from narrow projections. All heads share the rotated part of the key."""
+    """Multi-head latent attention (MLA), whose queries, keys and values come from low-rank projections.
+
+    All heads share the rotated part of the key.
+    """
 
     def build(self, config: TransformerConfig) -> None:
         shape, latent = self.shape, self.shape.latent
@@ -90,11 +98,11 @@ class LatentAttention(SelfAttention):
         self.kv_up = self.tp.columns(latent.key_rank, shape.heads * (self.plain_size + self.value_size))
 
     def project(self, hidden: Tensor, rotate: Rotation) -> tuple[Tensor, Tensor, Tensor]:
-        plain, turned = self.plain_size, self.shape.rope.size
-        query = _heads(self.q_up, self.q_norm(self.q_down(hidden)[0]), plain + turned)
+        plain, rotated = self.plain_size, self.shape.rope.size
+        query = _heads(self.q_up, self.q_norm(self.q_down(hidden)[0]), plain + rotated)
         narrow, _ = self.kv_down(hidden)
-        wide = _heads(self.kv_up, self.kv_norm(narrow[..., :-turned]), plain + self.value_size)
-        shared = rotate(self.tp.spread(narrow[..., -turned:].contiguous())).expand(-1, wide.shape[1], -1)
+        wide = _heads(self.kv_up, self.kv_norm(narrow[..., :-rotated]), plain + self.value_size)
+        shared = rotate(self.tp.spread(narrow[..., -rotated:].contiguous())).expand(-1, wide.shape[1], -1)
         query = torch.cat([query[..., :plain], rotate(query[..., plain:])], -1)
         return query, torch.cat([wide[..., :plain], shared], -1), wide[..., plain:]
 

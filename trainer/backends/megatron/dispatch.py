@@ -21,8 +21,8 @@ def _sort_by_expert(chosen: Tensor, weights: Tensor, count: int) -> tuple[Tensor
 
     `chosen` and `weights` are [tokens, experts].
     """
-    places = chosen.T.flatten().argsort(descending=True, stable=True)[:count]
-    return places % len(chosen), weights.T.flatten().index_select(0, places)
+    indices = chosen.T.flatten().argsort(descending=True, stable=True)[:count]
+    return indices % len(chosen), weights.T.flatten().index_select(0, indices)
 
 
 class AllToAll(MoEAlltoAllTokenDispatcher):
@@ -88,6 +88,8 @@ DISPATCHERS = {"alltoall": AllToAll, "allgather": AllGather}
 
 
 class ExpertLayer(MoELayer):
+    """Megatron's MoE layer, with one of the dispatchers above."""
+
     def __init__(self, config: TransformerConfig, pg_collection: ProcessGroupCollection, **options: Any) -> None:
         super().__init__(config, pg_collection=pg_collection, **options)
         self.token_dispatcher = DISPATCHERS[config.moe_token_dispatcher_type](

@@ -1,4 +1,4 @@
-"""The router and the experts of Megatron's MoE layer, which moves the tokens between them."""
+"""The router and the experts inside Megatron's MoE layer. The layer itself moves the tokens between them."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +17,7 @@ PRECISIONS = {"fp32": torch.float32, "fp64": torch.float64}
 
 
 class Router(nn.Module):
-    """No token is dropped, and there is no balancing loss: the model must route as it did in vLLM."""
+    """A top-k router. It drops no token and has no load-balancing loss, because it must route as vLLM did."""
 
     def __init__(self, shape: Experts, config: TransformerConfig, **unused: Any) -> None:
         super().__init__()
@@ -31,16 +31,16 @@ class Router(nn.Module):
         pass
 
     def forward(self, hidden: Tensor, *ignored: Any, **unused: Any) -> tuple[Tensor, Tensor]:
-        """Each expert's weight, and whether it is chosen: both [tokens, experts]."""
+        """Return each expert's weight, and whether it is selected. Both are [tokens, experts]."""
         shape = self.shape
         logits = F.linear(hidden.flatten(0, -2).to(self.precision), self.weight.to(self.precision))
         if self.bias is not None:
             logits = logits + self.bias
         if shape.scoring == "sigmoid":
             scores = logits.sigmoid()
-            merit = (scores.detach() + self.choice_bias).unflatten(1, (shape.groups, -1))
-            groups = _best(merit.topk(2).values.sum(-1), shape.top_k_groups)
-            chosen = _best(merit.where(groups[..., None], -torch.inf).flatten(1), shape.top_k)
+            biased = (scores.detach() + self.choice_bias).unflatten(1, (shape.groups, -1))
+            groups = _best(biased.topk(2).values.sum(-1), shape.top_k_groups)
+            chosen = _best(biased.where(groups[..., None], -torch.inf).flatten(1), shape.top_k)
         else:
             scores, chosen = logits.softmax(-1), _best(logits.detach(), shape.top_k)
         weights = scores * chosen
@@ -50,11 +50,12 @@ class Router(nn.Module):
 
 
 def _best(values: Tensor, count: int) -> Tensor:
+    """Return a mask of the `count` largest values in each row."""
     return torch.zeros_like(values, dtype=torch.bool).scatter_(1, values.topk(count).indices, True)
 
 
 class GroupedLinear(nn.Module):
-    """One linear layer for each of this rank's experts, stacked as the checkpoint has them."""
+    """One linear layer for each of this rank's experts, stacked in the checkpoint's orientation."""
 
     def __init__(self, config: TransformerConfig, shape: Experts, count: int, inputs: int, outputs: int) -> None:
         super().__init__()
@@ -69,6 +70,8 @@ class GroupedLinear(nn.Module):
 
 
 class GroupedExperts(nn.Module):
+    """The `count` routed experts that this rank holds."""
+
     def __init__(self, shape: Experts, count: int, config: TransformerConfig, **unused: Any) -> None:
         super().__init__()
         self.shape = shape
@@ -76,7 +79,10 @@ class GroupedExperts(nn.Module):
         self.linear_fc2 = GroupedLinear(config, shape, count, shape.ffn_hidden_size, config.hidden_size)
 
     def forward(self, rows: Tensor, counts: Tensor, weights: Tensor) -> tuple[Tensor, None]:
-        """`rows` are sorted by expert and `weights` are the router's. Each expert's `counts` are on the host."""
+        """Return each row's expert output, multiplied by its router weight in `weights`.
+
+        `rows` are sorted by expert. `counts` is the number of rows per expert, and is on the host.
+        """
         ends = counts.cumsum(0, dtype=torch.int32).to(rows.device, non_blocking=True)
         empty = [expert for expert, count in enumerate(counts.tolist()) if not count]
         both, _ = self.linear_fc1(rows, ends, empty=empty)

@@ -14,19 +14,22 @@ from trainer.backends.ops import activations, norm
 
 
 class TensorParallel:
-    """Between layers each rank has its part of the tokens with sequence parallel, and otherwise all of them."""
+    """The collectives and the linear layers of a tensor-parallel group.
+
+    Between layers, each rank holds its part of the tokens with sequence parallelism, and otherwise all of them.
+    """
 
     def __init__(self, config: TransformerConfig, group: Any) -> None:
         self.config, self.group = config, group
 
     def spread(self, own: Tensor) -> Tensor:
-        """All tokens, for work that each rank does on its own heads or channels."""
+        """Return all tokens, for work that each rank does on its own heads or channels. Collective."""
         if self.config.sequence_parallel:
             return tensor_parallel.gather_from_sequence_parallel_region(own, group=self.group)
         return tensor_parallel.copy_to_tensor_model_parallel_region(own, self.group)
 
     def collect(self, partial: Tensor) -> Tensor:
-        """The sum of the ranks' results, as it is held between layers."""
+        """Sum the ranks' partial results, and return the tokens that this rank holds between layers. Collective."""
         if self.config.sequence_parallel:
             return tensor_parallel.reduce_scatter_to_sequence_parallel_region(partial, self.group)
         return tensor_parallel.reduce_from_tensor_model_parallel_region(partial, self.group)
@@ -43,7 +46,7 @@ class TensorParallel:
 
 
 def parameter(config: TransformerConfig, *shape: int, **marks: bool) -> nn.Parameter:
-    """Left empty. The marks tell Megatron over which ranks to sum the gradient."""
+    """Return an uninitialised parameter. `marks` are attributes that tell Megatron where to sum its gradient."""
     made = nn.Parameter(torch.empty(shape, dtype=config.params_dtype))
     for mark, value in marks.items():
         setattr(made, mark, value)
@@ -51,12 +54,12 @@ def parameter(config: TransformerConfig, *shape: int, **marks: bool) -> nn.Param
 
 
 def replicated(config: TransformerConfig, *shape: int) -> nn.Parameter:
-    """The same on every tensor-parallel rank, and applied to tokens as they are held between layers."""
+    """Return a parameter that is the same on every tensor-parallel rank, and acts on the tokens between layers."""
     return parameter(config, *shape, sequence_parallel=config.sequence_parallel)
 
 
 class Replicated(nn.Module):
-    """A linear layer that is not cut. Like Megatron's, it returns a pair."""
+    """A linear layer that is not sharded. Like Megatron's, it returns the output and a bias of None."""
 
     def __init__(self, config: TransformerConfig, inputs: int, outputs: int) -> None:
         super().__init__()
@@ -67,7 +70,7 @@ class Replicated(nn.Module):
 
 
 class Norm(nn.Module):
-    """RMSNorm. One that is `per_head` sees only this rank's heads."""
+    """RMSNorm. If it is `per_head`, it sees only this rank's heads, so its gradient is summed over the ranks."""
 
     def __init__(self, config: TransformerConfig, hidden_size: int, per_head: bool = False, **unused: Any) -> None:
         super().__init__()
@@ -80,7 +83,7 @@ class Norm(nn.Module):
 
 
 class GatedMlp(MLP):
-    """Unless it is compiled, Megatron's own keeps five times its width a token for the backward pass; this, three."""
+    """A dense MLP that saves 3 times its width per token for the backward pass. Megatron's saves 5 unless fused."""
 
     def __init__(self, config: TransformerConfig, ffn_hidden_size: int, **options: Any) -> None:
         if ffn_hidden_size != config.ffn_hidden_size:  # Megatron takes the second matrix's size from the config
@@ -95,6 +98,8 @@ class GatedMlp(MLP):
 
 
 class PostNormedMlp(GatedMlp):
+    """A dense MLP with a norm on its output."""
+
     def __init__(self, config: TransformerConfig, **options: Any) -> None:
         super().__init__(config, **options)
         self.post_norm = Norm(config, config.hidden_size)

@@ -1,4 +1,4 @@
-"""The low-rank path beside a linear layer."""
+"""LoRA for Megatron's linear layers."""
 
 from collections.abc import Sequence
 
@@ -11,19 +11,19 @@ from trainer.backends.ops.grouped_mm import grouped
 from trainer.models.adapters import Adapter
 from trainer.models.weights import Weight
 
-GROUPED_ALIGNMENT = 8  # grouped matrix products want rows of a multiple of 16 bytes
+GROUPED_ALIGNMENT = 8  # grouped matrix products need rows that are a multiple of 16 bytes
 
 
 class LowRank(nn.Module):
-    """The adapters of one linear layer, whose output may be several of the checkpoint's matrices side by side.
+    """The LoRA adapters of one linear layer, which may fuse several of the checkpoint's matrices.
 
-    Only the narrow activations between the two factors are exchanged between tensor-parallel ranks.
+    Only the low-rank activations between the two factors are exchanged between tensor-parallel ranks.
     """
 
     def __init__(
         self, adapters: Sequence[Adapter], shapes: dict[str, tuple[int, ...]], scale: float, tp: TensorParallel
     ) -> None:
-        """`shapes` are those of this rank's shares, by name."""
+        """`shapes` has the shape of this rank's shard of each tensor, by name."""
         super().__init__()
 
         def factor(weight: Weight) -> nn.Parameter:
@@ -39,6 +39,8 @@ class LowRank(nn.Module):
         self.widths = [] if parts[0].routed else [shapes[part.name][0] for part in parts]
 
     def attach(self, linear: nn.Module) -> None:
+        """Add the adapters' output to that of `linear`, for as long as they are `enabled`."""
+
         def add(_: nn.Module, inputs: tuple[Tensor, ...], result: tuple[Tensor, None]) -> tuple[Tensor, None]:
             return (result[0] + self(*inputs), result[1]) if self.enabled else result
 

@@ -24,6 +24,8 @@ from trainer.models.parallel import TrainLayout
 
 
 class LanguageModel(GPTModel):
+    """The layers of this rank's pipeline stage, with the embedding, vision tower or head if the stage has them."""
+
     def __init__(
         self, model: Architecture, train: Train, layout: TrainLayout, device: Device, groups: ProcessGroupCollection
     ) -> None:
@@ -49,7 +51,7 @@ class LanguageModel(GPTModel):
         self.frequencies = {kind: rope.frequencies(kind).to(device.torch_device) for kind in kinds}
 
     def forward(self, batch: PackedBatch, readout: HeadFn) -> Tensor:
-        """The last stage returns a row for each of the batch's targets, and the others their hidden states."""
+        """Return one row per target on the last pipeline stage, and the hidden states on the others."""
 
         def head(hidden_states: Tensor, output_weight: Tensor | None, **unused: Any) -> Tensor:
             weight = self.output_layer.weight if output_weight is None else output_weight
@@ -57,7 +59,8 @@ class LanguageModel(GPTModel):
             asked = batch.asked
             if batch.own_targets is None:
                 return readout(hidden, weight, asked, self.tp.group)
-            # All context-parallel ranks get all rows, so a loss need not know of them. Gradients stay with each.
+            # Every context-parallel rank gets all rows, so a loss can ignore context parallelism. Each rank
+            # backpropagates only through its own rows.
             own = readout(hidden, weight, asked[batch.own_targets], self.tp.group)
             placed = own.new_zeros(len(asked), own.shape[1]).index_copy(0, batch.own_targets, own)
             return tensor_parallel.reduce_from_tensor_model_parallel_region(placed, self.pg_collection.cp)

@@ -28,7 +28,10 @@ from trainer.weights.pretrained import Pretrained
 
 
 def process_groups(train: Train, layout: TrainLayout) -> ProcessGroupCollection:
-    """Megatron has one set a process, which a student and its teacher share."""
+    """Return Megatron's process groups, creating them on the first call. Collective.
+
+    Megatron has one set of groups per process, so a student and its teacher share them.
+    """
     if not parallel_state.model_parallel_is_initialized():
         parallel_state.initialize_model_parallel(
             tensor_model_parallel_size=train.tp,
@@ -41,12 +44,14 @@ def process_groups(train: Train, layout: TrainLayout) -> ProcessGroupCollection:
         )
         tensor_parallel.model_parallel_cuda_manual_seed(1)  # nothing draws from it, but recomputing saves it
     groups, rank = ProcessGroupCollection.use_mpu_process_groups(), dist.get_rank()
-    places = (rank % train.tp, rank % train.ep, layout.replica(rank), layout.stage(rank))
-    assert places == tuple(group.rank() for group in (groups.tp, groups.ep, groups.dp, groups.pp))
+    expected = (rank % train.tp, rank % train.ep, layout.replica(rank), layout.stage(rank))
+    assert expected == tuple(group.rank() for group in (groups.tp, groups.ep, groups.dp, groups.pp))
     return groups
 
 
 class MegatronNetwork(Network):
+    """A `LanguageModel` with its pretrained weights loaded."""
+
     def __init__(
         self,
         config: Config,
@@ -81,7 +86,7 @@ class MegatronNetwork(Network):
         def forward(remaining: Iterator[PackedBatch], model: torch.nn.Module) -> tuple[Tensor, Any]:
             batch = next(remaining)
             output = model(batch, readout)
-            self._beat()
+            self._heartbeat()
 
             def finished(rows: Tensor) -> tuple[Tensor, int, Any]:
                 value, report = finish(rows, batch)
@@ -101,7 +106,7 @@ class MegatronNetwork(Network):
         )
 
     def _shares(self, batches: Sequence[PackedBatch]) -> Iterator[PackedBatch]:
-        """This rank's tokens of each micro-batch, after padding it to a length that the layout can share out."""
+        """Yield this rank's tokens of each micro-batch, after padding it to a length that the layout can split."""
         config, layout = self._model.config, self.layout
         lengths = [len(batch.tokens) for batch in batches]
         if layout.ep > 1 and config.moe_token_dispatcher_type == "allgather":

@@ -33,7 +33,7 @@ class Shard:
 
 
 class Optimizer:
-    """Build it after the weights are loaded: its float32 master weights are copied from them."""
+    """Megatron's distributed AdamW. Build it after the weights are loaded, since it copies its masters from them."""
 
     def __init__(self, model: DistributedDataParallel, train: Train, device: Device) -> None:
         config = engine_config(
@@ -57,14 +57,14 @@ class Optimizer:
                 group["fused"] = True
                 # Megatron only marks the norms and biases; its scheduler, which is not used, would exempt them.
                 group["weight_decay"] = train.weight_decay * group["wd_mult"]
-            for parameter, (group, place) in part.model_param_group_index_map.items():
-                master = part.optimizer.param_groups[group]["params"][place]
+            for parameter, (group, index) in part.model_param_group_index_map.items():
+                master = part.optimizer.param_groups[group]["params"][index]
                 start = part._get_model_param_range_map(parameter)["param"].start
                 self.shards.append(shard := self._shard(parameter, start, master, train.optimizer_on_host))
                 part.optimizer.state[master] = shard.moments | {"step": torch.zeros((), device=master.device)}
 
     def _shard(self, parameter: torch.nn.Parameter, start: int, master: Tensor, on_host: bool) -> Shard:
-        """Adam's state exists from the start, so that a fresh run and a resumed one move and load the same tensors."""
+        """Allocate Adam's state now, so that a fresh run and a resumed one offload and load the same tensors."""
         # In float32 the master weights are the model's own.
         if on_host and storage_of(master) != storage_of(parameter):
             master.data = self._device.host_buffer(master).copy_(master.data)
@@ -72,7 +72,7 @@ class Optimizer:
         return Shard(parameter, start, master, moments, self._device.host_buffer(master) if on_host else None)
 
     def step(self, lr: float, norm: float) -> None:
-        """Update from the reduced gradients, which have that norm."""
+        """Clip the reduced gradients, whose global norm is `norm`, and update the weights. Collective."""
         for shard in self.shards:
             gradient = shard.gradient
             if 0 < self._max_norm < norm:
@@ -84,7 +84,7 @@ class Optimizer:
         self._chain.zero_grad()
 
     def resume(self, updates: int) -> None:
-        """After the shards have been filled: set Adam's count, and rebuild the model's weights from the masters."""
+        """Set Adam's step count, and rebuild the model's weights from the masters. Fill the shards first."""
         for part in self._parts:
             for state in part.optimizer.state.values():
                 state["step"].fill_(updates)

@@ -1,4 +1,4 @@
-"""The policy: a network with gradients, updates and state, through Megatron-Core's DDP."""
+"""The policy under Megatron-Core."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -22,6 +22,8 @@ from trainer.weights.pretrained import Pretrained
 
 
 class MegatronPolicy(MegatronNetwork, Policy):
+    """A `MegatronNetwork` that is trained, with Megatron's DDP and distributed optimizer."""
+
     def __init__(
         self, config: Config, base: Pretrained, layout: TrainLayout, device: Device, heartbeat: Callable[[], None]
     ) -> None:
@@ -29,7 +31,7 @@ class MegatronPolicy(MegatronNetwork, Policy):
         for module in self._model.modules():
             if config.train.freeze_router and isinstance(module, Router):
                 module.requires_grad_(False)
-        self._switches = [module for module in self._model.modules() if isinstance(module, lora.LowRank)]
+        self._adapter_modules = [module for module in self._model.modules() if isinstance(module, lora.LowRank)]
 
         ddp = engine_config(
             DistributedDataParallelConfig, config.train, use_distributed_optimizer=True, grad_reduce_in_fp32=True
@@ -69,11 +71,11 @@ class MegatronPolicy(MegatronNetwork, Policy):
 
     def state(self, *, copies: bool = False) -> Iterator[tuple[str, TensorSlice, Tensor]]:
         for shard in self.optimizer.shards:
-            wholes = (
+            pieces = (
                 self.holdings.pieces[shard.parameter] if copies or shard.parameter in self.holdings.originals else []
             )
             for piece in (
-                piece for whole in wholes for piece in whole.clip(shard.start, shard.start + len(shard.master))
+                piece for full in pieces for piece in full.clip(shard.start, shard.start + len(shard.master))
             ):
                 for kind, tensor in shard.state.items():
                     yield kind, piece, tensor[piece.start : piece.start + piece.size].view(piece.shape)

@@ -1,4 +1,4 @@
-"""Which boxes of the checkpoint's tensors one rank's parameters hold."""
+"""Which slices of the checkpoint's tensors one rank's Megatron parameters hold."""
 
 import re
 from collections import defaultdict
@@ -17,7 +17,7 @@ from trainer.weights.merging import merge
 
 
 class ShardMap:
-    """Also gives the model its adapters, which are described in the same terms."""
+    """Maps this rank's parameters to slices of checkpoint tensors. It also attaches the LoRA adapters to the model."""
 
     def __init__(
         self, model: LanguageModel, adapters: Sequence[Adapter], scale: float, layout: TrainLayout, rank: int
@@ -38,24 +38,24 @@ class ShardMap:
         if odd := parameters.keys() ^ {self._local(link.parameter) for link in links}:
             raise MismatchError(f"the model's parameters and its family's tensors differ in {', '.join(sorted(odd))}")
         self.pieces: dict[nn.Parameter, list[FlatSlice]] = {}
-        # Of a parameter that several tensor-parallel ranks or stages hold, only one is counted and saved.
+        # If several tensor-parallel ranks or stages hold a parameter, only one copy is counted in the norm and saved.
         self.originals: set[nn.Parameter] = set()
         for link in links:
             parameter, first = parameters[self._local(link.parameter)], link.parts[0]
             self.pieces[parameter] = list(_lay_out(parameter, link, shares))
             if link is not copy and (first.routed or first.axis is not None or rank % layout.tp == 0):
                 self.originals.add(parameter)
-        self._places = {piece.name: (holder, piece) for holder, pieces in self.pieces.items() for piece in pieces}
+        self._locations = {piece.name: (holder, piece) for holder, pieces in self.pieces.items() for piece in pieces}
         self._adapted = {weight.name: (adapter, weight) for adapter in self.adapters for weight in adapter.weights}
 
     def view(self, name: str) -> Tensor:
-        """This rank's share of a tensor, in place."""
-        parameter, piece = self._places[name]
+        """Return a writable view of this rank's shard of a checkpoint tensor."""
+        parameter, piece = self._locations[name]
         return parameter.data.view(-1)[piece.start : piece.start + piece.size].view(piece.shape)
 
     def read(self, region: TensorSlice, merged: bool = True) -> Tensor:
-        """Return a part of this rank's share, by default with its adapter merged."""
-        index = region.index(self._places[region.name][1])
+        """Return a slice of this rank's shard, by default with its adapter merged."""
+        index = region.index(self._locations[region.name][1])
         values = self.view(region.name)[index]
         if not merged or region.name not in self._adapted:
             return values
@@ -63,12 +63,13 @@ class ShardMap:
         return merge(values, left[index[:-1]], right[*index[:-2], :, index[-1]], self._scale, region)
 
     def _factors(self, adapter: Adapter, weight: Weight) -> tuple[Tensor, Tensor]:
+        """Return the two matrices whose product is the adapter's change to this rank's shard of `weight`."""
         up, down = self.view(adapter.up.name), self.view(adapter.down.name)
         if weight.stacked:
             return down.mT, up.mT
         if weight.expert is None:
             return up, down
-        expert, row = divmod(self._places[weight.name][1].start // weight.shape[1], up.shape[1])
+        expert, row = divmod(self._locations[weight.name][1].start // weight.shape[1], up.shape[1])
         return up[expert, row : row + weight.shape[0]], down[expert]
 
     def _attach(self, model: LanguageModel, shapes: dict[str, tuple[int, ...]]) -> None:
@@ -81,11 +82,12 @@ class ShardMap:
                 LowRank(adapters, shapes, self._scale, model.tp).attach(linear)
 
     def _local(self, name: str) -> str:
-        """Each stage counts its layers from 0."""
+        """Return a parameter's name on this pipeline stage, which numbers its layers from 0."""
         return re.sub(r"(?<=^decoder\.layers\.)\d+", lambda number: str(int(number[0]) - self._layers.start), name)
 
 
 def _lay_out(parameter: nn.Parameter, link: ParamMapping, shares: dict[str, TensorSlice]) -> Iterator[FlatSlice]:
+    """Yield the slices that a parameter holds, in order, and zero the padding of the vocabulary."""
     start = 0
     for region in (shares[weight.name] for weight in link.parts if weight.name in shares):
         yield FlatSlice(region.name, region.offset, region.shape, start)

@@ -1,4 +1,4 @@
-"""An architecture and a layout in Megatron-Core's terms: its config, and the modules of each layer."""
+"""Translates an architecture and a layout into Megatron-Core's config, and into the spec of each layer."""
 
 import math
 from functools import partial
@@ -27,17 +27,18 @@ ACTIVATIONS = {"silu": F.silu, "gelu": partial(F.gelu, approximate="tanh")}
 
 
 def engine_config[C](kind: type[C], train: Train, **ours: Any) -> C:
-    """One of Megatron's configs, with the user's `train.megatron` options that belong to it."""
+    """Build one of Megatron's configs from `ours` and from the options in `train.megatron` that belong to it."""
     theirs = passthrough.meant_for(kind, train.megatron)
     try:
         return kind(**ours | theirs)
     except (AssertionError, ValueError) as error:
         if not theirs:
             raise
-        raise UserError(f"train.megatron={theirs}: Megatron-Core refuses it ({error}); change or drop it") from error
+        raise UserError(f"train.megatron={theirs}: Megatron-Core refuses it ({error}); change or remove it") from error
 
 
 def model_config(model: Architecture, train: Train, layout: TrainLayout, dtype: torch.dtype) -> TransformerConfig:
+    """Return Megatron's config for the model as a whole."""
     optional: dict[str, Any] = {}
     if train.recompute:
         optional |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
@@ -84,12 +85,12 @@ def model_config(model: Architecture, train: Train, layout: TrainLayout, dtype: 
         sequence_parallel=layout.tp > 1 and train.sequence_parallel is not False,
         pipeline_model_parallel_size=layout.pp,
         context_parallel_size=layout.cp,
-        # Megatron then sums gradients over micro-batches and ranks; the loss brings its own denominator.
+        # Megatron then sums gradients over micro-batches and ranks; the loss has its own denominator.
         calculate_per_token_loss=True,
         **optional,
     )
-    # Stages tell each other the size of each micro-batch. Set late, because Megatron refuses it beside `allgather`,
-    # which needs only that expert-parallel ranks have equal sizes at each moment. The policy sees to that.
+    # Stages tell each other the size of each micro-batch. This is set after validation, since Megatron rejects it
+    # with `allgather`. That only needs equal sizes across expert-parallel ranks, which padding ensures.
     config.variable_seq_lengths = layout.pp > 1
     return config
 

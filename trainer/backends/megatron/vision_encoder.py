@@ -20,7 +20,7 @@ THETA = 10000.0
 
 
 class VisionTower(nn.Module):
-    """Whole on each tensor-parallel rank. They share out a batch's images, and sum their gradients."""
+    """The vision tower, replicated on each tensor-parallel rank. The ranks split the images and sum the gradients."""
 
     def __init__(self, shape: Tower, tp: TensorParallel, device: torch.device) -> None:
         super().__init__()
@@ -34,7 +34,7 @@ class VisionTower(nn.Module):
         self.to(tp.config.params_dtype).to_empty(device=device)
         for parameter in self.parameters():
             vars(parameter)["sum_gradients_across_tp_domain"] = True
-        # Half of a head turns with the row, and half with the column.
+        # Half of each head is rotated by the patch's row, and half by its column.
         size = shape.hidden // shape.heads
         self._rope = Rope("default", THETA, size, sections=(size // 4, size // 4))
         self._frequencies = rope.frequencies(Rope("default", THETA, size // 2)).repeat(2).to(device)
@@ -42,9 +42,9 @@ class VisionTower(nn.Module):
         self._blank = Image(0, 1, 1, "", pixels)
 
     def forward(self, embedded: Tensor, batch: PackedBatch) -> Tensor:
-        """The embeddings, as they are held between layers, with those of the images' tokens replaced.
+        """Return `embedded` with the embeddings of the image tokens replaced by the images' features. Collective.
 
-        While it is trained, a rank without images looks at a blank one, so that every rank has every gradient.
+        While the tower is trained, a rank without images runs a blank one, so that every rank has every gradient.
         """
         if not batch.images and not (self.training and next(self.parameters()).requires_grad):
             return embedded
@@ -59,10 +59,10 @@ class VisionTower(nn.Module):
         return self.tp.collect(placed[:, None]).where(held[:, None, None] >= 0, embedded)
 
     def features(self, images: Sequence[Image]) -> Tensor:
-        """A row for each of the images' tokens."""
+        """Return [image tokens, hidden size of the text model]: the features of all the images, in order."""
         shape, unit, device = self.shape, self.shape.merge**2, self._frequencies.device
-        windows, places = _layout(images, shape)
-        order = torch.from_numpy(windows.argsort(kind="stable")).to(device)  # each window's tokens in a row
+        windows, coordinates = _layout(images, shape)
+        order = torch.from_numpy(windows.argsort(kind="stable")).to(device)  # groups the tokens by window
 
         def by_window(patches: Tensor) -> Tensor:
             return patches.unflatten(0, (-1, unit))[order].flatten(0, 1)
@@ -70,21 +70,23 @@ class VisionTower(nn.Module):
         weight = self.get_parameter("patch_embed.proj.weight").flatten(1)
         pixels = torch.cat([torch.from_numpy(image.pixels).to(device).to(weight.dtype) for image in images])
         hidden = F.linear(by_window(pixels), weight)
-        positions = by_window(torch.from_numpy(places).to(device))
+        positions = by_window(torch.from_numpy(coordinates).to(device))
         rotate = rope.Rotation(self._rope, self._frequencies, positions, torch.float32)
-        windowed, whole = (
+        windowed, full = (
             (offsets([unit * count for count in counts]).to(device), unit * max(counts))
             for counts in (np.unique(windows, return_counts=True)[1].tolist(), [image.tokens for image in images])
         )
         recompute = self.tp.config.recompute_granularity and hidden.requires_grad
         for index, block in enumerate(self.blocks):
-            inputs = (hidden, rotate, *(whole if index in shape.unwindowed else windowed))
+            inputs = (hidden, rotate, *(full if index in shape.unwindowed else windowed))
             hidden = checkpoint(block, *inputs, use_reentrant=False) if recompute else block(*inputs)
         merged = self.merger["mlp"](self.merger["ln_q"](hidden).view(len(order), -1))
         return gather_rows(merged, order.argsort())
 
 
 class Block(nn.Module):
+    """One transformer layer of the vision tower."""
+
     def __init__(self, shape: Tower) -> None:
         super().__init__()
         hidden, width, self.heads = shape.hidden, shape.width, shape.heads
@@ -102,12 +104,12 @@ class Block(nn.Module):
 
 
 def _layout(images: Sequence[Image], shape: Tower) -> tuple[np.ndarray, np.ndarray]:
-    """A rising number for each token's window, and each patch's row and column. A token's patches lie together."""
-    windows, places, first = [], [], 0
+    """Return an increasing window id for each token, and each patch's row and column. A token's patches are adjacent."""
+    windows, coordinates, first = [], [], 0
     within = np.indices((shape.merge, shape.merge)).reshape(2, -1).T
     for image in images:
         cells = image.cells
         windows.append(first + cells[:, 0] // shape.window * image.width + cells[:, 1] // shape.window)
-        places.append((cells[:, None] * shape.merge + within).reshape(-1, 2))
+        coordinates.append((cells[:, None] * shape.merge + within).reshape(-1, 2))
         first += image.tokens
-    return np.concatenate(windows), np.concatenate(places)
+    return np.concatenate(windows), np.concatenate(coordinates)

@@ -1,1 +1,5 @@
-"""The heavy operations that both training back ends share, in plain torch."""
+"""The heavy operations of the training back ends, one module each, written in plain torch.
+
+These are the references that a fused kernel must match. They import neither back end. The memory estimate in
+launcher/checks/plan/activations.py counts what each of them saves for the backward pass, so keep the two in step.
+"""

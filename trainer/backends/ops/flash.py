@@ -22,8 +22,8 @@ def attend(
 ) -> Tensor:
     """Return causal attention over the batch's sequences. All tensors are [tokens, heads, size].
 
-    `key` and `value` hold each token once, and `batch.key_rows` says which of them each sequence sees. A sequence with
-    fewer queries than keys has the last ones. Values may be narrower than keys.
+    `key` and `value` hold each token once, and `batch.key_rows` says which of them each sequence sees. If a sequence
+    has fewer queries than keys, the queries are its last tokens. Values may be narrower than keys.
     """
     options = {
         "scale": scale,
@@ -36,7 +36,7 @@ def attend(
 
 
 def attend_within(query: Tensor, key: Tensor, value: Tensor, starts: Tensor, longest: int) -> Tensor:
-    """Not causal: each token sees its whole segment."""
+    """Return bidirectional attention, in which each token sees its full segment. Segments begin at `starts`."""
     output = varlen_attn(query.contiguous(), key.contiguous(), value.contiguous(), starts, starts, longest, longest)
     assert isinstance(output, Tensor)
     return output
@@ -52,7 +52,7 @@ def _for_each_sequence(key: Tensor, value: Tensor, key_rows: Tensor | None) -> t
 class _Attention(torch.autograd.Function):
     """Flash attention with shared keys and with sinks, neither of which can be left to autograd.
 
-    Every answer needs its own copy of its prompt's keys and values. Autograd would keep the copies of every layer, so
+    Each response needs its own copy of its prompt's keys and values. Autograd would save the copies of every layer, so
     the backward pass makes them again instead.
 
     A sink is one more logit in each softmax, with no value. `varlen_attn` drops the gradient of its log-sum-exp, but

@@ -10,7 +10,7 @@ from trainer.backends.ops.indexing import with_backward
 
 
 def grouped(rows: Tensor, matrices: Tensor, ends: Tensor, empty: Sequence[int] | None = None) -> Tensor:
-    """Multiply each run of `rows` by its own one of `matrices` [experts, inputs, outputs]. The runs end at `ends`.
+    """Multiply each expert's `rows`, which end at `ends`, by its matrix in `matrices` [experts, inputs, outputs].
 
     `grouped_mm` writes the matrices' gradient into uninitialised memory, and some of its kernels skip an expert that
     has no rows, so the gradient of such an expert is set to zero here. A caller that knows on the host which experts
@@ -30,7 +30,7 @@ def grouped(rows: Tensor, matrices: Tensor, ends: Tensor, empty: Sequence[int] |
 
 
 def with_bias(rows: Tensor, biases: Tensor, ends: Tensor) -> Tensor:
-    """Add its expert's bias to each row. The biases' gradient is summed in float32, by a matrix product."""
+    """Add to each row the bias of its expert. The biases' gradient is summed in float32, by a matrix product."""
     owners = torch.bucketize(torch.arange(len(rows), device=rows.device), ends, right=True)
 
     def sum_by_expert(gradient: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Per-token statistics from hidden states, without ever holding tokens x vocabulary logits."""
+"""The LM head: per-token statistics from hidden states, computed in chunks so that the full logits never exist."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,19 +9,19 @@ from torch import Tensor
 
 from trainer.config.budgets import CHUNK_LOGITS
 
-# From hidden states, this rank's rows of the head, the tokens asked about and the head's group: float32 rows.
-# With no rows, the first are the logits themselves; with no group, this rank has the whole head.
+# Takes hidden states, this rank's shard of the head, the token ids to score and the head's process group. Returns a
+# float32 row per target. If the shard is None, the first argument holds logits. With no group, the head is unsharded.
 HeadFn = Callable[[Tensor, Tensor | None, Tensor, Any], Tensor]
 
 
 def token_stats(
     hidden: Tensor, weight: Tensor | None, asked: Tensor, group: Any, *, temperature: float, vocabulary: int
 ) -> Tensor:
-    """[targets, 1 + k]: the entropy, and the log-probs of the k tokens `asked` about.
+    """Return [targets, 1 + k]: the entropy, then the log-probs of the k token ids in `asked` [targets, k].
 
-    `hidden` is [targets, hidden size], and `weight` this rank's rows of the head, padding included. The ranks of
-    `group` exchange 2 + k numbers a target, once. The entropy carries no gradient, and the gradient of `hidden` is this
-    rank's part of a sum.
+    `hidden` is [targets, hidden size], and `weight` is this rank's shard of the head, including padding. Collective
+    over `group`, whose ranks exchange 2 + k numbers per target, once. The entropy has no gradient. The gradient of
+    `hidden` is partial, and must still be summed over the group.
     """
     if weight is None:
         logprobs = (hidden.float() / temperature).log_softmax(-1)
@@ -33,7 +33,10 @@ def token_stats(
 def top_k_logits(
     hidden: Tensor, weight: Tensor | None, _: Tensor, group: Any, *, count: int, temperature: float, vocabulary: int
 ) -> Tensor:
-    """[targets, 2 k]: the k likeliest tokens, which float32 holds exactly, and then their logits."""
+    """Return [targets, 2 * count]: the most likely token ids, then their logits. Collective over `group`.
+
+    The ids are float32, which holds them exactly.
+    """
     if weight is None:
         logits, tokens = (hidden[:, :vocabulary].float() / temperature).topk(min(count, vocabulary))
         return torch.cat([tokens, logits], 1)
@@ -44,18 +47,18 @@ def top_k_logits(
         logits, tokens = _logits(hidden[rows], held, temperature).topk(min(count, len(held)))
         own[:, rows, : logits.shape[1]] = torch.stack([tokens + first, logits])
     tokens, logits = torch.cat(_gathered(own, group), -1)
-    logits, places = logits.topk(count)
-    return torch.cat([tokens.gather(1, places), logits], 1)
+    logits, indices = logits.topk(count)
+    return torch.cat([tokens.gather(1, indices), logits], 1)
 
 
-def whole_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def full_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Return all logits in float32, for a model that does more with them than `token_stats` can do in chunks."""
     logits = _Logits.apply(hidden, weight)
     return logits if bias is None else logits + bias
 
 
 class _Logits(torch.autograd.Function):
-    """torch has no gradient for a matrix product with `out_dtype`."""
+    """The head's product in float32. It needs its own backward pass, since torch has none for `out_dtype`."""
 
     @staticmethod
     def forward(context: Any, hidden: Tensor, weight: Tensor) -> Tensor:
@@ -83,13 +86,13 @@ def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
 
 
 def _logits(hidden: Tensor, weight: Tensor, temperature: float) -> Tensor:
-    """Return the product's float32 accumulator as it is. bfloat16 would round a logit near 30 by up to 0.06."""
+    """Return logits straight from the float32 accumulator. bfloat16 would round a logit near 30 by up to 0.06."""
     logits = torch.mm(hidden, weight.T, out_dtype=torch.float32)
     return logits if temperature == 1 else logits.div_(temperature)
 
 
 class _Head(torch.autograd.Function):
-    """The backward pass computes each chunk's logits again instead of keeping them."""
+    """The chunked, vocabulary-parallel log-softmax. The backward pass computes each chunk's logits again."""
 
     @staticmethod
     def forward(
@@ -130,9 +133,8 @@ class _Head(torch.autograd.Function):
             d_logits.mul_(-scale[rows].sum(1, keepdim=True)).scatter_add_(1, targets[rows], scale[rows] * held[rows])
             d_logits = d_logits.to(hidden.dtype)
             d_hidden[rows] = d_logits @ weight
-            if (
-                trained
-            ):  # under Megatron straight into its buffer; in float32, so that chunks are not summed in bfloat16
+            if trained:
+                # Chunks are summed in float32. Under Megatron, `d_weight` is DDP's own gradient buffer.
                 d_weight[: len(weight)].add_(d_logits.T @ hidden[rows])
         if trained and context.main_grad is not None:
             # DDP's hook, which starts the reduction, runs only for a parameter that gets a gradient.

@@ -1,4 +1,4 @@
-"""Copies rows by an index, and sums them back in float32 and in a fixed order.
+"""Gathers rows by an index, and sums them back in float32 and in a fixed order.
 
 On a GPU, `index_add_`, `scatter_add_` and the backward pass of `index_select` add with atomics in the tensor's own
 precision. In bfloat16 they round after every addition, and in an order that changes from one call to the next.

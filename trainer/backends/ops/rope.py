@@ -9,7 +9,10 @@ from trainer.models.architecture import Rope
 
 
 def frequencies(rope: Rope) -> Tensor:
-    """[size / 2] radians a position, in float32. Slow waves are stretched by `factor`, and fast ones may be kept."""
+    """Return the angle per position of each pair of channels, as [size / 2] radians in float32.
+
+    With RoPE scaling, low frequencies are divided by `factor`. The llama3 and yarn kinds leave high ones unchanged.
+    """
     options, pairs = rope.options, torch.arange(rope.size // 2, dtype=torch.float64)
     base = rope.theta ** -(2 * pairs / rope.size)
     kept = torch.zeros_like(base)
@@ -27,13 +30,13 @@ def frequencies(rope: Rope) -> Tensor:
 
 
 def _pair_that_turns(rope: Rope, turns: float) -> float:
-    """Which pair of channels makes so many turns over the context that the model was trained on."""
+    """Return the index of the channel pair that makes this many turns over the model's original context length."""
     positions = rope.options["original_max_position_embeddings"]
     return rope.size / 2 * math.log(positions / (2 * math.pi * turns), rope.theta)
 
 
 class Rotation:
-    """The angles of some tokens."""
+    """The cosines and sines for some positions, which are [tokens], or [tokens, axes] for M-RoPE."""
 
     def __init__(self, rope: Rope, frequencies: Tensor, positions: Tensor, dtype: torch.dtype) -> None:
         if positions.ndim == 1:
@@ -45,6 +48,6 @@ class Rotation:
         self._interleaved = rope.interleaved
 
     def __call__(self, heads: Tensor) -> Tensor:
-        """[tokens, heads, size]. Interleaved channels come out reordered, alike for queries and keys."""
+        """Rotate [tokens, heads, size]. Interleaved channels come out reordered, equally for queries and keys."""
         first, second = (heads[..., 0::2], heads[..., 1::2]) if self._interleaved else heads.chunk(2, -1)
         return torch.cat([first * self._cos - second * self._sin, second * self._cos + first * self._sin], -1)

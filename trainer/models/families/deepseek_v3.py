@@ -1,4 +1,4 @@
-"""DeepSeek-V3: latent attention, and experts chosen by group beside shared ones. Multi-token prediction is off."""
+"""DeepSeek-V3: latent attention, group-limited routing and shared experts. Multi-token prediction is not run."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -53,8 +53,8 @@ def _attention(config: HubConfig, latent: Latent) -> Attention:
     if rope.kind == "yarn":
         options = config.inner(rope.options)
         options.require(truncate=True)
-        rotated, whole = (yarn_gain(options["factor"], options[key]) for key in ("mscale", "mscale_all_dim"))
-        rope, scale = replace(rope, magnitude=rotated / whole), scale * whole**2
+        rotated, all_channels = (yarn_gain(options["factor"], options[key]) for key in ("mscale", "mscale_all_dim"))
+        rope, scale = replace(rope, magnitude=rotated / all_channels), scale * all_channels**2
     elif rope.kind != "default":
         raise config.refuse("rope_type", rope.kind, "default or yarn")
     return Attention(heads, heads, size, scale, replace(rope, interleaved=True), latent=latent)
@@ -66,11 +66,11 @@ def _attention_mappings(layer: decoder.LayerMapper, latent: Latent) -> Iterator[
         ("q", "q_a_proj", "q_b_proj", latent.query_rank, 0, size),
         ("kv", "kv_a_proj_with_mqa", "kv_b_proj", latent.key_rank, rotated, size - rotated + latent.value_size),
     ):
-        narrowing = layer.weight(f"self_attn.{down}.weight", rank + extra, layer.hidden)
-        widening = layer.weight(f"self_attn.{up}.weight", heads * unit, rank, axis=0, unit=unit)
-        yield layer.mapping(f"self_attention.{ours}_down.weight", narrowing, group="attention")
+        down_weight = layer.weight(f"self_attn.{down}.weight", rank + extra, layer.hidden)
+        up_weight = layer.weight(f"self_attn.{up}.weight", heads * unit, rank, axis=0, unit=unit)
+        yield layer.mapping(f"self_attention.{ours}_down.weight", down_weight, group="attention")
         yield layer.norm(f"self_attention.{ours}_norm", f"self_attn.{ours}_a_layernorm", rank)
-        yield layer.mapping(f"self_attention.{ours}_up.weight", widening, group="attention")
+        yield layer.mapping(f"self_attention.{ours}_up.weight", up_weight, group="attention")
     yield layer.attention_output(latent.value_size)
 
 

@@ -1,4 +1,4 @@
-"""Gemma 3's text model, alone or in its multimodal wrapper. The vision tower is carried along, not trained."""
+"""Gemma 3's text model, alone or in its multimodal wrapper. The vision tower is exported unchanged, and not run."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -26,9 +26,9 @@ def describe(config: HubConfig) -> Architecture:
     config.require(hidden_activation="gelu_pytorch_tanh", attention_bias=False, use_bidirectional_attention=False)
     config.require(attn_logit_softcapping=None, final_logit_softcapping=None)
     ropes = config.get("rope_parameters", {})
-    whole = config.values | {"rope_parameters": ropes.get("full_attention")}
+    full_values = config.values | {"rope_parameters": ropes.get("full_attention")}
     local = {"rope_parameters": ropes.get("sliding_attention"), "rope_theta": config.get("rope_local_base_freq", None)}
-    full = decoder.attention(config.inner(whole), theta=1e6, qk_norm=True)
+    full = decoder.attention(config.inner(full_values), theta=1e6, qk_norm=True)
     full = replace(full, scale=config["query_pre_attn_scalar"] ** -0.5)
     sliding = replace(full, rope=config.inner(local).rope(full.head_size))
     windows = config.windows(config.get("sliding_window_pattern", 6))
@@ -53,6 +53,7 @@ def describe(config: HubConfig) -> Architecture:
 
 
 def describe_wrapper(config: HubConfig) -> Architecture:
+    """Return the architecture of the text model inside a multimodal checkpoint."""
     outer = {key: config.values[key] for key in ("quantization_config", "tie_word_embeddings") if key in config.values}
     text = describe(config.inner(config["text_config"] | outer | {"architectures": ["Gemma3ForCausalLM"]}))
     return replace(text, prefix=PREFIX, carried=("vision_tower.", "multi_modal_projector."))

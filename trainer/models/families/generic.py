@@ -1,4 +1,7 @@
-"""Any causal language model, as far as its config.json says. Its tensors are known only once transformers builds it."""
+"""Any causal language model without a family, described from its config.json alone.
+
+Its tensors are known only after transformers has built it, which happens in the job.
+"""
 
 from typing import Any
 
@@ -12,26 +15,28 @@ ARCHITECTURES: dict[str, Any] = {}  # it claims no name: it is the fallback of t
 
 
 def wraps(config: HubConfig) -> bool:
+    """Return whether the model is a multimodal wrapper around a text model."""
     return isinstance(config.values.get("text_config"), dict)
 
 
 def takes(config: HubConfig, name: Any) -> bool:
+    """Return whether the architecture `name` looks like a causal text model, or wraps one."""
     return wraps(config) or str(name).endswith(CAUSAL)
 
 
 def describe(config: HubConfig, setting: str) -> Architecture:
-    """Of a multimodal wrapper, its text model."""
+    """Return the model's sizes. For a multimodal wrapper, return those of its text model."""
     name = config["architectures"][0]
     if not takes(config, name):
         raise UserError(
-            f"{setting}: its architecture {name} is no causal text model; "
+            f"{setting}: its architecture {name} is not a causal text model; "
             f"use one that ends in {CAUSAL[0]}, or has one as its `text_config`"
         )
     text = config["text_config"] if wraps(config) else config.values
     fields = config.inner(config.get("ffn_config", {}) | config.get("attn_config", {}) | text)
 
     def first(names: str, default: Any = None) -> int:
-        """Of a size that differs between layers, the largest."""
+        """Return the first of these fields that is set. If its value differs between layers, return the largest."""
         key = next((name for name in names.split() if fields.values.get(name)), None)
         if key is None and default is not None:
             return default
@@ -66,9 +71,9 @@ def describe(config: HubConfig, setting: str) -> Architecture:
 
 
 def doubts(config: HubConfig) -> list[str]:
-    """What only the job, which has transformers, can settle."""
+    """Return warnings about what cannot be checked without transformers, which only the job has."""
     text = config["text_config"] if wraps(config) else config.values
-    unless = f"the job stops unless transformers has a causal class for model_type={text.get('model_type')}"
+    unless = f"the job will fail unless transformers has a causal class for model_type={text.get('model_type')}"
     reasons = {
         "only its text model is trained": wraps(config),
         "its remote code is not run": "auto_map" in config.values,

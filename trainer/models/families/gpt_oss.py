@@ -1,4 +1,4 @@
-"""gpt-oss: attention with sinks and windows, and clamped experts that are stored stacked."""
+"""gpt-oss: attention with sinks and sliding windows, and experts with a clamped SwiGLU, stored in stacked tensors."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -15,7 +15,7 @@ CLAMP = 7.0
 def describe(config: HubConfig) -> Architecture:
     config = config.inner({"rms_norm_eps": 1e-5} | config.values)
     config.require(attention_bias=True, tie_word_embeddings=False)
-    # vLLM has these built in.
+    # vLLM hard-codes these values.
     alternating = [("sliding_attention", "full_attention")[index % 2] for index in range(config["num_hidden_layers"])]
     config.require(swiglu_alpha=GATE_SLOPE, swiglu_limit=CLAMP, rms_norm_eps=1e-5, layer_types=alternating)
     attention = decoder.attention(config, 64, 150000.0, qkv_bias=True, output_bias=True, sinks=True)

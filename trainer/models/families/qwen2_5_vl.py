@@ -1,4 +1,4 @@
-"""Qwen2.5-VL: Qwen2.5 with positions on three axes, behind a vision tower."""
+"""Qwen2.5-VL: Qwen2.5 with positions on three axes (M-RoPE), and a vision tower."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,7 +10,7 @@ from trainer.models.weights import ParamMapping, Weight
 
 
 def describe(config: HubConfig) -> Architecture:
-    """The published configs have the text model's fields at the top, and later ones in `text_config`."""
+    """Return the architecture. The text model's fields are at the top level or, in newer configs, in `text_config`."""
     text = config.inner({"rms_norm_eps": 1e-5} | config.values | config.get("text_config", {}))
     options = dict(text.get("rope_scaling", None) or text.get("rope_parameters", {}))
     if (kind := options.pop("rope_type", options.pop("type", "default"))) not in ("default", "mrope"):
