@@ -15,6 +15,7 @@ KIT = Path(runner.__file__).resolve().parents[1]
 
 
 def parse() -> argparse.Namespace:
+    """Parse and check the command line."""
     parser = argparse.ArgumentParser(prog="python3 gpu-kit", description="Test and measure the trainer on one GPU.")
     parser.add_argument("stages", nargs="*", metavar="STAGE", help=f"any of {', '.join(STAGES)}; default: all")
     parser.add_argument("--out", type=Path, default=Path("gpu-kit.jsonl"), help="the file to append the results to")
@@ -48,6 +49,7 @@ def unpack_wheels(site: Path) -> None:
 
 
 def main() -> int:
+    """Run the stages. Return 0 if all cases passed, 1 if one did not, and 2 if no case matched."""
     arguments = parse()
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the stage is ended too
     os.environ.update(HF_HUB_OFFLINE="1", PYTHONUNBUFFERED="1")

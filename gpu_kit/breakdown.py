@@ -27,7 +27,7 @@ LABELLED = {
     "trainer.backends.ops.norm:rms_norm": "rope_and_norms",
     "megatron.core.transformer.moe.moe_layer:MoELayer.forward": "permutation_and_router",
 }
-# These operators count for themselves, wherever they run.
+# These operators have their own label, whichever labelled function calls them.
 OPERATORS = {
     **dict.fromkeys(("aten::mm", "aten::addmm", "aten::bmm", "aten::_grouped_mm"), "gemms"),
     **dict.fromkeys(("aten::_flash_attention_forward", "aten::_flash_attention_backward"), "attention_kernel"),
@@ -39,7 +39,7 @@ LISTED_KERNELS = 15
 
 
 def measure(machine: Machine, work: Callable[[], Any], micro_batches: int) -> dict[str, Any]:
-    """Profile some work, and return its figures per micro-batch. On the CPU, the operators stand for kernels."""
+    """Profile some work, and return its metrics per micro-batch. On the CPU, operators are listed as kernels."""
     kinds = [profiler.ProfilerActivity.CPU] + [profiler.ProfilerActivity.CUDA] * machine.has_gpu
     with _labelled(), profiler.profile(activities=kinds) as profile:
         machine.milliseconds(work)
@@ -47,6 +47,7 @@ def measure(machine: Machine, work: Callable[[], Any], micro_batches: int) -> di
 
 
 def summarise(events: Sequence[Any], has_gpu: bool, micro_batches: int) -> dict[str, Any]:
+    """Return the time per micro-batch of each part of the model and of the longest kernels, from profiler events."""
     host = sorted((event for event in events if event.device_type == DeviceType.CPU), key=lambda e: e.time_range.start)
     # Operators that need no gradient show the next node's number too, so the last one that shows it has made the node.
     makers = {
@@ -59,19 +60,20 @@ def summarise(events: Sequence[Any], has_gpu: bool, micro_batches: int) -> dict[
             if not name.startswith(PREFIX):
                 parts[_part(event, makers)] += scale * microseconds
                 kernels[name[:120]] += scale * microseconds
-    figures: dict[str, Any] = {"parts_ms": dict(sorted(parts.items(), key=lambda item: -item[1]))}
+    metrics: dict[str, Any] = {"parts_ms": dict(sorted(parts.items(), key=lambda item: -item[1]))}
     if has_gpu:
         on_gpu = [event for event in events if event.device_type == DeviceType.CUDA and not event.is_user_annotation]
-        figures["gpu_busy_ms"] = scale * sum(event.time_range.elapsed_us() for event in on_gpu)
-        figures["kernels"] = len(on_gpu) / micro_batches
-        figures["host_waits"] = sum(event.name in WAITS[:3] for event in host) / micro_batches
-    return figures | {
+        metrics["gpu_busy_ms"] = scale * sum(event.time_range.elapsed_us() for event in on_gpu)
+        metrics["kernels"] = len(on_gpu) / micro_batches
+        metrics["host_waits"] = sum(event.name in WAITS[:3] for event in host) / micro_batches
+    return metrics | {
         "host_ms": scale * sum(event.self_cpu_time_total for event in host if event.name not in WAITS),
         "longest_kernels_ms": dict(sorted(kernels.items(), key=lambda item: -item[1])[:LISTED_KERNELS]),
     }
 
 
 def _part(event: Any, makers: dict[tuple[int, int], Any]) -> str:
+    """Return the label of the part of the model that an event belongs to."""
     while event is not None:
         if event.name in OPERATORS:
             return OPERATORS[event.name]

@@ -60,7 +60,8 @@ def checked_size(folder: Path) -> int:
     size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
     if size >= LIMIT_BYTES:
         sys.exit(
-            f"the kit has {size / 2**20:.1f} MiB, and must stay under {LIMIT_BYTES >> 20}; drop a wheel or a source"
+            f"the kit has {size / 2**20:.1f} MiB, and must stay under {LIMIT_BYTES >> 20} MiB; "
+            "remove a wheel or a source"
         )
     return size
 

@@ -29,7 +29,10 @@ ONE_RANK = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "1
 
 
 class Machine:
-    """It computes in bfloat16 on the CPU too, so that a run there tries the tolerances that a GPU must meet."""
+    """The device that a stage runs on, as a job of one rank.
+
+    It computes in bfloat16 on the CPU too, so that a run there tests the tolerances that a GPU must meet.
+    """
 
     def __init__(self, options: Options) -> None:
         for name in [name for name in os.environ if name.startswith(("RL_", "TORCHELASTIC_"))]:
@@ -40,9 +43,10 @@ class Machine:
         self.has_gpu = options.device == "cuda"
         self.device.on_host = False  # so that on the CPU too an offload copies and frees memory
         self._store = distributed.connect(Attempt.from_environment(), self.device.backend)
-        self._spent = False
+        self._retired = False
 
     def describe(self) -> dict[str, Any]:
+        """Return the device and the software versions, for the stage's first line of results."""
         return {
             "device": self.device.description,
             "memory_gib": torch.cuda.mem_get_info()[1] / GIB if self.has_gpu else None,
@@ -59,7 +63,7 @@ class Machine:
 
     def retire(self) -> None:
         """Ask for a new process after this case, so that the next one finds all memory free, pinned memory included."""
-        self._spent = True
+        self._retired = True
 
     def tidy_up(self) -> bool:
         """Free what a case has left, and return whether this process can run another."""
@@ -68,7 +72,7 @@ class Machine:
             self.device.release()
         except RuntimeError:  # after an illegal access, every call of CUDA fails
             return False
-        return not self._spent
+        return not self._retired
 
     def poison_free_memory(self, gib: float = 1) -> None:
         """Leave NaN in the allocator's free blocks, so that a kernel which skips a part of its output is noticed."""
@@ -88,15 +92,15 @@ class Machine:
         return 1000 * (time.perf_counter() - started)
 
     def memory(self) -> dict[str, float]:
-        """Return the GPU's memory in GiB, and begin a new peak. On the CPU, torch keeps no such account."""
+        """Return the GPU's memory use in GiB, and reset the peaks. On the CPU, torch has no such statistics."""
         if not self.has_gpu:
             return {}
         gc.collect()
-        figures = {
+        metrics = {
             "tensors": torch.cuda.memory_allocated(),
             "peak_tensors": torch.cuda.max_memory_allocated(),
             "peak_reserved": torch.cuda.max_memory_reserved(),
             "outside_torch": self.device.used_bytes() - torch.cuda.memory_reserved(),
         }
         torch.cuda.reset_peak_memory_stats()
-        return {name: size / GIB for name, size in figures.items()}
+        return {name: size / GIB for name, size in metrics.items()}

@@ -45,13 +45,13 @@ TIMED_MICRO_BATCHES, TIMED_REPEATS = 4, 3
 
 @dataclass(frozen=True)
 class Workload:
-    """A published model with fewer layers and random weights, and one micro-batch of answers to a shared prompt."""
+    """A published model with fewer layers and random weights, and a micro-batch of responses to a shared prompt."""
 
     model: dict[str, Any]
     layers: int
     prompt: int = 256
-    answers: int = 3
-    answer_tokens: int = 1280
+    responses: int = 3
+    response_tokens: int = 1280
 
     def base(self, machine: Machine) -> Any:
         """Return what stands in for `Pretrained`. Its weights are drawn on the device, as they are read."""
@@ -62,9 +62,9 @@ class Workload:
         files.write_json(folder / "config.json", config)
 
         def read(region: TensorSlice) -> Tensor:
-            place = machine.device.torch_device
-            generator = torch.Generator(place).manual_seed(zlib.crc32(repr((region.name, region.offset)).encode()))
-            values = torch.randn(region.shape, generator=generator, device=place)
+            device = machine.device.torch_device
+            generator = torch.Generator(device).manual_seed(zlib.crc32(repr((region.name, region.offset)).encode()))
+            values = torch.randn(region.shape, generator=generator, device=device)
             # Large embeddings keep the tokens distinct in every layer, and so spread them evenly over the experts.
             scale = 1 if "embed_tokens" in region.name else 0.02
             return values.mul_(scale).add_(len(region.shape) == 1).to(machine.device.dtype)
@@ -75,11 +75,12 @@ class Workload:
     def batch(self, machine: Machine, vocabulary: int) -> PackedBatch:
         divisor, draw = SMALL_LENGTH_DIVISOR if machine.small else 1, random.Random(0).choices
         prompt = draw(range(vocabulary), k=self.prompt // divisor)
-        responses = [draw(range(vocabulary), k=self.answer_tokens // divisor) for _ in range(self.answers)]
+        responses = [draw(range(vocabulary), k=self.response_tokens // divisor) for _ in range(self.responses)]
         return packed([Sample(id, prompt, each, None, False, advantage=1 + id) for id, each in enumerate(responses)])
 
     @contextlib.contextmanager
     def built(self, machine: Machine, **sections: dict[str, Any]) -> Iterator["Built"]:
+        """Build the workload's policy and batch, with these sections of the settings."""
         if not machine.small:
             machine.retire()
         base = self.base(machine)
@@ -89,6 +90,8 @@ class Workload:
 
 @dataclass(frozen=True)
 class Built:
+    """A workload that is ready to run."""
+
     config: Config
     base: Any
     policy: Policy
@@ -129,7 +132,7 @@ def packed(samples: Sequence[Sample], tokens: int | None = None) -> PackedBatch:
 
 
 def loss(stats: TokenStats, batch: PackedBatch) -> tuple[Tensor, dict[str, Tensor]]:
-    """The policy gradient's loss. It has no clipping, whose edge would let rounding switch a token's gradient off."""
+    """Return the policy-gradient loss. It has no clipping, at whose edge rounding could zero a token's gradient."""
     value = -(batch.weights * batch.advantages * stats.logprobs).sum()
     return value, {"loss": value.detach()}
 
@@ -148,5 +151,5 @@ def relative_error(found: Tensor, expected: Tensor) -> float:
 
 
 def problems(failures: dict[str, Any]) -> dict[str, list[str]]:
-    """Return a result's `problems`: those of the sentences whose condition holds."""
+    """Return the `problems` entry of a result: the keys of `failures` whose values are true."""
     return {"problems": [sentence for sentence, failed in failures.items() if failed]}

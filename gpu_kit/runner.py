@@ -1,4 +1,4 @@
-"""Runs a stage in a process of its own, and writes a JSON line for each case, whatever becomes of that process."""
+"""Runs a stage in its own process, and writes a JSON line for each case, even if that process crashes or hangs."""
 
 import contextlib
 import fnmatch
@@ -24,6 +24,8 @@ Line = dict[str, Any]
 
 @dataclass(frozen=True)
 class Options:
+    """The kit's command-line options, and its scratch folder."""
+
     device: str
     small: bool
     cases: str
@@ -108,7 +110,7 @@ def _results(module: str, options: Options) -> Iterator[tuple[str, Line]]:
         yield START, start
         for case in cases:
             if time.monotonic() >= deadline:
-                yield case, {"status": "not_run", "error": "the stage's time was up; run it alone with --cases"}
+                yield case, {"status": "not_run", "error": "the stage ran out of time; run it alone with --cases"}
                 continue
             if not usable:
                 worker.end()
@@ -122,7 +124,7 @@ def _results(module: str, options: Options) -> Iterator[tuple[str, Line]]:
 
 
 def _serve(module: str, options: Options, connection: Connection) -> None:
-    """The worker's process. With each result it says whether it is still `usable` for another case."""
+    """Run cases in the worker's process. Each result says whether the process is still `usable` for another case."""
     import faulthandler
 
     os.setpgid(0, 0)

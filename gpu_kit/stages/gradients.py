@@ -56,7 +56,7 @@ def make_model(folder: Path, family: str) -> Path:
 
 
 def make_samples(with_image: bool) -> list[Sample]:
-    """Return three answers to one prompt and one to another. Some are longer than a window or a kernel's tile."""
+    """Return three responses to one prompt and one to another. Some are longer than a window or a kernel's tile."""
     draw = functools.partial(random.Random(0).choices, range(len(tiny.VOCABULARY)))
     shared, images = draw(k=37), tuple[Image, ...]()
     if with_image:
@@ -109,29 +109,30 @@ def compare(machine: Machine, policy: Policy, folder: Path, groups: list[list[Sa
 
 
 def run(machine: Machine, family: str, **train: Any) -> dict[str, Any]:
+    """Compare one family with transformers. With experts, also check unused experts and repeatability."""
     folder = make_model(machine.new_folder(), family)
     base = Pretrained(folder, family, backend=train.get("backend", "megatron"))
     samples, sections = make_samples(family == "qwen2_5_vl"), {"train": train, "rollout": {"temperature": TEMPERATURE}}
     with policies.policy_of(machine, base, **sections) as (_, policy):
         # The empty group becomes the padding batch of one token, which a rank without samples runs.
-        figures = compare(machine, policy, folder, [samples, []])
+        metrics = compare(machine, policy, folder, [samples, []])
         failures = {
-            "the loss differs": not figures["loss_error"] < LOGPROB_TOLERANCE,
-            "the log-probs differ": not figures["logprob_error"] < LOGPROB_TOLERANCE,
-            "a gradient differs": not figures["gradient_error"] < TOLERANCE,
+            "the loss differs": not metrics["loss_error"] < LOGPROB_TOLERANCE,
+            "the log-probs differ": not metrics["logprob_error"] < LOGPROB_TOLERANCE,
+            "a gradient differs": not metrics["gradient_error"] < TOLERANCE,
         }
         if base.architecture.experts:
             one_token = Sample(0, [5], [6], None, False, advantage=1.0)
             sparse = compare(machine, policy, folder, [[one_token], []])
             passes = [torch.cat(policy.logprobs([policies.packed(samples)])) for _ in range(4)]
-            figures |= {key: sparse[key] for key in ("empty_expert_tensors", "of_them_not_zero")}
-            figures["repeatable"] = all(torch.equal(passes[0], each) for each in passes[1:])
+            metrics |= {key: sparse[key] for key in ("empty_expert_tensors", "of_them_not_zero")}
+            metrics["repeatable"] = all(torch.equal(passes[0], each) for each in passes[1:])
             failures |= {
                 "no expert was left without a token": not sparse["empty_expert_tensors"],
                 "an expert without tokens has a gradient": sparse["of_them_not_zero"],
-                "the same forward pass gave different log-probs": not figures["repeatable"],
+                "the same forward pass gave different log-probs": not metrics["repeatable"],
             }
-    return figures | policies.problems(failures)
+    return metrics | policies.problems(failures)
 
 
 CASES: dict[str, Callable[[Machine], dict[str, Any]]] = {

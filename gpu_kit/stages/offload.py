@@ -1,4 +1,4 @@
-"""Stage 3: the trainer leaves the GPU and comes back, and streams its weights into a stand-in for vLLM."""
+"""Stage 3: offloading the trainer and restoring it, and the weight sync into a stand-in for vLLM."""
 
 import functools
 import math
@@ -14,7 +14,7 @@ from trainer.models.parallel import RolloutLayout
 from trainer.weights.transfer import Transfer, complete
 
 DENSE, MOE = Workload(policies.QWEN3_8B, 2), Workload(policies.QWEN3_30B, 2)
-RETURNED = 0.9  # of the offloaded bytes, at least this share must be free again in the driver's eyes
+RETURNED = 0.9  # of the offloaded bytes, at least this share must be free according to the driver
 KEPT = 0.9  # of a LoRA update, at least this share must reach the merged weights
 
 
@@ -34,7 +34,7 @@ def round_trip(machine: Machine, built: Built) -> dict[str, float]:
     used = device.used_bytes()
     out_ms = sum(machine.milliseconds(part.offload) for part in parts)
     returned, left = used - device.used_bytes(), sum(part.resident_bytes for part in parts)
-    machine.poison_free_memory(held / GIB)  # or the old content might still lie where the tensors come back
+    machine.poison_free_memory(held / GIB)  # or the old content might still be where the tensors are restored
     device.release()
     in_ms = sum(machine.milliseconds(part.restore) for part in reversed(parts))
     return {
@@ -48,6 +48,7 @@ def round_trip(machine: Machine, built: Built) -> dict[str, float]:
 
 
 def offload(machine: Machine, backend: str) -> dict[str, Any]:
+    """Check that offloading frees the device's memory, and that restoring changes no weight and no moment."""
     with DENSE.built(machine, train={"backend": backend}) as built:
         built.train()
         built.policy.step(1e-4)  # so that the moments are not zero
@@ -88,11 +89,12 @@ def streamed(machine: Machine, built: Built) -> tuple[dict[str, Tensor], dict[st
 
 
 def weight_sync(machine: Machine, workload: Workload) -> dict[str, Any]:
+    """Check that every tensor arrives unchanged."""
     with workload.built(machine) as built:
-        engine, figures = streamed(machine, built)
+        engine, metrics = streamed(machine, built)
     base = built.base
     wrong = [w.name for w in base.architecture.weights if not torch.equal(engine[w.name], base.stored.read(w.region))]
-    return figures | policies.problems({f"{len(wrong)} tensors arrived changed, such as {wrong[:3]}": wrong})
+    return metrics | policies.problems({f"{len(wrong)} tensors arrived changed, such as {wrong[:3]}": wrong})
 
 
 def merged_weight_sync(machine: Machine) -> dict[str, Any]:
@@ -100,15 +102,15 @@ def merged_weight_sync(machine: Machine) -> dict[str, Any]:
     with DENSE.built(machine, lora={"rank": 32}) as built:
         built.train()
         built.policy.step(1e-4)
-        engine, figures = streamed(machine, built)
-        kept = whole = 0.0
+        engine, metrics = streamed(machine, built)
+        kept = total = 0.0
         for adapter in built.policy.adapters:
             weight = adapter.base.parts[adapter.part]
             update = built.policy.read(adapter.up.region).float() @ built.policy.read(adapter.down.region).float()
             change = engine[weight.name].float() - built.base.stored.read(weight.region).float()
-            kept, whole = kept + (change * update).sum().item(), whole + update.square().sum().item()
-    lost = not abs(kept / whole - 1) < 1 - KEPT
-    return figures | {"kept_share": kept / whole} | policies.problems({"the merge does not keep the update": lost})
+            kept, total = kept + (change * update).sum().item(), total + update.square().sum().item()
+    lost = not abs(kept / total - 1) < 1 - KEPT
+    return metrics | {"kept_share": kept / total} | policies.problems({"the merge does not keep the update": lost})
 
 
 CASES = {

@@ -1,4 +1,4 @@
-"""Stage 4: the time and the memory of a micro-batch, on a few layers of published models with their whole head."""
+"""Stage 4: the time and the memory of a micro-batch, on a few layers of published models with their full head."""
 
 import functools
 import math
@@ -18,7 +18,7 @@ WORKLOADS = {
     "qwen3-30b-a3b": MOE,
     # With train.ep=8, a GPU has 16 experts, and each of them gets eight times as many rows as above.
     "qwen3-30b-a3b-16-experts": replace(MOE, model=MOE.model | {"num_experts": 16}),
-    "qwen3-8b-long-prompt": replace(DENSE, prompt=1024, answers=20, answer_tokens=146),
+    "qwen3-8b-long-prompt": replace(DENSE, prompt=1024, responses=20, response_tokens=146),
 }
 PLAN_TOLERANCE = 0.1
 PROFILED_MICRO_BATCHES = 2
@@ -33,6 +33,7 @@ def planned(built: Built) -> dict[str, float]:
 
 
 def time_and_memory(machine: Machine, workload: Workload, backend: str = "megatron") -> dict[str, Any]:
+    """Measure a micro-batch and an optimizer step, and compare the peak memory with the estimate of `plan`."""
     with workload.built(machine, train={"backend": backend}) as built:
         policy, plan, at_rest = built.policy, planned(built), machine.memory()
         ms = built.micro_batch_ms(machine)
@@ -42,7 +43,7 @@ def time_and_memory(machine: Machine, workload: Workload, backend: str = "megatr
         norm = policy.step(1e-6)
         built.train()
         step_ms, at_peak = machine.milliseconds(lambda: policy.step(1e-6)), machine.memory()
-    figures: dict[str, Any] = {
+    metrics: dict[str, Any] = {
         "layers": built.base.architecture.num_layers,
         "tokens": len(built.batch.tokens),
         "micro_batch_ms": ms,
@@ -53,23 +54,24 @@ def time_and_memory(machine: Machine, workload: Workload, backend: str = "megatr
     }
     failures = {"the gradient is not finite": not 0 < norm < math.inf}
     if at_peak:
-        figures["measured_gib"] = {"state": at_rest["tensors"], "work": at_peak["peak_tensors"] - at_rest["tensors"]}
-        figures["memory_gib"] = at_peak
-        figures["peak_over_plan"] = ratio = at_peak["peak_tensors"] / sum(plan.values())
+        metrics["measured_gib"] = {"state": at_rest["tensors"], "work": at_peak["peak_tensors"] - at_rest["tensors"]}
+        metrics["memory_gib"] = at_peak
+        metrics["peak_over_plan"] = ratio = at_peak["peak_tensors"] / sum(plan.values())
         # Beside a small model, the libraries' own workspaces are most of the memory.
         failures["the peak memory is not what plan says"] = not machine.small and abs(ratio - 1) > PLAN_TOLERANCE
-    return figures | policies.problems(failures)
+    return metrics | policies.problems(failures)
 
 
 def parts(machine: Machine, workload: Workload) -> dict[str, Any]:
+    """Measure the time of each part of the model, and check that the profile found all parts."""
     with workload.built(machine) as built:
         built.train()
-        figures = breakdown.measure(machine, lambda: built.train(PROFILED_MICRO_BATCHES), PROFILED_MICRO_BATCHES)
+        metrics = breakdown.measure(machine, lambda: built.train(PROFILED_MICRO_BATCHES), PROFILED_MICRO_BATCHES)
     expected = {*breakdown.LABELLED.values(), *breakdown.OPERATORS.values()}
     if not built.base.architecture.experts:
         expected.remove("permutation_and_router")
-    missing = sorted(expected - figures["parts_ms"].keys())
-    return figures | policies.problems({f"the profile has no time for {', '.join(missing)}": missing})
+    missing = sorted(expected - metrics["parts_ms"].keys())
+    return metrics | policies.problems({f"the profile has no time for {', '.join(missing)}": missing})
 
 
 CASES: dict[str, Callable[[Machine], dict[str, Any]]] = {

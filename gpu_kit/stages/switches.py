@@ -34,20 +34,21 @@ SWITCHES: dict[str, tuple[Workload, dict[str, Any], dict[str, Any]]] = {
 def measure(
     machine: Machine, workload: Workload, train: dict[str, Any]
 ) -> tuple[dict[str, Any], dict[TensorSlice, Tensor]]:
-    """Return the figures and the gradients under some settings."""
+    """Return the metrics and the gradients under some settings."""
     with workload.built(machine, train=train) as built:
         at_rest = machine.memory()
-        figures = {"micro_batch_ms": built.micro_batch_ms(machine), "loss": built.train()}
+        metrics = {"micro_batch_ms": built.micro_batch_ms(machine), "loss": built.train()}
         if at_rest:
-            figures["work_gib"] = machine.memory()["peak_tensors"] - at_rest["tensors"]
-        # Where a part lies in its parameter is left out of the key, since buckets may move it.
+            metrics["work_gib"] = machine.memory()["peak_tensors"] - at_rest["tensors"]
+        # The key leaves out a slice's position in its parameter, because the buckets may change that.
         found = policies.gradients(built.policy)
-        return figures, {
+        return metrics, {
             TensorSlice(region.name, region.offset, region.shape): view.bfloat16() for region, view in found
         }
 
 
 def run(machine: Machine, workload: Workload, off: dict[str, Any], on: dict[str, Any]) -> dict[str, Any]:
+    """Measure a switch off and on, and check that the gradients agree."""
     (before, expected), (after, found) = measure(machine, workload, off), measure(machine, workload, on)
     errors = {region.name: policies.relative_error(found[region], expected[region]) for region in expected}
     worst = max(errors, key=errors.__getitem__)

@@ -1,4 +1,4 @@
-"""Stage 2: whole SFT runs of the real trainer. One is stopped and resumed, and must equal one that is not."""
+"""Stage 2: complete SFT runs of the real trainer. A run that is stopped and resumed must match an uninterrupted one."""
 
 import functools
 import json
@@ -22,16 +22,22 @@ from trainer.core.attempt import EXIT_STOPPED
 STEPS, STOP_IN = 8, 3
 ROWS = [{"prompt": f"{n} + {n}?", "response": f"the sum is {2 * n}"} for n in range(16)]
 # Flash attention's backward pass adds in no fixed order, so on a GPU no two runs are the same bit for bit.
-RESUME_TOLERANCE = 0.1  # of the norm of the whole update
+RESUME_TOLERANCE = 0.1  # of the norm of the total update
 LEARNED = 0.9  # the exported model's loss must be below this share of the base model's
 
 
 class Run:
+    """A run of the trainer in a subprocess, with its own folder."""
+
     def __init__(self, machine: Machine, settings: dict[str, Any]) -> None:
         self._folder = machine.new_folder()
         self.dir, self._log = self._folder / "run", self._folder / "log"
-        place = {"name": "run", "runs_dir": str(self._folder), "cluster": {"device": machine.device.torch_device.type}}
-        (self._folder / "config.yaml").write_text(json.dumps(settings | place))
+        location = {
+            "name": "run",
+            "runs_dir": str(self._folder),
+            "cluster": {"device": machine.device.torch_device.type},
+        }
+        (self._folder / "config.yaml").write_text(json.dumps(settings | location))
 
     def start(self, stop_in: int = 0) -> subprocess.Popen[bytes]:
         command = [sys.executable, "-m", train.__name__, "config.yaml"]
@@ -67,6 +73,7 @@ def loss_in_transformers(folder: Path) -> float:
 
 
 def run(machine: Machine, family: str = "qwen3", lora_rank: int = 0, **options: Any) -> dict[str, Any]:
+    """Train twice, once with a stop and a resume, and compare the exported weights."""
     model = gradients.make_model(machine.new_folder(), family)
     settings = {
         "model": {"path": str(model), "dtype": "bfloat16"},

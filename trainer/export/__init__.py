@@ -1,1 +1,1 @@
-"""The trained model, as transformers and PEFT load it."""
+"""Exports the trained model in the formats that transformers and PEFT load."""

@@ -1,4 +1,7 @@
-"""`python -m trainer.export CONFIG CHECKPOINT TARGET`: one process, no GPU, and one tensor in memory at a time."""
+"""`python -m trainer.export CONFIG CHECKPOINT TARGET` exports a checkpoint.
+
+It runs in one process without a GPU, and holds one tensor in memory at a time.
+"""
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +22,9 @@ from trainer.records import catalog
 from trainer.weights.pretrained import Pretrained
 
 
-class Alone:
+class SingleRank:
+    """A group of one rank."""
+
     rank, size = 0, 1
 
     def barrier(self) -> None:
@@ -27,6 +32,8 @@ class Alone:
 
 
 class FromCheckpoint(Writer):
+    """A writer that reads the trained weights from a checkpoint's files."""
+
     def __init__(self, config: Config, checkpoint: Path) -> None:
         try:
             manifest, index = shards.verified(checkpoint, 0, 1)
@@ -37,7 +44,7 @@ class FromCheckpoint(Writer):
             getattr(torch, manifest["dtype"]),
         )
         base.stop_also(Chat(base.tokenizer, config.data).stop_tokens)
-        super().__init__(config, base, dtype, Alone(), lambda: None)
+        super().__init__(config, base, dtype, SingleRank(), lambda: None)
         self._trained = CheckpointWeights(config, base, shards.Reader(checkpoint, index), dtype)
 
     def _stream(self, weights: Sequence[Weight], writer: Callable[[str], int]) -> Iterator[tuple[str, torch.Tensor]]:

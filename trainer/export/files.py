@@ -1,4 +1,4 @@
-"""Safetensors files that are filled a tensor at a time, in any order. The library writes only what is all in memory."""
+"""Writes safetensors files one tensor at a time, in any order. The library needs all tensors in memory at once."""
 
 import json
 import math
@@ -14,6 +14,8 @@ CODES = {dtype: code for code, dtype in _TYPES.items()}
 
 
 class Entry(NamedTuple):
+    """The shape and the type of a tensor in a file."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype
 
@@ -23,6 +25,8 @@ class Entry(NamedTuple):
 
 
 class TensorFile:
+    """A safetensors file. Its header is written at once, and its tensors by `write`."""
+
     def __init__(self, path: Path, entries: Mapping[str, Entry]) -> None:
         self.path, self._entries = path, entries
         header: dict[str, object] = {"__metadata__": {"format": "pt"}}
@@ -47,7 +51,7 @@ class TensorFile:
 
 
 def shard(entries: Mapping[str, Entry], limit: int) -> dict[str, dict[str, Entry]]:
-    """The tensors of each file, named as transformers names them."""
+    """Split the tensors into files of about `limit` bytes, and return them under transformers' file names."""
     shards: list[dict[str, Entry]] = []
     held = 0
     for name, entry in entries.items():

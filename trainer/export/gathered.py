@@ -18,7 +18,7 @@ from trainer.weights.transfer import Transfer, complete
 
 @dataclass(frozen=True)
 class Writers:
-    """The one rank that wants each tensor, by name."""
+    """A transfer's destination, in which each tensor goes to the one rank that writes it."""
 
     ranks: dict[str, int]
 
@@ -30,7 +30,7 @@ class Writers:
 
 
 class Exporter(Writer):
-    """All ranks call it together."""
+    """A writer that gathers the weights from the live policy. Its methods are collective."""
 
     def __init__(
         self,

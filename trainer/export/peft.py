@@ -1,4 +1,4 @@
-"""Adapters in PEFT's layout."""
+"""The names, shapes and config that PEFT expects of LoRA adapters."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +12,7 @@ from trainer.models.architecture import NESTED
 
 
 def settings(config: Config, model: Architecture, adapters: Sequence[Adapter]) -> dict[str, Any]:
-    """The content of `adapter_config.json`."""
+    """Return the content of `adapter_config.json`."""
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -26,7 +26,7 @@ def settings(config: Config, model: Architecture, adapters: Sequence[Adapter]) -
 
 
 def names(model: Architecture, adapter: Adapter) -> dict[str, str]:
-    """What PEFT calls the two factors."""
+    """Return PEFT's name for each of the adapter's two factors, by our name."""
     module = _path(model, adapter)
     if adapter.down.stacked:  # PEFT wraps the experts once for each parameter, the first innermost
         module = module.replace(".gate_up_proj", ".base_layer").removesuffix(".down_proj")
@@ -35,14 +35,14 @@ def names(model: Architecture, adapter: Adapter) -> dict[str, str]:
 
 
 def folded(name: str, factor: Tensor) -> Tensor:
-    """PEFT keeps all experts' factors in one matrix."""
+    """Return a factor in PEFT's shape, which has the factors of all experts in one matrix."""
     if factor.ndim == 2:
         return factor
     return factor.flatten(0, 1) if name.endswith("lora_A.weight") else factor.permute(1, 2, 0).flatten(1)
 
 
 def _path(model: Architecture, adapter: Adapter) -> str:
-    """In a multimodal wrapper the text model is one level down."""
-    if model.name == "Llama4ForCausalLM":  # the one wrapper that holds it whole, with its head
+    """Return the adapter's target in transformers. In a multimodal wrapper, the text model is one level down."""
+    if model.name == "Llama4ForCausalLM":  # the one wrapper that nests the text model's head too
         return model.published(adapter.target)
     return adapter.target.replace("model.", NESTED, 1) if model.tower or model.prefix else adapter.target

@@ -1,4 +1,4 @@
-"""Writes `hf/` and `adapter/`. The ranks share out the files, and each holds one tensor at a time."""
+"""Writes `hf/` and `adapter/`. Each rank writes some of the files, and holds one tensor at a time."""
 
 import contextlib
 import shutil
@@ -23,6 +23,8 @@ SHARD_BYTES = 4 << 30
 
 
 class Ranks(Protocol):
+    """The ranks that write an export together."""
+
     rank: int
     size: int
 
@@ -30,6 +32,8 @@ class Ranks(Protocol):
 
 
 class Writer(ABC):
+    """Writes a model or its adapters. A subclass says where the trained tensors come from."""
+
     def __init__(
         self, config: Config, base: Pretrained, dtype: torch.dtype, world: Ranks, heartbeat: Callable[[], None]
     ) -> None:
@@ -37,10 +41,10 @@ class Writer(ABC):
 
     @abstractmethod
     def _stream(self, weights: Sequence[Weight], writer: Callable[[str], int]) -> Iterator[tuple[str, Tensor]]:
-        """The whole tensors whose `writer` is this rank."""
+        """Yield each full tensor for whose name `writer` returns this rank."""
 
     def model(self, target: Path) -> None:
-        """Like the base model's folder, with adapters merged and nothing quantised."""
+        """Write a folder like the base model's, with adapters merged and nothing quantised. Collective."""
         model, stored, dtype = self.base.architecture, self.base.stored, self.dtype
         names = {weight.name: model.published(weight.name) for weight in model.weights}
         entries = {names[w.name]: Entry(w.shape, torch.float32 if w.float32 else dtype) for w in model.weights}
@@ -59,9 +63,10 @@ class Writer(ABC):
             for file in own:
                 files.sync(file.path)
             if self.world.rank == 0:
-                self._describe(draft, shards)
+                self._write_metadata(draft, shards)
 
     def adapter(self, target: Path) -> None:
+        """Write the LoRA adapters as a PEFT folder. Collective."""
         model, adapters = self.base.architecture, describe(self.base.architecture, self.config.lora)
         weights = factors(adapters)
         names = {ours: theirs for adapter in adapters for ours, theirs in peft.names(model, adapter).items()}
@@ -76,7 +81,8 @@ class Writer(ABC):
                 files.sync(file.path)
                 files.write_json(draft / "adapter_config.json", peft.settings(self.config, model, adapters))
 
-    def _describe(self, draft: Path, shards: dict[str, dict[str, Entry]]) -> None:
+    def _write_metadata(self, draft: Path, shards: dict[str, dict[str, Entry]]) -> None:
+        """Write the files beside the weights: the tokenizer, the configs and the index."""
         folder = self.base.folder
         self.base.tokenizer.save_pretrained(draft)
         files.write_json(draft / "config.json", _plain(files.read_json(folder / "config.json"), self.dtype))
@@ -88,14 +94,14 @@ class Writer(ABC):
             files.write_json(draft / "generation_config.json", generation)
         if len(shards) > 1:
             total = sum(entry.nbytes for part in shards.values() for entry in part.values())
-            places = {name: file for file, part in shards.items() for name in part}
+            weight_map = {name: file for file, part in shards.items() for name in part}
             files.write_json(
-                draft / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": places}
+                draft / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": weight_map}
             )
 
     @contextlib.contextmanager
     def _draft(self, target: Path) -> Iterator[Path]:
-        """A folder that becomes `target` once every rank has finished."""
+        """Yield a temporary folder, which replaces `target` once every rank has finished."""
         draft, old = target.with_name(f".{target.name}.draft"), target.with_name(f".{target.name}.old")
         if self.world.rank == 0:
             for leftover in (draft, old):
@@ -112,6 +118,7 @@ class Writer(ABC):
 
 
 def _plain(config: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
+    """Return the content of config.json for unquantised weights of this precision."""
     kept = {key: value for key, value in config.items() if key not in ("torch_dtype", "quantization_config")}
     if kept.get("text_config"):
         kept["text_config"] = _plain(kept["text_config"], dtype)

@@ -20,8 +20,8 @@ DROPPED_BITS = 16  # of a float32, when it becomes a bfloat16
 def merge(values: Tensor, left: Tensor, right: Tensor, scale: float, region: TensorSlice) -> Tensor:
     """Return `values + scale * left @ right`, in the precision of `values`. All three may have an axis of experts.
 
-    `region` is where `values` lie in their tensor. The rounding depends only on the name and on each position,
-    so every replica, layout, attempt and export makes the same weights of the same adapter.
+    `region` is the slice that `values` hold. The rounding depends only on the name and on each position,
+    so every replica, layout, attempt and export gets the same weights from the same adapter.
     """
     add_product = torch.baddbmm if values.ndim == 3 else torch.addmm
     if values.dtype != torch.bfloat16:
@@ -32,7 +32,7 @@ def merge(values: Tensor, left: Tensor, right: Tensor, scale: float, region: Ten
         rights = right[part] if values.ndim == 3 else right
         exact = add_product(values[part].float(), left[part].float(), rights.float(), alpha=scale)
         noise = _noise(region.narrow(0, region.offset[0] + start, region.offset[0] + start + rows), values.device)
-        # Adding noise to the bits that are then cut off rounds up with a probability equal to the remainder.
+        # Adding noise to the bits that are then dropped rounds up with a probability equal to the remainder.
         merged[part] = exact.view(torch.int32).add_(noise).bitwise_and_(-1 << DROPPED_BITS).view(torch.float32)
     return merged
 

@@ -1,4 +1,4 @@
-"""A Hugging Face model on disk: read as it is."""
+"""A pretrained Hugging Face model on disk, which is read without conversion."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,10 +10,12 @@ from trainer.weights.reader import SafetensorsReader
 
 
 class Pretrained:
+    """A model's folder: its architecture, its stored tensors and its tokenizer."""
+
     further_stop_tokens: Sequence[int] = ()
 
     def __init__(self, folder: Path, source: str, key: str = "model.path", backend: str = "megatron") -> None:
-        """`source` is how the user named the model, in the setting `key`."""
+        """`source` is the value of the setting `key`, by which the user named the model."""
         self.folder = folder
         self.setting = f"{key}={source}"
         self.architecture = models.describe(folder / "config.json", source, key, backend)
@@ -26,7 +28,7 @@ class Pretrained:
 
     @property
     def stop_tokens(self) -> list[int]:
-        """Every id that ends an answer. Chat models often have several, listed in different files."""
+        """Return every token id that ends a response. Chat models often have several, listed in different files."""
         config, generation = (read_json(self.folder / name) for name in ("config.json", "generation_config.json"))
         listed = [each.get("eos_token_id") for each in (config, config.get("text_config") or {}, generation)]
         groups = [
@@ -37,5 +39,5 @@ class Pretrained:
         return sorted({token for ids in groups for token in ids if token is not None and token in vocabulary})
 
     def stop_also(self, tokens: Sequence[int]) -> None:
-        """A chat template may end turns with a token that a base model's files do not list."""
+        """Add stop tokens. A chat template may end a turn with a token that a base model's files do not list."""
         self.further_stop_tokens = sorted(set(tokens).difference(self.stop_tokens))

@@ -1,4 +1,4 @@
-"""Published quantised tensors, of which any part can be read as plain numbers."""
+"""Dequantises any slice of a tensor that is stored as block-wise FP8 or as MXFP4."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,6 +11,8 @@ E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # the fourth bit is the sign
 
 
 class Readable(Protocol):
+    """A stored tensor from which slices can be read."""
+
     @property
     def shape(self) -> tuple[int, ...]: ...
 
@@ -22,7 +24,7 @@ class Readable(Protocol):
 
 @dataclass(frozen=True)
 class Fp8:
-    """A matrix with one factor for each block. The last blocks may be cut short."""
+    """An FP8 matrix with one scale per block. The last block along each axis may be incomplete."""
 
     values: Readable
     scales: Readable
@@ -34,6 +36,7 @@ class Fp8:
         return self.values.shape
 
     def fits(self) -> bool:
+        """Return whether the values and the scales have the shapes and the type that the format requires."""
         blocks = tuple(-(-size // block) for size, block in zip(self.shape, self.block, strict=False))
         return len(self.shape) == 2 and self.values.dtype == torch.float8_e4m3fn and self.scales.shape == blocks
 
@@ -47,7 +50,7 @@ class Fp8:
 
 @dataclass(frozen=True)
 class Mxfp4:
-    """[experts, inputs, outputs], stored as [experts, outputs, blocks of inputs, 16 bytes] and a scale a block."""
+    """A tensor of [experts, inputs, outputs], stored as [experts, outputs, blocks, 16 bytes] with a scale per block."""
 
     values: Readable
     scales: Readable
@@ -59,6 +62,7 @@ class Mxfp4:
         return experts, blocks * MXFP4_BLOCK, outputs
 
     def fits(self) -> bool:
+        """Return whether the values and the scales have the shapes and the type that the format requires."""
         packed = self.values.dtype == self.scales.dtype == torch.uint8
         return packed and len(self.scales.shape) == 3 and self.values.shape == (*self.scales.shape, MXFP4_BLOCK // 2)
 
@@ -77,13 +81,13 @@ class Mxfp4:
 
 
 def _covering(part: slice, block: int) -> tuple[slice, slice]:
-    """The blocks that hold `part`, and where it lies in them."""
+    """Return the blocks that contain `part`, and its position within them."""
     first = part.start // block
     return slice(first, -(-part.stop // block)), slice(part.start - first * block, part.stop - first * block)
 
 
 def join(stored: Mapping[str, Readable], config: dict[str, Any] | None) -> dict[str, Readable]:
-    """`stored`, with each pair of values and scales as one tensor under its unquantised name."""
+    """Return `stored` with each pair of values and scales joined into one tensor, under its unquantised name."""
     joined = dict(stored)
     if config is None:
         return joined

@@ -1,4 +1,4 @@
-"""The tensors of a published checkpoint, checked against its config and read a box at a time."""
+"""Reads a published checkpoint one slice at a time."""
 
 import contextlib
 import json
@@ -31,7 +31,7 @@ DTYPES = {
 
 @dataclass(frozen=True, slots=True)
 class Plain:
-    """A tensor as it lies in a file."""
+    """A tensor in a safetensors file, read as it is stored."""
 
     path: Path
     start: int
@@ -39,7 +39,7 @@ class Plain:
     dtype: torch.dtype
 
     def read(self, index: tuple[slice, ...]) -> torch.Tensor:
-        # Mapped anew each time: the pages of a lasting map would add up to the whole model in this process.
+        # Map the file again for each read. The pages of a permanent map would add up to the full model in this process.
         mapped = numpy.memmap(self.path, numpy.uint8, "r", self.start, (*self.shape, self.dtype.itemsize))
         return torch.from_numpy(numpy.array(mapped[index])).view(self.dtype)[..., 0]
 
@@ -49,6 +49,8 @@ def _never(name: str) -> bool:
 
 
 class SafetensorsReader:
+    """The tensors in a model's folder. Their names and shapes are checked against its architecture."""
+
     def __init__(self, folder: Path, source: str, architecture: Architecture, key: str = "model.path") -> None:
         self._setting = f"{key}={source}"
         found: dict[str, Plain] = {}
@@ -57,7 +59,7 @@ class SafetensorsReader:
         try:
             stored = quantized.join(found, architecture.quantization)
         except ValueError as error:
-            raise UserError(f"{self._setting}: {error}; mend it or its config.json") from None
+            raise UserError(f"{self._setting}: {error}; fix the weights or config.json") from None
         self._unread: Callable[[str], bool] = _never
         self._tensors = {name: tensor for name, tensor in stored.items() if name.startswith(architecture.carried)}
         # The dtype is None for a tensor that is dequantised as it is read.
@@ -83,13 +85,13 @@ class SafetensorsReader:
 
     @contextlib.contextmanager
     def leaving(self, unread: Callable[[str], bool]) -> Iterator[None]:
-        """Meanwhile NaN stands for tensors that the caller will overwrite."""
+        """Inside the block, return NaN instead of reading the `unread` tensors, which the caller will overwrite."""
         self._unread = unread
         yield
         self._unread = _never
 
     def read(self, region: TensorSlice) -> torch.Tensor:
-        """A new tensor on the host: in the stored precision, or in one that holds the dequantised values.
+        """Return a slice as a new host tensor, in the stored precision or in one that holds the dequantised values.
 
         The text model's tensors are named as in `architecture.weights`, and carried ones as they are stored.
         """
@@ -120,4 +122,4 @@ class SafetensorsReader:
         }
 
     def _disagrees(self, found: str, expected: object) -> UserError:
-        return UserError(f"{self._setting}: has {found}, but its config.json implies {expected}; mend either")
+        return UserError(f"{self._setting}: has {found}, but its config.json implies {expected}; fix one of them")

@@ -1,6 +1,6 @@
-"""Plans how weights get from the ranks that train them to the ranks that want them. Imports no torch.
+"""Plans how weights move from the ranks that hold them to the ranks that need them. It does not import torch.
 
-Every rank derives its own part of the same plan, so nothing is negotiated.
+Every rank computes its own part of the same plan, so planning needs no communication.
 """
 
 from collections import defaultdict
@@ -18,44 +18,54 @@ ALIGNMENT = 16  # of each message in a bucket, in bytes
 
 
 class Source(Protocol):
+    """The layout that weights are sent from."""
+
     def sources(self, weight: Weight, rank: int) -> list[tuple[int, TensorSlice]]:
-        """The ranks nearest to `rank` that between them hold the whole weight once, with their shares."""
+        """Return the ranks nearest to `rank` that together hold one full copy of the weight, with their slices."""
 
     def location(self, weight: Weight) -> Hashable:
-        """Equal for weights of one shape that the same ranks hold."""
+        """Return a key that is equal for weights of one shape that the same ranks hold."""
 
 
 class Destination(Protocol):
+    """The layout that weights are sent to."""
+
     def share(self, weight: Weight, rank: int) -> TensorSlice | None:
-        """What this rank wants of it."""
+        """Return the slice of the weight that this rank needs, or None."""
 
     def location(self, weight: Weight) -> Hashable:
-        """Equal for weights of one shape that the same ranks want."""
+        """Return a key that is equal for weights of one shape that the same ranks need."""
 
 
 class Message(NamedTuple):
+    """A slice that this rank sends to a peer, or receives from it."""
+
     peer: int
     region: TensorSlice
-    nbytes: int  # in the bucket: 0 for what a rank has itself
+    nbytes: int  # its size in the bucket, which is 0 for a slice that the rank already holds
 
 
 @dataclass(frozen=True)
 class Slab:
-    """A weight, or a part of one that is too large for a bucket."""
+    """A weight, or a part of one that is too large for a bucket, with this rank's messages for it."""
 
     weight: Weight
     sends: list[Message]
     receives: list[Message]
-    last: bool
+    last: bool  # whether it completes its weight
 
 
 @dataclass
 class Bucket:
+    """The slabs that are exchanged in one all-to-all."""
+
     load: np.ndarray  # [2, ranks]: the bytes that each rank sends and receives
     slabs: list[Slab] = field(default_factory=list)
 
 
 class Route:
+    """One rank's plan for a transfer: the slices that it needs, and its messages in each bucket."""
+
     def __init__(
         self,
         weights: Sequence[Weight],
@@ -71,9 +81,9 @@ class Route:
         self._ranks = ranks
         self.wanted = {weight.name: region for weight in weights if (region := target.share(weight, rank))}
         self.buckets = [Bucket(np.zeros((2, ranks), int))]
-        # Most of a large model's tensors travel like many others, so each kind is worked out once.
+        # Many of a large model's tensors have the same shape and the same ranks, so each such kind is planned once.
         kinds: dict[Hashable, list[tuple[np.ndarray, list[Message], list[Message]]]] = {}
-        for weight in self._in_turns(weights):
+        for weight in self._interleaved(weights):
             kind = (replace(weight, name="", layer=0, expert=None), source.location(weight), target.location(weight))
             if kind not in kinds:
                 kinds[kind] = list(self._slabs(weight.region, list(self._moves(weight)), weight.float32))
@@ -86,14 +96,15 @@ class Route:
                 )
                 self.buckets[-1].slabs.append(Slab(weight, sends, receives, number == len(kinds[kind])))
 
-    def _in_turns(self, weights: Sequence[Weight]) -> Iterator[Weight]:
-        """Stages and expert-parallel ranks take turns, so that all of them send in every bucket."""
+    def _interleaved(self, weights: Sequence[Weight]) -> Iterator[Weight]:
+        """Interleave the weights of pipeline stages and expert-parallel ranks, so that all send in every bucket."""
         queues = defaultdict(list)
         for weight in weights:
             queues[self._source.location(weight)].append(weight)
         return filter(None, chain.from_iterable(zip_longest(*queues.values())))
 
     def _moves(self, weight: Weight) -> Iterator[tuple[int, int, TensorSlice]]:
+        """Yield the sender, the receiver and the slice of each message for a weight, over all ranks."""
         for receiver in range(self._ranks):
             if wanted := self._target.share(weight, receiver):
                 for sender, held in self._source.sources(weight, receiver):
@@ -103,7 +114,7 @@ class Route:
     def _slabs(
         self, slab: TensorSlice, moves: list[tuple[int, int, TensorSlice]], float32: bool
     ) -> Iterator[tuple[np.ndarray, list[Message], list[Message]]]:
-        """Halve a tensor until each part fits a bucket. With each part: every rank's load, and this rank's messages."""
+        """Halve a tensor until each part fits a bucket. Yield every rank's load and this rank's messages per part."""
         moves = [(sender, receiver, common) for sender, receiver, region in moves if (common := region.overlap(slab))]
         load, sends, receives = np.zeros((2, self._ranks), int), [], []
         for sender, receiver, region in moves:

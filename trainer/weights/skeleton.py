@@ -1,4 +1,4 @@
-"""A transformers model without weights, and which of the checkpoint's tensors make up each of its own."""
+"""Builds a transformers model without weights, and finds which checkpoint tensors make up each of its parameters."""
 
 import re
 from collections import defaultdict
@@ -19,22 +19,25 @@ from trainer.models import Architecture, hub
 from trainer.models.architecture import NESTED, PREFIX
 from trainer.models.weights import Group, ParamMapping, Weight
 
-Parts = list[tuple[str, tuple[int, ...]]]  # names and shapes, in the order in which they lie
+Parts = list[tuple[str, tuple[int, ...]]]  # names and shapes, in the order in which the parameter holds them
 
 
 def build(folder: Path, setting: str, dtype: torch.dtype, tied: bool = False) -> Any:
-    """The text model, with parameters on the meta device. Buffers are real: most are computed, and never stored."""
+    """Return the text model, with its parameters on the meta device.
+
+    Its buffers are real, because most of them are computed and never stored.
+    """
 
     def on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
         return parameter if parameter.is_meta else nn.Parameter(parameter.data.to("meta"), parameter.requires_grad)
 
     hook = nn.modules.module.register_module_parameter_registration_hook(on_meta)  # type: ignore[arg-type]
     try:
-        whole = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        config = whole.get_text_config()
+        outer = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config = outer.get_text_config()
         vars(config).pop("quantization_config", None)
-        if config is not whole:  # either of the two may hold a mere default
-            config.tie_word_embeddings = tied or all(getattr(c, "tie_word_embeddings", True) for c in (whole, config))
+        if config is not outer:  # either of the two may hold only a default value
+            config.tie_word_embeddings = tied or all(getattr(c, "tie_word_embeddings", True) for c in (outer, config))
         model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False).eval()
     except (OSError, ValueError) as error:
         raise UserError(
@@ -49,7 +52,7 @@ def build(folder: Path, setting: str, dtype: torch.dtype, tied: bool = False) ->
 
 
 class _Uncopied(TorchDispatchMode):
-    """What would be a copy stays a view, and so still shows where it lies."""
+    """Turns each clone into a view, so that the result still shows its position in the original tensor."""
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return (
@@ -60,7 +63,10 @@ class _Uncopied(TorchDispatchMode):
 
 
 def parts(model: Any, setting: str) -> dict[str, Parts]:
-    """By parameter or stored buffer. transformers renames some tensors as it loads them, and stacks experts."""
+    """Return the checkpoint tensors in each parameter or stored buffer, by its name.
+
+    The two differ because transformers renames some tensors as it loads them, and stacks experts.
+    """
     names = dict(model.named_parameters()).keys() | (dict(model.named_buffers()).keys() & model.state_dict().keys())
     own = {name: torch.empty(t.shape, device="meta") for name, t in model.state_dict().items() if name in names}
     owners = {tensor.untyped_storage()._cdata: name for name, tensor in own.items()}
@@ -69,13 +75,16 @@ def parts(model: Any, setting: str) -> dict[str, Parts]:
     found: dict[str, Parts] = defaultdict(list)
     for name, view in sorted(stored.items(), key=lambda item: item[1].storage_offset()):
         if view.untyped_storage()._cdata not in owners or not view.is_contiguous():
-            raise UserError(f"{setting}: transformers rearranges its {name} as it loads, which cannot be done by shard")
+            raise UserError(
+                f"{setting}: transformers rearranges its {name} while loading, so it cannot be loaded in shards; "
+                "use another model"
+            )
         found[owners[view.untyped_storage()._cdata]].append((name, tuple(view.shape)))
     return {name: found[name] for name in own}
 
 
 def linked(model: Any, architecture: Architecture, setting: str) -> dict[str, list[Weight]]:
-    """The same in the architecture's terms."""
+    """Return the same as `parts`, but with the architecture's `Weight` for each checkpoint tensor."""
     weights, prefix = {weight.name: weight for weight in architecture.weights}, f"{model.base_model_prefix}."
     found = {
         name: [weights.get(part) or weights.get(part.removeprefix(prefix)) for part, _ in its]
@@ -85,7 +94,10 @@ def linked(model: Any, architecture: Architecture, setting: str) -> dict[str, li
 
 
 def completed(architecture: Architecture, folder: Path, setting: str) -> Architecture:
-    """Gives an architecture that has no family its tensors. Those that transformers would not load are carried."""
+    """Return an architecture without a family, with its tensors filled in from transformers.
+
+    Stored tensors that transformers would not load are carried: they are exported unchanged.
+    """
     stored: dict[str, str] = {}  # the precision of each
     for file in hub.weight_files(folder, setting.partition("=")[2]):
         with safe_open(file, "pt") as opened:
@@ -97,7 +109,7 @@ def completed(architecture: Architecture, folder: Path, setting: str) -> Archite
     links = tuple(_links(model, lambda name: stored.get(architecture.published(name)), setting))
     used = {architecture.published(weight.name) for link in links for weight in link.parts}
     if tied := model.get_output_embeddings().weight is model.get_input_embeddings().weight:
-        used.add(architecture.published("lm_head.weight"))  # carried along, a stored copy would untie the export
+        used.add(architecture.published("lm_head.weight"))  # carrying a stored copy would untie the export
     return replace(
         architecture,
         name=type(model).__name__ if wrapped else architecture.name,
@@ -115,7 +127,7 @@ def _links(model: Any, stored: Callable[[str], str | None], setting: str) -> Ite
         name: [(part.removeprefix(prefix) if stored(part.removeprefix(prefix)) else part, shape) for part, shape in its]
         for name, its in parts(model, setting).items()
     }
-    # Float32 marks a tensor as delicate only in a checkpoint that is otherwise narrower.
+    # A tensor stored in float32 must stay in float32 only if the rest of the checkpoint has a lower precision.
     narrow = any(stored(its[0][0]) != "F32" for name, its in found.items() if own[name] is tables[0])
     for name, its in found.items():
         table = any(own[name] is each for each in tables)

@@ -18,7 +18,7 @@ from trainer.weights.route import Bucket, Destination, Message, Route, Source
 
 @dataclass(frozen=True)
 class Shifted:
-    """A destination whose ranks follow `first` others."""
+    """A destination whose ranks begin at `first`, after those of the source."""
 
     target: Destination
     first: int
@@ -31,6 +31,8 @@ class Shifted:
 
 
 class Transfer:
+    """Moves weights from one parallel layout to another, for the weight sync and the export."""
+
     def __init__(
         self,
         weights: Sequence[Weight],
@@ -45,12 +47,13 @@ class Transfer:
         self.route = Route(weights, source, target, rank, ranks, device.dtype.itemsize, int(bucket_mib * 2**20))
 
     def stream(self, read: Any, heartbeat: Callable[[], None]) -> Iterator[tuple[str, Tensor]]:
-        """Each tensor that this rank wants, valid until the next. All ranks must read their streams to the end.
+        """Yield the name and values of each tensor that this rank needs. Each is valid until the next is yielded.
 
-        `read` gives a box that this rank holds. vLLM's loaders cut their share out of a tensor of full shape. Only that
-        share is sent; the rest is NaN.
+        Collective: every rank must consume its stream to the end. `read` returns a slice that this rank holds. The
+        tensors have their full shape, because vLLM's loaders take their shard from such a tensor. Only that shard is
+        sent, and the rest is NaN.
         """
-        whole, filled = None, 0
+        full, filled = None, 0
         for bucket in self.route.buckets:
             inbox = self._exchange(bucket, read)
             for slab in bucket.slabs:
@@ -60,22 +63,22 @@ class Transfer:
                     values = self._view(inbox[message.peer], message, weight) if message.nbytes else read(region)
                     inbox[message.peer] = inbox[message.peer][message.nbytes :]
                     if region.shape == weight.shape:
-                        whole = values
+                        full = values
                     else:
-                        whole = self._blank(weight) if whole is None else whole
-                        whole[region.index()] = values
+                        full = self._blank(weight) if full is None else full
+                        full[region.index()] = values
                     filled += region.size
                 if slab.last and wanted:
                     if filled != wanted.size:
                         raise MismatchError(f"the trainer gave {filled} of {wanted.size} elements of {weight.name}")
-                    yield weight.name, self._blank(weight) if whole is None else whole
-                    whole, filled = None, 0
+                    yield weight.name, self._blank(weight) if full is None else full
+                    full, filled = None, 0
                     heartbeat()
             inbox = values = None  # type: ignore[assignment]  # freed before the next bucket is made
             heartbeat()
 
     def _exchange(self, bucket: Bucket, read: Callable[[TensorSlice], Tensor]) -> list[Tensor]:
-        """The bytes from each rank."""
+        """Send and receive one bucket, and return the bytes from each rank. Collective."""
         sent, received = ([0] * bucket.load.shape[1] for _ in range(2))
         for slab in bucket.slabs:
             for sizes, messages in ((sent, slab.sends), (received, slab.receives)):
@@ -106,7 +109,10 @@ class Transfer:
 
 
 def complete(tensors: Iterable[tuple[str, Tensor]], expected: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
-    """Pass tensors on, and insist on each expected one exactly once: vLLM does not miss a part of a fused parameter."""
+    """Yield the tensors, and check that each expected name comes exactly once.
+
+    vLLM itself does not notice when one part of a fused parameter is missing.
+    """
     missing = dict.fromkeys(expected, True)
     for name, tensor in tensors:
         if not missing.pop(name, False):

@@ -1,1 +1,1 @@
-"""What a run will need, worked out before the queue."""
+"""Estimates the memory that a run will need, before it is queued."""

@@ -1,7 +1,7 @@
-"""The bytes that a pass through the trainer needs beside its state, counted from the tensors of `trainer/policy`.
+"""Estimates the trainer's activation memory, by counting the tensors that the code in `trainer/backends` makes.
 
-The peak is what the layers keep for the backward pass, plus the temporary tensors of the most demanding operation.
-Experts are taken to be evenly loaded, and prompts to be shared in the way that needs the most memory.
+The peak is what the layers save for the backward pass, plus the temporary tensors of the most demanding operation. It
+assumes that experts are evenly loaded, and that prompts are shared in the way that needs the most memory.
 """
 
 from collections import Counter
@@ -15,7 +15,7 @@ from trainer.models.parallel import TrainLayout
 
 
 def peak(config: Config, model: Architecture, layout: TrainLayout, stage: int, tokens: int, itemsize: int) -> int:
-    """Return the peak of a forward and backward pass on one rank of a stage, for micro-batches of so many tokens."""
+    """Return the peak bytes of a forward and backward pass on one rank of a stage, for micro-batches of `tokens`."""
     count = _Bytes(config, model, layout, tokens, itemsize)
     layers = Counter(model.layers[index] for index in layout.layers(stage))
     parts = {layer: (count.attention(layer.mixer), count.mlp(layer.mlp)) for layer in layers}
@@ -37,7 +37,7 @@ def peak(config: Config, model: Architecture, layout: TrainLayout, stage: int, t
 def forward_peak(
     config: Config, model: Architecture, layout: TrainLayout, stage: int, tokens: int, itemsize: int
 ) -> int:
-    """Return the peak of a pass without gradients, in which nothing is kept from one layer to the next."""
+    """Return the peak bytes of a pass without gradients, in which nothing is saved from one layer to the next."""
     count = _Bytes(config, model, layout, tokens, itemsize)
     layers = {model.layers[index] for index in layout.layers(stage)}
     parts = [part for layer in layers for part in (count.attention(layer.mixer), count.mlp(layer.mlp))]
@@ -48,18 +48,18 @@ def forward_peak(
 
 
 def keys_per_token(config: Config, model: Architecture, tokens: int) -> float:
-    """Return the most keys that a micro-batch can have for each of its tokens, where each answer copies its prompt's.
+    """Return the most keys per token that a micro-batch can have, given that each response copies its prompt's.
 
-    Packing charges an answer at least 1 / KEYS_PER_TOKEN of its keys. So the most keys fit if the answers are just so
-    short that this is also their length, which for 8 keys per token is a seventh of their prompt's.
+    Packing charges a response at least 1 / KEYS_PER_TOKEN of its keys. So the most keys fit when that is also the
+    response's length, which for 8 keys per token is a seventh of its prompt's.
     """
     algorithm = config.algorithm
-    answers = algorithm.samples_per_prompt
-    if answers == 1:
+    responses = algorithm.samples_per_prompt
+    if responses == 1:
         return 1
     prompt = min(config.data.max_prompt_tokens, config.model.max_positions or model.max_positions)
-    copies = -(-algorithm.prompts_per_step // algorithm.updates_per_step) * (answers - 1) * prompt  # in a whole update
-    return min(KEYS_PER_TOKEN * answers / (KEYS_PER_TOKEN - 1 + answers), 1 + copies / tokens)
+    copies = -(-algorithm.prompts_per_step // algorithm.updates_per_step) * (responses - 1) * prompt  # in a full update
+    return min(KEYS_PER_TOKEN * responses / (KEYS_PER_TOKEN - 1 + responses), 1 + copies / tokens)
 
 
 @dataclass(frozen=True)
@@ -78,12 +78,12 @@ class _Bytes:
         self.config, self.model, self.layout, self.itemsize = config, model, layout, itemsize
         self.fsdp = config.train.backend == "fsdp"
         self.tokens = tokens / layout.cp
-        # With sequence parallel, the tensor-parallel ranks share out the tokens between layers and for the experts.
+        # With sequence parallel, the tensor-parallel ranks split the tokens between layers and for the experts.
         sharing = layout.tp if not self.fsdp and config.train.sequence_parallel is not False else 1
         self.own_tokens = self.tokens / sharing
         self.hidden = self.own_tokens * model.hidden * itemsize
         self.gathered = (sharing > 1) * sharing * self.hidden  # Megatron's buffer for all those ranks' tokens
-        # A context-parallel rank's early and late run of one long sequence see more keys than the sequence has.
+        # A context-parallel rank's early and late chunks of one long sequence see more keys than the sequence has.
         self.keys = self.tokens * max(keys_per_token(config, model, tokens), layout.cp + (layout.cp > 1) / 2)
         self.trained = not config.lora.rank
         self.vocabulary = model.vocabulary // (1 if self.fsdp else layout.tp)
@@ -154,7 +154,7 @@ class _Bytes:
         return _Part(self.norms + router + shared + kept, training, forward)
 
     def head(self, training: bool) -> float:
-        """A chunk of logits exists three times in float32. Its gradient exists once beside that of the head."""
+        """Return the head's peak. A chunk of logits exists three times in float32, and its gradient once."""
         chunk = min(self.tokens * self.vocabulary, CHUNK_LOGITS)
         targets = self.tokens * self.model.hidden * self.itemsize
         backward = self.table_gradient + chunk * self.itemsize + targets

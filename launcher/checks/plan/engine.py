@@ -1,4 +1,4 @@
-"""The GPU memory that vLLM needs on one rank, beside its weights and its cache."""
+"""Estimates the GPU memory that vLLM needs on one rank, in addition to its weights and its KV cache."""
 
 from launcher.config.settings import Training
 from trainer.config.budgets import engine_batch
@@ -32,7 +32,7 @@ def expert_workspace(model: Architecture, layout: RolloutLayout, tokens: int) ->
 
 
 def _latent(attention: Attention, layout: RolloutLayout, longest: int) -> int:
-    """Return the bytes in which latent attention expands a chunk of its cache to keys and values, to read a prompt."""
+    """Return the bytes in which latent attention expands a chunk of its cache to keys and values during prefill."""
     if not attention.latent:
         return 0
     head = 2 * attention.head_size - attention.rope.size + attention.latent.value_size

@@ -1,4 +1,4 @@
-"""Whether a run fits its GPUs and nodes, and the cheapest change that would make it."""
+"""Checks whether a run fits the memory of its GPUs and nodes, and finds the cheapest change that would make it fit."""
 
 import contextlib
 from collections.abc import Iterator
@@ -20,6 +20,8 @@ Changes = dict[str, Any]
 
 
 class Fit:
+    """A run's estimated memory, compared with what its cluster has."""
+
     def __init__(self, settings: Training, layout: Layout, model: Architecture, teacher: Architecture | None) -> None:
         self.settings, self.layout, train, cluster = settings, layout, settings.train, settings.cluster
         self.sizes = Sizes(model, settings.lora, train.freeze_router, train.freeze_vision)
@@ -33,22 +35,27 @@ class Fit:
         self.memory = self._estimate({})
 
     def problems(self, found: Memory | None = None) -> dict[str, str]:
-        """By phase."""
+        """Return a sentence for each phase that does not fit, by phase. The host's memory is under `host`."""
         found, problems = found or self.memory, {}
         for phase, parts in found.phases.items() if self.capacity else ():
             if (needed := sum(parts.values())) > self.capacity:
                 problems[phase] = f"{phase} needs {needed / GIB:.1f} GiB of a GPU's {self.capacity / GIB:.1f}"
         if self.capacity and found.sequences == 0:
             needed = found.phases["generate"]["vLLM"] + found.phases["generate"]["cache"]
-            problems["generate"] = f"vLLM needs {needed / GIB:.1f} GiB for one sequence, above its share of a GPU"
+            problems["generate"] = (
+                f"vLLM needs {needed / GIB:.1f} GiB for one sequence, more than rollout.gpu_memory_utilization allows"
+            )
         if self.host_capacity and found.host > self.host_capacity:
             problems["host"] = (
-                f"a rank needs {found.host / GIB:.0f} GiB of its {self.host_capacity / GIB:.0f} on the host"
+                f"a rank needs {found.host / GIB:.0f} GiB on the host, but has only {self.host_capacity / GIB:.0f}"
             )
         return problems
 
     def proposal(self) -> Changes | None:
-        """More GPUs come last. On each number, generation is settled first, then training."""
+        """Return the cheapest change of settings with which the run fits, or None if none was found.
+
+        Adding GPUs is the last resort. For each number of GPUs, the rollout settings are chosen before the trainer's.
+        """
         ranks, per_node = self.layout.ranks, self.settings.cluster.gpus_per_node or self.layout.ranks
         for gpus in (ranks << doubling for doubling in range(13) if ranks << doubling <= max(MOST_GPUS, ranks)):
             if gpus > per_node and (gpus % per_node or self.settings.cluster.scheduler == "local"):
@@ -64,11 +71,12 @@ class Fit:
                 for engine in engines[:4]:
                     if (found := self._problems_with(engine | change)) == {}:
                         return {key: value for key, value in (engine | change).items() if value != self._value(key)}
-                    if found is None or found.keys() - {"hand-over"}:  # no other engine would mend it
+                    if found is None or found.keys() - {"hand-over"}:  # no rollout setting would fix it
                         break
         return None
 
     def _engine_changes(self) -> Iterator[Changes]:
+        """Yield rollout settings in order of cost: a larger share of the GPU's memory, then more tensor parallelism."""
         rollout = self.settings.rollout
         for tp in (rollout.tp << doubling for doubling in range(8 if self.settings.generates else 1)):
             for share in dict.fromkeys([rollout.gpu_memory_utilization, max(rollout.gpu_memory_utilization, 0.85)]):
@@ -79,7 +87,7 @@ class Fit:
                 }
 
     def _trainer_changes(self) -> list[Changes]:
-        """In order of cost: state on the host, smaller micro-batches, more parallelism, and recomputing last."""
+        """Return trainer settings in order of cost: state on the host, smaller micro-batches, parallelism, recompute."""
         train, model, megatron = self.settings.train, self.sizes.model, self.settings.train.backend == "megatron"
         longest = self.settings.longest(model.max_positions)
         tokens = train.micro_batch_tokens or GPU_TOKENS * train.cp
@@ -102,7 +110,7 @@ class Fit:
             return recompute, pp * cp * tp * ep, pp, cp, tp, budgets.index(budget), on_host
 
         changes = [dict(zip(options, one, strict=True)) for one in sorted(set(product(*options.values())), key=cost)]
-        chosen = dict.fromkeys(("train.first_stage_layers", "train.last_stage_layers"))  # for other stages, anew
+        chosen = dict.fromkeys(("train.first_stage_layers", "train.last_stage_layers"))  # reset if train.pp changes
         return [change | (chosen if change["train.pp"] != train.pp else {}) for change in changes]
 
     def _value(self, key: str) -> Any:
@@ -112,7 +120,7 @@ class Fit:
         return getattr(getattr(self.settings, section), name)
 
     def _problems_with(self, changes: Changes) -> dict[str, str] | None:
-        """None for a layout that is impossible."""
+        """Return the problems that remain after the changes, or None if they give an invalid layout."""
         with contextlib.suppress(UserError):
             return self.problems(self._estimate(changes))
         return None
@@ -129,4 +137,5 @@ class Fit:
 
 
 def as_arguments(changes: Changes) -> list[str]:
+    """Return the changes as `key=value` arguments for the command line."""
     return [f"{key}={'null' if value is None else str(value).lower()}" for key, value in changes.items()]

@@ -1,4 +1,4 @@
-"""The memory of the fullest rank in each phase."""
+"""Estimates the memory of the most heavily loaded rank in each phase of a step."""
 
 from dataclasses import dataclass
 
@@ -11,17 +11,19 @@ from trainer.models.parallel import RolloutLayout, TrainLayout
 
 GIB = 2**30
 # Assumed, and not measured on a GPU.
-FIXED = 4 * GIB  # CUDA's context, NCCL's buffers, and what vLLM keeps in its sleep
+FIXED = 4 * GIB  # CUDA's context, NCCL's buffers, and what vLLM keeps while it sleeps
 
 Parts = dict[str, int]
 
 
 @dataclass(frozen=True)
 class Memory:
+    """A run's estimated memory in bytes, and the layouts that the estimate is for."""
+
     phases: dict[str, Parts]
     host: int  # for one rank
     checkpoint: int
-    sequences: int | None  # of full length, that one vLLM replica's cache holds
+    sequences: int | None  # the number of full-length sequences that one vLLM replica's KV cache holds
     training: TrainLayout | None
     rollout: RolloutLayout | None
 
@@ -31,26 +33,26 @@ class Memory:
 
 
 def state(settings: Training, sizes: Sizes, layout: TrainLayout, stage: int, itemsize: int) -> Parts:
-    """One rank's weights, gradients and optimizer state, wherever they lie."""
+    """Return the bytes of one rank's weights, gradients and optimizer state, whether on the GPU or on the host."""
     held = sizes.stage(layout, stage)
     if settings.train.backend == "megatron":
         own = held.dense // (layout.replicas * layout.cp) + held.routed // (layout.stage_ranks // layout.ep)
         weights, optimizer = itemsize * (held.frozen + held.trained), (8 if itemsize == 4 else 12) * own
         return {"weights": weights, "gradients": 4 * held.trained, "optimizer": optimizer}
-    uncut = sizes.tables - sizes.tables // layout.tp  # the embedding and the head
+    unsharded = sizes.tables - sizes.tables // layout.tp  # the embedding and the head
     if settings.lora.rank:
-        frozen, own = (held.frozen + uncut) // layout.replicas, sizes.trained
+        frozen, own = (held.frozen + unsharded) // layout.replicas, sizes.trained
     else:
-        frozen, own = 0, (held.trained + uncut) // layout.replicas
+        frozen, own = 0, (held.trained + unsharded) // layout.replicas
     return {"weights": itemsize * frozen + 4 * own, "gradients": 4 * own, "optimizer": 8 * own}
 
 
 def work(settings: Training, sizes: Sizes, layout: TrainLayout, stage: int, tokens: int, itemsize: int) -> int:
-    """What a pass needs beside the state."""
+    """Return the bytes that a forward and backward pass needs in addition to the state."""
     kept = activations.peak(settings, sizes.model, layout, stage, tokens, itemsize)
     if settings.train.backend == "megatron":
         return kept
-    # The tables and two layers are gathered, and a gradient of each waits to be summed.
+    # FSDP gathers the embedding, the head and two layers, and a gradient of each waits to be reduced.
     return kept + (itemsize + 4) * (
         sizes.tables + 2 * (sizes.total - sizes.tables) // (sizes.model.num_layers * layout.tp)
     )
@@ -59,7 +61,7 @@ def work(settings: Training, sizes: Sizes, layout: TrainLayout, stage: int, toke
 def estimate(
     settings: Training, sizes: Sizes, teacher: Sizes | None, ranks: int, capacity: int, on_gpu: bool
 ) -> Memory:
-    """Raises UserError for a layout that is impossible."""
+    """Return the memory of a run on `ranks` GPUs of `capacity` bytes. Raise UserError if teacher_layout layout is invalid."""
     model, train = sizes.model, settings.train
     itemsize = 2 if on_gpu or settings.model.dtype == "bfloat16" else 4
     fixed, longest = {"fixed": FIXED * on_gpu}, settings.longest(model.max_positions)
@@ -70,9 +72,11 @@ def estimate(
         engine, sequence = itemsize * sizes.engine(rollout), itemsize * longest * model.cached_numbers(rollout.tp)
         engine += vllm.adapter_bytes(settings, model, rollout.tp, itemsize)
         engine_work = vllm.work(settings, model, rollout) if on_gpu else 0
-        room = int(settings.rollout.gpu_memory_utilization * capacity) - engine - engine_work if on_gpu else 2 * GIB
-        sequences = max(room, 0) // sequence
-        phases["generate"] = {"vLLM": engine + engine_work, "cache": max(room, sequence)} | fixed
+        available = (
+            int(settings.rollout.gpu_memory_utilization * capacity) - engine - engine_work if on_gpu else 2 * GIB
+        )
+        sequences = max(available, 0) // sequence
+        phases["generate"] = {"vLLM": engine + engine_work, "cache": max(available, sequence)} | fixed
     if settings.eval.only:
         return Memory(phases, 0, 0, sequences, None, rollout)
 
@@ -88,7 +92,7 @@ def estimate(
     phases["train"] = max(trains, key=lambda parts: sum(parts.values())) | fixed
     fullest = max(stages, key=lambda parts: sum(parts.values()))
     weights, checkpoint = fullest["weights"], 12 * sizes.trained
-    # A save copies its share of the state. Everything else that is not on the GPU waits on the host.
+    # A save copies the rank's share of the state. Everything else that is not on the GPU waits on the host.
     host = checkpoint // layout.ranks * (2 if settings.generators else 1)
     host += weights * ((settings.algorithm.kl_coef > 0 and not settings.lora.rank) + 2 * bool(settings.generators))
     if rollout:
@@ -101,9 +105,14 @@ def estimate(
     if rollout and not settings.generators:
         host += weights + fullest["optimizer"] * (not train.optimizer_on_host)
     if teacher:
-        its = TrainLayout.of_teacher(settings, teacher.model, ranks)
-        held = max(teacher.stage(its, stage).frozen + teacher.stage(its, stage).trained for stage in range(its.pp))
-        held = itemsize * held // (its.replicas if train.backend == "fsdp" else 1)
-        passing = activations.forward_peak(settings, teacher.model, its, its.pp - 1, forward_tokens, itemsize)
+        teacher_layout = TrainLayout.of_teacher(settings, teacher.model, ranks)
+        held = max(
+            teacher.stage(teacher_layout, stage).frozen + teacher.stage(teacher_layout, stage).trained
+            for stage in range(teacher_layout.pp)
+        )
+        held = itemsize * held // (teacher_layout.replicas if train.backend == "fsdp" else 1)
+        passing = activations.forward_peak(
+            settings, teacher.model, teacher_layout, teacher_layout.pp - 1, forward_tokens, itemsize
+        )
         phases["teach"], host = {"teacher": held, "activations": passing} | fixed, host + held
     return Memory(phases, host, checkpoint, sequences, layout, rollout)

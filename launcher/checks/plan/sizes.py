@@ -1,4 +1,4 @@
-"""How many numbers of a model one rank holds."""
+"""Counts the parameters of a model that one rank holds."""
 
 import functools
 from collections import Counter
@@ -14,6 +14,8 @@ from trainer.models.weights import Weight
 
 @dataclass(frozen=True)
 class Held:
+    """The numbers of parameters on one rank of a pipeline stage."""
+
     frozen: int = 0
     dense: int = 0  # trained, and the same on the data- and context-parallel ranks
     routed: int = 0  # trained, in experts
@@ -24,6 +26,8 @@ class Held:
 
 
 class Sizes:
+    """A model's parameter counts: in total, on a rank of a training `stage`, and on a rank of the `engine`."""
+
     def __init__(self, model: Architecture, lora: Lora, freeze_router: bool, freeze_vision: bool) -> None:
         def trained(weight: Weight) -> bool:
             router = weight.name.rpartition(".")[0].endswith(("mlp.gate", "mlp.router"))
@@ -66,11 +70,12 @@ class Sizes:
 
 
 def _kinds(weights: Iterable[Weight]) -> Counter[Weight]:
+    """Count the weights that differ only in their name or their expert, so that each kind is measured once."""
     return Counter(replace(weight, name="", expert=weight.expert and 0) for weight in weights)
 
 
 def _assumed(model: Architecture) -> list[Weight]:
-    """Of a model without a family only the sizes are known, so it is taken to be built like Llama."""
+    """Return stand-in weights for a model without a family. Only its sizes are known, so assume it is like Llama."""
 
     def rows(layer: Layer) -> int:
         attention, mlp = layer.mixer, layer.mlp
