@@ -161,7 +161,7 @@ class Policy(Network):
         return functools.partial(head.token_stats, temperature=self._temperature, vocabulary=vocabulary)
 
     def _keep_reference(self, config: Config) -> None:
-        """Copy the weights for the KL term. Call it before a checkpoint is loaded, so that they are the base model's."""
+        """Copy the weights for the KL term. Call it before a checkpoint is loaded, while they are the base model's."""
         self._reference = self.weights.copy_out() if config.algorithm.kl_coef and not self.adapters else None
 
     def _norm(self, own: list[Tensor]) -> float:

@@ -87,7 +87,10 @@ class Fit:
                 }
 
     def _trainer_changes(self) -> list[Changes]:
-        """Return trainer settings in order of cost: state on the host, smaller micro-batches, parallelism, recompute."""
+        """Return trainer settings in order of cost.
+
+        That order is: optimizer state on the host, smaller micro-batches, more parallelism, and recomputation last.
+        """
         train, model, megatron = self.settings.train, self.sizes.model, self.settings.train.backend == "megatron"
         longest = self.settings.longest(model.max_positions)
         tokens = train.micro_batch_tokens or GPU_TOKENS * train.cp

@@ -61,7 +61,7 @@ def work(settings: Training, sizes: Sizes, layout: TrainLayout, stage: int, toke
 def estimate(
     settings: Training, sizes: Sizes, teacher: Sizes | None, ranks: int, capacity: int, on_gpu: bool
 ) -> Memory:
-    """Return the memory of a run on `ranks` GPUs of `capacity` bytes. Raise UserError if teacher_layout layout is invalid."""
+    """Return the memory of a run on `ranks` GPUs of `capacity` bytes. Raise UserError if its layout is invalid."""
     model, train = sizes.model, settings.train
     itemsize = 2 if on_gpu or settings.model.dtype == "bfloat16" else 4
     fixed, longest = {"fixed": FIXED * on_gpu}, settings.longest(model.max_positions)

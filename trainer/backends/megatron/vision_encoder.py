@@ -104,7 +104,7 @@ class Block(nn.Module):
 
 
 def _layout(images: Sequence[Image], shape: Tower) -> tuple[np.ndarray, np.ndarray]:
-    """Return an increasing window id for each token, and each patch's row and column. A token's patches are adjacent."""
+    """Return an increasing window id per token, and each patch's row and column. A token's patches are adjacent."""
     windows, coordinates, first = [], [], 0
     within = np.indices((shape.merge, shape.merge)).reshape(2, -1).T
     for image in images:

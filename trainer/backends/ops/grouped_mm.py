@@ -14,7 +14,7 @@ def grouped(rows: Tensor, matrices: Tensor, ends: Tensor, empty: Sequence[int] |
 
     `grouped_mm` writes the matrices' gradient into uninitialised memory, and some of its kernels skip an expert that
     has no rows, so the gradient of such an expert is set to zero here. A caller that knows on the host which experts
-    are `empty` saves a pass over the whole gradient.
+    are `empty` saves a pass over the full gradient.
     """
     if not len(rows):  # the parameter must still get a gradient, or its bucket is never reduced
         return rows @ matrices[0]
