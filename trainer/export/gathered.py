@@ -18,19 +18,19 @@ from trainer.weights.transfer import Transfer, complete
 
 @dataclass(frozen=True)
 class Writers:
-    """The one rank that wants each tensor, by name."""
+    """A transfer's destination, in which each tensor goes to the one rank that writes it."""
 
     ranks: dict[str, int]
 
-    def place(self, weight: Weight) -> int:
+    def location(self, weight: Weight) -> int:
         return self.ranks[weight.name]
 
     def share(self, weight: Weight, rank: int) -> TensorSlice | None:
-        return weight.region if self.place(weight) == rank else None
+        return weight.region if self.location(weight) == rank else None
 
 
 class Exporter(Writer):
-    """All ranks call it together."""
+    """A writer that gathers the weights from the live policy. Its methods are collective."""
 
     def __init__(
         self,

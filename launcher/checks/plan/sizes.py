@@ -1,4 +1,4 @@
-"""How many numbers of a model one rank holds."""
+"""Counts the parameters of a model that one rank holds."""
 
 import functools
 from collections import Counter
@@ -7,13 +7,15 @@ from dataclasses import dataclass, replace
 
 from trainer.config import Lora
 from trainer.models import Architecture, adapters
-from trainer.models.architecture import TOWER
+from trainer.models.architecture import TOWER, Experts, Layer
 from trainer.models.parallel import RolloutLayout, TrainLayout
 from trainer.models.weights import Weight
 
 
 @dataclass(frozen=True)
 class Held:
+    """The numbers of parameters on one rank of a pipeline stage."""
+
     frozen: int = 0
     dense: int = 0  # trained, and the same on the data- and context-parallel ranks
     routed: int = 0  # trained, in experts
@@ -24,6 +26,8 @@ class Held:
 
 
 class Sizes:
+    """A model's parameter counts: in total, on a rank of a training `stage`, and on a rank of the `engine`."""
+
     def __init__(self, model: Architecture, lora: Lora, freeze_router: bool, freeze_vision: bool) -> None:
         def trained(weight: Weight) -> bool:
             router = weight.name.rpartition(".")[0].endswith(("mlp.gate", "mlp.router"))
@@ -57,7 +61,7 @@ class Sizes:
         )
 
     def _by_layer(self, tp: int, ep: int) -> list[Counter[str]]:
-        layers = [Counter[str]() for _ in range(self.model.layers)]
+        layers = [Counter[str]() for _ in range(self.model.num_layers)]
         for trained, kinds in self._kinds.items():
             for weight, count in kinds.items():
                 share = weight.region.size * count // ep if weight.routed else weight.tensor_share(0, tp).size * count
@@ -66,15 +70,19 @@ class Sizes:
 
 
 def _kinds(weights: Iterable[Weight]) -> Counter[Weight]:
+    """Count the weights that differ only in their name or their expert, so that each kind is measured once."""
     return Counter(replace(weight, name="", expert=weight.expert and 0) for weight in weights)
 
 
 def _assumed(model: Architecture) -> list[Weight]:
-    """Of a model without a family only the sizes are known, so it is taken to be built like Llama."""
-    attention, experts = model.attention[0], model.experts
-    rows = 2 * (attention.heads + attention.kv_heads) * attention.head_size
-    rows += 3 * (experts.count * experts.width if experts else model.width)
+    """Return stand-in weights for a model without a family. Only its sizes are known, so assume it is like Llama."""
+
+    def rows(layer: Layer) -> int:
+        attention, mlp = layer.mixer, layer.mlp
+        width = mlp.ffn_hidden_size * (mlp.num_experts if isinstance(mlp, Experts) else 1)
+        return 2 * (attention.heads + attention.kv_heads) * attention.head_size + 3 * width
+
     table = Weight("", (model.vocabulary, model.hidden), 0, axis=0, vocabulary=True)
-    return [table, replace(table, layer=model.layers - 1)] + [
-        Weight("", (rows, model.hidden), layer, axis=0) for layer in range(model.layers)
+    return [table, replace(table, layer=model.num_layers - 1)] + [
+        Weight("", (rows(layer), model.hidden), index, axis=0) for index, layer in enumerate(model.layers)
     ]
