@@ -89,7 +89,6 @@ def _trainer(resources: Resources) -> Trainer:
     learner = Learner(config, algorithms.from_config(config), policy, world, device.micro_batch_tokens)
     checkpoints = Checkpointer(config, prompts.dataset.fingerprint, policy, world, device, monitor)
     state = checkpoints.resume(checkpoint, prompts) if checkpoint else TrainState()
-    monitor.seconds.update(state.phase_seconds)
     tracker = Tracker(config, state, world, monitor)
     placement = _placement(resources, learner, engine, teacher, checkpoints, tracker)
     export = functools.partial(_export, resources, policy)

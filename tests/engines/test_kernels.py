@@ -39,6 +39,7 @@ PATHS = [path for paths in load_flashinfer.MODULES.values() for path in paths]
 @pytest.fixture(autouse=True)
 def as_it_was():
     with mock.patch.dict(os.environ), mock.patch.dict(sys.modules):
+        os.environ.pop("VLLM_ALLREDUCE_USE_FLASHINFER", None)  # a device of an earlier test may have set it
         yield
     torch._C._accelerator_setAllocatorSettings("")
 

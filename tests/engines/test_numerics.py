@@ -17,6 +17,14 @@ def drawn(*shape, seed=0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).bfloat16()
 
 
+def rounded_more_than_once(found, exact):
+    """Return the share of values that are further from the exact one than its nearest bfloat16 value is.
+
+    An exact value halfway between two has both for its nearest, and kernels differ in which of them they take.
+    """
+    return ((found.double() - exact).abs() > (exact.bfloat16().double() - exact).abs()).float().mean().item()
+
+
 class LikeAGpu(TorchDispatchMode):
     """Gives some CPU kernels the faults of CUDA's."""
 
@@ -61,10 +69,7 @@ def dispatch_and_combine(bare):
         output, _ = layer(hidden.requires_grad_())
         output.backward(gradient)
     exact = [(each * scales[chosen][..., None]).double().sum(1, keepdim=True) for each in (hidden, gradient)]
-    return [
-        (found != sums.bfloat16()).float().mean().item()
-        for found, sums in zip((output, hidden.grad), exact, strict=True)
-    ]
+    return [rounded_more_than_once(found, sums) for found, sums in zip((output, hidden.grad), exact, strict=True)]
 
 
 def test_each_dispatcher_sums_a_tokens_experts_in_float32_forward_and_backward(tiny_model, tmp_path):
@@ -81,12 +86,12 @@ def test_rows_are_gathered_and_summed_with_one_rounding(taken):
 
     index = torch.randint(1, 6, (taken,), generator=torch.Generator().manual_seed(0))  # the end rows are never taken
     few, many = drawn(7, 2, 8).requires_grad_(), drawn(taken, 2, 8, seed=1).requires_grad_()
-    exact = torch.zeros(7, 2, 8, dtype=torch.float64).index_add(0, index, many.double()).bfloat16()
+    exact = torch.zeros(7, 2, 8, dtype=torch.float64).index_add(0, index, many.double())
     with LikeAGpu():
         gathered, summed = gather_rows(few, index), sum_rows(many, index, 7)
         torch.autograd.backward([gathered, summed], [many.detach(), few.detach()])
     assert gathered.equal(few[index]) and many.grad.equal(few[index])
-    assert summed.equal(exact) and few.grad.equal(exact)
+    assert rounded_more_than_once(summed, exact) == rounded_more_than_once(few.grad, exact) == 0
 
 
 def gradients_of_one_token(bare):
@@ -152,7 +157,7 @@ def bytes_kept_by_attention(bare):
 
         def note(tensor, storages=storages):
             if tensor.is_floating_point():
-                storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+                storages[tensor.untyped_storage()._cdata] = tensor.untyped_storage().nbytes()
             return tensor
 
         def loss(stats, batch):

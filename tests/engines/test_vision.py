@@ -244,7 +244,7 @@ def test_vllm_is_told_of_more_positions(tiny_model):
 
     folder = Path(tiny_model(FAMILY))
     config = Config(model={"path": str(folder), "max_positions": 4096}, data={"train": "unused"})
-    device = SimpleNamespace(dtype=torch.float32, engine_options=lambda *_: {})
+    device = SimpleNamespace(dtype=torch.float32, engine_options=lambda *_: {}, engine_limits=lambda *_: {})
     arguments = engine_arguments(config, Pretrained(folder, ""), device, RolloutLayout(1, 1, 1, 0))
     told = arguments["hf_overrides"](AutoConfig.from_pretrained(folder)).get_text_config()
     assert told.max_position_embeddings == 4096 > arguments["max_model_len"] > 512

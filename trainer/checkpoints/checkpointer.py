@@ -73,6 +73,7 @@ class Checkpointer:
         state.batch.samples = shards.read_samples(checkpoint.path, checkpoint.index, ids, settings.samples_per_prompt)
         restore.reload_images(state.batch.samples, prompts)
         self.newest = "" if checkpoint.forked else checkpoint.path.name
+        self._monitor.seconds.update(state.phase_seconds)
         self._monitor.save_seconds = checkpoint.manifest["save_seconds"]
         self._monitor.attempt.say(f"continuing from {checkpoint.path}")
         return state

@@ -46,9 +46,9 @@ def test_every_column_obeys_the_loss_mask():
             setattr(sample, name, np.array(sample.response) * 10)
     batch = collate([masked, plain], lambda _: 1.0)
     assert batch.targets.tolist() == [3, 4, 7, 8, 9] and batch.tokens[batch.target_rows].tolist() == [2, 3, 6, 2, 8]
-    assert {name: column.tolist() for name, column in batch.columns.items()} == dict.fromkeys(
-        COLUMNS, [30, 40, 70, 80, 90]
-    )
+    assert {name: column.tolist() for name, column in batch.columns.items()} == {
+        name: [30, 40, 70, 80, 90] for name in COLUMNS
+    }
     assert masked.aligned(np.array([1, 2, 3])).tolist() == [1, 2, 0, 0, 3]
 
 

@@ -211,7 +211,7 @@ def test_a_crash_fails_the_check_that_its_own_rank_was_in():
     assert tally.blame(Failure("crash", "Segmentation fault", 1, "n1"))
     found = dict(tally.settled(2, final=True))
     assert [finding.verdict for finding in found.values()][:4] == ["pass", "not run", "fail", "not run"]
-    assert found["packages"].text.startswith("on n1: Segmentation fault; install")
+    assert found["packages"].text.startswith("on n1: Segmentation fault; reinstall")
 
 
 def test_a_gpu_rank_refuses_an_allocator_that_the_launcher_did_not_see(monkeypatch):
