@@ -13,6 +13,7 @@ for name in (
     "compressed_tensors",
     "vllm.entrypoints.common.cli_args",
     "trainer.build",
+    "tensorboardX",
     "trainer.rollout.vllm.engine",
     "megatron.core.models.mimo",
     "vllm.v1.executor.uniproc_executor",

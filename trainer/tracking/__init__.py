@@ -1,5 +1,6 @@
 """Reports a run's metrics and samples to every logger."""
 
+import pkgutil
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,15 +11,13 @@ from trainer.records import metrics
 from trainer.runtime.distributed import ControlGroup
 from trainer.runtime.monitor import Monitor
 from trainer.tracking.base import Logger, Record, Start
-from trainer.tracking.console import ConsoleLogger
-from trainer.tracking.jsonl import JsonlLogger, kept_rows
-from trainer.tracking.tensorboard import TensorBoardLogger
+from trainer.tracking.jsonl import kept_rows
 
-# To add a logger, write a subclass of `Logger` and list it here.
-LOGGERS: list[type[Logger]] = [
-    JsonlLogger,
-    TensorBoardLogger,
-    ConsoleLogger,
+# To add a logger, write a subclass of `Logger` and list it here. Only rank 0 imports it.
+LOGGERS = [
+    "trainer.tracking.jsonl:JsonlLogger",
+    "trainer.tracking.tensorboard:TensorBoardLogger",
+    "trainer.tracking.console:ConsoleLogger",
 ]
 
 
@@ -40,7 +39,7 @@ class Tracker:
         if monitor.attempt.rank == 0:
             last = state.step if state.has_begun else -1
             start = Start(config, monitor.attempt, kept_rows(config, last), last, last + (state.batch.rounds > 0))
-            self._loggers = [logger(start) for logger in LOGGERS]
+            self._loggers = [pkgutil.resolve_name(logger)(start) for logger in LOGGERS]
 
     def log(self, step: int, values: Mapping[str, float]) -> None:
         row = dict(sorted(values.items())) | {"time/unix": time.time()}

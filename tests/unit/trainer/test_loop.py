@@ -2,11 +2,13 @@
 
 import contextlib
 import itertools
+import re
 from dataclasses import replace
 
 import pytest
 import torch.distributed as dist
 
+from tests.support.harness import ROOT
 from tests.support.scripted import ScriptedRun, share_of_threes
 from trainer import tracking
 from trainer.core.errors import MismatchError, NoSignalError, UserError
@@ -133,22 +135,19 @@ def test_a_loss_can_report_any_metric_and_sees_samples_without_an_advantage(tmp_
     assert (row["train/loss/twos"], row["train/zero_advantage_share"]) == (2, 1) and row["train/grad_norm"] > 0
 
 
-def test_a_registered_logger_gets_every_step_and_learns_where_a_resume_begins(tmp_path):
-    seen = []
-
-    class Recorder(tracking.Logger):
-        def __init__(self, start):
-            seen.append(("start", start.last_step, [row["step"] for row in start.rows]))
-
-        def log(self, step, metrics):
-            seen.append(step)
-
-    run = ScriptedRun(tmp_path / "run", {"train.steps": 2})
-    tracking.LOGGERS.append(Recorder)
+def test_the_manuals_logger_has_each_step_once_after_steps_were_lost(tmp_path, monkeypatch):
+    source = re.search(r"```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.DOTALL)[1]
+    (tmp_path / "rewards_csv.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    run = ScriptedRun(tmp_path / "run")
+    tracking.LOGGERS.append("rewards_csv:RewardsCsvLogger")
     try:
         trainer = run.trainer()
-        watch_phases(trainer, lambda _: setattr(trainer.monitor, "stop_requested", trainer.state.step == 1))
-        assert not run.attempt(trainer) and run.attempt()
+        watch_phases(trainer, lambda phase: 1 / (trainer.state.step - 3))
+        with pytest.raises(ZeroDivisionError):  # in step 4, and the newest checkpoint is that of step 2
+            run.attempt(trainer)
+        assert run.attempt()
     finally:
-        tracking.LOGGERS.remove(Recorder)
-    assert seen == [("start", -1, []), 0, 1, ("start", 1, [0, 1]), 2]
+        tracking.LOGGERS.pop()
+    expected = [f"{row['step']},{row['train/reward']}" for row in run.metrics()[1:]]
+    assert (run.dir / "rewards.csv").read_text().splitlines() == ["step,reward", *expected] and len(expected) == 4
