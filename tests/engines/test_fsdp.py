@@ -200,5 +200,5 @@ def test_the_refusal_of_an_architecture_points_to_it(tmp_path):
         models.describe(file, "new")
     assert models.describe(file, "new", backend="fsdp").num_layers == 3
     file.write_text(json.dumps(config | {"architectures": ["BertModel"]}))
-    with pytest.raises(UserError, match="is no causal text model"):
+    with pytest.raises(UserError, match="is not a causal text model"):
         models.describe(file, "new", backend="fsdp")

@@ -99,8 +99,8 @@ def test_a_config_and_a_split_choose_the_files_and_no_others_are_fetched(user, h
         ("data.train=org/sums:mian:train", "has no config `mian`"),
         ("data.train=org/contest data.eval=org/contest", "has no split that is meant for data.eval"),
         ("data.train=org/sums@v9", "cannot be fetched from the hub at revision v9"),
-        ("data.train=org/none", "data.train=org/none: is no folder here, and cannot be fetched"),
-        ("algorithm.name=distillation teacher.path=org/none", "teacher.path=org/none: is no folder here"),
+        ("data.train=org/none", "data.train=org/none: is not a local folder, and cannot be fetched"),
+        ("algorithm.name=distillation teacher.path=org/none", "teacher.path=org/none: is not a local folder"),
     ],
 )
 def test_what_the_hub_lacks_is_named(user, hub, arguments, says):
@@ -144,7 +144,7 @@ def test_an_offline_profile_takes_only_what_is_wholly_fetched(user, hub, capsys,
     for script in (user.script(*arguments), user.script(*arguments, *pins)):
         assert "export HF_HUB_OFFLINE=1" in script and f"export HF_HUB_CACHE={user.folder}/theirs/hub" in script
     next(user.folder.glob(f"theirs/hub/*/snapshots/**/{lost}")).unlink()
-    assert f"is not wholly in {user.folder}/theirs/hub" in user.refused(*arguments)
+    assert f"is not fully cached in {user.folder}/theirs/hub" in user.refused(*arguments)
     assert hub.requests == [] and not (user.folder / "cache").exists()
 
 

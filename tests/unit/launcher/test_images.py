@@ -66,14 +66,16 @@ def test_a_tower_needs_its_image_processor_in_either_file(user):
 
 
 def test_only_megatron_trains_a_tower(user):
-    assert "train.backend=fsdp: trains no model with a vision tower" in user.refused(*VISION_RUN, "train.backend=fsdp")
+    assert "train.backend=fsdp: cannot train a model with a vision tower" in user.refused(
+        *VISION_RUN, "train.backend=fsdp"
+    )
 
 
 def test_a_teacher_must_see_too(user):
     for name in ("model", "vision"):
         user.write(f"{name}/tokenizer.json", json.dumps({"model": {"vocab": {"a": 0}}}))
     error = user.refused(*VISION_RUN, "algorithm.name=distillation", "teacher.path=model")
-    assert "cannot take the student's pixels" in error
+    assert "does not accept the same images as the student" in error
 
 
 def test_a_fork_keeps_the_tower_as_it_was(user):

@@ -21,10 +21,10 @@ def teacher(user):
 @pytest.mark.parametrize(
     ("name", "change", "says"),
     [
-        ("config.json", {"vocab_size": 32}, "has 32 ids, but the student can write 64"),
+        ("config.json", {"vocab_size": 32}, "has 32 token ids, but the student has 64"),
         ("config.json", {"architectures": ["Other"]}, "its architecture Other has no Megatron mapping"),
         ("config.json", {"hidden_size": None}, "its config.json has no `hidden_size`"),
-        ("tokenizer.json", {"added_tokens": [{"id": 1, "content": "c"}]}, "1 id(s) mean other tokens"),
+        ("tokenizer.json", {"added_tokens": [{"id": 1, "content": "c"}]}, "1 token id(s) differ from"),
         ("tokenizer.json", None, "has no readable tokenizer.json"),
         ("model.safetensors", None, "has no model.safetensors"),
     ],
