@@ -57,6 +57,7 @@ test-jobs: setup
 	$(PYTEST) tests/slurm -m '$(MARKS)' --numprocesses 6 --dist worksteal
 	$(PYTEST) tests/compat tests/e2e tests/gpu -m '$(MARKS)'
 
+# Other names for the two halves.
 test-trainer: test-engines
 test-launcher: test-unit test-jobs
 

@@ -1,4 +1,4 @@
-"""Builds ranks of the largest models on the meta device, with a fake process group, and runs their hand-over.
+"""Builds ranks of the largest models on the meta device, with a fake process group, and runs their weight sync.
 
 python -m benchmarks.handover [CASE ...]
 
@@ -65,7 +65,7 @@ def _all_alike(gathered: list[Any], own: Any, group: Any = None) -> None:
 
 @contextlib.contextmanager
 def one_rank(case: Case, rank: int) -> Iterator[tuple[Any, Transfer]]:
-    """Its policy, with Megatron's DDP and optimizer, and its part of the hand-over."""
+    """Its policy, with Megatron's DDP and optimizer, and its part of the weight sync."""
     device = devices.select("cpu", "bfloat16")
     device.torch_device = torch.device("meta")
     from megatron.core import parallel_state
@@ -93,9 +93,9 @@ def one_rank(case: Case, rank: int) -> Iterator[tuple[Any, Transfer]]:
         dist.destroy_process_group()
 
 
-def hand_over(policy: Any, transfer: Transfer) -> Traffic:
+def sync_weights(policy: Any, transfer: Transfer) -> Traffic:
     with Traffic() as traffic:
-        for _ in complete(transfer.stream(policy.holdings.read, lambda: None), transfer.route.wanted):
+        for _ in complete(transfer.stream(policy.shard_map.read, lambda: None), transfer.route.wanted):
             pass
     return traffic
 
@@ -106,8 +106,8 @@ def main() -> None:
         case, started = CASES[name], time.monotonic()
         for rank in (0, case.gpus // 2, case.gpus - 1):
             with one_rank(case, rank) as (policy, transfer):
-                traffic = hand_over(policy, transfer)
-                weights = sum(parameter.nbytes for parameter in policy.holdings.pieces)
+                traffic = sync_weights(policy, transfer)
+                weights = sum(parameter.nbytes for parameter in policy.shard_map.pieces)
                 engine = 2 * sum(region.size for region in transfer.route.wanted.values())
             print(
                 f"{name:17} {case.gpus:4} {rank:5} {weights / GIB:8.1f} {engine / GIB:7.1f} {traffic.sent / GIB:6.1f} "

@@ -53,7 +53,7 @@ def nothing(*arguments: Any) -> None:
     pass
 
 
-class Alike(ControlGroup):
+class EqualLoadGroup(ControlGroup):
     """The fake group's answers are made to be those of other ranks with the same load."""
 
     def all_gather(self, value: Any) -> list[Any]:
@@ -120,7 +120,7 @@ def trainer_of_one_rank(ranks: int) -> Trainer:
     settings = {"model": {"path": "none"}, "data": {"train": "none"}, "checkpoint": {"every_steps": 0}}
     config = schema.validate(Config, settings | {"algorithm": sizes})
     model, algorithm = models.of_config(QWEN3_235B, "none"), algorithms.from_config(config)
-    world = Alike()
+    world = EqualLoadGroup()
     monitor, state = Monitor(Attempt(rank=world.rank, ranks=ranks)), TrainState()
     rows: Any = [Row([], n, "none", {}) for n in range(100_000)]
     # One object stands in for everything that would move tensors or write files.

@@ -59,7 +59,8 @@ def _unknown(metric: str, config: "Config") -> str | None:
     known, count = metrics.names(config), config.eval.samples_per_prompt
     section, name = metric.partition("/")[0], metric.rpartition("/")[2]
     overall = f"eval/{name}" if section == "eval" else metric  # each data source has the same metrics
-    if overall in known or ("/reward/" in metric and f"{section}/reward" in known):
+    # A reward and a loss name their own metrics.
+    if overall in known or any(f"/{kind}/" in metric and f"{section}/{kind}" in known for kind in ("reward", "loss")):
         return None
     if f"{overall}@{count}" in known:
         return f"needs both the number of samples and a step; write {metric}@{count}@last"

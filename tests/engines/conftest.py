@@ -54,7 +54,7 @@ def new_run(inputs, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def unbroken(new_run):
-    """BUSY, run to its end in one attempt on so many ranks."""
+    """BUSY, run to its end in one attempt on this many ranks."""
     runs = {}
 
     def get(ranks):

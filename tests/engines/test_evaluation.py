@@ -92,7 +92,7 @@ def test_the_best_checkpoints_are_kept_across_attempts(new_run, tmp_path):
     run = new_run(changes | {"data.eval": tiny.make_data(tmp_path / "held.jsonl", 2), "train.schedule": "constant"})
     run.settings["reward"] = tiny.make_reward(tmp_path / "r.py", BY_STEP.format(metrics=str(run.dir / "metrics.jsonl")))
     error = run.go(changes={"checkpoint.best_metric": "eval/held/rewrd"}, ends=2).note("failure")["error"]
-    assert error.endswith("no such figure; did you mean eval/held/reward?")
+    assert error.endswith("no such metric; did you mean eval/held/reward?")
     run.go(changes={"train.steps": 3})
     assert run.checkpoints() == ["step-000001", "step-000002", "step-000003"]
     run.go()

@@ -23,7 +23,7 @@ LAYOUTS = {
 }
 
 
-def hand_over_and_export(bare):
+def sync_weights_and_export(bare):
     from trainer.export import writer
     from trainer.models.parallel import RolloutLayout
     from trainer.weights.transfer import Transfer
@@ -48,14 +48,14 @@ def hand_over_and_export(bare):
 
 @pytest.fixture(scope="module")
 def moved(tiny_model, tmp_path_factory):
-    """By family: the model's folder, its export, and each rank's hand-over."""
+    """By family: the model's folder, its export, and each rank's weight sync."""
     folder = tmp_path_factory.mktemp("moved")
     tied = {"llama": {"tie_word_embeddings": True}}
     cases = [
         layout | {"model.path": tiny_model(family, **tied.get(family, {})), "runs_dir": str(folder), "name": family}
         for family, layout in LAYOUTS.items()
     ]
-    results = each_case(folder, 4, hand_over_and_export, cases)
+    results = each_case(folder, 4, sync_weights_and_export, cases)
     return {c["name"]: (c["model.path"], folder / c["name"] / "hf", r) for c, r in zip(cases, results, strict=True)}
 
 

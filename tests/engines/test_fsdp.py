@@ -116,7 +116,7 @@ BIAS, ROUTER = "e_score_correction_bias", "gate.weight"
 
 
 def biases_in_use(bare):
-    """As the forward pass sees them, and as the hand-over gives them."""
+    """As the forward pass sees them, and as the weight sync gives them."""
     seen = []
     for module in bare.policy._model.modules():
         if hasattr(module, BIAS):

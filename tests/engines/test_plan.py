@@ -29,7 +29,7 @@ def planned(config, policy, rank, itemsize):
 
 
 def real(policy):
-    fsdp = not hasattr(policy, "holdings")
+    fsdp = not hasattr(policy, "shard_map")
     gradients = (
         4 * sum(p.to_local().numel() for p in policy.parameters.values()) if fsdp else policy.gradients.resident_bytes
     )

@@ -21,7 +21,7 @@ def account(name, ranks):
     case, routes = CASES[name], {}
     for rank in ranks:
         with handover.one_rank(case, rank) as (policy, transfer):
-            traffic = handover.hand_over(policy, transfer)  # it insists on each wanted tensor once, and whole
+            traffic = handover.sync_weights(policy, transfer)  # it insists on each wanted tensor once, and whole
         model, layout, route = policy.architecture, policy.layout, transfer.route
         routes[rank] = route
         largest = max(2 * weight.region.size for weight in model.weights)

@@ -34,7 +34,7 @@ from trainer.models.parallel import TrainLayout
 
 
 def micro_batch(model, prompts, prompt, answers, length, budget):
-    """Return a micro-batch of so many prompts, each with `answers` answers. It must be one that packing allows."""
+    """Return a micro-batch of this many prompts, each with `answers` answers. It must be one that packing allows."""
     images, zeros = (), [0.0] * length
     if tower := model.tower:
         pixels = np.zeros((16 * tower.merge**2, 3 * tower.frames * tower.patch**2), np.float32)

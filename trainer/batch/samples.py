@@ -30,7 +30,7 @@ class Column(NamedTuple):
     """How a per-token field of `Sample` is batched and stored."""
 
     dtype: str = "float32"  # in a micro-batch
-    stored_as: str | None = None  # its key in a checkpoint. A column without one is computed again after a resume
+    stored_as: str | None = None  # its key in a checkpoint. Without one, the column is lost on a resume
 
 
 def column(**options: Any) -> dict[str, Column]:

@@ -33,7 +33,7 @@ class AlgorithmConfig(Section):
     )
     updates_per_step: PositiveInt = Field(
         1,
-        description="Optimizer updates per step. The step's batch is split into this many mini-batches, so 1 means one "
+        description="Optimizer updates per step. The step's batch is split into this many minibatches, so 1 means one "
         "update on the whole batch. In verl: `train_batch_size` divided by `ppo_mini_batch_size`.",
     )
     average: Literal["token", "sequence"] = Field(
@@ -117,6 +117,11 @@ class AlgorithmConfig(Section):
     @property
     def rewarded(self) -> bool:
         """Whether the algorithm learns from rewards."""
+        return self.name in ("grpo", "dapo")
+
+    @property
+    def clipped(self) -> bool:
+        """Whether the loss is PPO's, which alone reads the clips, `kl_coef` and `importance_cap`."""
         return self.name in ("grpo", "dapo")
 
     @property

@@ -10,10 +10,8 @@ from trainer.core.schema import flatten
 if TYPE_CHECKING:
     from trainer.config import Config
 
-POLICY_GRADIENT = (
-    "algorithm.baseline algorithm.divide_by_std algorithm.*clip* algorithm.kl_coef algorithm.importance_cap "
-    "algorithm.overlong_* algorithm.dynamic_sampling"
-)
+ADVANTAGES = "algorithm.baseline algorithm.divide_by_std algorithm.overlong_* algorithm.dynamic_sampling"
+CLIPPED_LOSS = "algorithm.*clip* algorithm.kl_coef algorithm.importance_cap rollout.gpus"
 GENERATION = (
     "rollout.[!b]* algorithm.samples_per_prompt algorithm.mask_truncated data.max_prompt_tokens train.max_prob_error "
     "eval.samples_per_prompt eval.temperature eval.top_* eval.max_new_tokens log.samples"
@@ -62,8 +60,8 @@ def _conditions(config: "Config") -> Iterator[tuple[str, bool, str]]:
     if evaluation.only:
         yield "lora.*", bool(config.fork), "has no effect without a checkpoint; name a run to evaluate, or remove it"
         return
-    yield POLICY_GRADIENT, algorithm.rewarded, not_in
-    yield "rollout.gpus", algorithm.rewarded, not_in
+    yield ADVANTAGES, algorithm.rewarded, not_in
+    yield CLIPPED_LOSS, algorithm.clipped, not_in
     yield (
         MEGATRON,
         train.backend == "megatron",

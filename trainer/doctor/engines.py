@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -12,11 +13,12 @@ from trainer.core.errors import Stop
 from trainer.devices import probes
 from trainer.devices.probes import Memory, Probe
 from trainer.doctor import folder, model
-from trainer.loop import Trainer
-from trainer.placement.colocated import Colocated
 from trainer.records.findings import Finding, failed, passed, report
 from trainer.resources import Resources
 from trainer.runtime.monitor import Monitor
+
+if TYPE_CHECKING:
+    from trainer.placement.colocated import Colocated
 
 MOST_PROB_ERROR = {torch.float32: 1.001, torch.bfloat16: 1.05}
 
@@ -39,7 +41,10 @@ def _examine(config_file: Path, monitor: Monitor) -> bool:
     taken = probe.taken_bytes()
     resources = Resources(config, kind, monitor)
 
+    # As in a real run, these are imported only after the device has prepared the process.
     from trainer import build
+    from trainer.loop import Trainer
+    from trainer.placement.colocated import Colocated
 
     with build.worker(resources) as trainer:
         assert isinstance(trainer, Trainer) and isinstance(trainer.placement, Colocated)
@@ -69,7 +74,7 @@ def started(device: str, replica_ranks: int) -> Finding:
     return passed(f"{text}, and vLLM has replicas of {replica_ranks} ranks")
 
 
-def _memory(placement: Colocated, probe: Probe) -> Memory:
+def _memory(placement: "Colocated", probe: Probe) -> Memory:
     policy = placement.learner.policy
     parts = (policy.weights, policy.gradients, policy.optimizer_state)
     reserved = probe.reserved_bytes()

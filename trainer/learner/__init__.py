@@ -16,7 +16,7 @@ from trainer.config import Config
 from trainer.core.attempt import Attempt
 from trainer.learner.balancer import LoadBalancer
 from trainer.learner.objective import micro_batch_loss
-from trainer.records.metrics import TOKEN_SUMS
+from trainer.records import metrics
 from trainer.runtime.distributed import ControlGroup
 
 
@@ -33,6 +33,7 @@ class Learner:
         """`micro_batch_tokens` is the device's default, for a config that gives none."""
         self.policy, self.algorithm = policy, algorithm
         self._settings, self._world = config.algorithm, world
+        self._loss_metrics = metrics.of_loss(config)
         self._balancer = LoadBalancer(world, policy.layout)
         self._training_tokens = config.train.micro_batch_tokens or micro_batch_tokens * config.train.cp
         self._forward_tokens = config.train.logprob_batch_tokens or 2 * self._training_tokens
@@ -67,10 +68,10 @@ class Learner:
         forward = [sample for sample in samples if not (has_gradient and has_gradient(sample))]
         counts = self._world.sum_by_name(self._counts(samples) | {"forward_only": len(forward)})
         weight = functools.partial(self._token_weight, counts)
-        loss = functools.partial(micro_batch_loss, loss=self.algorithm.loss)
+        loss = functools.partial(micro_batch_loss, loss=self.algorithm.loss, in_table=self._loss_metrics)
         passes = [(forward, self._forward_tokens, False)] if counts["forward_only"] else []
         passes += [(backward, self._training_tokens, True)] if has_gradient else []
-        own = dict.fromkeys(("loss", *TOKEN_SUMS), 0.0)
+        own = dict.fromkeys(("loss", "entropy", "prob_error", *self._loss_metrics), 0.0)
         for members, budget, train in passes:
             batches = [collate(batch, weight) for batch in self._balancer.balance(members, budget).batches]
             for name, value in self.policy.run(batches, loss, train).items():

@@ -1,19 +1,22 @@
 """Applies an algorithm's loss to a micro-batch, and gives the learning rate of each step."""
 
 import math
+from collections.abc import Collection
 
 from torch import Tensor
 
 from trainer.algorithms.losses import Loss, LossInputs
 from trainer.batch.packed import PackedBatch, TokenStats
 from trainer.config import Train
-from trainer.records.metrics import sum_name
 
 
-def micro_batch_loss(stats: TokenStats, batch: PackedBatch, loss: Loss) -> tuple[Tensor, dict[str, Tensor]]:
+def micro_batch_loss(
+    stats: TokenStats, batch: PackedBatch, loss: Loss, in_table: Collection[str] = ()
+) -> tuple[Tensor, dict[str, Tensor]]:
     """Return a micro-batch's share of the update's loss, and its sums for the metrics.
 
-    `batch.weights` holds the denominators, which are counted over all ranks.
+    `batch.weights` holds the denominators, which are counted over all ranks. `in_table` names the loss's metrics that
+    have a row in the table of metrics.
     """
     if not batch.sample_ids:  # padding, which only keeps this rank in step with the others
         return (stats.logprobs * batch.weights).sum(), {}
@@ -22,7 +25,8 @@ def micro_batch_loss(stats: TokenStats, batch: PackedBatch, loss: Loss) -> tuple
     inputs = LossInputs(stats.logprobs, old, batch.advantages, stats.entropy, stats.top_k_logprobs, batch.columns)
     per_token, reported = loss(inputs)
     value = (per_token * batch.weights).sum()
-    measured = {sum_name(name): values for name, values in reported.items()} | {"entropy": stats.entropy, "loss": value}
+    measured = {name if name in in_table else f"loss/{name}": values for name, values in reported.items()}
+    measured |= {"entropy": stats.entropy, "loss": value}
     if "rollout_logprobs" in batch.columns:
         measured["prob_error"] = (old - batch.columns["rollout_logprobs"]).abs().exp()
     return value, {name: values.detach().double().sum() for name, values in measured.items()}

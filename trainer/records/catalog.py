@@ -131,8 +131,8 @@ def check_continues(manifest: dict[str, Any], config: Config, data_fingerprint: 
     if manifest["data"] != data_fingerprint:
         raise UserError(f"data.train={config.data.train}: its content has changed since the run trained on it; {fork}")
     trained, wanted = manifest["settings"], config.identity()
-    # A key of the manifest alone no longer affects training, unless it is one of the reward's own arguments.
-    keys = wanted.keys() | {key for key in trained if key.startswith("reward_kwargs.")}
+    # A key of the manifest alone no longer affects training, unless it is an entry of a free-form dict.
+    keys = wanted.keys() | {key for key in trained if "_kwargs." in key}
     for key in sorted(keys, key=lambda key: (key == "train.steps", key)):
         before, now = trained.get(key, _default(key)), wanted.get(key, UNSET)
         if before != now:

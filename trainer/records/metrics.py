@@ -20,6 +20,7 @@ class Condition(NamedTuple):
 TRAINING = Condition("", lambda config: True)
 GENERATING = Condition("generation (not `sft`)", lambda config: config.generates)
 REWARDED = Condition("`grpo`, `dapo`", lambda config: config.algorithm.rewarded)
+CLIPPED = Condition("`grpo`, `dapo`", lambda config: config.algorithm.clipped)
 SFT = Condition("`sft`", lambda config: not config.generates)
 ONE_STEP_OFF = Condition("`rollout.gpus`", lambda config: config.generators)
 
@@ -44,7 +45,7 @@ DENOMINATORS = {
     "scored": "scored responses, discarded ones included",
     "samples": "samples of the batch",
     "response_tokens": "trained tokens",
-    "checked_tokens": "trained tokens (with `rollout.gpus`, of one sample in eight)",
+    "checked_tokens": "trained tokens (of one sample in eight, if the batch was generated ahead)",
     "updates": "updates",
     "applied_updates": "updates that were not skipped",
 }
@@ -59,14 +60,18 @@ TRAIN = (
     Metric("rounds", "Rounds of generation", _with("dynamic_sampling")),
     Metric("prompts", "Prompts that were kept", _with("dynamic_sampling")),
     Metric("discarded_prompts", "Prompts that were not kept", _with("dynamic_sampling")),
-    Metric("generated_tokens", "Response tokens of both", _with("dynamic_sampling")),
+    Metric(
+        "generated_tokens",
+        "Response tokens that were generated, including those of discarded prompts",
+        _with("dynamic_sampling"),
+    ),
     Metric("loss", "The loss", per="updates"),
     Metric("grad_norm", "The gradient's norm before clipping", per="applied_updates"),
     Metric("lr", "The learning rate"),
     Metric("skipped_updates", "Updates that were skipped because their gradient was not finite"),
     Metric("entropy", "The policy's entropy in nats, at the sampling temperature", per="response_tokens"),
     Metric("kl", "The k3 estimate of the KL divergence from the base model", _with("kl_coef"), "response_tokens"),
-    Metric("clipped_share", "Tokens whose policy gradient the clip removed", REWARDED, "response_tokens"),
+    Metric("clipped_share", "Tokens whose policy gradient the clip removed", CLIPPED, "response_tokens"),
     Metric("capped_share", "Tokens whose importance weight was truncated", _with("importance_cap"), "response_tokens"),
     Metric(
         "prob_error",
@@ -77,28 +82,30 @@ TRAIN = (
     ),
     Metric(
         "lag_error",
-        "The same, with the trainer's weights one step newer than vLLM's",
+        "Like `train/prob_error`, but under the trainer's weights, which are newer than vLLM's from step 2 on",
         ONE_STEP_OFF,
         "response_tokens",
         "prob_error",
     ),
     Metric("response_tokens", "Tokens of the batch that are trained on"),
-    Metric("prompt_tokens", "All its other tokens"),
+    Metric("prompt_tokens", "Tokens of the batch that are not trained on"),
     Metric("skipped_prompts", "Rows that were skipped because they are too long"),
 )
 EVAL = (
     Metric("accuracy", "The share of responses that are correct", GENERATING),
-    Metric("mean@K", "The same. `K` is `eval.samples_per_prompt`", GENERATING),
+    Metric("mean@K", "Equal to `eval/accuracy`. `K` is `eval.samples_per_prompt`", GENERATING),
     Metric("pass@K", "The share of rows with at least one correct response", GENERATING),
     Metric("reward", "The mean reward of the responses that could be scored", GENERATING),
     Metric("reward_faults", "Calls of the reward function that failed. Those responses count as incorrect", GENERATING),
     Metric("response_length", "The mean number of tokens in a response", GENERATING),
-    Metric("response_length_min", "The shortest", GENERATING),
-    Metric("response_length_max", "The longest", GENERATING),
-    Metric("response_length_std", "Their population standard deviation", GENERATING),
-    Metric("response_length_right", "The mean for correct responses. Absent if there is none", GENERATING),
+    Metric("response_length_min", "Tokens in the shortest response", GENERATING),
+    Metric("response_length_max", "Tokens in the longest response", GENERATING),
+    Metric("response_length_std", "The population standard deviation of the lengths", GENERATING),
+    Metric("response_length_right", "The mean length of the correct responses. Absent if there is none", GENERATING),
     Metric(
-        "response_length_wrong", "The mean for scored responses that are incorrect. Absent if there is none", GENERATING
+        "response_length_wrong",
+        "The mean length of the scored, incorrect responses. Absent if there is none",
+        GENERATING,
     ),
     Metric("truncated_share", "The share of responses that reached the length limit", GENERATING),
     Metric("loss", "The training loss on the held-out conversations", SFT),
@@ -108,7 +115,7 @@ EVAL = (
 PHASES = {
     "read": "reading conversations for `sft`",
     "handover": "the weight sync, and loading a teacher onto the GPU",
-    "generate": "generating. With `rollout.gpus` it is the generating ranks' time, and not a part of `time/step`",
+    "generate": "generation. With `rollout.gpus` it is the generating ranks' time, and not a part of `time/step`",
     "handback": "loading the trainer back onto the GPU, or with `rollout.gpus` receiving the samples",
     "score": "waiting for rewards after generation. With `rollout.gpus` it is not a part of `time/step`",
     "teach": "the teacher's forward pass",
@@ -119,26 +126,23 @@ PHASES = {
     "save": "saving. A save after a step counts towards the next step",
 }
 TIME = (
-    *(Metric(name, f"Rank 0's seconds in {meaning}") for name, meaning in PHASES.items()),
+    *(Metric(name, f"Seconds that rank 0 spent on {meaning}") for name, meaning in PHASES.items()),
     Metric("step", "The sum of the phases"),
-    Metric("gpu_seconds", "That sum times the number of ranks"),
-    Metric("total_gpu_seconds", "The same over all steps since the start or the fork"),
+    Metric("gpu_seconds", "`time/step` times the number of ranks"),
+    Metric("total_gpu_seconds", "`time/gpu_seconds` summed over all steps since the start or the fork"),
     Metric("tokens_per_second_per_gpu", "The batch's prompt and response tokens per GPU-second, without evaluation"),
     Metric(
         "train_mfu", "The trainer's FLOPs per second of `time/train`, as a share of its GPUs' dense bfloat16 rating"
     ),
-    Metric("mfu", "The same with the FLOPs of generation, over all GPUs and the whole step without evaluation"),
+    Metric("mfu", "Like `time/train_mfu`, but with generation, over all GPUs and the step without evaluation"),
     Metric("peak_gib", "The most GPU memory that a rank used in any phase. On a CPU it is the resident memory"),
     Metric("unix", "When the row was written"),
 )
 
-# The sums over tokens that have a row in the table. Any other metric of a loss is reported as `train/loss/NAME`.
-TOKEN_SUMS = ("entropy", "prob_error", "clipped_share", "capped_share", "kl")
 
-
-def sum_name(loss_metric: str) -> str:
-    """Return the name under which a step sums a metric that its loss reports."""
-    return loss_metric if loss_metric in TOKEN_SUMS else f"loss/{loss_metric}"
+def of_loss(config: Config) -> list[str]:
+    """Return the metrics of this run's loss that have a row in the table. Any other is `train/loss/NAME`."""
+    return [row.name for row in TRAIN if row.name in ("kl", "clipped_share", "capped_share") and row.when.holds(config)]
 
 
 def of_training(config: Config, sums: Mapping[str, float], lr: float, **counts: int) -> dict[str, float]:
@@ -150,7 +154,8 @@ def of_training(config: Config, sums: Mapping[str, float], lr: float, **counts: 
     for metric in TRAIN:
         if metric.name not in values and metric.when.holds(config):
             total = totals[metric.total or metric.name]
-            values[metric.name] = total / totals[metric.per] if metric.per else int(total)
+            count = int(total) if total % 1 == 0 else total
+            values[metric.name] = total / totals[metric.per] if metric.per else count
     for key, total in sums.items():
         kind, _, name = key.partition("/")
         if kind == "sum":  # another number in a reward's dict

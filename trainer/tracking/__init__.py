@@ -11,7 +11,7 @@ from trainer.records import metrics
 from trainer.runtime.distributed import ControlGroup
 from trainer.runtime.monitor import Monitor
 from trainer.tracking.base import Logger, Record, Start
-from trainer.tracking.jsonl import kept_rows
+from trainer.tracking.jsonl import read_history
 
 # To add a logger, write a subclass of `Logger` and list it here. Only rank 0 imports it.
 LOGGERS = [
@@ -33,12 +33,12 @@ class Tracker:
     """Passes metrics and samples to the loggers, which exist only on rank 0."""
 
     def __init__(self, config: Config, state: TrainState, world: ControlGroup, monitor: Monitor) -> None:
-        """Start the loggers. Steps after `state` were lost with an attempt, so they learn which rows still count."""
+        """Start the loggers. Steps after `state` were lost with an attempt, so they learn which steps still count."""
         self._world, self._monitor = world, monitor
         self._loggers: list[Logger] = []
         if monitor.attempt.rank == 0:
             last = state.step if state.has_begun else -1
-            start = Start(config, monitor.attempt, kept_rows(config, last), last, last + (state.batch.rounds > 0))
+            start = Start(config, monitor.attempt, read_history(config, last), last, last + (state.batch.rounds > 0))
             self._loggers = [pkgutil.resolve_name(logger)(start) for logger in LOGGERS]
 
     def log(self, step: int, values: Mapping[str, float]) -> None:

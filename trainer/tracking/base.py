@@ -7,7 +7,7 @@ from typing import Any
 from trainer.config import Config
 from trainer.core.attempt import Attempt
 
-Record = dict[str, Any]  # a line of `metrics.jsonl` or of a file in `samples/`
+Record = dict[str, Any]  # a line of a file in `samples/`
 
 
 @dataclass(frozen=True)
@@ -15,12 +15,12 @@ class Start:
     """What a logger is told when an attempt begins.
 
     An attempt continues from a checkpoint, so it may repeat steps that an earlier one has already logged. A logger
-    that stores its output should discard what comes after `last_step`, or write it anew from `rows`.
+    that stores its output should discard what comes after `last_step`, or write it anew from `history`.
     """
 
     config: Config
     attempt: Attempt
-    rows: Sequence[Record]  # the rows of metrics that still count, each with its `step`. A NaN is None here
+    history: Sequence[tuple[int, Mapping[str, float]]]  # the steps that still count, as `log` would be given them
     last_step: int  # the last step that will not be logged again, or -1 in a new run
     last_sampled_step: int  # the same for training samples, which are logged before their step ends
 
@@ -32,7 +32,7 @@ class Logger:
         pass
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
-        """Take the metrics of a step. Step 0 has only the first evaluation. A value may be NaN or infinite."""
+        """Take a step's metrics, with those of its evaluation. Step 0 has only an evaluation. A value may be NaN."""
 
     def log_samples(self, kind: str, step: int, records: Sequence[Record]) -> None:
         """Take some responses with their prompts and rewards. `kind` is `train` or `eval`."""

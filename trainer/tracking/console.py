@@ -21,7 +21,7 @@ RECENT_STEPS = 20  # whose mean duration predicts the time that is left
 class ConsoleLogger(Logger):
     def __init__(self, start: Start) -> None:
         self._config, self._attempt, self._first_step = start.config, start.attempt, max(start.last_step, 0)
-        self._durations = deque((row["time/step"] for row in start.rows if "train/loss" in row), RECENT_STEPS)
+        self._durations = deque((row["time/step"] for _, row in start.history if "train/loss" in row), RECENT_STEPS)
         self._note_progress(self._first_step)
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:

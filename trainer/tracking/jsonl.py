@@ -14,15 +14,24 @@ METRICS_FILE = "metrics.jsonl"
 SAMPLE_FILE = re.compile(r"(train|eval)-(\d+)\.jsonl")
 
 
-def kept_rows(config: Config, last_step: int) -> list[Record]:
-    """Return the rows of metrics that the run has written, up to a step."""
-    return [row for row in files.read_rows(config.run_dir / METRICS_FILE) if row["step"] <= last_step]
+def read_history(config: Config, last_step: int) -> list[tuple[int, Mapping[str, float]]]:
+    """Return each step that the run has logged, up to `last_step`, with its metrics."""
+    rows = (row for row in files.read_rows(config.run_dir / METRICS_FILE) if row["step"] <= last_step)
+    return [
+        (row.pop("step"), {name: math.nan if value is None else value for name, value in row.items()}) for row in rows
+    ]
+
+
+def _line(step: int, metrics: Mapping[str, float]) -> str:
+    """Return a row of `metrics.jsonl`. JSON has no NaN, so a value that is not finite is written as null."""
+    row = {"step": step} | {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+    return json.dumps(row) + "\n"
 
 
 class JsonlLogger(Logger):
     def __init__(self, start: Start) -> None:
         self._metrics, self._samples = start.config.run_dir / METRICS_FILE, start.config.run_dir / "samples"
-        files.write_atomic(self._metrics, "".join(json.dumps(row) + "\n" for row in start.rows))
+        files.write_atomic(self._metrics, "".join(_line(step, metrics) for step, metrics in start.history))
         self._samples.mkdir(exist_ok=True)
         last = {"train": start.last_sampled_step, "eval": start.last_step}
         for path in self._samples.iterdir():
@@ -30,10 +39,8 @@ class JsonlLogger(Logger):
                 path.unlink()
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
-        # JSON has no NaN, and readers of this file should not need a lenient parser.
-        row = {"step": step} | {name: value if math.isfinite(value) else None for name, value in metrics.items()}
         with self._metrics.open("a") as stream:
-            stream.write(json.dumps(row) + "\n")
+            stream.write(_line(step, metrics))
             stream.flush()
             os.fsync(stream.fileno())
 

@@ -16,8 +16,8 @@ class TensorBoardLogger(Logger):
         for path in folder.glob("events.out.tfevents.*"):
             path.unlink()
         self._writer = SummaryWriter(str(folder), purge_step=0, filename_suffix=f".{os.getpid()}")
-        for row in start.rows:
-            self.log(row["step"], {name: value for name, value in row.items() if name != "step" and value is not None})
+        for step, metrics in start.history:
+            self.log(step, metrics)
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         for name, value in metrics.items():

@@ -125,14 +125,15 @@ def test_an_engine_that_keeps_old_weights_ends_the_run(tmp_path):
 
 def test_a_loss_can_report_any_metric_and_sees_samples_without_an_advantage(tmp_path):
     def nll(inputs):
-        return -inputs.logprobs, {"twos": 2 + 0 * inputs.entropy}
+        return -inputs.logprobs, dict.fromkeys(("twos", "kl", "entropy"), 2 + 0 * inputs.entropy)
 
     run = ScriptedRun(tmp_path / "run", {"train.steps": 1}, lambda row, reply: 1)
     trainer = run.trainer()
     trainer.learner.algorithm = replace(trainer.learner.algorithm, loss=nll, skip_zero_advantage=False)
     assert run.attempt(trainer)
     row = run.metrics()[1]
-    assert (row["train/loss/twos"], row["train/zero_advantage_share"]) == (2, 1) and row["train/grad_norm"] > 0
+    assert [row[f"train/loss/{name}"] for name in ("twos", "kl", "entropy")] == [2, 2, 2] and row["train/entropy"] < 2
+    assert row["train/zero_advantage_share"] == 1 and row["train/grad_norm"] > 0
 
 
 def test_the_manuals_logger_has_each_step_once_after_steps_were_lost(tmp_path, monkeypatch):

@@ -143,10 +143,11 @@ def test_a_setting_that_an_older_manifest_lacks_counts_as_its_default():
     catalog.check_continues(manifest | {"settings": {"model.path": "org/model"}}, config(), "same")
 
 
-@pytest.mark.parametrize(("before", "after"), [("", "reward_kwargs.strict: 1"), ("reward_kwargs.strict: 1", "")])
-def test_a_resume_cannot_add_or_remove_an_argument_of_the_reward(before, after):
-    with pytest.raises(UserError, match=r"reward_kwargs.strict=.*\(not set\)"):
-        catalog.check_continues(manifest_of(before), config(after), "same")
+@pytest.mark.parametrize("key", ["reward_kwargs.strict", "data.chat_template_kwargs.enable_thinking"])
+def test_a_resume_cannot_add_or_remove_an_argument_of_the_reward_or_the_template(key):
+    for before, after in (("", f"{key}: 1"), (f"{key}: 1", "")):
+        with pytest.raises(UserError, match=rf"{key}=.*\(not set\)"):
+            catalog.check_continues(manifest_of(before), config(after), "same")
 
 
 def test_a_fork_must_train_the_same_tensors():

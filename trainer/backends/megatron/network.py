@@ -68,19 +68,19 @@ class MegatronNetwork(Network):
         self._runner: torch.nn.Module = self._model
         if adapters:
             self._model.requires_grad_(False)
-        self.holdings = ShardMap(self._model, adapters, config.lora.scale, layout, dist.get_rank())
-        fresh = {weight.name: adapter for adapter in self.holdings.adapters for weight in (adapter.down, adapter.up)}
-        for piece in (piece for pieces in self.holdings.pieces.values() for piece in pieces):
+        self.shard_map = ShardMap(self._model, adapters, config.lora.scale, layout, dist.get_rank())
+        fresh = {weight.name: adapter for adapter in self.shard_map.adapters for weight in (adapter.down, adapter.up)}
+        for piece in (piece for pieces in self.shard_map.pieces.values() for piece in pieces):
             adapter = fresh.get(piece.name)
             values = initial(adapter, piece, config.seed) if adapter else base.stored.read(piece)
-            self.holdings.view(piece.name).copy_(values)
+            self.shard_map.view(piece.name).copy_(values)
             heartbeat()
 
     def tensors(self) -> list[Tensor]:
-        return [parameter.data for parameter in self.holdings.pieces]
+        return [parameter.data for parameter in self.shard_map.pieces]
 
     def read(self, region: TensorSlice, merged: bool = True) -> Tensor:
-        return self.holdings.read(region, merged)
+        return self.shard_map.read(region, merged)
 
     def _run(self, batches: Sequence[PackedBatch], readout: HeadFn, finish: LossClosure, train: bool) -> list[Any]:
         def forward(remaining: Iterator[PackedBatch], model: torch.nn.Module) -> tuple[Tensor, Any]:

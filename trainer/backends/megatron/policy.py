@@ -43,7 +43,7 @@ class MegatronPolicy(MegatronNetwork, Policy):
         )
         self.optimizer = Optimizer(self._ddp, config.train, device)
 
-        parameters = list(self.holdings.pieces)
+        parameters = list(self.shard_map.pieces)
         frozen = [parameter.data for parameter in parameters if not parameter.requires_grad]
         self.weights = Offloadable((p.data for p in parameters if p.requires_grad), device, constant=frozen)
         buffers = self._ddp.buffers + self._ddp.expert_parallel_buffers
@@ -57,7 +57,7 @@ class MegatronPolicy(MegatronNetwork, Policy):
 
     def step(self, lr: float) -> float:
         norm = self._norm(
-            [shard.gradient for shard in self.optimizer.shards if shard.parameter in self.holdings.originals]
+            [shard.gradient for shard in self.optimizer.shards if shard.parameter in self.shard_map.originals]
         )
         if math.isfinite(norm):
             self.optimizer.step(lr, norm)
@@ -72,7 +72,7 @@ class MegatronPolicy(MegatronNetwork, Policy):
     def state(self, *, copies: bool = False) -> Iterator[tuple[str, TensorSlice, Tensor]]:
         for shard in self.optimizer.shards:
             pieces = (
-                self.holdings.pieces[shard.parameter] if copies or shard.parameter in self.holdings.originals else []
+                self.shard_map.pieces[shard.parameter] if copies or shard.parameter in self.shard_map.originals else []
             )
             for piece in (
                 piece for full in pieces for piece in full.clip(shard.start, shard.start + len(shard.master))
