@@ -2,6 +2,7 @@
 
 import contextlib
 import getpass
+import re
 import signal
 import subprocess
 import sys
@@ -49,23 +50,23 @@ def test_accounts_and_qos_are_checked_where_slurm_enforces_them(user, slurm):
     slurm("sacctmgr", "-i", "add", "user", getpass.getuser(), "account=research", "qos=normal")
     assert "research" in doctor(user, *TWO_NODES, "cluster.account=nope").only_failure("account")
     urgent = (*TWO_NODES, "cluster.account=research", "cluster.qos=urgent")
-    # The private Slurm's sacctmgr lists no user's QOS, so its sbatch is the one to refuse.
-    assert "Invalid qos" in doctor(user, *urgent).only_failure("job")
-    user.on_path("sacctmgr", "echo 'research|normal'")
     printed = doctor(user, *urgent)
     assert "choose one of normal" in printed.only_failure("QOS") and printed.verdicts["account"] == "pass"
+    user.on_path("sacctmgr", "exit 1")  # then sbatch is the one to refuse
+    assert "Invalid qos" in doctor(user, *urgent).only_failure("job")
 
 
 @pytest.mark.parametrize(
     ("setting", "said"),
     [
         ("cluster.sbatch.constraint=nope", "sbatch refused the job"),
-        ("gpus=8", "Slurm will not start it (Partition"),
+        ("gpus=8", r"Slurm will not start it \(Partition|Requested node configuration is not available"),
         ("cluster.setup=ls /nope", "cluster.setup failed: ls: cannot access"),
     ],
 )
 def test_a_job_that_starts_no_rank(user, slurm, setting, said):
-    assert said in doctor(user, *TWO_NODES, setting).only_failure("job")
+    """Slurm 22.05 queues a job that is larger than its partition, and 24.11 refuses it."""
+    assert re.search(said, doctor(user, *TWO_NODES, setting).only_failure("job"))
     until(lambda: not slurm.queued(), 10)
 
 

@@ -27,7 +27,9 @@ def test_a_preempted_run_saves_and_goes_on_exactly_once(slurm, start, partition,
     assert causes(status) == ["preempted", "completed"]
     assert (run.folder / "checkpoints/1").exists()
     assert (status["job_id"] == run.job_id) == (requeue == "true")
-    assert slurm.accounted(status["job_id"])[-1] == "COMPLETED"
+    # Slurm 24.11 keeps the mark of such a preemption when any job requeues itself, and shows it when the job ends.
+    stays_marked = (partition, requeue) == ("cancel-grace", "true") and " 24.11" in slurm("sinfo", "--version")
+    assert slurm.accounted(status["job_id"])[-1] == ("PREEMPTED" if stays_marked else "COMPLETED")
     run.until(lambda: not slurm.queued())
     assert len(run.status()["attempts"]) == 2
 

@@ -45,7 +45,9 @@ def test_a_job_that_slurm_would_refuse_stops_the_suite(user, slurm):
     write(user, [("good", "0.7", {}), ("lost", "0.7", lost), ("greedy", "0.7", greedy), ("huge", "0.7", huge)])
     error = user("suite", "suite.yaml", *SHAPE, code=2).stderr
     refused = re.findall(r"error: (\w+): cluster=gb200: Slurm would not run", error)
-    assert refused == ["lost", "greedy", "huge"] and "for ever, with the reason PartitionConfig" in error
+    assert refused == ["lost", "greedy", "huge"]
+    # Slurm 22.05 queues a job that no node can hold, and 24.11 refuses it.
+    assert re.search("greedy: .*(for ever, with the reason PartitionConfig|configuration is not available)", error)
     assert not slurm.queued() and not (user.folder / "runs").exists()
 
 
