@@ -30,7 +30,7 @@ class Around:
 
 def around_learner(job, **methods):
     if job.trains:
-        job.worker.learner = job.placement.learner = Around(job.learner, **methods)
+        job.learner = job.worker.learner = job.placement.learner = Around(job.learner, **methods)
 
 
 def around_engine(job, **methods):
