@@ -40,5 +40,5 @@ def _forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_wei
         rows = linear(experts.act_fn(linear(rows, "up_proj")), "down_proj")
     if getattr(experts, "has_post_expert_norm", False):
         rows = experts.post_expert_norm(rows)
-    weighted = rows * top_k_weights.flatten().index_select(0, order)[:, None]
+    weighted = rows * gather_rows(top_k_weights.reshape(-1, 1), order)
     return sum_rows(weighted, row_tokens, len(hidden_states)).type_as(hidden_states)
