@@ -200,7 +200,7 @@ def test_a_run_stopped_between_updates_equals_its_twin(new_run, mixed, ranks, la
     broken.go(ranks, hook=at("train", 2, signal_self), ends=EXIT_STOPPED)
     files = (broken.dir / "checkpoints" / broken.checkpoints()[-1]).glob("*.samples.json")
     images = [image for file in files for sample in json.loads(file.read_text()) for image in sample["images"]]
-    assert len(images) == 16 and all(image["pixels"] is None for image in images)
+    assert len(images) == 16 and not any("pixels" in image for image in images)
     broken.go(ranks)
     broken.assert_equals(whole)
     assert all(1 <= row["train/prob_error"] < 1.001 for row in whole.metrics())

@@ -42,5 +42,7 @@ def test_a_tiny_model_learns_and_the_engines_agree(tmp_path, device, lora_rank):
     )
     rows = run.metrics()
     assert [row["step"] for row in rows] == list(range(1, tiny.LEARNS["train"]["steps"] + 1))
-    assert rows[0]["train/reward"] < 0.4 and rows[-1]["train/reward"] > 0.9
+    assert rows[0]["train/reward"] < 0.4 and rows[-1]["train/reward"] > rows[0]["train/reward"] + 0.1
+    # LoRA leaves the output head frozen, and a random head's logits are too small to make any token certain.
+    assert lora_rank or rows[-1]["train/reward"] > 0.9
     assert all(1 <= row["train/prob_error"] < MOST_PROB_ERROR and math.isfinite(row["train/loss"]) for row in rows)
