@@ -120,7 +120,9 @@ class _Bytes:
         # It saves the gate, the value and their product. transformers' MLP also saves the activation.
         inner = self.tokens * mlp.ffn_hidden_size / self.layout.tp * self.itemsize
         weight_gradient = self.trained * 2 * mlp.ffn_hidden_size / self.layout.tp * self.model.hidden * self.itemsize
-        return _Part(self.norms + (3 + self.fsdp) * inner, max(4 * inner, weight_gradient), 4 * inner)
+        # The backward pass makes the gradients of both factors. Ours first computes the activation and product again.
+        temporaries = (2 if self.fsdp else 4) * inner
+        return _Part(self.norms + (3 + self.fsdp) * inner, max(temporaries, weight_gradient), 4 * inner)
 
     def _experts(self, experts: Experts) -> _Part:
         model, itemsize, clamped = self.model, self.itemsize, experts.activation is not None
