@@ -61,7 +61,7 @@ withdraw() {
 
 # React to signals, preemption and the time limit. This is called repeatedly while the ranks run.
 attend() {
-    if [[ $rl_terminated && -z $rl_cause$rl_warned || $rl_terminated && $rl_state == RUNNING ]]; then
+    if [[ $rl_terminated && -z $rl_cause || $rl_terminated && $rl_state == RUNNING ]]; then
         rl_terminated=''
         find_interruption
         if [[ $rl_state == RUNNING ]]; then
@@ -79,6 +79,8 @@ attend() {
         [[ $rl_state != RUNNING ]] || publish_limits
         if is_preempted; then
             warn preempted
+            # If Slurm is already ending the job, the next attempt must be arranged now, before the kill.
+            [[ $rl_state == RUNNING ]] || rl_terminated=yes
         elif [[ $rl_state != RUNNING && $rl_state ]]; then
             rl_terminated=yes
         elif time_is_short; then

@@ -34,6 +34,7 @@ def test_a_preempted_run_saves_and_goes_on_exactly_once(slurm, start, partition,
     assert len(run.status()["attempts"]) == 2
 
 
+@pytest.mark.parametrize("slurm", ["", SENDS_USER_SIGNAL], indirect=True)
 def test_ranks_that_outlive_the_kill_do_not_lose_the_run(slurm, start):
     run = start("deaf done", "cluster.partition=cancel")
     slurm.preempt(run.said(1, "ready", 2))
