@@ -49,7 +49,10 @@ class Cluster:
     def __init__(self, extra=""):
         self.folder = Path(tempfile.mkdtemp(prefix="slurm", dir="/tmp"))  # short: it holds Unix sockets
         self.env = clean_environment() | {"SLURM_CONF": str(self.folder / "slurm.conf")}
-        self._options = {"MINISLURM_PORT": str(_free_ports()), "MINISLURM_NODES": str(NODES), "MINISLURM_EXTRA": extra}
+        # A job's port derives from its id, so clusters that share this machine must not give out the same ids.
+        port = _free_ports()
+        extra += f"\nFirstJobId={100 * port}"
+        self._options = {"MINISLURM_PORT": str(port), "MINISLURM_NODES": str(NODES), "MINISLURM_EXTRA": extra}
 
     def __enter__(self):
         try:
