@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 from pathlib import Path
 
 import pytest
@@ -103,3 +104,13 @@ def write_vision_task(user):
     for seed, name in enumerate(("a.png", "b.png")):
         (user.folder / "set" / name).write_bytes(tiny.make_image(8, 12, seed))
     write_image_rows(user, {"images": ["a.png"]}, {"images": ["b.png"]})
+
+
+@pytest.fixture(autouse=True)
+def no_network(monkeypatch, tmp_path):
+    monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("it asked the network"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+
+
+def plan(user, *arguments):
+    return json.loads(user("plan", "--json", *arguments).stdout)

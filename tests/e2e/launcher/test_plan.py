@@ -1,28 +1,19 @@
 """`plan` and dry runs of the largest models, whose estimates take seconds each."""
 
-import json
 import os
 import re
-import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from tests.support.launcher import LIBRARY
+from tests.support.launcher import LIBRARY, no_network, plan
 
 ROOT = Path(__file__).parents[3]
 
 
-@pytest.fixture(autouse=True)
-def no_network(monkeypatch, tmp_path):
-    monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("it asked the network"))
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
-
-
-def plan(user, *arguments):
-    return json.loads(user("plan", "--json", *arguments).stdout)
+__all__ = ["no_network"]  # importing the fixture applies it to every test here
 
 
 @pytest.mark.parametrize("cluster", ["h100", "gb200"])

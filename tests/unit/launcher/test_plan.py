@@ -1,23 +1,13 @@
 """`plan`, the shipped recipes, and `--tiny`, before any job."""
 
-import json
 import re
-import socket
 
 import pytest
 
 from launcher.config import paths
-from tests.support.launcher import LIBRARY
+from tests.support.launcher import LIBRARY, no_network, plan
 
-
-@pytest.fixture(autouse=True)
-def no_network(monkeypatch, tmp_path):
-    monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("it asked the network"))
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
-
-
-def plan(user, *arguments):
-    return json.loads(user("plan", "--json", *arguments).stdout)
+__all__ = ["no_network"]  # importing the fixture applies it to every test here
 
 
 def test_the_library_has_every_row_and_is_listed(user):
