@@ -107,7 +107,7 @@ def main() -> None:
         for rank in (0, case.gpus // 2, case.gpus - 1):
             with one_rank(case, rank) as (policy, transfer):
                 traffic = sync_weights(policy, transfer)
-                weights = sum(parameter.nbytes for parameter in policy.shard_map.pieces)
+                weights = sum(parameter.nbytes for parameter in policy.shard_map.slices)
                 engine = 2 * sum(region.size for region in transfer.route.wanted.values())
             print(
                 f"{name:17} {case.gpus:4} {rank:5} {weights / GIB:8.1f} {engine / GIB:7.1f} {traffic.sent / GIB:6.1f} "

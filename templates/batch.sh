@@ -70,7 +70,7 @@ attend() {
         elif [[ $rl_cause ]]; then
             # The kill comes within seconds, perhaps before the ranks have ended. The next attempt checks the budget.
             record "$rl_attempt" "cause=$rl_cause"
-            if [[ $rl_cause == cancelled ]]; then drop_successor; else go_on; fi
+            if [[ $rl_cause == cancelled ]]; then drop_successor; else queue_next_attempt; fi
         fi
     elif [[ -z $rl_cause$rl_warned ]] && { [[ $rl_signalled ]] || time_is_short || ((SECONDS > rl_next_look)); }; then
         rl_next_look=$((SECONDS + 300)) # the limit may have been changed
@@ -180,7 +180,7 @@ drop_successor() {
 }
 
 # Requeue the job, or queue a successor. A running job's excluded nodes cannot change, so excluding one takes a new job.
-go_on() {
+queue_next_attempt() {
     local node avoid
     [[ -z $rl_continued ]] || return 0
     avoid=$(excluded)
@@ -213,7 +213,7 @@ decide() {
         exit 1
     fi
     if [[ -z $rl_continued ]] && verdict=$(over_budget); then give_up "$rl_attempt" "$verdict"; fi
-    go_on || give_up "$rl_attempt" "Slurm refused both to requeue the job and to accept a new one"
+    queue_next_attempt || give_up "$rl_attempt" "Slurm refused both to requeue the job and to accept a new one"
     record "$rl_attempt" "next=$rl_continued"
     exit 75
 }

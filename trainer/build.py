@@ -172,7 +172,7 @@ def _engine(resources: Resources) -> InferenceEngine:
     from trainer.rollout.vllm.engine import VllmEngine  # only ranks that generate pay for importing vLLM
 
     gc.freeze()  # vLLM collects garbage again and again, and would walk through every imported module each time
-    # vLLM takes the generating ranks for the whole job.
+    # vLLM takes the generator ranks for the whole job.
     among_generators = {"RANK": str(resources.world.rank), "WORLD_SIZE": str(resources.world.size)}
     before = {name: os.environ[name] for name in among_generators}
     os.environ.update(among_generators)

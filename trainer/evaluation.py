@@ -102,13 +102,13 @@ def response_metrics(responses: Sequence[Response], count: int) -> dict[str, flo
 def _of(responses: Sequence[Response], count: int) -> dict[str, float]:
     """Return the metrics of some responses. One whose reward failed is not correct, and is in no mean of rewards."""
     scored = [(response, response.score) for response in responses if response.score]
-    correct = [response for response, score in scored if score.right]
+    correct = [response for response, score in scored if score.correct]
     lengths = [response.length for response in responses]
     means: dict[str, list[float]] = {
         "reward": [score.reward for _, score in scored],
         "response_length": list(lengths),
         "response_length_right": [response.length for response in correct],
-        "response_length_wrong": [response.length for response, score in scored if not score.right],
+        "response_length_wrong": [response.length for response, score in scored if not score.correct],
         "truncated_share": [response.truncated for response in responses],
     }
     for name, value in (item for _, score in scored for item in score.numbers.items()):

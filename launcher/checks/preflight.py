@@ -20,7 +20,7 @@ from trainer import models, rewards
 from trainer.config import Model, Rollout
 from trainer.core import allocator
 from trainer.core.errors import UserError
-from trainer.data import copies, open_split, sources, template, used_splits
+from trainer.data import cache_folder, open_split, sources, template, used_splits
 from trainer.models import adapters, hub, teacher, vision
 from trainer.models.families import generic
 from trainer.models.hub_config import HubConfig
@@ -166,12 +166,12 @@ def model(settings: Training, *, dry: bool) -> Training:
                 hub_cache.check_download(source, f"{name}.path", cache)
         if student.tower:
             vision.pixels(settings, hub.fetch(settings.model, cache=cache, patterns=vision.PROCESSOR_FILES))
-        if not student.links:
+        if not student.mappings:
             _print_generic_notices(settings.model, "model.path", cache)
         _check_chat_template(settings, cache)
         if teacher_model := settings.teacher_model:
             teacher_architecture = architecture(teacher_model, "teacher", cache, settings.train.backend)
-            if not teacher_architecture.links:
+            if not teacher_architecture.mappings:
                 _print_generic_notices(teacher_model, "teacher.path", cache)
             student_tokenizer, teacher_tokenizer = (
                 _tokenizer_folder(settings.model, "model", cache),
@@ -227,7 +227,7 @@ def _check_weights(source: Model, section: str, cache: hub.Cache) -> None:
 
 def _check_chat_template(settings: Training, cache: hub.Cache) -> None:
     if path := template.locate(settings.data, cache):
-        template.check(template.borrowed(path, settings.data), settings.data)
+        template.check(template.read(path, settings.data), settings.data)
     elif settings.data.chat_template_kwargs or settings.data.system_prompt:
         folder = hub.fetch(settings.model, cache=cache, patterns=["tokenizer_config.json", "chat_template.*"])
         template.check(template.of_folder(folder), settings.data)
@@ -271,7 +271,7 @@ def parallelism(settings: Training, layout: Layout) -> None:
 def paths(settings: Training) -> list[Path]:
     """Return the existing paths that the ranks read, other than the run directory."""
     location = rewards.locate(settings.reward)
-    named = [settings.data.chat_template, copies(settings), location and location[0].parent]
+    named = [settings.data.chat_template, cache_folder(settings), location and location[0].parent]
     named += [source.path for source in hub_cache.models(settings).values()]
     for split in used_splits(settings):
         for spec in filter(os.path.isabs, sources.specs(settings.data, split)):

@@ -13,7 +13,7 @@ from launcher.checks.plan import engine
 from launcher.config import overrides, paths, settings
 from launcher.jobs import layout
 from tests.support import tiny
-from tests.support.harness import PATIENCE, environment
+from tests.support.harness import TIMEOUT, environment
 from trainer import models
 from trainer.config.budgets import engine_batch
 from trainer.models.parallel import RolloutLayout
@@ -51,7 +51,7 @@ ENGINES = [
 
 def resolve(cluster, configs, **variables):
     command = [sys.executable, "-m", "tests.support.cuda_config", str(MAJORS[cluster]), *configs]
-    done = subprocess.run(command, env=environment(**variables), stdout=subprocess.PIPE, timeout=5 * PATIENCE)
+    done = subprocess.run(command, env=environment(**variables), stdout=subprocess.PIPE, timeout=5 * TIMEOUT)
     assert done.returncode == 0, done.stdout.decode()[-4000:]
     found = json.loads(done.stdout.splitlines()[-1])
     assert (found["needs_nvcc"], found["network"]) == ([], [])

@@ -11,7 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support import tiny
-from tests.support.harness import PATIENCE, environment, record
+from tests.support.harness import TIMEOUT, environment, record
 from tests.support.hooks import at
 from trainer import settings
 from trainer.core import files
@@ -94,7 +94,7 @@ def test_torchrun_starts_the_same_run_and_ray_is_never_imported(new_run, unbroke
     command = [sys.executable, "-m", "tests.support.loopback_torchrun"]
     with subprocess.Popen([*command, "-m", "trainer", run.write() / "config.yaml"], env=variables) as torchrun:
         try:
-            assert torchrun.wait(3 * PATIENCE) == 0
+            assert torchrun.wait(3 * TIMEOUT) == 0
         finally:
             torchrun.terminate()
     run.assert_equals(unbroken(2))

@@ -98,8 +98,10 @@ def build_with_a_link_left_out(bare):
     from trainer.core.errors import MismatchError
 
     model = bare.policy._model
-    links = tuple(link for link in model.architecture.links if "layers.1.mlp.experts.linear_fc2" not in link.parameter)
-    model.architecture = replace(model.architecture, links=links)
+    mappings = tuple(
+        mapping for mapping in model.architecture.mappings if "layers.1.mlp.experts.linear_fc2" not in mapping.parameter
+    )
+    model.architecture = replace(model.architecture, mappings=mappings)
     with pytest.raises(MismatchError) as caught:
         ShardMap(model, [], 1.0, bare.policy.layout, 0)
     return str(caught.value)

@@ -55,7 +55,7 @@ def test_a_download_is_no_hang_while_bytes_arrive(new_run, tmp_path):
 
 
 def block_rank_1(job):
-    record("patience", job.monitor.timeout)
+    record("timeout", job.monitor.timeout)
     job.monitor.timeout = 3
     while rank() == 1:
         time.sleep(1)
@@ -67,7 +67,7 @@ def test_the_watchdog_names_the_stuck_rank_and_phase_and_dumps_its_stack(new_run
     assert (failure["cause"], failure["rank"], failure["phase"]) == ("hang", "1", "train")
     assert "rank 1 is stuck in train" in failure["error"]
     assert "in block_rank_1" in attempt.log
-    assert attempt.recorded("patience") == [7 * 60]
+    assert attempt.recorded("timeout") == [7 * 60]
 
 
 def raise_on_rank_1(job):

@@ -70,7 +70,7 @@ def each_case(folder, ranks, body, cases):
         variables = shared | {"RANK": rank, "LOCAL_RANK": rank}
         launch.processes.append(fork_server().Process(target=_rank, args=(variables, body, cases)))
         launch.processes[-1].start()
-    assert launch.finish(patience=60 + 30 * len(cases), fail_fast=True) == [0] * ranks
+    assert launch.finish(timeout=60 + 30 * len(cases), fail_fast=True) == [0] * ranks
     by_rank = [launch.recorded("result", rank) for rank in range(ranks)]
     return list(zip(*by_rank, strict=True))
 

@@ -23,7 +23,7 @@ from unittest import mock
 from trainer.core import files
 
 ROOT = Path(__file__).parents[2]
-PATIENCE = 120
+TIMEOUT = 120
 SPEEDS = ("train", "step", "tokens_per_second_per_gpu", "mfu", "train_mfu")
 
 
@@ -49,8 +49,8 @@ def free_port():
             return port
 
 
-def until(condition, patience=PATIENCE):
-    give_up = time.monotonic() + patience
+def until(condition, timeout=TIMEOUT):
+    give_up = time.monotonic() + timeout
     while not (value := condition()):
         assert time.monotonic() < give_up, f"gave up waiting for {condition}"
         time.sleep(0.02)
@@ -153,7 +153,7 @@ class Attempt:
     def __init__(self, folder, processes):
         self.folder, self.processes = folder, processes
 
-    def finish(self, patience=PATIENCE, fail_fast=False):
+    def finish(self, timeout=TIMEOUT, fail_fast=False):
         """Wait for every rank, or with `fail_fast` for the first that fails, and return their exit codes."""
 
         def over():
@@ -161,7 +161,7 @@ class Attempt:
             return None not in codes or (fail_fast and any(codes))
 
         try:
-            until(over, patience)
+            until(over, timeout)
         finally:
             self.kill()
             print(self.log)  # pytest shows it if the test fails

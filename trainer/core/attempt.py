@@ -42,9 +42,9 @@ class Attempt:
             reward_snapshot=path("RL_REWARD_SNAPSHOT"),
         )
 
-    def say(self, text: str, speaks: bool = False) -> None:
-        """Print a line with the time, on rank 0 or if `speaks` is set, as it is on the first generator rank."""
-        if self.rank == 0 or speaks:
+    def say(self, text: str, on_this_rank: bool = False) -> None:
+        """Print a line with the time. Only rank 0 prints, unless `on_this_rank` is set."""
+        if self.rank == 0 or on_this_rank:
             print(f"{time.strftime('%H:%M:%S')} {text}", flush=True)
 
     def log(self, text: str) -> None:

@@ -10,7 +10,7 @@ from trainer.data.dataset import Dataset
 from trainer.data.rows import Row, named_columns
 from trainer.models import hub
 
-__all__ = ["Dataset", "Row", "Split", "copies", "open_split", "used_splits"]
+__all__ = ["Dataset", "Row", "Split", "cache_folder", "open_split", "used_splits"]
 
 Split = Literal["train", "eval"]
 
@@ -21,7 +21,7 @@ def used_splits(config: Config) -> list[Split]:
     return [split for split in wanted if wanted[split]]
 
 
-def copies(config: Config) -> Path:
+def cache_folder(config: Config) -> Path:
     """Return the folder of the row cache. Every node sees it, and the leading dot keeps it apart from run names."""
     return Path(config.runs_dir) / ".data"
 
@@ -31,7 +31,7 @@ def open_split(config: Config, split: Split, *, cache: hub.Cache = hub.DEFAULT, 
     data, conversations = config.data, not config.generates
 
     def opened(split: Split) -> Dataset:
-        return Dataset(sources.parts(data, split, cache), data, split, conversations, copies(config), keep)
+        return Dataset(sources.parts(data, split, cache), data, split, conversations, cache_folder(config), keep)
 
     dataset = opened(split)
     for part, name in named_columns(data, conversations).items():

@@ -30,7 +30,7 @@ def locate(data: Data, cache: hub.Cache = hub.DEFAULT) -> Path | None:
     return Path(data.chat_template) if data.chat_template else None
 
 
-def borrowed(path: Path, data: Data) -> str:
+def read(path: Path, data: Data) -> str:
     """Return the text of the template that `data.chat_template` names, given its file or folder."""
     try:
         text = of_folder(path) if path.is_dir() else path.read_text(encoding="utf-8-sig")

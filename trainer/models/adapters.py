@@ -42,7 +42,7 @@ class Adapter:
         return self.base.parts if self.down.stacked else (self.base.parts[self.part],)
 
     @property
-    def links(self) -> list[ParamMapping]:
+    def mappings(self) -> list[ParamMapping]:
         """Return the mappings of its two factors to Megatron's parameters."""
         return [
             ParamMapping(f"{self.module}.lora.{kind}.{self.part}", (weight,))
@@ -52,9 +52,14 @@ class Adapter:
 
 def describe(model: Architecture, lora: Lora) -> list[Adapter]:
     """Return the adapters that `lora.rank` and `lora.targets` select. Raise UserError for an unknown target."""
-    if not model.links:  # the tensors of a model without a family are unknown until the job runs
+    if not model.mappings:  # the tensors of a model without a family are unknown until the job runs
         return []
-    every = [adapter for link in model.links if link.group and lora.rank for adapter in _of(link, model, lora.rank)]
+    every = [
+        adapter
+        for mapping in model.mappings
+        if mapping.group and lora.rank
+        for adapter in _of(mapping, model, lora.rank)
+    ]
     known = list(dict.fromkeys(name for adapter in every for name in _names(adapter)))
     if lora.rank and not every:
         raise UserError(f"lora.rank={lora.rank}: the model has no linear layer to adapt; remove it")
@@ -100,26 +105,26 @@ def _names(adapter: Adapter) -> list[str]:
     return [group] if adapter.down.stacked else [group, adapter.kind]
 
 
-def _of(link: ParamMapping, model: Architecture, rank: int) -> Iterator[Adapter]:
-    first = link.parts[0]
+def _of(mapping: ParamMapping, model: Architecture, rank: int) -> Iterator[Adapter]:
+    first = mapping.parts[0]
     if first.routed:
         assert model.experts
-        count, linear = model.experts.num_experts, link.parameter.split(".")[-2]
+        count, linear = model.experts.num_experts, mapping.parameter.split(".")[-2]
         target = f"model.layers.{first.layer}.mlp.experts.{PEFT_EXPERTS[linear]}"
         if first.stacked:
             _, inputs, outputs = first.shape
         else:
-            outputs, inputs = first.shape[0] * len(link.parts) // count, first.shape[1]
+            outputs, inputs = first.shape[0] * len(mapping.parts) // count, first.shape[1]
         down = Weight(f"{target}.lora_A.weight", (count, rank, inputs), first.layer, stacked=True)
         yield Adapter(
-            target, link, 0, down, replace(down, name=f"{target}.lora_B.weight", shape=(count, outputs, rank))
+            target, mapping, 0, down, replace(down, name=f"{target}.lora_B.weight", shape=(count, outputs, rank))
         )
         return
-    for part, weight in enumerate(link.parts):
+    for part, weight in enumerate(mapping.parts):
         target, (outputs, inputs) = weight.name.removesuffix(".weight"), weight.shape
         # The factor that has the base tensor's tensor-parallel axis is sharded like it. The other is replicated.
         down = replace(weight, name=f"{target}.lora_A.weight", shape=(rank, inputs), axis=weight.axis or None)
         up = replace(
             weight, name=f"{target}.lora_B.weight", shape=(outputs, rank), axis=0 if weight.axis == 0 else None
         )
-        yield Adapter(target, link, part, down, up)
+        yield Adapter(target, mapping, part, down, up)

@@ -113,7 +113,7 @@ class Tower:
     closing_token: int
 
     @property
-    def cutting(self) -> tuple[int, int, int]:
+    def patch_sizes(self) -> tuple[int, int, int]:
         """Return the sizes that decide how an image is split. Towers with equal sizes accept the same input."""
         return self.patch, self.frames, self.merge
 
@@ -129,7 +129,7 @@ class Architecture:
     tied: bool  # the head uses the embedding's weights
     norm_epsilon: float
     layers: tuple[Layer, ...]
-    links: tuple[ParamMapping, ...]  # for each parameter, the checkpoint tensors that it holds
+    mappings: tuple[ParamMapping, ...]  # for each parameter, the checkpoint tensors that it holds
     tower: Tower | None = None
     activation: Literal["silu", "gelu"] = "silu"  # of the dense MLPs and the shared experts
     zero_centred_norms: bool = False  # a norm's gain is 1 + weight
@@ -177,7 +177,7 @@ class Architecture:
     @functools.cached_property
     def weights(self) -> tuple[Weight, ...]:
         """Return every tensor of the model that is run, which leaves out the carried ones."""
-        return tuple(weight for mapping in self.links for weight in mapping.parts)
+        return tuple(weight for mapping in self.mappings for weight in mapping.parts)
 
     @property
     def tensors(self) -> dict[str, tuple[int, ...]]:

@@ -122,7 +122,7 @@ def describe(
         norm_epsilon=config.get("rms_norm_eps", 1e-6),
         layers=tuple(layers),
         quantization=config.quantization(),
-        links=(
+        mappings=(
             ParamMapping("embedding.word_embeddings.weight", table("model.embed_tokens.weight", 0)),
             *(each for index, layer in enumerate(layers) for each in layer_mappings(LayerMapper(index, hidden, layer))),
             ParamMapping("decoder.final_layernorm.weight", (Weight("model.norm.weight", (hidden,), last),)),

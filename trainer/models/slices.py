@@ -49,7 +49,7 @@ class FlatSlice(TensorSlice):
     start: int
 
     def clip(self, low: int, high: int) -> Iterator[Self]:
-        """Yield the pieces that cover elements `low` to `high` of the parameter, with `start` counted from `low`."""
+        """Yield the slices that cover elements `low` to `high` of the parameter, with `start` counted from `low`."""
         first, last = max(low - self.start, 0), min(high - self.start, self.size)
         strides = [math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape))]
         while first < last:

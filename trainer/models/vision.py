@@ -52,7 +52,7 @@ def check_rows(config: Config, where: str, model: Architecture, teacher: Archite
             f"model.path={config.model.path}: accepts only text, but {where} has `images`; "
             "use a Qwen2.5-VL model, or remove the column"
         )
-    if teacher and not (teacher.tower and teacher.tower.cutting == model.tower.cutting):
+    if teacher and not (teacher.tower and teacher.tower.patch_sizes == model.tower.patch_sizes):
         raise UserError(
             f"teacher.path={config.teacher.path}: does not accept the same images as the student, "
             f"but {where} has `images`; use a teacher of the student's family"

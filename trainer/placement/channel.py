@@ -66,10 +66,10 @@ class Channel:
             return self.all_ranks.any(stopped)[0]
 
     def reply(self, reply: Any = None) -> Any:
-        """Return the reply of the first generating rank."""
+        """Return the reply of the first generator rank."""
         return self.all_ranks.broadcast(reply, self.trainers)
 
     def samples(self, send_lists: list[list[Sample]] | None = None) -> list[Sample]:
-        """Send the generating ranks' lists, one to each rank, and return the samples that this rank has received."""
+        """Send the generator ranks' lists, one to each rank, and return the samples that this rank has received."""
         received = self.all_ranks.exchange(send_lists or [[] for _ in range(self.all_ranks.size)])
         return sorted(received, key=lambda sample: sample.id)

@@ -1,6 +1,5 @@
 """What a rank that only generates runs in place of the training loop."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -31,7 +30,7 @@ class RolloutServer:
     evaluator: Evaluator
     compile_cache: CompileCache
     device: Device
-    world: ControlGroup  # the generating ranks
+    world: ControlGroup  # the generator ranks
     monitor: Monitor
     _awake: bool = field(default=False, init=False)
     _records: list[dict[str, Any]] = field(default_factory=list, init=False)
@@ -79,14 +78,13 @@ class RolloutServer:
         state, self._records = TrainState(command.step - 1, command.data_position, batch=command.batch), []
         self.monitor.seconds.clear()
 
-        def collect() -> None:
-            with profiling.of_step(self.config, self.monitor, self.world.rank, command.step, "-generate"):
-                for _ in self.collector.collect(state, self):
-                    if self.world.any(self.monitor.should_stop())[0]:
-                        raise Stop
-            self.compile_cache.keep()
-
-        if not self._finished("wait", collect if command.step <= self.config.train.steps else lambda: None):
+        stopped = False
+        try:
+            if command.step <= self.config.train.steps:
+                self._collect(state, command.step)
+        except Stop:
+            stopped = True
+        if self.channel.either_stopped("wait", stopped):
             return
         seconds = {phase: value for phase, value in self.monitor.seconds.items() if phase in ("generate", "score")}
         memory, batch = int(self.world.max([self.device.used_bytes()])[0]), state.batch
@@ -97,18 +95,18 @@ class RolloutServer:
             partition = batch.partition(self.config.algorithm, self.channel.trainers)
             self.channel.samples(batch.by_owner(partition, self.channel.all_ranks.size))
 
-    def _evaluate(self, command: Evaluate) -> None:
-        results = []
-        if self._finished(
-            "evaluate",
-            lambda: results.append(self.evaluator.generate(self.collector.runner, self.engine, command.step)),
-        ):
-            self.channel.reply(results[0])
+    def _collect(self, state: TrainState, step: int) -> None:
+        with profiling.of_step(self.config, self.monitor, self.world.rank, step, "-generate"):
+            for _ in self.collector.collect(state, self):
+                if self.world.any(self.monitor.should_stop())[0]:
+                    raise Stop
+        self.compile_cache.keep()
 
-    def _finished(self, phase: str, work: Callable[[], None]) -> bool:
-        """Do some work, wait for the training ranks, and return whether neither side was stopped."""
+    def _evaluate(self, command: Evaluate) -> None:
+        result, stopped = None, False
         try:
-            work()
+            result = self.evaluator.generate(self.collector.runner, self.engine, command.step)
         except Stop:
-            return not self.channel.either_stopped(phase, True)
-        return not self.channel.either_stopped(phase, False)
+            stopped = True
+        if not self.channel.either_stopped("evaluate", stopped):
+            self.channel.reply(result)

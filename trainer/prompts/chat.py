@@ -25,7 +25,7 @@ class Chat:
         self._tokenizer, self._arguments = tokenizer, data.chat_template_kwargs
         self._special = {token.content: id for id, token in tokenizer.added_tokens_decoder.items() if token.special}
         if path := template.locate(data):
-            tokenizer.chat_template = template.borrowed(path, data)
+            tokenizer.chat_template = template.read(path, data)
             for token in sorted(template.special_tokens(path) - tokenizer.get_added_vocab().keys()):
                 if token in tokenizer.chat_template:
                     raise UserError(

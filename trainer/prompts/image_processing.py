@@ -33,10 +33,10 @@ class ImageProcessor:
         except (OSError, ValueError):
             raise UserError(f"{setting}: has no readable preprocessor_config.json; add it") from None
         found = (self._processor.patch_size, self._processor.temporal_patch_size, self._processor.merge_size)
-        if found != tower.cutting:
+        if found != tower.patch_sizes:
             raise UserError(
                 f"{setting}: its image processor has patch, temporal patch and merge sizes of {found}, but its "
-                f"config.json has {tower.cutting}; make the two files agree"
+                f"config.json has {tower.patch_sizes}; make the two files agree"
             )
         self._size = vision.pixels(config, folder)
         names = tokenizer.convert_ids_to_tokens([tower.opening_token, tower.image_token, tower.closing_token])

@@ -115,13 +115,13 @@ EVAL = (
 PHASES = {
     "read": "reading conversations for `sft`",
     "handover": "the weight sync, and loading a teacher onto the GPU",
-    "generate": "generation. With `rollout.gpus` it is the generating ranks' time, and not a part of `time/step`",
+    "generate": "generation. With `rollout.gpus` it is the generator ranks' time, and not a part of `time/step`",
     "handback": "loading the trainer back onto the GPU, or with `rollout.gpus` receiving the samples",
     "score": "waiting for rewards after generation. With `rollout.gpus` it is not a part of `time/step`",
     "teach": "the teacher's forward pass",
     "train": "the forward and backward passes and the optimizer",
     "check": "the pass that measures `train/prob_error` with `rollout.gpus`",
-    "wait": "waiting for the generating ranks. If it is large, raise `rollout.gpus`, and if it is 0, try fewer",
+    "wait": "waiting for the generator ranks. If it is large, raise `rollout.gpus`, and if it is 0, try fewer",
     "evaluate": "the evaluation",
     "save": "saving. A save after a step counts towards the next step",
 }

@@ -36,7 +36,7 @@ class Score:
         return {name: value for name, value in self.details.items() if not isinstance(value, str)}
 
     @property
-    def right(self) -> bool:
+    def correct(self) -> bool:
         """Whether the response counts as correct: `acc` is above 0, or without `acc`, the reward is.
 
         A reward that also pays for the format can return `acc` to keep the two apart, as verl's do.

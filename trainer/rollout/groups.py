@@ -78,7 +78,7 @@ def reward_sums(episodes: Sequence[Episode], config: Config) -> dict[str, float]
 
 def _result(episode: Episode) -> _Result:
     score, sample = episode.score, episode.sample
-    reward, correct = (score.reward, score.right) if score else (math.nan, False)
+    reward, correct = (score.reward, score.correct) if score else (math.nan, False)
     return _Result(reward, correct, len(sample.response), sample.truncated)
 
 

@@ -123,4 +123,5 @@ class RolloutRunner:
         first = self.world.broadcast(next(filter(None, self.world.gather(errors[0] if errors else None)), None))
         if failed == total:
             raise UserError(f"reward={self.config.reward}: failed on every response ({first}); fix it, then resume")
-        self.monitor.attempt.say(f"{failed:.0f} reward call(s) failed, such as: {first}", self.world.rank == 0)
+        message = f"{failed:.0f} reward call(s) failed, such as: {first}"
+        self.monitor.attempt.say(message, on_this_rank=self.world.rank == 0)

@@ -19,7 +19,7 @@ from trainer.core.signals import STOP_SIGNALS
 from trainer.runtime import hang
 
 TICK = 0.25  # seconds between the watchdog's checks
-REJOINED = 1 << 32  # the count of phases jumps to a multiple of this where training and generating ranks meet
+REJOINED = 1 << 32  # the count of phases jumps to a multiple of this where training and generator ranks meet
 DEADLINE_SLACK = 5.0
 QUIET_SECONDS = 60  # after this long without an advance, a rank checks whether another rank's watchdog has fired
 
@@ -88,7 +88,7 @@ class Monitor:
         self.heartbeat()
 
     def rejoin(self) -> None:
-        """Mark a point where training and generating ranks meet, after each side has passed phases of its own."""
+        """Mark a point where training and generator ranks meet, after each side has passed phases of its own."""
         self.phases += REJOINED - self.phases % REJOINED
         self.enter()
 

@@ -38,7 +38,7 @@ def group_members(rank: int) -> dict[str, list[int]]:
     """Return the job-wide ranks of each of this process's groups, by group name. `rank` is this process's own.
 
     The dumps do not say this. gloo's lacks the members, and in a one-step-off run torch numbers both the training and
-    the generating ranks from 0.
+    the generator ranks from 0.
     """
     if not (c10d := _c10d()):
         return {}

@@ -19,7 +19,7 @@ class Pretrained:
         self.folder = folder
         self.setting = f"{key}={source}"
         self.architecture = models.describe(folder / "config.json", source, key, backend)
-        if not self.architecture.links:
+        if not self.architecture.mappings:
             from trainer.weights import skeleton
 
             self.architecture = skeleton.completed(self.architecture, folder, self.setting)

@@ -106,20 +106,20 @@ def completed(architecture: Architecture, folder: Path, setting: str) -> Archite
         prefix = next((each for each in (PREFIX, NESTED) if any(name.startswith(each) for name in stored)), "")
         architecture = replace(architecture, prefix=prefix)
     model = build(folder, setting, torch.bfloat16, wrapped and architecture.published("lm_head.weight") not in stored)
-    links = tuple(_links(model, lambda name: stored.get(architecture.published(name)), setting))
-    used = {architecture.published(weight.name) for link in links for weight in link.parts}
+    mappings = tuple(_mappings(model, lambda name: stored.get(architecture.published(name)), setting))
+    used = {architecture.published(weight.name) for mapping in mappings for weight in mapping.parts}
     if tied := model.get_output_embeddings().weight is model.get_input_embeddings().weight:
         used.add(architecture.published("lm_head.weight"))  # carrying a stored copy would untie the export
     return replace(
         architecture,
         name=type(model).__name__ if wrapped else architecture.name,
-        links=links,
+        mappings=mappings,
         tied=tied,
         carried=tuple(sorted(name for name in stored if name.removesuffix("_scale_inv") not in used)),
     )
 
 
-def _links(model: Any, stored: Callable[[str], str | None], setting: str) -> Iterator[ParamMapping]:
+def _mappings(model: Any, stored: Callable[[str], str | None], setting: str) -> Iterator[ParamMapping]:
     buffers, prefix, own = dict(model.named_buffers()), f"{model.base_model_prefix}.", model.state_dict(keep_vars=True)
     tables = [each.weight for each in (model.get_input_embeddings(), model.get_output_embeddings())]
     # Early checkpoints hold the base model alone, without its prefix.

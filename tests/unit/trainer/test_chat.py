@@ -139,13 +139,13 @@ def test_a_setting_without_effect_is_refused(text, data, says):
 
 
 @pytest.mark.parametrize("name", ["", "chat_template.jinja"])
-def test_a_borrowed_template_is_set_on_the_tokenizer(tmp_path, name):
+def test_another_models_template_is_set_on_the_tokenizer(tmp_path, name):
     make(CLOSES)[1].save_pretrained(tmp_path)
     chat, tokenizer = make(None, chat_template=str(tmp_path / name))
     assert (tokenizer.chat_template, chat.stop_tokens) == (CLOSES, [tiny.EOS])
 
 
-def test_a_borrowed_template_must_not_need_other_special_tokens(tmp_path):
+def test_another_models_template_must_not_need_other_special_tokens(tmp_path):
     added = {"9": {"content": "<stop>", "special": True}}
     saved = {"chat_template": template("{{ m.content }}<stop>"), "added_tokens_decoder": added}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(saved))

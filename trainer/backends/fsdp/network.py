@@ -63,22 +63,22 @@ class FsdpNetwork(Network):
 
         self.parameters: dict[str, Any] = dict(model.named_parameters())
         self.local: dict[str, Tensor] = {}
-        self.pieces: dict[str, list[FlatSlice]] = {}
+        self.slices: dict[str, list[FlatSlice]] = {}
         for name, weights in self.shards.linked.items():
             if name in self.shards.replicated:
                 self._add_replicated(name, weights[0].region, self.parameters[name].data)
             elif name in self.parameters:
                 self.local[name] = self.parameters[name].data.to_local()
-                self.pieces[name] = [p for weight in weights for p in self.shards.pieces(weight, dist.get_rank())]
+                self.slices[name] = [p for weight in weights for p in self.shards.slices(weight, dist.get_rank())]
             else:
                 self._add_replicated(name, weights[0].region, model.get_buffer(name))
         self.linears = self._adapt(model, config)
         self._locations: dict[str, list[tuple[str, FlatSlice]]] = {}
         fresh = {weight.name: adapter for adapter in adapters for weight in (adapter.down, adapter.up)}
-        for name, piece in ((name, piece) for name, pieces in self.pieces.items() for piece in pieces):
-            self._locations.setdefault(piece.name, []).append((name, piece))
-            values = lora.initial(fresh[name], piece, config.seed) if name in fresh else base.stored.read(piece)
-            view_of(self.local[name], piece).copy_(values)
+        for name, flat in ((name, flat) for name, slices in self.slices.items() for flat in slices):
+            self._locations.setdefault(flat.name, []).append((name, flat))
+            values = lora.initial(fresh[name], flat, config.seed) if name in fresh else base.stored.read(flat)
+            view_of(self.local[name], flat).copy_(values)
             heartbeat()
         self._adapted = {adapter.base.parts[adapter.part].name: adapter for adapter in adapters}
         self._scale = config.lora.scale
@@ -130,15 +130,15 @@ class FsdpNetwork(Network):
         return linears
 
     def _add_replicated(self, name: str, region: TensorSlice, tensor: Tensor) -> Tensor:
-        self.local[name], self.pieces[name] = tensor, [FlatSlice(region.name, region.offset, region.shape, 0)]
+        self.local[name], self.slices[name] = tensor, [FlatSlice(region.name, region.offset, region.shape, 0)]
         return tensor
 
     def tensors(self) -> list[Tensor]:
         return list(self.local.values())
 
     def read(self, region: TensorSlice, merged: bool = True) -> Tensor:
-        name, piece = next(entry for entry in self._locations[region.name] if region.overlap(entry[1]))
-        values = view_of(self.local[name], piece)[region.index(piece)]
+        name, flat = next(entry for entry in self._locations[region.name] if region.overlap(entry[1]))
+        values = view_of(self.local[name], flat)[region.index(flat)]
         if merged and (adapter := self._adapted.get(region.name)):
             up, down = (self.local[weight.name].to(values.dtype) for weight in (adapter.up, adapter.down))
             return merge(values, up[region.index()[0]], down[:, region.index()[1]], self._scale, region)
@@ -158,6 +158,6 @@ class FsdpNetwork(Network):
         return reports
 
 
-def view_of(shard: Tensor, piece: FlatSlice) -> Tensor:
+def view_of(shard: Tensor, flat: FlatSlice) -> Tensor:
     """Return a view of one slice inside a rank's shard of a parameter."""
-    return shard.view(-1)[piece.start : piece.start + piece.size].view(piece.shape)
+    return shard.view(-1)[flat.start : flat.start + flat.size].view(flat.shape)

@@ -62,8 +62,8 @@ class FsdpPolicy(FsdpNetwork, Policy):
     def state(self, *, copies: bool = False) -> Iterator[tuple[str, TensorSlice, Tensor]]:
         for name, tensor in self._trained.items():
             kinds = {"weight": tensor} | {kind: self._adam.state[tensor][kind] for kind in MOMENTS}
-            for piece in self.pieces[name] if copies or name in self._originals else []:
-                yield from ((kind, piece, view_of(values, piece)) for kind, values in kinds.items())
+            for flat in self.slices[name] if copies or name in self._originals else []:
+                yield from ((kind, flat, view_of(values, flat)) for kind, values in kinds.items())
 
     def step(self, lr: float) -> float:
         gradients = {name: self._gradient(name) for name in self._trained}

@@ -57,7 +57,7 @@ class Shards:
             for weight in linked[name]:
                 self._locations[weight.name], start = (name, start), start + weight.region.size
 
-    def pieces(self, weight: Weight, rank: int) -> list[FlatSlice]:
+    def slices(self, weight: Weight, rank: int) -> list[FlatSlice]:
         """Return the slices of the weight that a rank holds, each with its position in the rank's flattened shard."""
         name, start = self._locations[weight.name]
         shape, region = self.shapes[name], weight.region
@@ -84,4 +84,4 @@ class Shards:
             return [(rank % self.ranks, weight.region)]
         tensor_parallel = self._locations[weight.name][0] in self.axes
         holders = range(self.ranks) if tensor_parallel else range(rank % self.tp, self.ranks, self.tp)
-        return [(holder, piece) for holder in holders for piece in self.pieces(weight, holder)]
+        return [(holder, flat) for holder in holders for flat in self.slices(weight, holder)]

@@ -70,14 +70,14 @@ class MegatronNetwork(Network):
             self._model.requires_grad_(False)
         self.shard_map = ShardMap(self._model, adapters, config.lora.scale, layout, dist.get_rank())
         fresh = {weight.name: adapter for adapter in self.shard_map.adapters for weight in (adapter.down, adapter.up)}
-        for piece in (piece for pieces in self.shard_map.pieces.values() for piece in pieces):
-            adapter = fresh.get(piece.name)
-            values = initial(adapter, piece, config.seed) if adapter else base.stored.read(piece)
-            self.shard_map.view(piece.name).copy_(values)
+        for flat in (flat for slices in self.shard_map.slices.values() for flat in slices):
+            adapter = fresh.get(flat.name)
+            values = initial(adapter, flat, config.seed) if adapter else base.stored.read(flat)
+            self.shard_map.view(flat.name).copy_(values)
             heartbeat()
 
     def tensors(self) -> list[Tensor]:
-        return [parameter.data for parameter in self.shard_map.pieces]
+        return [parameter.data for parameter in self.shard_map.slices]
 
     def read(self, region: TensorSlice, merged: bool = True) -> Tensor:
         return self.shard_map.read(region, merged)

@@ -43,7 +43,7 @@ class MegatronPolicy(MegatronNetwork, Policy):
         )
         self.optimizer = Optimizer(self._ddp, config.train, device)
 
-        parameters = list(self.shard_map.pieces)
+        parameters = list(self.shard_map.slices)
         frozen = [parameter.data for parameter in parameters if not parameter.requires_grad]
         self.weights = Offloadable((p.data for p in parameters if p.requires_grad), device, constant=frozen)
         buffers = self._ddp.buffers + self._ddp.expert_parallel_buffers
@@ -71,11 +71,9 @@ class MegatronPolicy(MegatronNetwork, Policy):
 
     def state(self, *, copies: bool = False) -> Iterator[tuple[str, TensorSlice, Tensor]]:
         for shard in self.optimizer.shards:
-            pieces = (
-                self.shard_map.pieces[shard.parameter] if copies or shard.parameter in self.shard_map.originals else []
+            slices = (
+                self.shard_map.slices[shard.parameter] if copies or shard.parameter in self.shard_map.originals else []
             )
-            for piece in (
-                piece for full in pieces for piece in full.clip(shard.start, shard.start + len(shard.master))
-            ):
+            for flat in (flat for full in slices for flat in full.clip(shard.start, shard.start + len(shard.master))):
                 for kind, tensor in shard.state.items():
-                    yield kind, piece, tensor[piece.start : piece.start + piece.size].view(piece.shape)
+                    yield kind, flat, tensor[flat.start : flat.start + flat.size].view(flat.shape)

@@ -24,34 +24,37 @@ class ShardMap:
     ) -> None:
         self._layers, self._scale = layout.layers(layout.stage(rank)), scale
         self.adapters = [adapter for adapter in adapters if adapter.down.layer in self._layers]
-        links = [link for link in model.architecture.links if link.parts[0].layer in self._layers]
-        links += [link for adapter in self.adapters for link in adapter.links]
+        mappings = [mapping for mapping in model.architecture.mappings if mapping.parts[0].layer in self._layers]
+        mappings += [mapping for adapter in self.adapters for mapping in adapter.mappings]
         copy = None
         if model.architecture.tied and model.post_process and not model.pre_process:
-            links.append(copy := ParamMapping("output_layer.weight", model.architecture.links[0].parts))
+            mappings.append(copy := ParamMapping("output_layer.weight", model.architecture.mappings[0].parts))
         shares = {
-            weight.name: region for link in links for weight in link.parts if (region := layout.share(weight, rank))
+            weight.name: region
+            for mapping in mappings
+            for weight in mapping.parts
+            if (region := layout.share(weight, rank))
         }
         self._attach(model, {name: region.shape for name, region in shares.items()})
 
         parameters = dict(model.named_parameters())
-        if odd := parameters.keys() ^ {self._local(link.parameter) for link in links}:
+        if odd := parameters.keys() ^ {self._local(mapping.parameter) for mapping in mappings}:
             raise MismatchError(f"the model's parameters and its family's tensors differ in {', '.join(sorted(odd))}")
-        self.pieces: dict[nn.Parameter, list[FlatSlice]] = {}
+        self.slices: dict[nn.Parameter, list[FlatSlice]] = {}
         # If several tensor-parallel ranks or stages hold a parameter, only one copy is counted in the norm and saved.
         self.originals: set[nn.Parameter] = set()
-        for link in links:
-            parameter, first = parameters[self._local(link.parameter)], link.parts[0]
-            self.pieces[parameter] = list(_lay_out(parameter, link, shares))
-            if link is not copy and (first.routed or first.axis is not None or rank % layout.tp == 0):
+        for mapping in mappings:
+            parameter, first = parameters[self._local(mapping.parameter)], mapping.parts[0]
+            self.slices[parameter] = list(_lay_out(parameter, mapping, shares))
+            if mapping is not copy and (first.routed or first.axis is not None or rank % layout.tp == 0):
                 self.originals.add(parameter)
-        self._locations = {piece.name: (holder, piece) for holder, pieces in self.pieces.items() for piece in pieces}
+        self._locations = {flat.name: (holder, flat) for holder, slices in self.slices.items() for flat in slices}
         self._adapted = {weight.name: (adapter, weight) for adapter in self.adapters for weight in adapter.weights}
 
     def view(self, name: str) -> Tensor:
         """Return a writable view of this rank's shard of a checkpoint tensor."""
-        parameter, piece = self._locations[name]
-        return parameter.data.view(-1)[piece.start : piece.start + piece.size].view(piece.shape)
+        parameter, flat = self._locations[name]
+        return parameter.data.view(-1)[flat.start : flat.start + flat.size].view(flat.shape)
 
     def read(self, region: TensorSlice, merged: bool = True) -> Tensor:
         """Return a slice of this rank's shard, by default with its adapter merged."""
@@ -86,13 +89,13 @@ class ShardMap:
         return re.sub(r"(?<=^decoder\.layers\.)\d+", lambda number: str(int(number[0]) - self._layers.start), name)
 
 
-def _lay_out(parameter: nn.Parameter, link: ParamMapping, shares: dict[str, TensorSlice]) -> Iterator[FlatSlice]:
+def _lay_out(parameter: nn.Parameter, mapping: ParamMapping, shares: dict[str, TensorSlice]) -> Iterator[FlatSlice]:
     """Yield the slices that a parameter holds, in order, and zero the padding of the vocabulary."""
     start = 0
-    for region in (shares[weight.name] for weight in link.parts if weight.name in shares):
+    for region in (shares[weight.name] for weight in mapping.parts if weight.name in shares):
         yield FlatSlice(region.name, region.offset, region.shape, start)
         start += region.size
-    if link.parts[0].vocabulary:
+    if mapping.parts[0].vocabulary:
         parameter.data.view(-1)[start:].zero_()
     elif start != parameter.numel():
-        raise MismatchError(f"{link.parameter} has {parameter.numel()} elements, but its tensors have {start}")
+        raise MismatchError(f"{mapping.parameter} has {parameter.numel()} elements, but its tensors have {start}")

@@ -63,7 +63,7 @@ def describe(config: HubConfig, setting: str) -> Architecture:
         tied=False,
         norm_epsilon=0.0,
         layers=(Layer(attention, mlp),) * first("num_hidden_layers n_layer n_layers"),
-        links=(),
+        mappings=(),
         has_family=False,
         quantization=config.quantization() or fields.quantization(),
         prefix=PREFIX if wraps(config) else "",

@@ -24,10 +24,10 @@ def describe(config: HubConfig) -> Architecture:
         raise config.refuse("mrope_section", list(sections), f"three numbers that sum to {attention.head_size // 2}")
     model = decoder.plain(text, replace(attention, rope=replace(attention.rope, sections=sections)))
     tower = _tower(config, model.hidden)
-    links = (
+    mappings = (
         ParamMapping(TOWER + name, (Weight(TOWER + name, shape, 0),)) for name, shape in _tensors(tower, model.hidden)
     )
-    return replace(model, tower=tower, links=(*model.links, *links))
+    return replace(model, tower=tower, mappings=(*model.mappings, *mappings))
 
 
 def _tower(config: HubConfig, output: int) -> Tower:
