@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -112,3 +113,14 @@ def _profile_folder(settings: Training) -> str | None:
     env = settings.cluster.env
     folder = env.get("HF_HUB_CACHE") or (env.get("HF_HOME") and f"{env['HF_HOME']}/hub")
     return absolute(os.path.expandvars(folder), Path.cwd()) if folder else None
+
+
+@contextlib.contextmanager
+def unless_uncached(settings: Training) -> Iterator[None]:
+    """Skip the enclosed checks with a notice if they need a download, which a dry run does not make."""
+    try:
+        yield
+    except hub.NotCachedError as error:
+        if settings.cluster.offline:
+            raise
+        console.notice(f"{error.repository} is not in the hub's cache, so a dry run does not check its files")

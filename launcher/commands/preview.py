@@ -10,15 +10,14 @@ from pathlib import Path
 
 import trainer
 from launcher import console
-from launcher.checks import fetch, hub_cache, preflight
-from trainer import rewards
+from launcher.checks import fetch, hub_cache, model, reward, rows
 from trainer.config import Config
 from trainer.core.errors import UserError
 from trainer.models import hub
 
 
-def print_preview(arguments: Sequence[str], rows: int, answer: str | None) -> None:
-    """Print the first `rows` prompts, and the reward for the response `answer`.
+def print_preview(arguments: Sequence[str], count: int, answer: str | None) -> None:
+    """Print the first `count` prompts, and the reward for the response `answer`.
 
     The tokenizer and the reward run in another process. No weights are needed.
     """
@@ -28,17 +27,17 @@ def print_preview(arguments: Sequence[str], rows: int, answer: str | None) -> No
     if importlib.util.find_spec("transformers") is None:
         raise UserError(f"{sys.executable}: has no transformers, which preview needs; install it and math-verify")
     if settings.scores:
-        rewards.check(settings.reward, settings.reward_kwargs)
+        reward.check(settings)
     cache = hub_cache.for_submit(settings, dry=False)
     settings = fetch.pin(settings, cache)
-    preflight.data(settings)
-    preflight.architecture(settings.model, "model", cache, settings.train.backend)
+    rows.check(settings)
+    model.architecture(settings.model, "model", cache, settings.train.backend)
     request = {
         "config": settings.model_dump(mode="json", include=set(Config.model_fields)),
         "folder": str(
             hub.fetch(settings.model, cache=cache, patterns=[*hub.TOKENIZER_FILES, "*processor_config.json"])
         ),
-        "rows": rows,
+        "rows": count,
         "answer": answer,
     }
     path = [str(Path(trainer.__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]

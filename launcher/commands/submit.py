@@ -3,23 +3,19 @@
 import contextlib
 import os
 import shutil
-import socket
-import subprocess
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from launcher import console, slurm
-from launcher.checks import advice, hub_cache, preflight
+from launcher import console
+from launcher.checks import advice, hub_cache, inputs, model, parallelism, placement, reward, rows
 from launcher.config import overrides, paths
 from launcher.config.overrides import Layer
 from launcher.config.settings import Command, Settings, Training, compose, dump, load
-from launcher.jobs import cuda_queues, layout, script
+from launcher.jobs import cuda_queues, layout, script, start
 from launcher.jobs.layout import Mode
-from launcher.runs import Run, Submission, event, registry, snapshot
+from launcher.runs import Run, event, snapshot
 from launcher.runs.fork import Fork
-from trainer import rewards
 from trainer.core import files
 from trainer.core.errors import UserError
 from trainer.records import catalog
@@ -66,11 +62,11 @@ def prepare(
         if settings.fork:
             fork = fork or Fork.find(settings.fork)
             settings = fork.apply(settings)
-        rewards.check(settings.reward, settings.reward_kwargs)
+        reward.check(settings)
         advice.check(settings)
         _check_gates(settings)
-        settings = preflight.model(settings, dry=dry)
-        preflight.data(settings, dry=dry)
+        settings = model.check(settings, dry=dry)
+        rows.check(settings, dry=dry)
     job = _make_job(settings, Path.cwd(), 1, dry=dry, here=here)
     return Prepared(arguments, settings, fork, job, script.render(job))
 
@@ -185,15 +181,15 @@ def _changed(run: Run, arguments: Sequence[str]) -> Settings:
 
 def _check_training(run: Run, settings: Training, code: Path, *, refresh: bool, dry: bool) -> Training:
     if refresh:
-        rewards.check(settings.reward, settings.reward_kwargs)
+        reward.check(settings)
     elif snapshot.reward_changed(code, settings.reward):
         console.notice(
             "the reward's files have been edited, but the run keeps its copy; add --refresh-code to use the new ones"
         )
-    settings = preflight.model(settings, dry=dry)
+    settings = model.check(settings, dry=dry)
     advice.check(settings)
     _check_gates(settings)
-    fingerprint = preflight.data(settings, dry=dry)
+    fingerprint = rows.check(settings, dry=dry)
     for checkpoint in catalog.listed(run.folder / "checkpoints"):
         with contextlib.suppress(catalog.DamagedError):  # the job reports it, and uses the previous checkpoint
             catalog.check_continues(catalog.read_manifest(checkpoint), settings, fingerprint)
@@ -219,16 +215,16 @@ def _make_job(
     cluster, run = settings.cluster, Run(settings.run_dir)
     mode: Mode = "here" if here else "local" if cluster.scheduler == "local" else "batch"
     job_layout = layout.choose(settings, mode)
-    preflight.placement(settings, mode, job_layout, dry=dry)
+    placement.check(settings, mode, job_layout, dry=dry)
     common = (settings.name, run.folder, mode, cluster, job_layout, settings.time, settings.retry)
     if isinstance(settings, Command):
         return script.Job(*common, Path(settings.workdir), settings.command, paths=[run.folder])
     if check_parallelism:
-        preflight.parallelism(settings, job_layout)
+        parallelism.check(settings, job_layout)
     env = {"RL_REWARD_SNAPSHOT": str(_code(run, code) / "reward")}
     env |= hub_cache.environment(settings) | cuda_queues.environment(settings, job_layout.device)
     arguments = ["-P", "-m", "trainer", str(run.config)]
-    mounts = [run.folder, *preflight.paths(settings)]
+    mounts = [run.folder, *inputs.paths(settings)]
     return script.Job(
         *common, workdir, arguments, under_python=True, code=_code(run, code), env=env, paths=mounts, divides_cpus=True
     )
@@ -263,36 +259,6 @@ def _start(run: Run, settings: Settings, job: script.Job, text: str, *, new_code
     files.write_atomic(run.config, config)
     files.write_atomic(run.script, text)
     attempt = run.next_attempt()
-    if job.mode == "batch":
-        from launcher.jobs.executor import ScriptExecutor
-
-        submission = Submission(ScriptExecutor(run.folder / "logs").send(job, text).job_id, "submitted")
-    else:
-        submission = _spawn(run, job)
-    run.add(submission)
-    registry.remember(run)
+    submission = start.job(run, job, text)
     summary = f"{run.name}: job {submission.job_id}, {job.layout} (cluster={job.cluster.name})\nlog: {attempt.log}"
     return Started(run, submission.job_id, attempt.number, summary)
-
-
-def _spawn(run: Run, job: script.Job) -> Submission:
-    """Start the script as a process in its own session, so that it outlives this command and its terminal."""
-    allocation = ("SLURM_JOB", "SLURM_NODELIST", "SLURM_CLUSTER") if job.mode == "here" else ()
-    dropped = [name for name in slurm.leaking_variables(()) if not name.startswith(allocation)]
-    env = {name: value for name, value in os.environ.items() if name not in dropped}
-    if job.mode == "local":  # a local run keeps the GPUs that this shell was given
-        env |= {name: value for name, value in os.environ.items() if name == "CUDA_VISIBLE_DEVICES"}
-    with (run.folder / "logs" / "process.out").open("a") as output:
-        process = subprocess.Popen(
-            ["bash", run.script],
-            env=env,
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
-        )
-    job_id = os.environ["SLURM_JOB_ID"] if job.mode == "here" else f"local-{process.pid}"
-    submission = Submission(job_id, "process", socket.gethostname(), str(process.pid))
-    while process.poll() is None and not run.is_running(submission):  # /proc shows its arguments a moment late
-        time.sleep(0.01)
-    return submission

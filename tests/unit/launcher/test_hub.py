@@ -7,7 +7,9 @@ import shutil
 import pytest
 from huggingface_hub import constants
 
-from launcher.checks import fetch, hub_cache, preflight
+from launcher.checks import fetch, hub_cache, inputs
+from launcher.checks import model as model_checks
+from launcher.checks import rows as row_checks
 from tests.support.hub import served
 from trainer.core.errors import UserError
 from trainer.data import open_split
@@ -109,7 +111,7 @@ def test_what_the_hub_lacks_is_named(user, hub, arguments, says):
 
 def test_everything_is_pinned_and_a_later_commit_changes_nothing(user, hub):
     more = ("algorithm.name=distillation", "teacher.path=org/teacher", "data.chat_template=org/chat")
-    pinned = preflight.model(user.settings(*ONLINE, *more, "data.eval=[org/sums,data.jsonl]"), dry=False)
+    pinned = model_checks.check(user.settings(*ONLINE, *more, "data.eval=[org/sums,data.jsonl]"), dry=False)
     commit = hub.heads["datasets/org/sums"]
     assert (pinned.model.revision, pinned.teacher.revision) == (hub.heads["org/model"], hub.heads["org/teacher"])
     assert pinned.data.chat_template == f"org/chat@{hub.heads['org/chat']}"
@@ -150,7 +152,7 @@ def test_an_offline_profile_takes_only_what_is_wholly_fetched(user, hub, capsys,
 
 def test_a_job_without_the_hub_reads_what_was_fetched(user, hub, monkeypatch):
     fetch.fetch_all(OFFLINE)
-    pinned = preflight.model(user.settings(*OFFLINE), dry=False)
+    pinned = model_checks.check(user.settings(*OFFLINE), dry=False)
     hub.requests.clear()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert (prompts(pinned, "train"), hub.requests) == (["a", "b"], [])
@@ -161,7 +163,7 @@ def test_a_cache_that_a_container_sees_at_another_path_is_filled_outside_it(user
     arguments = (*OFFLINE, *image, "cluster.env.HF_HOME=/inside/hf")
     fetch.fetch_all(arguments)
     assert (user.folder / "out/hf/hub/models--org--model").is_dir()
-    assert hub_cache.environment(preflight.model(user.settings(*arguments), dry=False)) == {
+    assert hub_cache.environment(model_checks.check(user.settings(*arguments), dry=False)) == {
         "HF_HUB_CACHE": "/inside/hf/hub"
     }
 
@@ -169,8 +171,8 @@ def test_a_cache_that_a_container_sees_at_another_path_is_filled_outside_it(user
 def test_a_container_gets_the_cache_the_globbed_files_and_the_datas_copy(user, hub):
     user.write("parts/a.jsonl", rows(*map(str, range(10_000))))
     settings = user.settings(*ONLINE, "cluster.container.image=i.sqsh", "data.eval=parts/*.jsonl")
-    preflight.data(settings)
-    assert set(preflight.paths(settings)) == {user.folder / name for name in ("cache", "parts", "runs/.data")}
+    row_checks.check(settings)
+    assert set(inputs.paths(settings)) == {user.folder / name for name in ("cache", "parts", "runs/.data")}
 
 
 def test_an_offline_profile_cannot_be_contradicted(user):
@@ -184,7 +186,7 @@ def gated(user, hub, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", False)
     monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(user.folder / "home/token"))
     monkeypatch.delenv("HF_TOKEN", raising=False)
-    preflight.model(user.settings(*ONLINE), dry=False)  # as when another user has put the config into a shared cache
+    model_checks.check(user.settings(*ONLINE), dry=False)  # as when another user has put the config into a shared cache
     hub.gates["org/model"] = "hf_right"
     return user.write("home/token", "")
 
@@ -194,7 +196,7 @@ def test_weights_that_the_hub_would_withhold_are_found_at_submission(user, gated
     gated.write_text("hf_wrong")
     assert "the hub refuses your token" in user.refused(*ONLINE)
     gated.write_text("hf_right")
-    assert preflight.model(user.settings(*ONLINE), dry=False).model.revision
+    assert model_checks.check(user.settings(*ONLINE), dry=False).model.revision
 
 
 def test_the_token_in_the_profiles_hub_folder_is_used_at_submission(user, gated):
@@ -206,7 +208,7 @@ def test_the_token_in_the_profiles_hub_folder_is_used_at_submission(user, gated)
 def test_a_large_download_is_announced_until_it_has_been_fetched(user, hub, monkeypatch, capsys):
     monkeypatch.setattr(hub_cache, "LARGE_DOWNLOAD_BYTES", 1)
     for announced in (True, False):
-        preflight.model(user.settings(*ONLINE), dry=False)
+        model_checks.check(user.settings(*ONLINE), dry=False)
         assert ("GPUs would wait for the download" in capsys.readouterr().err) == announced
         fetch.fetch_all(ONLINE)
 

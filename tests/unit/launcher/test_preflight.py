@@ -7,7 +7,8 @@ import sys
 
 import pytest
 
-from launcher.checks import preflight
+from launcher.checks import inputs
+from launcher.checks import rows as row_checks
 
 DISTIL = ("recipe=r.yaml", "algorithm.name=distillation", "teacher.path=big")
 
@@ -46,8 +47,8 @@ def test_a_teacher_may_have_more_tokens_and_needs_answers_only_where_they_are_sc
 
 def test_evaluating_alone_does_not_read_the_training_data(user):
     settings = user.settings("recipe=r.yaml", "eval.only=true", "data.train=gone.jsonl", "data.eval=data.jsonl")
-    assert preflight.data(settings) == ""
-    assert user.folder / "data.jsonl" in preflight.paths(settings)
+    assert row_checks.check(settings) == ""
+    assert user.folder / "data.jsonl" in inputs.paths(settings)
 
 
 def test_sft_needs_no_positions_for_generation(user):

@@ -1,18 +1,17 @@
-"""The part of `launcher preview` that loads the tokenizer and runs the reward. It reads its request from stdin."""
+"""Prints rows as the model sees them. It reads its request from stdin."""
 
 import itertools
 import json
-import os
 import random
 import statistics
 import sys
-import threading
 from pathlib import Path
 
-from trainer import data, models, rewards
+from trainer import data, models
 from trainer.config import Config
 from trainer.core import schema
-from trainer.core.errors import FatalError, UserError
+from trainer.core.errors import FatalError
+from trainer.preview.scoring import Scorer
 from trainer.prompts import image_processing
 from trainer.prompts.chat import Chat
 from trainer.prompts.stream import PromptStream
@@ -30,7 +29,7 @@ def show(config: Config, folder: Path, rows: int, answer: str | None) -> None:
     tokenizer = load_tokenizer(folder, f"model.path={config.model.path}")
     chat = Chat(tokenizer, config.data)
     model = models.describe(folder / "config.json", config.model.path, backend=config.train.backend)
-    reward = rewards.load(config.reward) if config.scores else None
+    scorer = Scorer(config, tokenizer, answer) if config.scores else None
     image_processor = image_processing.of(config, folder, model, tokenizer)
     for split in data.used_splits(config):
         dataset, limit = data.open_split(config, split), config.max_prompt_length(model.max_positions, split)
@@ -50,10 +49,8 @@ def show(config: Config, folder: Path, rows: int, answer: str | None) -> None:
                 text = tokenizer.decode([token for token, _ in run], clean_up_tokenization_spaces=False)
                 print(f"⟦{text}⟧" if trained else text, end="")
             print(f"\n--- ground truth: {row.ground_truth!r}" if config.generates else "")
-            if reward and (split == "eval" or config.algorithm.rewarded):
-                text = _correct_response(row) if answer is None else answer
-                print(f"--- answer: {text!r}", flush=True)
-                print(f"--- reward: {_score(reward, config, row, text)}")
+            if scorer and (split == "eval" or config.algorithm.rewarded):
+                scorer.show(prompt)
         print()
 
 
@@ -72,36 +69,10 @@ def _lengths(prompts: PromptStream, config: Config, limit: int) -> str:
     )
 
 
-def _correct_response(row: data.Row) -> str:
-    """Return a response that gives the ground truth in each of the formats that common rewards look for."""
-    truth = row.ground_truth[0] if isinstance(row.ground_truth, list) and row.ground_truth else row.ground_truth
-    return f"\\boxed{{{truth}}}\n#### {truth}\nAnswer: {truth}" if row.answered else "I do not know."
-
-
-def _score(reward: rewards.Reward, config: Config, row: data.Row, text: str) -> str:
-    seconds = config.scoring.timeout_seconds
-    late = f"reward={config.reward}: took over {seconds:g} s; make it faster, or raise scoring.timeout_seconds"
-    timer = threading.Timer(seconds, _fail, [late])
-    timer.start()
-    try:
-        given = {"data_source": row.data_source, "ground_truth": row.ground_truth, "extra_info": row.extra_info}
-        score = rewards.call(reward, given | {"solution_str": text} | config.reward_kwargs)
-    except (Exception, SystemExit) as error:
-        raise UserError(f"reward={config.reward}: failed with {type(error).__name__}: {error}; fix it") from None
-    finally:
-        timer.cancel()
-    return ", ".join([str(score.reward), *(f"{name}={value!r}" for name, value in score.details.items())])
-
-
-def _fail(message: str) -> None:
-    sys.stdout.flush()
-    print(message, file=sys.stderr, flush=True)
-    os._exit(2)
-
-
 if __name__ == "__main__":
     request = json.load(sys.stdin)
     try:
         show(schema.validate(Config, request["config"]), Path(request["folder"]), request["rows"], request["answer"])
     except FatalError as error:
-        _fail(str(error))
+        print(error, file=sys.stderr)
+        sys.exit(2)

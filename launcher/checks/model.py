@@ -1,0 +1,98 @@
+"""Checks the model, the teacher and the chat template before a run is queued."""
+
+import contextlib
+from pathlib import Path
+
+from launcher import console
+from launcher.checks import fetch, hub_cache
+from launcher.config.settings import Training
+from trainer import models
+from trainer.config import Model
+from trainer.core.errors import UserError
+from trainer.data import template
+from trainer.models import hub, teacher, vision
+from trainer.models.families import generic
+from trainer.models.hub_config import HubConfig
+
+
+def check(settings: Training, *, dry: bool) -> Training:
+    """Check the model, the teacher and the chat template, and return the settings with hub revisions pinned."""
+    cache = hub_cache.for_submit(settings, dry=dry)
+    with contextlib.suppress(hub.NotCachedError):  # it is raised again below, or in `data`
+        settings = fetch.pin(settings, cache)
+    with hub_cache.unless_uncached(settings):
+        student = architecture(settings.model, "model", cache, settings.train.backend)
+        settings.longest(student.max_positions)
+        vision.check_settings(settings, student)
+        for name, source in hub_cache.models(settings).items():
+            if settings.cluster.offline or not hub.looks_like_id(source.path):
+                _check_weights(source, name, cache)
+            elif not dry:
+                hub_cache.check_download(source, f"{name}.path", cache)
+        if student.tower:
+            vision.pixels(settings, hub.fetch(settings.model, cache=cache, patterns=vision.PROCESSOR_FILES))
+        if not student.mappings:
+            _print_generic_notices(settings.model, "model.path", cache)
+        _check_chat_template(settings, cache)
+        if teacher_model := settings.teacher_model:
+            teacher_architecture = architecture(teacher_model, "teacher", cache, settings.train.backend)
+            if not teacher_architecture.mappings:
+                _print_generic_notices(teacher_model, "teacher.path", cache)
+            student_tokenizer, teacher_tokenizer = (
+                _tokenizer_folder(settings.model, "model", cache),
+                _tokenizer_folder(teacher_model, "teacher", cache),
+            )
+            teacher.check(student_tokenizer, student, teacher_tokenizer, teacher_architecture)
+    return settings
+
+
+def architecture(source: Model, section: str, cache: hub.Cache, backend: str) -> models.Architecture:
+    """Return the architecture of the model in config section `section`, read from its config.json."""
+    key = f"{section}.path"
+    if not hub.looks_like_id(source.path):
+        if not Path(source.path).is_dir():
+            raise UserError(f"{key}={source.path}: no such folder; give a model's folder, or a hub id (OWNER/NAME)")
+        if source.revision:
+            raise UserError(
+                f"{section}.revision={source.revision}: {key} is a folder, and only hub models have revisions; remove "
+                "this setting"
+            )
+    return models.describe(hub.fetch(source, key, cache, ["config.json"]) / "config.json", source.path, key, backend)
+
+
+def _print_generic_notices(source: Model, key: str, cache: hub.Cache) -> None:
+    file, setting = hub.fetch(source, key, cache, ["config.json"]) / "config.json", f"{key}={source.path}"
+    for doubt in generic.doubts(HubConfig(models.read_config(file, setting), setting)):
+        console.notice(doubt)
+
+
+def _tokenizer_folder(source: Model, section: str, cache: hub.Cache) -> Path:
+    """Return the folder that holds a model's tokenizer.
+
+    It can be missing from a cached model: `plan` caches only the config, and a dry run downloads nothing.
+    """
+    folder = hub.fetch(source, key := f"{section}.path", cache, ["tokenizer.json"])
+    if cache.only and hub.looks_like_id(source.path) and not any(folder.glob("tokenizer*")):
+        raise cache.lacks(hub.Repository(key, source.path, source.revision))
+    return folder
+
+
+def _check_weights(source: Model, section: str, cache: hub.Cache) -> None:
+    key = f"{section}.path"
+    folder = hub.fetch(source, key, cache)
+    if not hub.looks_like_id(source.path):
+        hub.weight_files(folder, source.path, key)
+        return
+    # A cache that was filled by an older hub client has no file listing, so look for the files themselves.
+    with contextlib.suppress(UserError):
+        if hub.weight_files(folder, source.path) and any(folder.glob("tokenizer*")):
+            return
+    raise cache.lacks(hub.Repository(key, source.path, source.revision))
+
+
+def _check_chat_template(settings: Training, cache: hub.Cache) -> None:
+    if path := template.locate(settings.data, cache):
+        template.check(template.read(path, settings.data), settings.data)
+    elif settings.data.chat_template_kwargs or settings.data.system_prompt:
+        folder = hub.fetch(settings.model, cache=cache, patterns=["tokenizer_config.json", "chat_template.*"])
+        template.check(template.of_folder(folder), settings.data)

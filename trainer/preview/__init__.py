@@ -1,0 +1,1 @@
+"""The part of `launcher preview` that needs the tokenizer and the reward."""
