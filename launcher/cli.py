@@ -4,6 +4,7 @@ Each command imports only what it needs, because imports take most of its time.
 """
 
 import json
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -13,6 +14,7 @@ import click
 
 from launcher import console
 from launcher.runs import Run
+from trainer.core import secrets
 from trainer.core.errors import FatalError
 
 if TYPE_CHECKING:
@@ -21,6 +23,11 @@ if TYPE_CHECKING:
 
 class Commands(click.Group):
     """A command group that prints a user's mistake or a file error without a traceback, and exits with 2."""
+
+    def main(self, args: Any = None, *more: Any, **options: Any) -> Any:
+        secrets.learn([args or sys.argv[1:], os.environ])
+        with console.masking_secrets():
+            return super().main(args, *more, **options)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

@@ -8,7 +8,7 @@ from typing import Any
 
 from trainer.core import allocator, signals
 from trainer.core.attempt import EXIT_STOPPED, Attempt
-from trainer.core.errors import Stop
+from trainer.core.errors import Ended, Stop
 from trainer.runtime import failures
 from trainer.runtime.monitor import Monitor
 
@@ -50,6 +50,8 @@ def main(work: Work = lambda resources, worker: worker.run()) -> None:
         code = 0
     except Stop:
         code = EXIT_STOPPED
+    except Ended as ended:
+        code = ended.code
     except BaseException as error:
         code = failures.report(error, monitor)
     # The engines' destructors can wait for ever on ranks that have exited. All of our files are on the disk by now.

@@ -48,7 +48,8 @@ Worker = Trainer | RolloutServer | EvalOnly
 def worker(resources: Resources) -> Iterator[Worker]:
     """Yield this rank's worker, and afterwards shut down together with the other ranks.
 
-    After an error that only some ranks raise there is no orderly shutdown, because it would wait for ever.
+    After an error that only some ranks may have raised, an orderly shutdown would wait for ever. The ranks then only
+    try to save, and exit.
     """
     config, monitor = resources.config, resources.monitor
     built: Worker
@@ -64,6 +65,8 @@ def worker(resources: Resources) -> Iterator[Worker]:
         built.close(error)
         resources.close()
         raise
+    except Exception as error:
+        resources.rescue.end(error, built.prepare_last_save)
     built.close(None)
     resources.close()
 

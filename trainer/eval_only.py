@@ -29,5 +29,8 @@ class EvalOnly:
         for name, value in sorted(values.items()):
             self.monitor.attempt.say(f"{name} {value:.4g}")
 
+    def prepare_last_save(self) -> None:
+        """An evaluation has nothing to save."""
+
     def close(self, error: CollectiveError | None) -> None:
         self.tracker.close()

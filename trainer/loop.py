@@ -15,14 +15,16 @@ from trainer.evaluation import check_best_metric
 from trainer.learner import Learner
 from trainer.learner.objective import learning_rate
 from trainer.placement.base import Placement
-from trainer.records import metrics
+from trainer.records import catalog, metrics
 from trainer.runtime import profiling
 from trainer.runtime.compile_cache import CompileCache
 from trainer.runtime.distributed import ControlGroup
 from trainer.runtime.monitor import Monitor
+from trainer.runtime.rescue import Save
 from trainer.tracking import Tracker
 
 MISMATCHED_STEPS = 3  # in a row, after which the run fails
+MOVING_WEIGHTS = {"handover", "handback"}  # an error in these phases leaves tensors half offloaded
 
 
 @dataclass
@@ -41,7 +43,7 @@ class Trainer:
     monitor: Monitor
 
     def run(self) -> None:
-        """Train to the last step and export the model. If asked to stop, save and raise `Stop`."""
+        """Train to the last step and export the model. A stop, or an error of all ranks, is raised after a save."""
         try:
             if self.config.evaluates and not self.state.has_begun:
                 self.tracker.log(0, self.evaluate(0))
@@ -52,11 +54,14 @@ class Trainer:
                     self.step(self.state.step + 1)
                 if self.state.step < self.config.train.steps:
                     self.compile_cache.keep()
-        except Stop:
-            self.monitor.attempt.say(f"asked to stop in {self.monitor.current}")
+        except CollectiveError as error:
+            if isinstance(error, Stop):
+                self.monitor.attempt.say(f"asked to stop in {self.monitor.current}")
             self.save(wait=True)
             raise
         self.save(wait=True)
+        if self.checkpoints.newest != catalog.name_of(self.state.step, 0):
+            self.monitor.attempt.notice("the last step has no checkpoint, so it cannot be forked or trained further")
         self.export()
         self.compile_cache.discard()
 
@@ -88,6 +93,7 @@ class Trainer:
                     for later in minibatches[1:]:
                         self.learner.compute_old_logprobs(later)
                 self.state.record_update(self.learner.update(minibatches[index], lr))
+            self._mark()
 
     def evaluate(self, step: int) -> dict[str, float]:
         evaluation = self.placement.evaluate(self.state, step)
@@ -99,21 +105,42 @@ class Trainer:
         stop, overdue = self.world.any(self.monitor.should_stop(), self.checkpoints.overdue())
         if stop:
             raise Stop
+        self._mark()
         if overdue:
             self.save()
 
     def save(self, wait: bool = False) -> None:
         self.placement.to_trainer()
-        self.state.phase_seconds = dict(self.monitor.seconds) if self.state.stage else {}
+        self._note_seconds()
         with self.monitor.phase("save"):
             self.checkpoints.save(self.state)
             if wait:
                 self.checkpoints.wait()
 
+    def prepare_last_save(self) -> Save | None:
+        """After an error, return the function that saves the last safe point, if that is possible and needed."""
+        snapshot = self.checkpoints.last_safe(self.learner.optimizer_steps_begun)
+        if not snapshot or self.monitor.interrupted & MOVING_WEIGHTS:
+            return None
+
+        def save() -> None:
+            self.placement.to_trainer()
+            self.checkpoints.save_after_error(snapshot)
+
+        return save
+
     def close(self, error: CollectiveError | None) -> None:
         self.checkpoints.wait()
         self.tracker.close()
         self.placement.close(error)
+
+    def _mark(self) -> None:
+        """Remember the state as it is now, for a save after an error."""
+        self._note_seconds()
+        self.checkpoints.mark(self.state, self.learner.optimizer_steps_begun)
+
+    def _note_seconds(self) -> None:
+        self.state.phase_seconds = dict(self.monitor.seconds) if self.state.stage else {}
 
     def _finish_step(self, lr: float, evaluation: dict[str, float]) -> None:
         """Log the step, move on to the next, and write a checkpoint if one is due."""
@@ -126,13 +153,13 @@ class Trainer:
         self._check_prob_error(values.get("train/prob_error", 1.0))
         every = config.checkpoint.every_steps
         if (every and state.step % every == 0) or (evaluation and config.checkpoint.keep_best):
+            self.world.barrier()  # if a rank has failed while logging, the others must not begin to save without it
             self.save()
 
     def _check_signal(self) -> None:
-        """Save and fail if dynamic sampling could not fill the batch. A resume tries the prompts that follow."""
+        """Fail if dynamic sampling could not fill the batch. A resume tries the prompts that follow."""
         batch, sums = self.state.batch, self.state.batch.sums
         if not batch.full:
-            self.save()
             raise NoSignalError(
                 f"algorithm.dynamic_sampling: in {batch.rounds} rounds no prompt's responses differed in reward; of "
                 f"{sums['discarded_prompts']:.0f} prompts, {sums['all_right_prompts']:.0f} were all right and "

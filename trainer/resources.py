@@ -13,11 +13,13 @@ from trainer.models import hub, vision
 from trainer.prompts import image_processing
 from trainer.prompts.chat import Chat
 from trainer.prompts.stream import PromptStream
+from trainer.records.inputs import Inputs
 from trainer.rewards.pool import RewardPool
 from trainer.runtime import communicators, distributed, lock
 from trainer.runtime.compile_cache import CompileCache
 from trainer.runtime.distributed import ControlGroup
 from trainer.runtime.monitor import Monitor
+from trainer.runtime.rescue import Rescue
 
 if TYPE_CHECKING:
     from trainer.weights.pretrained import Pretrained
@@ -36,9 +38,12 @@ class Resources:
 
     def __init__(self, config: Config, device_kind: str, monitor: Monitor) -> None:
         self.config, self.monitor, attempt = config, monitor, monitor.attempt
+        self.inputs = Inputs.of(config, attempt)
         if attempt.rank == 0:
             config.run_dir.mkdir(parents=True, exist_ok=True)
             lock.hold(config.run_dir)
+            for notice in self.inputs.verify(config):
+                attempt.notice(notice)
         self.compile_cache = CompileCache(config.run_dir, attempt)
         self.compile_cache.fetch()
         self.trains = attempt.rank < config.training_ranks(attempt.ranks)
@@ -46,8 +51,12 @@ class Resources:
 
         workers = config.scoring.workers or min(allocated_cpus(), MAX_REWARD_WORKERS)
         workers *= config.scores and self.generates
-        self.reward_pool = RewardPool(config.reward, attempt.reward_snapshot, workers, config.scoring.timeout_seconds)
-        datasets = {split: open_split(config, split) for split in used_splits(config)}
+        self.reward_pool = RewardPool(
+            config.reward, self.inputs.reward_folder(config), workers, config.scoring.timeout_seconds
+        )
+        datasets = {
+            split: open_split(config, split, pinned=self.inputs.data_files(config)) for split in used_splits(config)
+        }
         self.reward_pool.wait_until_ready()
 
         self.device = devices.select(
@@ -91,6 +100,7 @@ class Resources:
             all_ranks = ControlGroup(monitor.rejoin, distributed.spanning(attempt, distributed.BACKEND, store, "all"))
             weight_sync_group = distributed.spanning(attempt, backend, store, "weight-sync")
             communicators.warm_up([weight_sync_group], self.device.torch_device)  # while both sides are still in step
+        self.rescue = Rescue(store.clone(), [world, all_ranks], monitor)
         monitor.nodes = all_ranks.all_gather(attempt.node)
         return world, all_ranks, weight_sync_group
 
@@ -109,7 +119,7 @@ class Resources:
 
     def _prompt_streams(self, datasets: dict[Split, Dataset]) -> dict[Split, PromptStream]:
         config, base, model = self.config, self.base, self.base.architecture
-        chat = Chat(base.tokenizer, config.data)
+        chat = Chat(base.tokenizer, self.inputs.with_template(config).data)
         base.stop_also(chat.stop_tokens)
         for dataset in datasets.values():
             if dataset.first_with_images:

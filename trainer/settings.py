@@ -8,7 +8,7 @@ from typing import Any
 
 from trainer import rewards
 from trainer.config import BUILTIN, Config
-from trainer.core import schema, yamlio
+from trainer.core import schema, secrets, yamlio
 from trainer.core.errors import UserError
 from trainer.data import hosted, template
 from trainer.models import hub
@@ -55,6 +55,7 @@ def _anchored(key: str, value: Any, base: Path) -> Any:
 def load(path: Path) -> tuple[Config, str]:
     """Return the settings in a file, and the kind of device that they ask for (`auto`, `cuda` or `cpu`)."""
     values = anchor(yamlio.load_file(path), path.parent)
+    secrets.learn([values, os.environ])
     for key in ("extends", "per_cluster"):
         if key in values:
             raise UserError(

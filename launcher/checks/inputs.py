@@ -1,22 +1,65 @@
-"""The files that a run reads from outside its directory."""
+"""The files that a run reads from outside its directory: pins them in the run, and lists them for a container."""
 
 import os
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from launcher.checks import hub_cache
 from launcher.config.settings import Training
+from launcher.runs.snapshot import COPY_BYTES
 from trainer import rewards
-from trainer.data import cache_folder, sources, used_splits
+from trainer.core.pinned import BLOCK_BYTES, Pinned, Sampling
+from trainer.data import Dataset, cache_folder, open_split, sources, used_splits
+from trainer.models import hub
+from trainer.records.inputs import NONE, Inputs, named
+
+MODEL_FILES = [*hub.TOKENIZER_FILES, "generation_config.json", "*processor_config.json", "model*.safetensors*"]
+IMAGE_SAMPLING = Sampling(3 * BLOCK_BYTES, 3)  # there may be millions, and an edit changes all of a compressed one
 
 
-def paths(settings: Training) -> list[Path]:
+def pin(settings: Training, inputs: Inputs) -> None:
+    """Pin each local input that the run has not pinned yet, or that `inputs` renews. Those on the hub have a commit."""
+    pinned = replace(inputs, renewed=())
+    new = [(key, value) for key, value in named(settings) if os.path.isabs(value) and not inputs.get(key, value)]  # noqa: PTH117
+    for key, value in new:
+        folder, path = pinned.folder(key, value), Path(value)
+        assert folder
+        if key in ("data.train", "data.eval"):
+            files = sources.local(value, key.removeprefix("data."))
+            Pinned.take(folder, Path(os.path.commonpath([file.parent for file in files])), files, copy_bytes=COPY_BYTES)
+        elif key != "data.chat_template":
+            Pinned.take(folder, path, [], patterns=MODEL_FILES)
+        elif path.is_dir():
+            files = sorted({file for pattern in hub.TOKENIZER_FILES for file in path.glob(pattern) if file.is_file()})
+            Pinned.take(folder, path, files, copy_bytes=COPY_BYTES)
+        else:
+            Pinned.take(folder, path.parent, [path], copy_bytes=COPY_BYTES)
+    for split in used_splits(settings):
+        if specs := [value for key, value in new if key == f"data.{split}"]:
+            # Opening the copies also stores their hashes, which each rank would otherwise compute.
+            cache = hub_cache.for_submit(settings, dry=False)
+            dataset = open_split(settings, split, cache=cache, pinned=pinned.data_files(settings))
+            if images := list(_image_paths(dataset)):
+                folder = pinned.folder(f"data.{split}", specs[0], images=True)
+                assert folder
+                Pinned.take(folder, Path("/"), images, sampling=IMAGE_SAMPLING)
+
+
+def _image_paths(dataset: Dataset) -> Iterator[Path]:
+    for index in range(len(dataset)) if dataset.first_with_images else ():
+        yield from (image.source for image in dataset[index].images if isinstance(image.source, Path))
+
+
+def paths(settings: Training, inputs: Inputs = NONE) -> list[Path]:
     """Return the existing paths that the ranks read, other than the run directory."""
-    location = rewards.locate(settings.reward)
-    named = [settings.data.chat_template, cache_folder(settings), location and location[0].parent]
-    named += [source.path for source in hub_cache.models(settings).values()]
+    location, pinned = rewards.locate(settings.reward), inputs.data_files(settings)
+    found = [settings.data.chat_template, cache_folder(settings), location and location[0].parent]
+    found += [source.path for source in hub_cache.models(settings).values()]
     for split in used_splits(settings):
         for spec in filter(os.path.isabs, sources.specs(settings.data, split)):
-            named += [spec, *{file.parent for file in sources.local(spec, split) if str(file) != spec}]
+            files = pinned.get((split, spec)) or sources.local(spec, split)
+            found += [spec, *{file.parent for file in files if str(file) != spec}]
     if hub_cache.environment(settings) and hub_cache.in_job(settings) == hub_cache.on_login_node(settings):
-        named.append(hub_cache.in_job(settings))
-    return [Path(path) for path in named if path and Path(path).is_absolute() and os.path.exists(path)]  # noqa: PTH110
+        found.append(hub_cache.in_job(settings))
+    return [Path(path) for path in found if path and Path(path).is_absolute() and os.path.exists(path)]  # noqa: PTH110

@@ -13,9 +13,10 @@ from trainer.data import template
 from trainer.models import hub, teacher, vision
 from trainer.models.families import generic
 from trainer.models.hub_config import HubConfig
+from trainer.records.inputs import NONE, Inputs
 
 
-def check(settings: Training, *, dry: bool) -> Training:
+def check(settings: Training, *, dry: bool, inputs: Inputs = NONE) -> Training:
     """Check the model, the teacher and the chat template, and return the settings with hub revisions pinned."""
     cache = hub_cache.for_submit(settings, dry=dry)
     with contextlib.suppress(hub.NotCachedError):  # it is raised again below, or in `data`
@@ -33,7 +34,7 @@ def check(settings: Training, *, dry: bool) -> Training:
             vision.pixels(settings, hub.fetch(settings.model, cache=cache, patterns=vision.PROCESSOR_FILES))
         if not student.mappings:
             _print_generic_notices(settings.model, "model.path", cache)
-        _check_chat_template(settings, cache)
+        _check_chat_template(inputs.with_template(settings), cache)
         if teacher_model := settings.teacher_model:
             teacher_architecture = architecture(teacher_model, "teacher", cache, settings.train.backend)
             if not teacher_architecture.mappings:

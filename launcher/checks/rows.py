@@ -5,9 +5,10 @@ from launcher.checks import ground_truths, hub_cache, model
 from launcher.config.settings import Training
 from trainer.data import open_split, used_splits
 from trainer.models import vision
+from trainer.records.inputs import NONE, Inputs
 
 
-def check(settings: Training, *, dry: bool = False) -> str:
+def check(settings: Training, *, dry: bool = False, inputs: Inputs = NONE) -> str:
     """Read and check every row that the run will use.
 
     Returns the fingerprint of the training data, or an empty string if that data was not read.
@@ -15,7 +16,7 @@ def check(settings: Training, *, dry: bool = False) -> str:
     fingerprint, cache = "", hub_cache.for_submit(settings, dry=dry)
     for split in used_splits(settings):
         with hub_cache.unless_uncached(settings):
-            dataset = open_split(settings, split, cache=cache, keep=not dry)
+            dataset = open_split(settings, split, cache=cache, keep=not dry, pinned=inputs.data_files(settings))
             ground_truths.check(settings, split, dataset)
             if dataset.first_with_images:
                 teacher_model = settings.teacher_model if split == "train" else None

@@ -14,11 +14,12 @@ from launcher.config.overrides import Layer
 from launcher.config.settings import Command, Settings, Training, compose, dump, load
 from launcher.jobs import cuda_queues, layout, script, start
 from launcher.jobs.layout import Mode
-from launcher.runs import Run, event, snapshot
+from launcher.runs import Run, event, results, snapshot
 from launcher.runs.fork import Fork
-from trainer.core import files
+from trainer.core import files, schema, secrets
 from trainer.core.errors import UserError
 from trainer.records import catalog
+from trainer.records.inputs import NONE, Inputs
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ def prepare(
     given = overrides.from_arguments(arguments)
     fork = Fork.find(str(given["from"])) if given.get("from") and not command else None
     settings = compose(given, command, fork.source.config if fork else None, suite)
+    _check_name(Run(settings.run_dir))
     if isinstance(settings, Training):
         if settings.fork:
             fork = fork or Fork.find(settings.fork)
@@ -77,12 +79,13 @@ def launch(prepared: Prepared) -> Started:
     _create(run)
     try:
         if isinstance(settings, Training):
-            snapshot.take(_code(run, 1), settings.reward)
+            snapshot.take(_code(run, 1), settings)
+            inputs.pin(settings, Inputs(run.folder))
             if fork:
                 fork.link_into(run.folder / "fork")
             if fork and not settings.eval.only:
                 fork.copy_metrics(run)
-        history = [event("submit", arguments=list(prepared.arguments))]
+        history = [event("submit", arguments=secrets.masked(prepared.arguments))]
         run.write_record(_summary(settings) | {"workdir": str(Path.cwd()), "code": 1, "history": history})
         return _start(run, settings, prepared.job, prepared.text, new_code=True)
     except (UserError, OSError):
@@ -125,10 +128,11 @@ def resume_run(run: Run, arguments: Sequence[str], *, refresh: bool, dry: bool, 
         if now.state in ("pending", "running"):
             raise UserError(f"{run.name}: is {now.state} as job {now.job_id}; wait until it ends, or cancel it first")
         record, before = run.record(), load(run.config)
-        settings = _changed(run, arguments)
+        settings, pinned, completed_step = _changed(run, arguments), NONE, None
         if isinstance(settings, Training) and isinstance(before, Training):
             refresh = refresh or settings.reward != before.reward
-            settings = _check_training(run, settings, _code(run, record["code"]), refresh=refresh, dry=dry)
+            pinned = Inputs(run.folder, _code(run, record["code"]), _renewed(run, arguments, refresh=refresh))
+            settings = _check_training(run, settings, pinned, refresh=refresh, dry=dry)
             if settings.eval.only != before.eval.only or (now.state == "completed" and before.eval.only):
                 raise UserError(
                     f"{run.name}: an evaluation is a separate run that is made once; start a new one with `eval`"
@@ -137,6 +141,8 @@ def resume_run(run: Run, arguments: Sequence[str], *, refresh: bool, dry: bool, 
                 raise UserError(
                     f"{run.name}: is complete; to train further, set train.steps above {before.train.steps}"
                 )
+            completed_step = before.train.steps if now.state == "completed" else None
+            results.check_resumable(run, completed_step)
         elif refresh:
             raise UserError(
                 "--refresh-code: a command's code is not copied into the run, so there is nothing to refresh; remove "
@@ -145,7 +151,7 @@ def resume_run(run: Run, arguments: Sequence[str], *, refresh: bool, dry: bool, 
         elif now.state == "completed":
             raise UserError(f"{run.name}: is complete; submit a new run")
         code = record["code"] + refresh
-        job = _make_job(settings, Path(record["workdir"]), code, dry=dry, here=here)
+        job = _make_job(settings, Path(record["workdir"]), code, dry=dry, here=here, pinned=pinned)
         text = script.render(job)
         if dry:
             print(text, end="")
@@ -154,14 +160,19 @@ def resume_run(run: Run, arguments: Sequence[str], *, refresh: bool, dry: bool, 
         kept = {path: path.read_text() for path in (run.config, run.script, run.completed) if path.exists()}
         try:
             if refresh and isinstance(settings, Training):
-                snapshot.take(_code(run, code), settings.reward)
+                snapshot.take(_code(run, code), settings)
+            # An older copy of the trainer reads the original files.
+            if isinstance(settings, Training) and (_code(run, code) / "trainer/records/inputs.py").exists():
+                inputs.pin(settings, pinned)
+            if completed_step:
+                results.keep_model(run, completed_step)
             run.completed.unlink(missing_ok=True)
             started = _start(run, settings, job, text, new_code=refresh)
         except (UserError, OSError):
             for path, content in kept.items():
-                files.write_atomic(path, content)
+                files.write_atomic(path, content, private=_has_secrets(before))
             raise
-        resumed = event("resume", arguments=list(arguments), refresh_code=refresh, job_id=started.job_id)
+        resumed = event("resume", arguments=secrets.masked(arguments), refresh_code=refresh, job_id=started.job_id)
         history = [*record["history"], resumed]
         run.write_record(record | _summary(settings) | {"code": code, "history": history})
         return started
@@ -179,17 +190,29 @@ def _changed(run: Run, arguments: Sequence[str]) -> Settings:
     return compose(given | {"name": run.name, "runs_dir": str(run.folder.parent)}, start=run.config)
 
 
-def _check_training(run: Run, settings: Training, code: Path, *, refresh: bool, dry: bool) -> Training:
+def _renewed(run: Run, arguments: Sequence[str], *, refresh: bool) -> set[str]:
+    """Return the settings whose files a resume takes as they are now, and not as they were at submission."""
+    keys = {"data.train", "data.eval"}
+    if catalog.listed(run.folder / "checkpoints"):
+        keys &= schema.flatten(overrides.from_arguments(arguments)).keys()
+    else:  # nothing has been learned from them, and the user may have mended one
+        keys |= {"model.path", "teacher.path", "data.chat_template"}
+    return keys | ({"reward"} if refresh else set())
+
+
+def _check_training(run: Run, settings: Training, pinned: Inputs, *, refresh: bool, dry: bool) -> Training:
     if refresh:
         reward.check(settings)
-    elif snapshot.reward_changed(code, settings.reward):
+    elif pinned.code and snapshot.reward_changed(pinned.code, settings.reward):
         console.notice(
             "the reward's files have been edited, but the run keeps its copy; add --refresh-code to use the new ones"
         )
-    settings = model.check(settings, dry=dry)
+    for notice in pinned.verify(settings):
+        console.notice(notice)
+    settings = model.check(settings, dry=dry, inputs=pinned)
     advice.check(settings)
     _check_gates(settings)
-    fingerprint = rows.check(settings, dry=dry)
+    fingerprint = rows.check(settings, dry=dry, inputs=pinned)
     for checkpoint in catalog.listed(run.folder / "checkpoints"):
         with contextlib.suppress(catalog.DamagedError):  # the job reports it, and uses the previous checkpoint
             catalog.check_continues(catalog.read_manifest(checkpoint), settings, fingerprint)
@@ -209,7 +232,14 @@ def _code(run: Run, number: int) -> Path:
 
 
 def _make_job(
-    settings: Settings, workdir: Path, code: int, *, dry: bool, here: bool, check_parallelism: bool = True
+    settings: Settings,
+    workdir: Path,
+    code: int,
+    *,
+    dry: bool,
+    here: bool,
+    check_parallelism: bool = True,
+    pinned: Inputs = NONE,
 ) -> script.Job:
     """Size and check the job. `check_parallelism` must be False if the model does not exist yet."""
     cluster, run = settings.cluster, Run(settings.run_dir)
@@ -224,7 +254,7 @@ def _make_job(
     env = {"RL_REWARD_SNAPSHOT": str(_code(run, code) / "reward")}
     env |= hub_cache.environment(settings) | cuda_queues.environment(settings, job_layout.device)
     arguments = ["-P", "-m", "trainer", str(run.config)]
-    mounts = [run.folder, *inputs.paths(settings)]
+    mounts = [run.folder, *inputs.paths(settings, pinned)]
     return script.Job(
         *common, workdir, arguments, under_python=True, code=_code(run, code), env=env, paths=mounts, divides_cpus=True
     )
@@ -238,6 +268,18 @@ def _summary(settings: Settings) -> dict[str, object]:
     return {"cluster": settings.cluster.name, "steps": steps, "gates": settings.gates}
 
 
+def _check_name(run: Run) -> None:
+    with contextlib.suppress(OSError):
+        if not any(run.folder.iterdir()):
+            return
+    if os.path.lexists(run.folder):
+        raise UserError(f"name={run.name}: {run.folder} exists; `resume` it, or choose another name")
+
+
+def _has_secrets(settings: Settings) -> bool:
+    return bool(secrets.find(settings.model_dump(mode="json")))
+
+
 def _create(run: Run) -> None:
     try:
         run.folder.parent.mkdir(parents=True, exist_ok=True)
@@ -245,8 +287,7 @@ def _create(run: Run) -> None:
             run.folder.rmdir()
         run.folder.mkdir()
     except OSError as error:
-        if os.path.lexists(run.folder):
-            raise UserError(f"name={run.name}: {run.folder} exists; `resume` it, or choose another name") from None
+        _check_name(run)
         raise UserError(f"runs_dir={run.folder.parent}: cannot be written ({error.strerror}); choose another") from None
 
 
@@ -256,9 +297,14 @@ def _start(run: Run, settings: Settings, job: script.Job, text: str, *, new_code
     cluster = settings.cluster.model_copy(update={"device": job.layout.device})  # `auto` must not fall back later
     # The run's copy of an older trainer would reject keys that have been added since.
     config = dump(settings.model_copy(update={"cluster": cluster}), defaults=new_code)
-    files.write_atomic(run.config, config)
-    files.write_atomic(run.script, text)
+    if private := _has_secrets(settings):
+        (run.folder / "logs").chmod(0o700)  # it gets a copy of the script, and a program may print what it was given
+        console.notice("the settings hold a secret, so only you can read the run's config.yaml, job.sbatch and logs")
+    files.write_atomic(run.config, config, private=private)
+    files.write_atomic(run.script, text, private=private)
     attempt = run.next_attempt()
     submission = start.job(run, job, text)
+    for path in (run.folder / "logs").iterdir() if private else ():
+        path.chmod(0o600)
     summary = f"{run.name}: job {submission.job_id}, {job.layout} (cluster={job.cluster.name})\nlog: {attempt.log}"
     return Started(run, submission.job_id, attempt.number, summary)

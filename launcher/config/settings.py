@@ -15,7 +15,7 @@ from launcher.config.overrides import Layer
 from launcher.config.profiles import Profile
 from trainer.config import AlgorithmConfig, Base, Config, Text
 from trainer.config.algorithm import PRESETS
-from trainer.core import schema, yamlio
+from trainer.core import schema, secrets, yamlio
 from trainer.core.errors import UserError
 from trainer.core.schema import Section
 from trainer.settings import absolute, anchor
@@ -196,6 +196,7 @@ def _overlay(low: Layer, high: Layer) -> Layer:
 
 
 def _validate(values: Layer, from_line: bool) -> Settings:
+    secrets.learn(values)
     if "command" not in values:
         return schema.validate(Training, values)
     for key in (Training.model_fields.keys() | {"from"}) - Command.model_fields.keys():

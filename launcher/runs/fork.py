@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from launcher import console
 from launcher.config.settings import Training, load
 from launcher.runs import Run, registry
 from trainer.core import files
 from trainer.core.errors import UserError
-from trainer.records import catalog
+from trainer.core.pinned import Pinned
+from trainer.records import catalog, inputs
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,9 @@ class Fork:
             catalog.read_manifest(chosen)
         except catalog.DamagedError as error:
             raise UserError(f"{key}{spec}: the checkpoint is damaged ({error}); choose another step") from None
+        if not step.isdecimal():
+            _notice_better_step(source, f"{key}{spec}", catalog.position_of(chosen)[0], best=step == "best")
+        _notice_changed_model(source)
         return cls(source, chosen)
 
     @property
@@ -73,7 +78,7 @@ class Fork:
         copied.
         """
         try:
-            return shutil.copytree(self.checkpoint, folder / self.checkpoint.name, copy_function=_link_or_copy)
+            return link_tree(self.checkpoint, folder / self.checkpoint.name)
         except (FileNotFoundError, shutil.Error):
             if self.checkpoint.exists():
                 raise
@@ -91,6 +96,42 @@ def _best(run: Run) -> Path | None:
     config = load(run.config)
     ranked = catalog.best(run.folder / "checkpoints", config.best_metric) if isinstance(config, Training) else []
     return ranked[0] if ranked else None
+
+
+def _notice_better_step(run: Run, spec: str, step: int, best: bool) -> None:
+    """Say so if the newest step, or the `best` one, is not the one chosen because it has no checkpoint."""
+    rows = files.read_rows(run.folder / "metrics.jsonl")
+    if not best:
+        if rows and (last := rows[-1]["step"]) > step:
+            console.notice(f"{spec}: takes step {step}, the newest with a checkpoint; the run has reached step {last}")
+        return
+    config = load(run.config)
+    assert isinstance(config, Training)
+    metric = config.best_metric
+    values = {row["step"]: row[metric] for row in rows if row.get(metric) is not None}
+    top = (min if metric.endswith("/loss") else max)(values, key=values.__getitem__, default=step)
+    if step in values and values[top] != values[step]:
+        remedy = "" if config.checkpoint.keep_best or not top else "; checkpoint.keep_best keeps the best steps"
+        console.notice(
+            f"{spec}: takes step {step}, with {metric} {values[step]:.4g}; step {top} had {values[top]:.4g}, but has "
+            f"no checkpoint{remedy}"
+        )
+
+
+def _notice_changed_model(run: Run) -> None:
+    """Say so if the model's files are no longer those on which the run was trained."""
+    for folder in run.folder.glob("inputs/model.path-*"):
+        pinned = Pinned.read(folder)
+        if pinned and pinned.root.exists() and (changed := pinned.changes().changed):
+            console.notice(
+                f"model.path: {inputs.listed(changed)} changed since {run.name} was submitted; the tokenizer, the "
+                "frozen weights and the KL reference now come from the changed files"
+            )
+
+
+def link_tree(source: Path, target: Path) -> Path:
+    """Copy a folder with hard links where the file system allows them."""
+    return shutil.copytree(source, target, copy_function=_link_or_copy)
 
 
 def _link_or_copy(source: str, target: str) -> None:

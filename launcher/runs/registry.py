@@ -1,5 +1,6 @@
 """Finds a run by its name, its directory or any of its job ids, from any folder."""
 
+import contextlib
 import json
 import re
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 from launcher import console, slurm
 from launcher.config import paths
 from launcher.runs import Run
-from trainer.core import files
+from trainer.core import files, secrets, yamlio
 from trainer.core.errors import UserError
 from trainer.core.schema import suggest
 from trainer.settings import absolute
@@ -60,6 +61,13 @@ def find(spec: str, *, to_change: bool = False) -> Run:
 
     If several match, that is an error when `to_change` is set. Otherwise the latest is returned.
     """
+    run = _find(spec, to_change)
+    with contextlib.suppress(UserError, OSError):  # whatever is printed about the run must not show its secrets
+        secrets.learn(yamlio.load_file(run.config))
+    return run
+
+
+def _find(spec: str, to_change: bool) -> Run:
     here = Path.cwd()
     for folder in (absolute(spec, here), absolute(f"runs/{spec}", here)):
         if Run(Path(folder)).exists():

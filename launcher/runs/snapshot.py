@@ -1,18 +1,22 @@
 """Copies the code that a run depends on into its directory, so that later edits do not affect the run."""
 
-import ast
-import contextlib
 import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
 import trainer
+from launcher.config.settings import Training
+from launcher.runs import reward_files
 from trainer import rewards
+from trainer.core.pinned import Pinned
+from trainer.records.inputs import REWARD_FILES
+
+COPY_BYTES = 256 << 20  # for each input; files beyond this are only fingerprinted
 
 
-def take(target: Path, reward: str) -> None:
-    """Copy the trainer package and the reward's files into `target`."""
+def take(target: Path, settings: Training) -> None:
+    """Copy the trainer package, the reward's code and the files that the reward names into `target`."""
     shutil.rmtree(target, ignore_errors=True)
     package = Path(trainer.__file__).parent
     for folder, _, names in os.walk(package):
@@ -20,40 +24,38 @@ def take(target: Path, reward: str) -> None:
             (copy := target / os.path.relpath(folder, package.parent)).mkdir(parents=True, exist_ok=True)
             for name in wanted:
                 (copy / name).write_bytes(Path(folder, name).read_bytes())
-    for source, copy in _reward_files(target, reward):
+    for source, copy in _reward_code(target, settings.reward):
         copy.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(source, copy)
+        shutil.copy(source, copy)  # with its permissions, since it may hold a secret
+    if file := _reward_file(settings.reward):
+        _pin_reward_data(target, file, settings)
 
 
 def reward_changed(target: Path, reward: str) -> bool:
-    """Return whether the reward's files differ from their copies in `target`."""
-    pairs = _reward_files(target, reward)
+    """Return whether the reward's code differs from its copy in `target`."""
+    pairs = _reward_code(target, reward)
     return any(not copy.exists() or source.read_bytes() != copy.read_bytes() for source, copy in pairs)
 
 
-def _reward_files(target: Path, reward: str) -> Iterator[tuple[Path, Path]]:
-    if (location := rewards.locate(reward)) and location[0].is_file():
-        for path in _with_local_imports(location[0]):
-            yield path, target / "reward" / path.relative_to(location[0].parent)
+def _reward_file(reward: str) -> Path | None:
+    return location[0] if (location := rewards.locate(reward)) and location[0].is_file() else None
 
 
-def _with_local_imports(file: Path) -> set[Path]:
-    """Return `file` and the modules and packages beside it that it imports, directly or indirectly."""
-    found, waiting = {file}, [file]
-    while waiting:
-        for name in _imported(waiting.pop()) - {"trainer"}:
-            new = {*file.parent.glob(f"{name}.py"), *(file.parent / name).rglob("*.py")} - found
-            found |= new
-            waiting += new
-    return found
+def _reward_code(target: Path, reward: str) -> Iterator[tuple[Path, Path]]:
+    if file := _reward_file(reward):
+        for path in reward_files.modules(file):
+            yield path, target / "reward" / path.relative_to(file.parent)
 
 
-def _imported(file: Path) -> set[str]:
-    names = set()
-    with contextlib.suppress(SyntaxError, ValueError):  # the job reports a file that cannot be imported
-        for node in ast.walk(ast.parse(file.read_bytes())):
-            if isinstance(node, ast.Import):
-                names |= {alias.name for alias in node.names}
-            elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-                names.add(node.module)
-    return {name.partition(".")[0] for name in names}
+def _pin_reward_data(target: Path, file: Path, settings: Training) -> None:
+    """Make a folder that can stand in for the reward's own: its code, copies of its data, and links to the rest."""
+    if not (paths := reward_files.data(file, settings.reward_kwargs.values(), Path(settings.runs_dir))):
+        return
+    pinned = Pinned.take(target / REWARD_FILES, file.parent, paths, copy_bytes=COPY_BYTES)
+    shutil.copytree(target / "reward", pinned.copies, dirs_exist_ok=True)
+    for folder in [parent for parent, _, _ in pinned.copies.walk()]:
+        for original in (file.parent / folder.relative_to(pinned.copies)).iterdir():
+            wanted = original.name != "__pycache__" and not target.is_relative_to(original)
+            if wanted and not (folder / original.name).exists():
+                (folder / original.name).symlink_to(original)
+    (pinned.copies / ".complete").touch()

@@ -12,7 +12,7 @@ from huggingface_hub import constants
 
 from tests.support import tiny
 from tests.support.harness import rank, record, until
-from tests.support.hooks import at
+from tests.support.hooks import around_engine, at
 from tests.support.hub import served
 from trainer import settings
 from trainer.core.attempt import Attempt
@@ -80,6 +80,38 @@ def test_the_first_failure_is_on_record_and_not_its_echo(new_run):
     failure = attempt.note("failure")
     assert (failure["cause"], failure["rank"], failure["error"]) == ("crash", "1", "ZeroDivisionError: planted")
     assert "in raise_on_rank_1" in attempt.log
+
+
+def fail_while_generating(job):
+    def step(original):
+        original()
+        raise_on_rank_1(job)
+        return []
+
+    if rank() == 1:
+        around_engine(job, step=step)
+
+
+def raise_on_rank_0(job):
+    if rank() == 0:
+        raise ZeroDivisionError("planted")
+
+
+def test_an_error_on_one_rank_is_followed_by_a_save_and_changes_nothing(new_run, unbroken):
+    run = new_run({"checkpoint.every_steps": 0, "checkpoint.keep": 1})
+    first = run.go(2, hook=at("train", 2, fail_while_generating), ends=1)
+    assert (first.note("failure")["phase"], run.checkpoints()) == ("generate", ["step-000002"])
+    second = run.go(2, hook=at("train", 4, raise_on_rank_0, nth=2), ends=1)
+    assert (second.note("failure")["rank"], run.checkpoints()) == ("0", ["step-000003+3"])
+    assert second.log.count("Traceback") == 1
+    run.go(2)
+    run.assert_equals(unbroken(2))
+
+
+def test_the_trainers_save_when_a_generator_rank_fails(new_run):
+    run = new_run({"checkpoint.every_steps": 0, "rollout.gpus": 1})
+    failure = run.go(2, hook=at("generate", 4, raise_on_rank_1), ends=1).note("failure")
+    assert (failure["rank"], run.checkpoints()) == ("1", ["step-000002"])
 
 
 def wait_for_the_rival(job):

@@ -59,8 +59,10 @@ class Offloadable:
         """Replace the content with `copies` inside the block."""
         self.stash()
         self.copy_in(copies)
-        yield
-        self.unstash()
+        try:
+            yield
+        finally:
+            self.unstash()
 
     def stash(self) -> None:
         """Copy the content to host buffers. They are allocated once, because pinning memory is slow."""

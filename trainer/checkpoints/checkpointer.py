@@ -13,7 +13,7 @@ from trainer.backends.base import Policy
 from trainer.batch.state import TrainState
 from trainer.checkpoints import restore, shards
 from trainer.config import Config
-from trainer.core import files
+from trainer.core import files, secrets
 from trainer.devices import Device
 from trainer.prompts.stream import PromptStream
 from trainer.records import catalog
@@ -23,15 +23,17 @@ from trainer.runtime.monitor import Monitor
 ASSUMED_BYTES_PER_SECOND = 200e6  # for one rank, until a save has been timed
 
 
-class _Snapshot(NamedTuple):
+class Snapshot(NamedTuple):
+    """What a checkpoint holds beside the policy's tensors."""
+
     name: str
     state: dict[str, Any]
     samples: list[dict[str, Any]]
 
 
-def _snapshot(state: TrainState) -> _Snapshot:
+def _snapshot(state: TrainState) -> Snapshot:
     samples = [sample.to_record() for sample in state.batch.samples]
-    return _Snapshot(catalog.name_of(state.step, state.stage), copy.deepcopy(state.to_record()), samples)
+    return Snapshot(catalog.name_of(state.step, state.stage), copy.deepcopy(state.to_record()), samples)
 
 
 class Checkpointer:
@@ -49,7 +51,7 @@ class Checkpointer:
         self._folder = config.run_dir / "checkpoints"
         self._config, self._fingerprint = config, data_fingerprint
         self._header = {
-            "settings": config.identity(),
+            "settings": secrets.masked(config.identity()),
             "data": data_fingerprint,
             "dtype": str(device.dtype).removeprefix("torch."),
         }
@@ -60,7 +62,8 @@ class Checkpointer:
         self._pending: Future[None] | None = None
         self._last_started = time.monotonic()
         self._warned, self._device = False, device
-        self._held: _Snapshot | None = None
+        self._held: Snapshot | None = None
+        self._marked: tuple[Snapshot, int] | None = None
         self._buffers: dict[str, Tensor] = {}
         self.newest = ""  # the name of the newest checkpoint known to be complete
         monitor.save_seconds = sum(view.nbytes for _, _, view in policy.state()) / ASSUMED_BYTES_PER_SECOND
@@ -95,12 +98,40 @@ class Checkpointer:
     def release(self) -> None:
         self._held = None
 
+    def mark(self, state: TrainState, version: int) -> None:
+        """Remember a state that fits this version of the weights, in case an error leaves the live one half done."""
+        self._marked = None if self._held else (_snapshot(state), version)
+
+    def last_safe(self, version: int) -> Snapshot | None:
+        """Return the newest state that fits this version of the weights, unless there is none or it has been saved."""
+        self.wait()
+        marked = self._marked[0] if self._marked and self._marked[1] == version else None
+        return snapshot if (snapshot := self._held or marked) and self._is_new(snapshot) else None
+
+    def save_after_error(self, snapshot: Snapshot) -> None:
+        """Write a result of `last_safe`, if all ranks have the same."""
+        if len(set(self._world.all_gather(snapshot.name))) == 1:
+            self._start_writing(snapshot)
+            self.wait()
+
     def save(self, state: TrainState) -> None:
         """Copy the policy and the state to the host, and return while they are being written."""
         self.wait()
-        name, record, samples = self._held or _snapshot(state)
-        if name in (self.newest, catalog.name_of(0, 0)):
-            return
+        self._marked = None
+        if self._is_new(snapshot := self._held or _snapshot(state)):
+            self._start_writing(snapshot)
+
+    def wait(self) -> None:
+        """Wait until the last save has been written."""
+        if self._pending:
+            self._pending.result()
+        self._pending = None
+
+    def _is_new(self, snapshot: Snapshot) -> bool:
+        return snapshot.name not in (self.newest, catalog.name_of(0, 0))
+
+    def _start_writing(self, snapshot: Snapshot) -> None:
+        name, record, samples = snapshot
         self._last_started = time.monotonic()
         views = (
             self._buffers
@@ -110,12 +141,6 @@ class Checkpointer:
         # They are copied, because training changes the originals, and the next offload frees them.
         tensors = {key: view.to("cpu", copy=True) for key, view in views.items()}
         self._pending = self._thread.submit(self._write, name, self._header | {"state": record}, tensors, samples)
-
-    def wait(self) -> None:
-        """Wait until the last save has been written."""
-        if self._pending:
-            self._pending.result()
-        self._pending = None
 
     def _write(self, name: str, manifest: dict[str, Any], tensors: dict[str, Tensor], samples: list[Any]) -> None:
         result: shards.Index | str

@@ -57,6 +57,8 @@ def find(config: Config, data_fingerprint: str, world: ControlGroup, attempt: At
     This is collective, and each rank verifies a share of the files.
     """
     own, fork = config.run_dir / "checkpoints", config.run_dir / "fork"
+    if world.rank == 0:
+        catalog.check_none_lost(config.run_dir)
     candidates = world.broadcast(catalog.listed(own) + catalog.listed(fork))
     damaged: dict[Path, str] = {}
     found = None
@@ -67,9 +69,7 @@ def find(config: Config, data_fingerprint: str, world: ControlGroup, attempt: At
         except catalog.DamagedError as error:
             damaged[path] = f"checkpoint {path} is damaged: {error}"
     if damaged and not found:
-        raise StorageError(
-            f"{'; '.join(damaged.values())}. No other is left; restore one, or delete them to start over"
-        )
+        raise StorageError(f"{'; '.join(damaged.values())}. No other is left; restore one, or submit a new run")
     if found and found.forked:
         catalog.check_forks(found.manifest, config)
     elif found:

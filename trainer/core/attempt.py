@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from trainer.core import files
+from trainer.core import files, secrets
 
 EXIT_STOPPED = 75  # EX_TEMPFAIL: the trainer has saved its state, and asks for another attempt
 
@@ -45,7 +45,7 @@ class Attempt:
     def say(self, text: str, on_this_rank: bool = False) -> None:
         """Print a line with the time. Only rank 0 prints, unless `on_this_rank` is set."""
         if self.rank == 0 or on_this_rank:
-            print(f"{time.strftime('%H:%M:%S')} {text}", flush=True)
+            print(f"{time.strftime('%H:%M:%S')} {secrets.mask(text)}", flush=True)
 
     def log(self, text: str) -> None:
         """Print a line on rank 0 for the log only. `--follow` shows only the lines that start with the time."""
@@ -57,7 +57,7 @@ class Attempt:
         self.say(f"notice: {text}")
         if self.rank == 0 and self.folder:
             with contextlib.suppress(OSError), (self.folder / "notices").open("a") as notices:
-                notices.write(" ".join(text.splitlines()) + "\n")
+                notices.write(" ".join(secrets.mask(text).splitlines()) + "\n")
 
     def note(self, name: str, *, replace: bool = True, **fields: Any) -> None:
         """Write `fields` to the note `name` in the attempt's folder, if there is one. A failure is only printed."""
@@ -69,7 +69,13 @@ class Attempt:
 
     def fail(self, cause: str, error: str, **where: Any) -> None:
         """Record why the attempt failed, unless a failure is already recorded."""
-        self.note("failure", replace=False, cause=cause, error=error, **{"rank": self.rank, "node": self.node} | where)
+        self.note(
+            "failure",
+            replace=False,
+            cause=cause,
+            error=secrets.mask(error),
+            **{"rank": self.rank, "node": self.node} | where,
+        )
 
     def limits(self) -> dict[str, float]:
         """Return `end_time` (the Unix time when the attempt is killed) and `grace` (seconds from signal to kill)."""

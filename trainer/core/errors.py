@@ -9,6 +9,13 @@ class Stop(CollectiveError):
     """The run was asked to stop. It is raised where the state can be saved, and another attempt continues the run."""
 
 
+class Ended(Exception):
+    """The rank has reported its error, and must exit with `code`."""
+
+    def __init__(self, code: int) -> None:
+        self.code = code
+
+
 class FatalError(Exception):
     """A failure that another attempt would only repeat. `cause` is the name under which `status` shows it."""
 

@@ -18,10 +18,14 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_atomic(path: Path, text: str, *, replace: bool = True) -> None:
-    """Write `text` atomically. With `replace=False`, an existing file is kept, so the first writer wins."""
+def write_atomic(path: Path, text: str, *, replace: bool = True, private: bool = False) -> None:
+    """Write `text` atomically. With `replace=False`, an existing file is kept, so the first writer wins.
+
+    Only its owner can read a `private` file.
+    """
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
+        draft.touch(0o600 if private else 0o666)
         draft.write_text(text, encoding="utf-8", errors="backslashreplace")
         sync(draft)
         if replace:
@@ -34,8 +38,8 @@ def write_atomic(path: Path, text: str, *, replace: bool = True) -> None:
         draft.unlink(missing_ok=True)
 
 
-def write_json(path: Path, value: Any) -> None:
-    write_atomic(path, json.dumps(value, indent=1) + "\n")
+def write_json(path: Path, value: Any, *, private: bool = False) -> None:
+    write_atomic(path, json.dumps(value, indent=1) + "\n", private=private)
 
 
 def read_text(path: Path | str) -> str:

@@ -26,12 +26,21 @@ def cache_folder(config: Config) -> Path:
     return Path(config.runs_dir) / ".data"
 
 
-def open_split(config: Config, split: Split, *, cache: hub.Cache = hub.DEFAULT, keep: bool = True) -> Dataset:
+def open_split(
+    config: Config,
+    split: Split,
+    *,
+    cache: hub.Cache = hub.DEFAULT,
+    keep: bool = True,
+    pinned: sources.Pinned = sources.UNPINNED,
+) -> Dataset:
     """Open `data.train` or `data.eval` and check every row. With `keep=False`, no cache file is left on the disk."""
     data, conversations = config.data, not config.generates
 
     def opened(split: Split) -> Dataset:
-        return Dataset(sources.parts(data, split, cache), data, split, conversations, cache_folder(config), keep)
+        return Dataset(
+            sources.parts(data, split, cache, pinned), data, split, conversations, cache_folder(config), keep
+        )
 
     dataset = opened(split)
     for part, name in named_columns(data, conversations).items():

@@ -3,6 +3,7 @@
 import glob
 import os
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,6 +13,10 @@ from trainer.core.errors import UserError
 from trainer.data import builtin, formats, hosted
 from trainer.models import hub
 
+# By split and by its value in the settings: the files that the value stood for at submission, and where to read each.
+Pinned = Mapping[tuple[str, str], Mapping[Path, Path]]
+UNPINNED: Pinned = {}
+
 
 @dataclass(frozen=True)
 class Part:
@@ -19,10 +24,11 @@ class Part:
 
     name: str  # a file's path, or a built-in task
     source: str  # the `data_source` of rows that have none
+    copy: Path | None = None  # where the run keeps the file as it was at submission
 
     @property
     def path(self) -> Path | None:
-        return None if self.name.startswith(BUILTIN) else Path(self.name)
+        return None if self.name.startswith(BUILTIN) else self.copy or Path(self.name)
 
 
 def specs(data: Data, split: str) -> list[str]:
@@ -38,7 +44,7 @@ def select(data: Data, split: str, spec: str, cache: hub.Cache) -> hosted.Select
     return hosted.select(parsed, split, cache, any(other and other.name == parsed.name for other in trained))
 
 
-def parts(data: Data, split: str, cache: hub.Cache) -> list[Part]:
+def parts(data: Data, split: str, cache: hub.Cache, pinned: Pinned = UNPINNED) -> list[Part]:
     """Return the files of a split in order, downloading those that are on the hub."""
     found: list[tuple[Part, str]] = []  # each with a longer source name, which is used if the short one is ambiguous
     for spec in specs(data, split):
@@ -50,10 +56,10 @@ def parts(data: Data, split: str, cache: hub.Cache) -> list[Part]:
             source, within = selection.repository.name, f"{selection.config}/{selection.split}"
             found += [(Part(str(path), source), f"{source}/{within}") for path in selection.download(cache)]
         else:
-            stems = {
-                path: hosted.SHARD.sub("", Path(path.name.removesuffix(".gz")).stem) for path in local(spec, split)
-            }
-            found += [(Part(str(path), stem), f"{path.parent.name}/{stem}") for path, stem in stems.items()]
+            copies = pinned.get((split, spec), {})
+            for path in copies or local(spec, split):
+                stem = hosted.SHARD.sub("", Path(path.name.removesuffix(".gz")).stem)
+                found.append((Part(str(path), stem, copies.get(path)), f"{path.parent.name}/{stem}"))
     # Metrics are kept by source, so gsm8k/test.jsonl and math/test.jsonl must not both be `test`.
     shared = Counter(source for source, _ in {(part.source, longer) for part, longer in found})
     return [replace(part, source=longer) if shared[part.source] > 1 else part for part, longer in found]

@@ -19,6 +19,7 @@ from trainer.models import hub
 from trainer.models.weights import Weight
 from trainer.prompts.chat import Chat
 from trainer.records import catalog
+from trainer.records.inputs import Inputs
 from trainer.weights.pretrained import Pretrained
 
 
@@ -53,7 +54,7 @@ class FromCheckpoint(Writer):
 
 def main(config_file: Path, checkpoint: Path, target: Path) -> None:
     config, _ = settings.load(config_file)
-    writer = FromCheckpoint(config, checkpoint)
+    writer = FromCheckpoint(Inputs(config_file.parent).with_template(config), checkpoint)
     writer.model(target)
     if config.lora.rank:
         writer.adapter(target / "adapter")

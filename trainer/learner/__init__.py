@@ -32,6 +32,7 @@ class Learner:
     ) -> None:
         """`micro_batch_tokens` is the device's default, for a config that gives none."""
         self.policy, self.algorithm = policy, algorithm
+        self.optimizer_steps_begun = 0  # in this attempt; while it stays the same, so do the weights
         self._settings, self._world = config.algorithm, world
         self._loss_metrics = metrics.of_loss(config)
         self._balancer = LoadBalancer(world, policy.layout)
@@ -52,6 +53,7 @@ class Learner:
                 for sample, logprobs in self._forward(self.policy.logprobs, samples):
                     sample.reference_logprobs = logprobs.tolist()
         sums = self.forward_backward(samples, self._has_gradient)
+        self.optimizer_steps_begun += 1
         norm = self.policy.step(lr)
         applied = math.isfinite(norm)
         return sums | {"grad_norm": norm if applied else 0.0, "skipped_updates": float(not applied)}

@@ -15,6 +15,7 @@ from trainer.runtime import profiling
 from trainer.runtime.compile_cache import CompileCache
 from trainer.runtime.distributed import ControlGroup
 from trainer.runtime.monitor import Monitor
+from trainer.runtime.rescue import Save
 from trainer.weights.transfer import Transfer, complete
 
 
@@ -51,6 +52,10 @@ class RolloutServer:
                     return
                 case Exit(error=CollectiveError() as error):
                     raise error
+
+    def prepare_last_save(self) -> Save:
+        """A generator rank has nothing to save, but must not exit while the training ranks do."""
+        return lambda: None
 
     def close(self, error: CollectiveError | None) -> None:
         pass

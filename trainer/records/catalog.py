@@ -15,7 +15,7 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from trainer.config import Config
-from trainer.core import files
+from trainer.core import files, secrets
 from trainer.core.errors import StorageError, UserError
 from trainer.models import hub
 
@@ -43,6 +43,24 @@ def position_of(path: Path) -> tuple[int, int]:
 def listed(folder: Path) -> list[Path]:
     """Return the checkpoints in a folder, the newest first."""
     return sorted((path for path in folder.glob("step-*") if NAME.fullmatch(path.name)), key=position_of, reverse=True)
+
+
+def newest_step(run_dir: Path) -> int | None:
+    """Return the last finished step in any of a run's checkpoints, or None if it has none."""
+    return max(
+        (position_of(path)[0] for name in ("checkpoints", "fork") for path in listed(run_dir / name)), default=None
+    )
+
+
+def check_none_lost(run_dir: Path) -> None:
+    """Refuse to start a run again from its beginning if it has saved steps, since that would replace its results."""
+    steps = [files.read_note(path).get("step", "") for path in run_dir.glob("attempts/*/saved")]
+    saved = max((int(step) for step in steps if step.isdecimal()), default=0)
+    if saved and not listed(run_dir / "checkpoints"):
+        raise StorageError(
+            f"{run_dir.name}: had saved step {saved}, but {run_dir / 'checkpoints'} now holds no checkpoint, so it "
+            "would start again and replace its results; restore the checkpoint, or submit a new run"
+        )
 
 
 def best(folder: Path, metric: str) -> list[Path]:
@@ -130,7 +148,7 @@ def check_continues(manifest: dict[str, Any], config: Config, data_fingerprint: 
     fork = f"restore it, or fork the run with `submit from={config.name}@{step}`"
     if manifest["data"] != data_fingerprint:
         raise UserError(f"data.train={config.data.train}: its content has changed since the run trained on it; {fork}")
-    trained, wanted = manifest["settings"], config.identity()
+    trained, wanted = secrets.masked(manifest["settings"]), secrets.masked(config.identity())  # a secret may be renewed
     # A key of the manifest alone no longer affects training, unless it is an entry of a free-form dict.
     keys = wanted.keys() | {key for key in trained if "_kwargs." in key}
     for key in sorted(keys, key=lambda key: (key == "train.steps", key)):

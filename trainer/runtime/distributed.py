@@ -1,5 +1,6 @@
 """Connects the ranks of a run, and provides the small control collectives, which always use gloo."""
 
+import contextlib
 import ipaddress
 import os
 import pickle
@@ -20,6 +21,7 @@ from trainer.core.attempt import Attempt
 # that causes them.
 TIMEOUT = timedelta(days=7)
 BACKEND = "gloo"
+UNUSED_TAG = 1  # no message is sent with it
 
 
 def connect(attempt: Attempt, backend: str, generators: int = 0) -> Any:
@@ -88,7 +90,7 @@ def _choose_interface(master: str, loopback: bool) -> None:
 
 
 class ControlGroup:
-    """A gloo group for small control messages. All its methods are collective, and it is not thread-safe.
+    """A gloo group for small control messages. Its methods are collective, and it is not thread-safe.
 
     By default it has the ranks of the default process group. `entering` is called at the start of each collective.
     """
@@ -109,6 +111,15 @@ class ControlGroup:
         if len(subgroups) == 1:
             return self
         return type(self)(self._entering, dist.new_subgroups_by_enumeration(subgroups, TIMEOUT, BACKEND)[0])
+
+    def disconnect(self) -> None:
+        """Close this rank's connections, so that the others' collectives fail instead of waiting. Not collective."""
+        # gloo has no abort, but it closes all of a group's connections when an operation times out.
+        with contextlib.suppress(RuntimeError):
+            other = (self.rank + 1) % self.size
+            if other != self.rank:
+                work = dist.irecv(torch.zeros(1, device="cpu"), group=self._group, group_src=other, tag=UNUSED_TAG)
+                cast(dist.Work, work).wait(timedelta(milliseconds=1))
 
     def sum(self, values: Sequence[float]) -> list[float]:
         """Return the element-wise sum over the ranks, in float64."""

@@ -6,6 +6,7 @@ import sys
 import time
 import traceback
 
+from trainer.core import secrets
 from trainer.core.attempt import EXIT_STOPPED
 from trainer.core.errors import FatalError, UserError
 from trainer.runtime.monitor import Monitor
@@ -24,6 +25,11 @@ TRAINER_REMEDY = (
 LOST_PEER_SECONDS = 5
 
 
+def lost_peer(error: BaseException) -> bool:
+    """Return whether an error says only that another rank has gone."""
+    return isinstance(error, RuntimeError) and bool(LOST_PEER.search(str(error)))
+
+
 def report(error: BaseException, monitor: Monitor) -> int:
     """Log and record why this rank ends, and return its exit code."""
     text = f"{type(error).__name__}: {error}".strip()[:2000]
@@ -31,7 +37,7 @@ def report(error: BaseException, monitor: Monitor) -> int:
     if isinstance(error, FatalError):
         cause, text = error.cause, str(error)
     else:
-        traceback.print_exception(error)
+        print(secrets.mask("".join(traceback.format_exception(error))), end="", file=sys.stderr)
         if isinstance(error, MemoryError) or OUT_OF_MEMORY.search(text):
             engine = monitor.current in ("start-up", "handover", "generate", "evaluate")
             cause = "out_of_memory"
@@ -41,11 +47,11 @@ def report(error: BaseException, monitor: Monitor) -> int:
         elif isinstance(error, ModuleNotFoundError) and monitor.current == "start-up":
             cause = "user_error"
             text = f"cluster.python={sys.executable}: has no `{error.name}`; install slurm-rl's `train` extra there"
-        elif isinstance(error, RuntimeError) and LOST_PEER.search(text) and monitor.attempt.ranks > 1:
+        elif lost_peer(error) and monitor.attempt.ranks > 1:
             # This error only follows from another rank's death. Wait, so that the real cause is recorded first.
             time.sleep(LOST_PEER_SECONDS)
             if monitor.stop_requested:  # the other rank had nothing to save, and exited at once
                 return EXIT_STOPPED
-    print(f"error: {text}", file=sys.stderr, flush=True)
+    print(f"error: {secrets.mask(text)}", file=sys.stderr, flush=True)
     monitor.attempt.fail(cause, text, phase=monitor.current)
     return 2 if isinstance(error, UserError) else 1

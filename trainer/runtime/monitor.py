@@ -34,6 +34,7 @@ class Monitor:
         self.save_seconds = 0.0
         self.seconds: dict[str, float] = defaultdict(float)  # by phase, since the caller last cleared it
         self.current = "start-up"
+        self.interrupted: set[str] = set()  # the phases that an exception has ended
         # Each is called with a phase's name, and its result is entered around the phase, as a profiler needs.
         self.phase_observers: list[Callable[[str], contextlib.AbstractContextManager[Any]]] = []
         self.phases = 0  # entered so far; every rank goes through the same ones
@@ -75,10 +76,14 @@ class Monitor:
         self.current, self._nothing_to_save = name, nothing_to_save
         self.enter()
         started = time.monotonic()
-        with contextlib.ExitStack() as observers:
-            for observer in self.phase_observers:
-                observers.enter_context(observer(name))
-            yield
+        try:
+            with contextlib.ExitStack() as observers:
+                for observer in self.phase_observers:
+                    observers.enter_context(observer(name))
+                yield
+        except Exception:
+            self.interrupted.add(name)
+            raise
         self.seconds[name] += time.monotonic() - started
 
     def enter(self) -> None:

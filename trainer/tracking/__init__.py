@@ -18,6 +18,7 @@ LOGGERS = [
     "trainer.tracking.jsonl:JsonlLogger",
     "trainer.tracking.tensorboard:TensorBoardLogger",
     "trainer.tracking.console:ConsoleLogger",
+    "trainer.tracking.reward_files:RewardFilesLogger",
 ]
 
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from trainer.config import Config
-from trainer.core import files
+from trainer.core import files, secrets
 from trainer.tracking.base import Logger, Record, Start
 
 METRICS_FILE = "metrics.jsonl"
@@ -46,4 +46,4 @@ class JsonlLogger(Logger):
 
     def log_samples(self, kind: str, step: int, records: Sequence[Record]) -> None:
         lines = (json.dumps(record, ensure_ascii=False, default=str) + "\n" for record in records)
-        files.write_atomic(self._samples / f"{kind}-{step:06}.jsonl", "".join(lines))
+        files.write_atomic(self._samples / f"{kind}-{step:06}.jsonl", secrets.mask("".join(lines)))

@@ -12,7 +12,7 @@ from launcher.commands.report import charts, tuning
 from launcher.commands.report.facts import Facts
 from launcher.config import duration, paths
 from launcher.runs import registry, status
-from trainer.core import files
+from trainer.core import files, secrets
 from trainer.core.errors import UserError
 
 COLOURS = ("#2b7bd6", "#e0701a", "#1f9e6e", "#c2478f", "#8464d8", "#a88a12", "#1aa3b8", "#d1453b")
@@ -34,7 +34,7 @@ def write_page(specs: Sequence[str], to: Path | None) -> Path:
     ]
     page = render(facts)
     try:
-        files.write_atomic(path, page)
+        files.write_atomic(path, secrets.mask(page))
     except OSError as error:
         raise UserError(f"{path}: cannot be written ({error.strerror}); choose another with --to") from None
     return path

@@ -11,7 +11,7 @@ from launcher.config import settings
 from launcher.config.settings import Settings, Training
 from launcher.runs import Run, gates
 from launcher.runs.status import Status
-from trainer.core import files, schema
+from trainer.core import files, schema, secrets
 from trainer.core.errors import UserError
 from trainer.records import metrics
 
@@ -50,7 +50,7 @@ class Facts:
 
     @cached_property
     def flat_settings(self) -> dict[str, str]:
-        flat = schema.flatten(self.settings.model_dump(mode="json"))
+        flat = schema.flatten(secrets.masked(self.settings.model_dump(mode="json")))
         return {key: _text(value) for key, value in flat.items()}
 
     @cached_property

@@ -15,7 +15,7 @@ from pydantic import BeforeValidator, Field, PositiveFloat
 from launcher.config import overrides, paths
 from launcher.config.overrides import Layer
 from trainer.config import Text, only
-from trainer.core import schema, yamlio
+from trainer.core import schema, secrets, yamlio
 from trainer.core.errors import UserError
 from trainer.core.schema import Section
 
@@ -92,8 +92,8 @@ def of_sweep(sweeps: Sequence[str], arguments: Sequence[str]) -> list[Case]:
         if key in taken:
             raise UserError(f"--sweep {sweep}: {key} is given twice; keep one")
         taken.add(key)
-        # Paths and lists make poor names, so they are numbered.
-        plain = all(re.fullmatch(r"[\w.:+-]{1,24}", value) for value in values)
+        # Paths, lists and secrets make poor names, so they are numbered.
+        plain = all(re.fullmatch(r"[\w.:+-]{1,24}", value) for value in values) and not secrets.find({key: values})
         words = [f"{key.rpartition('.')[2]}-{value if plain else number}" for number, value in enumerate(values, 1)]
         axes.append([(word, f"{key}={value}") for word, value in zip(words, values, strict=True)])
     if (count := math.prod(map(len, axes))) > MAX_SWEEP_RUNS:

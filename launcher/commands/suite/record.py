@@ -9,7 +9,7 @@ from typing import Any, Self
 from launcher import console
 from launcher.config import paths
 from launcher.runs import Run
-from trainer.core import files
+from trainer.core import files, secrets
 from trainer.core.errors import UserError
 from trainer.settings import absolute
 
@@ -63,7 +63,7 @@ class Record:
 
     def save(self) -> None:
         stored = {key: value for key, value in asdict(self).items() if key != "path"}
-        files.write_json(self.path, {"version": FORMAT} | stored)
+        files.write_json(self.path, {"version": FORMAT} | stored, private=bool(secrets.find(stored)))
 
     @classmethod
     def read(cls, path: Path) -> Self:

@@ -29,8 +29,6 @@ def prepare(record: Record, cases: Sequence[Case], arguments: Sequence[str], *, 
         try:
             given = [*case.arguments, *record.arguments, *arguments, f"name={name}"]
             prepared = submit.prepare(given, record.command, dry=dry, here=False, suite=case.suite)
-            if os.path.lexists(prepared.settings.run_dir):
-                raise UserError(f"name={record.name}: {prepared.settings.run_dir} exists; choose another name")
             if prepared.job.mode == "batch" and not dry:
                 _check_with_slurm(prepared)
         except UserError as error:

@@ -76,6 +76,40 @@ def test_a_stop_in_any_phase_changes_nothing(tmp_path, changes, reward):
     assert {"step-000000+2", "step-000001", "step-000001+2", "step-000001+4"} <= checkpoints
 
 
+def test_an_error_in_any_phase_saves_the_last_safe_point_unless_weights_were_moving(tmp_path):
+    changes, phases = {"train.steps": 2, "checkpoint.every_steps": 0}, []
+    whole = ScriptedRun(tmp_path / "whole", changes)
+    watch_phases(trainer := whole.trainer(), phases.append)
+    assert whole.attempt(trainer)
+    saved = []
+    for number, phase in list(enumerate(phases))[-10:-2]:
+        run, left = ScriptedRun(tmp_path / str(number), changes), itertools.count(number, -1)
+        watch_phases(trainer := run.trainer(), lambda _, left=left: 1 / next(left))
+        with pytest.raises(ZeroDivisionError):
+            trainer.run()
+        if save := trainer.prepare_last_save():
+            save()
+        saved.append((phase, *(path.name.removeprefix("step-00000") for path in run.dir.glob("checkpoints/*"))))
+        assert run.attempt() and run.results() == whole.results(), saved
+    second_step = [
+        ("handover",),
+        ("generate", "1"),
+        ("handback",),
+        ("score", "1"),
+        ("train", "1+2"),
+        ("train", "1+3"),
+    ]
+    assert saved == [*second_step, ("handover",), ("evaluate", "1+4")]
+
+
+def test_nothing_is_saved_after_an_error_inside_the_optimizer(tmp_path):
+    trainer = ScriptedRun(tmp_path / "run").trainer()
+    trainer.learner.policy.step = lambda lr: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        trainer.run()
+    assert trainer.prepare_last_save() is None
+
+
 def test_dynamic_sampling_trains_only_on_groups_whose_rewards_differ(tmp_path):
     run, batches = ScriptedRun(tmp_path / "run", DYNAMIC | {"train.steps": 1}, every_third_row_varies), []
     trainer = run.trainer()
@@ -120,7 +154,7 @@ def test_an_engine_that_keeps_old_weights_ends_the_run(tmp_path):
     trainer.placement.transfer.stream = lambda read, heartbeat: [("table", initial)]
     with pytest.raises(MismatchError, match="for 3 steps"):
         run.attempt(trainer)
-    assert run.metrics()[-1]["step"] == 4
+    assert run.metrics()[-1]["step"] == 4 and (run.dir / "checkpoints/step-000004").exists()
 
 
 def test_a_loss_can_report_any_metric_and_sees_samples_without_an_advantage(tmp_path):

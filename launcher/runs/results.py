@@ -1,0 +1,30 @@
+"""Keeps `resume` from overwriting what a run has already produced."""
+
+from launcher import console
+from launcher.runs import Run
+from launcher.runs.fork import link_tree
+from trainer.core.errors import UserError
+from trainer.records import catalog
+
+
+def check_resumable(run: Run, completed_step: int | None) -> None:
+    """Refuse a resume that would train again, and so replace, steps whose checkpoints have been lost."""
+    catalog.check_none_lost(run.folder)
+    newest = catalog.newest_step(run.folder)
+    if completed_step is not None and (newest or 0) < completed_step:
+        fork = f"fork step {newest} with `submit from={run.name}`, " if newest else ""
+        raise UserError(
+            f"{run.name}: completed step {completed_step}, but has no checkpoint of it to continue from, so a resume "
+            f"would replace its results; {fork}restore the checkpoint, or submit a new run with "
+            f"model.path={run.folder}/hf"
+        )
+
+
+def keep_model(run: Run, step: int) -> None:
+    """Keep a completed run's model where `export` would put it, because training further replaces `hf/`."""
+    target = run.folder / "exports" / catalog.name_of(step, 0)
+    if (run.folder / "hf").is_dir() and not target.exists():
+        link_tree(run.folder / "hf", target)
+        if (run.folder / "adapter").is_dir():
+            link_tree(run.folder / "adapter", target / "adapter")
+        console.notice(f"hf/ will hold the new model, and the model of step {step} is kept in {target}")

@@ -1,0 +1,189 @@
+"""A run pins its inputs, and `resume` and forks never replace or misread its results."""
+
+import json
+import os
+import random
+import shutil
+
+import pytest
+
+from launcher.config import settings
+from launcher.runs import reward_files
+from tests.support.launcher import VISION_RUN, write_vision_task
+from trainer.core import files
+from trainer.core.errors import StorageError
+from trainer.core.pinned import Pinned, Sampling
+from trainer.data import open_split
+from trainer.records import catalog
+from trainer.records.inputs import Inputs
+
+TEMPLATE = "{% for m in messages %}{{ m.content }}{% endfor %}"
+REWARD = "import pathlib\nW = (pathlib.Path(__file__).parent / 'weights.json').read_text()\ndef score(**k): return 0"
+
+
+class Stopped:
+    """A run whose job has left the queue, with made-up checkpoints."""
+
+    def __init__(self, user, *arguments):
+        user.on_path("sbatch", "echo Submitted batch job $RANDOM")
+        user.on_path("squeue", "exit 0")
+        user("submit", "recipe=r.yaml", "cluster=h100", "name=a", "train.steps=6", *arguments)
+        self.folder = user.folder / "runs/a"
+        self.inputs = Inputs(self.folder, self.folder / "code/1")
+
+    @property
+    def config(self):
+        return settings.load(self.folder / "config.yaml")
+
+    def rows(self, split="train"):
+        dataset = open_split(self.config, split, pinned=self.inputs.data_files(self.config))
+        return [(dataset[index].data_source, dataset[index].ground_truth) for index in range(len(dataset))]
+
+    def save(self, step, **evaluation):
+        (folder := self.folder / "checkpoints" / catalog.name_of(step, 0)).mkdir(parents=True)
+        state = {"step": step, "underway": {}, "evaluation": evaluation}
+        data = open_split(self.config, "train", pinned=self.inputs.data_files(self.config)).fingerprint
+        catalog.write_manifest(folder, {"settings": self.config.identity(), "data": data, "state": state})
+        (self.folder / "attempts/0001").mkdir(parents=True, exist_ok=True)
+        files.write_note(
+            self.folder / "attempts/0001/attempt",
+            {"job": 1, "start": 1, "end": 2, "ranks": 1, "nodes": "n", "cause": "crash"},
+        )
+        files.write_note(self.folder / "attempts/0001/saved", {"step": step})
+        return self
+
+    def complete(self):
+        (self.folder / "hf").mkdir()
+        (self.folder / "hf/model.safetensors").write_text("trained")
+        (self.folder / "completed").touch()
+        return self
+
+
+def rows(*answers):
+    return "".join(json.dumps({"prompt": f"{answer}?", "answer": answer}) + "\n" for answer in answers)
+
+
+def test_changed_data_templates_and_reward_files_have_no_effect_and_are_named(user):
+    for name, text in {"set/x.jsonl": rows("1"), "set/y.jsonl": rows("2"), "held.jsonl": rows("3")}.items():
+        user.write(name, text)
+    for name, text in {"chat.jinja": TEMPLATE, "reward.py": REWARD, "weights.json": "1"}.items():
+        user.write(name, text)
+    given = (
+        "data.train=set/*.jsonl",
+        "data.eval=held.jsonl",
+        "data.chat_template=chat.jinja",
+        "reward=reward.py:score",
+    )
+    run = Stopped(user, *given).save(2)
+    assert "changed" not in user("resume", "a").stderr
+    assert run.inputs.reward_folder(run.config) == run.folder / "code/1/reward"
+
+    (user.folder / "set/y.jsonl").unlink()
+    edits = {"set/x.jsonl": rows("1", "9"), "set/new.jsonl": rows("8"), "held.jsonl": rows("7"), "weights.json": "2"}
+    for name, text in (edits | {"chat.jinja": "{% broken"}).items():
+        user.write(name, text)
+    said = user("resume", "a").stderr
+    assert all(
+        str(user.folder / name) in said
+        for name in ("set/x.jsonl", "set/y.jsonl", "held.jsonl", "chat.jinja", "weights.json")
+    )
+    assert (run.rows(), run.rows("eval")) == ([("x", "1"), ("y", "2")], [("held", "3")])
+    assert files.read_text(run.inputs.with_template(run.config).data.chat_template) == TEMPLATE
+    folder = run.inputs.reward_folder(run.config)
+    assert [(folder / name).read_text() for name in ("weights.json", "reward.py", "held.jsonl")] == [
+        "1",
+        REWARD,
+        rows("7"),
+    ]
+
+    assert "its content has changed" in user("resume", "a", given[0], code=2).stderr
+    assert "weights.json" not in user("resume", "a", given[1], "--refresh-code").stderr
+    assert run.rows("eval") == [("held", "7")]
+    assert (run.folder / "code/2/reward-files/files/weights.json").read_text() == "2"
+
+
+@pytest.mark.parametrize("name", ["vision/model.safetensors", "vision/chat_template.jinja", "set/b.png"])
+def test_a_changed_model_or_image_is_refused_by_name_once_the_run_has_trained(user, name):
+    write_vision_task(user)
+    run = Stopped(user, *VISION_RUN[1:])
+
+    def change():
+        with (user.folder / name).open("a") as stream:
+            stream.write(TEMPLATE)
+
+    change()
+    user("resume", "a")
+    run.save(2)
+    user.write("vision/notes.json", "{}")
+    os.utime(user.folder / name, (1, 1))
+    assert "changed" not in user("resume", "a").stderr
+    change()
+    assert f"{user.folder / name} has changed since the run was submitted" in user("resume", "a", code=2).stderr
+    forked = user("submit", "from=a", "--dry-run").stderr
+    assert ("now come from the changed files" in forked) == name.startswith("vision")
+
+
+def test_large_files_are_sampled_and_not_copied(tmp_path):
+    small, large = tmp_path / "small", tmp_path / "large"
+    small.write_text("small")
+    large.write_bytes(content := random.Random(0).randbytes(100_000))
+    Pinned.take(tmp_path / "pin", tmp_path, [large, small], copy_bytes=1000, sampling=Sampling(10_000, 3))
+    pinned = Pinned.read(tmp_path / "pin")
+    assert pinned.locations == {large: large, small: tmp_path / "pin/files/small"}
+    os.utime(large, (1, 1))
+    assert vars(pinned.changes()) == {"changed": [], "rewritten": [large]}
+    large.write_bytes(content[:-1] + b"!")
+    assert pinned.changes().changed == [large]
+    (tmp_path / "pin/files/small").unlink()
+    with pytest.raises(StorageError, match="is damaged"):
+        Pinned.read(tmp_path / "pin")
+
+
+def test_the_files_that_a_reward_could_name_are_found(user):
+    source = """
+import helper
+open(HERE / "rubrics" / name), open(f"{HERE}/{source}.yaml"), os.path.join(HERE, "words"), row["data"], HERE / "runs"
+Path(__file__).with_suffix(".toml"), "a sentence. With / marks", "", "/", ".", "../outside.txt", "x" * 300
+"""
+    wanted = ["given.txt", "lists/stop.txt", "r.yaml", "reward.toml", "rubrics/deep/a.md", "words"]
+    for name in [*wanted, "data/big", "runs/old/log", "other.txt"]:
+        user.write(name, "")
+    user.write("helper.py", "open('lists/stop.txt')")
+    found = reward_files.data(
+        user.write("reward.py", source), [str(user.folder / "given.txt"), 3], user.folder / "runs"
+    )
+    assert found == [user.folder / name for name in wanted]
+
+
+def test_resume_refuses_to_train_steps_again_whose_checkpoints_are_lost(user):
+    run = Stopped(user).save(4).save(6).complete()
+    shutil.rmtree(run.folder / "checkpoints/step-000006")
+    assert "completed step 6, but has no checkpoint of it" in user("resume", "a", "train.steps=7", code=2).stderr
+    shutil.rmtree(run.folder / "checkpoints/step-000004")
+    assert "had saved step 6" in user("resume", "a", "train.steps=7", code=2).stderr
+    (run.folder / "completed").unlink()
+    assert "had saved step 6" in user("resume", "a", code=2).stderr
+
+
+def test_training_further_keeps_the_completed_model(user):
+    run = Stopped(user).save(6).complete()
+    assert "the model of step 6 is kept" in user("resume", "a", "train.steps=7").stderr
+    assert (run.folder / "exports/step-000006/model.safetensors").read_text() == "trained"
+
+
+def test_a_fork_says_when_a_later_or_better_step_has_no_checkpoint(user):
+    run = Stopped(user).save(2, **{"eval/reward": 0.2}).save(4, **{"eval/reward": 0.1})
+    values = {2: 0.2, 3: 0.9, 4: 0.1, 5: None}
+    user.write(
+        run.folder / "metrics.jsonl",
+        "".join(json.dumps({"step": s, "eval/reward": v}) + "\n" for s, v in values.items()),
+    )
+    latest, best, exact = (user("submit", "--dry-run", f"from={spec}").stderr for spec in ("a", "a@best", "a@4"))
+    assert "takes step 4, the newest with a checkpoint; the run has reached step 5" in latest
+    assert "takes step 2, with eval/reward 0.2; step 3 had 0.9" in best
+    assert "takes step" not in exact
+
+
+def test_a_dry_run_refuses_a_name_that_is_taken(user):
+    Stopped(user)
+    assert "runs/a exists" in user("submit", "--dry-run", "recipe=r.yaml", "name=a", code=2).stderr
