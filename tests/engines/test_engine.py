@@ -6,6 +6,7 @@ import json
 import random
 import shutil
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -207,7 +208,7 @@ def test_gpt_oss_runs_on_ranks_that_do_not_divide_its_width(on_ranks, model):
 def stop_on_one_rank(rig):
     from vllm.v1.engine.llm_engine import LLMEngine
 
-    from trainer.rollout.vllm.replica import MAX_STEPS_UNAGREED, Replica
+    from trainer.rollout.vllm.replica import MAX_STEPS_UNAGREED
 
     calls = []
     wrap(LLMEngine, "step")(lambda step, engine: calls.append("step") or step(engine))
@@ -217,7 +218,7 @@ def stop_on_one_rank(rig):
         calls.extend(["agree"] * (tensor.ndim == 0))
         return all_reduce(tensor, *arguments, **options)
 
-    sys.modules[Replica.__module__].AGREEMENT_SECONDS = 1000  # however busy the machine is
+    wrap(time, "monotonic")(lambda monotonic: monotonic() / 1e4)  # steps seem quick, however busy the machine is
     rig.wake_with(rig.base.folder)
     rounds = []
     for stop_at in (0, 5, None):

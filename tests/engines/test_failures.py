@@ -119,18 +119,12 @@ def wait_for_the_rival(job):
     until((job.config.run_dir / "rival-has-left").exists)
 
 
-def be_impatient():
-    from trainer.runtime import lock
-
-    lock.WAIT_SECONDS = 0.5
-
-
 @pytest.mark.full
 def test_a_second_trainer_cannot_write_the_same_run(new_run, unbroken):
     run = new_run()
     first = run.start(hook=at("train", 2, wait_for_the_rival))
     until(lambda: first.recorded("holding"))
-    assert "another trainer is writing this run" in run.go(hook=be_impatient, ends=1).note("failure")["error"]
+    assert "another trainer is writing this run" in run.go(ends=1).note("failure")["error"]
     (run.dir / "rival-has-left").touch()
     assert first.finish() == [0]
     run.assert_equals(unbroken(1))

@@ -17,6 +17,7 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.heads, self.commits, self.requests = {}, {}, []
         self.gates = {}  # for each gated repository, the token that may read its files
+        self.claimed_bytes = 0  # if set, the size that listings give for every file
 
     def publish(self, name, files):
         """A data set's name begins with `datasets/`. Returns the commit."""
@@ -42,7 +43,10 @@ class Handler(BaseHTTPRequestHandler):
                 return self.answer(403 if token else 401, b"", {"X-Error-Code": "GatedRepo"})
         if verb == "resolve":
             return self.answer(200, files[path], {"X-Repo-Commit": commit, "ETag": f'"{ids[path]}"'})
-        tree = [{"type": "file", "path": path, "size": len(files[path]), "oid": ids[path]} for path in files]
+        tree = [
+            {"type": "file", "path": path, "size": self.server.claimed_bytes or len(files[path]), "oid": ids[path]}
+            for path in files
+        ]
         self.answer(200, json.dumps(tree if verb == "tree" else {"id": name, "sha": commit}).encode(), {})
 
     do_HEAD = do_GET

@@ -205,8 +205,8 @@ def test_the_token_in_the_profiles_hub_folder_is_used_at_submission(user, gated)
     assert list(user.folder.glob("theirs/hub/**/model.safetensors"))
 
 
-def test_a_large_download_is_announced_until_it_has_been_fetched(user, hub, monkeypatch, capsys):
-    monkeypatch.setattr(hub_cache, "LARGE_DOWNLOAD_BYTES", 1)
+def test_a_large_download_is_announced_until_it_has_been_fetched(user, hub, capsys):
+    hub.claimed_bytes = 2**30
     for announced in (True, False):
         model_checks.check(user.settings(*ONLINE), dry=False)
         assert ("GPUs would wait for the download" in capsys.readouterr().err) == announced
