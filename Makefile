@@ -74,4 +74,4 @@ gpu-kit: setup
 	$(BIN)/python -m gpu_kit.build
 
 soak: setup
-	$(BIN)/python -m tests.soak $(SOAK)
+	$(BIN)/python -m tests.support.soak $(SOAK)
