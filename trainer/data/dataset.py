@@ -61,8 +61,13 @@ class Dataset:
         return self._store.summary["rows"]
 
     def __getitem__(self, index: int) -> Row:
-        row = Row(*self._store[range(len(self))[index]])
-        return row._replace(images=[self._image_file(*image) for image in row.images]) if row.images else row
+        number, location, *fields = self._store[range(len(self))[index]]
+        row = Row(*fields)
+        return row._replace(images=[self._image_file(number, location, i) for i in row.images]) if row.images else row
+
+    def where(self, index: int) -> str:
+        """Return the file and the line of a row, as `FILE:LINE` or `FILE row N`."""
+        return self._where(*self._store[range(len(self))[index]][:2])
 
     def _image_file(self, number: int, location: formats.Location, image: bytes | str) -> image_files.ImageFile:
         """Resolve one image of a row. The cache holds paths as written, so it stays valid if the data is moved."""
@@ -131,11 +136,10 @@ class Dataset:
                     if not first_without_answer and not row.answered:
                         first_without_answer = (number, location)
                     if row.images:
-                        row = row._replace(images=[(number, location, image) for image in row.images])
                         first_with_images = first_with_images or (number, location)
                         for image in row.images:
-                            image_files.check(self._image_file(*image))
-                    writer.add(tuple(row))
+                            image_files.check(self._image_file(number, location, image))
+                    writer.add((number, location, *row))
             except (formats.FormatError, ValueError) as error:
                 location = error.location if isinstance(error, formats.FormatError) else location
                 raise UserError(f"{self._key}: {self._where(number, location)} {error}") from None
