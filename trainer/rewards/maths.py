@@ -1,94 +1,135 @@
-"""The `math` and `math_format` rewards."""
+"""The `math` and `math_format` rewards. math-verify parses and compares the answers."""
 
+import functools
+import itertools
 import re
 from typing import Any
 
-# `#### Step 2` and `#### 2. Check` are Markdown headings, not GSM8K's marker.
-MARKED = re.compile(
-    r"(?:####(?![# \t*]*(?:[a-z]{2,}:?\**\s+\S|\d+[.)][ *]+[a-z]))|\bAnswer\**\s*:)[\s*]*([^\n#][^\n]*)", re.IGNORECASE
-)
-NUMBER = re.compile(r"-?\d[\d,]*(\.\d+)?")
-VALUE = re.compile(r"(?:(?<![\w)])-)?(?:\\[dt]?frac\{\d+\}\{\d+\}|\d+(?:,\d{3})*(?:\.\d+|/\d+)?)")
-FORMULA = re.compile(r"\$[^$]+\$|\\\(.+?\\\)|\\\[.+?\\\]")
-BRACED = re.compile(r"\{[^{}]*\}")
-WORD = re.compile(r"(?:^|\s)\(?[a-zA-Z]{2,}[.,:;!)]?(?:\s|$)")
-NO_UNIT = r"(?:sqrt|pi|and|or|to|times|plus|minus|over|hundred|thousand|[mb]illion)\b"
-QUANTITY = re.compile(rf"\$?({NUMBER.pattern}(?:/\d+)?)(?=[.,]?(?:\s+(?!{NO_UNIT})\(?[a-zA-Z]{{2}}|$))")
+from trainer.rewards import final_answer, spelling
+from trainer.rewards.final_answer import MAX_CHARACTERS, Answer
+from trainer.rewards.reasoning import SPECIAL_TOKEN, after_reasoning, opened_reasoning, opens_with_reasoning
+
+__all__ = ["accepted_answers", "math_format_reward", "math_reward", "opened_reasoning", "parsed"]
+
+PLAIN_NUMBER = re.compile(rf"-?{spelling.NUMBER}(?:\\times10\^\{{[+-]?\d+\}})?")
+MAX_NESTING = 16  # of brackets, which take math-verify's parser seconds if they are deep
+SMALL = 1e-3  # below this, six decimal places say too little about a number
 
 
 def math_reward(
     data_source: str, solution_str: str, ground_truth: Any, extra_info: Any = None, wrong: float = 0.0
 ) -> float:
-    r"""Return 1 if math-verify finds the final answer equal to the ground truth, and `wrong` otherwise.
+    r"""Return 1 if the final answer after the reasoning equals the ground truth, and `wrong` otherwise.
 
-    The final answer is the last `\boxed{}`, or what follows the last `####` or `Answer:`, whichever comes later.
-    Without such a marker it is the last number in the text, or the last expression if the ground truth is not a plain
-    number.
+    The final answer is what the last `\boxed{}`, `Answer:`, `####` or `<answer>` gives. Without such a marker it is the
+    last number in the text, or the last expression if the ground truth is not a plain number.
     """
-    from math_verify import parse, verify
-
-    truths = ground_truth if isinstance(ground_truth, list) else [ground_truth]
-    final = _final_answer(solution_str)
-    if final is None:
-        final = solution_str
-        if all(NUMBER.fullmatch(str(truth).strip()) for truth in truths):
-            # Given the full text, math-verify would evaluate `3 + 4`, and so reward repeating the question.
-            final = _as_latex(["", *VALUE.findall(solution_str)][-1])
-    answer = parse(final)
-    return 1.0 if any(verify(parse(_as_latex(str(truth))), answer) for truth in truths) else float(wrong)
+    reply, truths = _reply(solution_str), accepted_answers(ground_truth)
+    answer = final_answer.marked(reply)
+    if answer is None:
+        answer = final_answer.last_number(reply) if all(map(_is_number, truths)) else final_answer.in_prose(reply)
+    return 1.0 if _is_right(answer, truths) else float(wrong)
 
 
 def math_format_reward(
     data_source: str, solution_str: str, ground_truth: Any, extra_info: Any = None
 ) -> dict[str, float]:
-    r"""Score 0.9 for a correct last `\boxed{}`, plus 0.1 for opening with `<think>...</think>` before a box."""
-    boxed = _last_boxed(solution_str)
-    right = math_reward(data_source, boxed, ground_truth) if boxed else 0.0
-    thought, _, rest = solution_str.partition("</think>")
-    formed = float(thought.lstrip().startswith("<think>") and _last_boxed(rest) is not None)
+    r"""Score 0.9 for a correct `\boxed{}` after the reasoning, plus 0.1 for opening with reasoning before a box."""
+    answer = final_answer.boxed(_reply(solution_str))
+    right = float(answer is not None and _is_right(answer, accepted_answers(ground_truth)))
+    formed = float(answer is not None and opens_with_reasoning(solution_str))
     return {"score": 0.9 * right + 0.1 * formed, "acc": right, "format": formed}
 
 
-def _as_latex(text: str) -> str:
-    text = text.strip()
-    if NUMBER.fullmatch(text):
-        text = re.sub(r"^(-?)0+(?=\d)", r"\1", text)
-    return text if FORMULA.search(text.replace(r"\$", "")) or r"\boxed" in text else rf"\boxed{{{text}}}"
+def accepted_answers(ground_truth: Any) -> list[Answer]:
+    """Return the answers that a ground truth stands for. One that is a worked solution stands for its final answer."""
+    if isinstance(ground_truth, list):
+        return [answer for entry in ground_truth for answer in accepted_answers(entry)]
+    text = _reply(str(ground_truth)).strip()
+    if (decimal := spelling.with_decimal_point(text)) != text:  # `2,5` may also be a list of two numbers
+        return [Answer((decimal,)), Answer((text,))]
+    if answer := final_answer.marked(text):
+        return [answer]
+    return [final_answer.in_prose(text) if final_answer.FORMULA.search(text[-MAX_CHARACTERS:]) else Answer((text,))]
 
 
-def _final_answer(text: str) -> str | None:
-    """Return the part of `text` that is marked as the final answer, or None if there is no marker."""
-    boxed = text.rfind(r"\boxed")
-    marks = list(MARKED.finditer(text))
-    if marks and marks[-1].start() > boxed and (boxed < 0 or _has_value(marks[-1][1])):
-        return _after_marker(text[marks[-1].start(1) :])
-    return None if boxed < 0 else _last_boxed(text) or text[boxed:]
+@functools.lru_cache(maxsize=256)
+def parsed(answer: Answer) -> list[Any]:
+    """Return each reading of `answer` as a SymPy object, and as the text that math-verify falls back on."""
+    from math_verify import parse
+
+    formulas = "".join(answer.formulas)
+    if len(formulas) > MAX_CHARACTERS or _nesting(answer.prose or formulas) > MAX_NESTING:
+        return []
+    if answer.prose:
+        return parse(answer.prose)
+    readings = [spelling.readings(formula) for formula in answer.formulas]
+    texts = dict.fromkeys(", ".join(each[choice] for each in readings) for choice in (0, -1))
+    return [value for text in texts for value in parse(rf"\boxed{{{text}}}", extraction_mode="first_match")]
 
 
-def _last_boxed(text: str) -> str | None:
-    r"""Return the last `\boxed{...}`, or None if there is none or its braces do not close."""
-    if (boxed := text.rfind(r"\boxed")) < 0:
+def _reply(response: str) -> str:
+    """Return the text after the reasoning, without special tokens."""
+    text = SPECIAL_TOKEN.sub("", (after_reasoning(response) or "").rpartition("<|message|>")[2])
+    return text.replace("\f", r"\f").replace("\b", r"\b")  # what JSON makes of `\frac` and `\binom`
+
+
+def _nesting(text: str) -> int:
+    return max(itertools.accumulate((each in "([{") - (each in ")]}") for each in text), default=0)
+
+
+def _is_number(truth: Answer) -> bool:
+    return len(truth.formulas) == 1 and bool(PLAIN_NUMBER.fullmatch(spelling.readings(truth.formulas[0][:100])[0]))
+
+
+def _is_right(answer: Answer, truths: list[Answer]) -> bool:
+    """Return whether `answer` equals one of `truths` or lists them all, or else each of its boxes is right."""
+    if len(truths) > 1:
+        truths = [*truths, Answer(tuple(formula for truth in truths for formula in truth.formulas))]
+    if any(_same_words(truth, answer) for truth in truths):
+        return True
+    if any(_equal(a, b) for b in parsed(answer) for truth in truths for a in parsed(truth)):
+        return True
+    return len(answer.formulas) > 1 and all(_is_right(Answer((each,)), truths) for each in answer.formulas)
+
+
+def _same_words(truth: Answer, answer: Answer) -> bool:
+    r"""Return whether the two are the same text, like `True` and `\text{true}`, which math-verify tells apart."""
+    first, second = (
+        re.sub(r"\\(?:text|textbf|mathrm)\{([^{}]*)\}", r" \1 ", ", ".join(each.formulas)).lower().rstrip(". ").split()
+        for each in (truth, answer)
+    )
+    return bool(first) and first == second
+
+
+def _equal(truth: Any, answer: Any) -> bool:
+    from math_verify import verify
+    from math_verify.errors import TimeoutException
+    from math_verify.utils import timeout
+
+    try:
+        verdict = timeout(5)(_equal_numbers)(truth, answer)
+    except (TimeoutException, OverflowError, MemoryError):
+        return False
+    except Exception:  # SymPy raises errors of many kinds for what it cannot evaluate
+        verdict = None
+    return verify(truth, answer) if verdict is None else verdict
+
+
+def _equal_numbers(truth: Any, answer: Any) -> bool | None:
+    """Compare two real numbers by their values, or return None to leave the verdict to math-verify.
+
+    math-verify finds all very small numbers equal, and its rounding tells some equal decimals apart.
+    """
+    from sympy import Eq, Expr, Float, Rational, UnevaluatedExpr
+
+    pair = [truth, answer.rhs if isinstance(answer, Eq) else answer]
+    # A percentage holds an UnevaluatedExpr.
+    if not all(isinstance(each, Expr) and each.is_number and not each.has(UnevaluatedExpr) for each in pair):
         return None
-    depth = 0
-    for end in range(boxed, len(text)):
-        depth += {"{": 1, "}": -1}.get(text[end], 0)
-        if text[end] == "}" and depth == 0:
-            return text[boxed : end + 1]
-    return None
-
-
-def _has_value(line: str) -> bool:
-    """Return whether the text after a marker could be an answer, unlike in `That is my answer: I am sure`."""
-    return bool(NUMBER.search(line) or FORMULA.search(line)) or len(line.split()) == 1
-
-
-def _after_marker(rest: str) -> str:
-    line = rest.partition("\n")[0].replace("**", "").strip().removesuffix(".")
-    if quantity := QUANTITY.match(line):  # `$18`, or `18 eggs in 2 days`
-        return _as_latex(quantity[1].rstrip(","))
-    if re.match(rf"{NUMBER.pattern}\s+{NO_UNIT}", line):  # math-verify would pick one number out of it
-        return _as_latex(re.sub(r"\s+(?:and|or)\s+", ", ", re.sub(r"sqrt\(([^()]*)\)", r"\\sqrt{\1}", line)))
-    prose = " " in line and WORD.search(BRACED.sub("", line))
-    if not prose and line not in ("$$", r"\["):
-        return _as_latex(line)
-    return line if NUMBER.search(line) or FORMULA.search(line) else rest
+    a, b = (each.xreplace({x: Rational(str(x)) for x in each.atoms(Float)}).evalf(50) for each in pair)
+    if not (a.is_Number and b.is_Number and a.is_finite and b.is_finite):
+        return None
+    if any(each.has(Float) for each in pair):
+        return bool(abs(a - b) <= (5e-6 * abs(a) if abs(a) < SMALL else 5e-7))
+    return False if abs(a - b) > 1e-15 * abs(a) + 1e-100 else None

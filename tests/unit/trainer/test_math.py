@@ -1,0 +1,196 @@
+"""The `math` and `math_format` rewards."""
+
+import random
+from decimal import Decimal
+from fractions import Fraction
+
+import pytest
+
+from trainer.rewards.maths import math_format_reward, math_reward, opened_reasoning
+
+GUESS = r"<think>Perhaps \boxed{12}. No, one crate is half full."
+ANALYSIS, FINAL = "<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"
+REASONING = [
+    ("<think>", "</think>"),
+    ("<thinking>", "</thinking>"),
+    ("<reasoning>", "</reasoning>"),
+    ("<seed:think>", "</seed:think>"),
+    ("[THINK]", "[/THINK]"),
+    ("◁think▷", "◁/think▷"),
+    ("<|begin_of_thought|>", "<|end_of_thought|>"),
+    (ANALYSIS, FINAL),
+]
+# A response, the ground truths for which it earns 1, and those for which it earns 0.
+RESPONSES = [
+    (GUESS + "</think> There are 10.", ["10"], ["12"]),
+    (GUESS, [], ["10", "12"]),
+    (GUESS + "</think>", [], ["12"]),
+    (GUESS + r"</thinking> \boxed{10}", [], ["10"]),
+    (r"Perhaps \boxed{12}.</think> There are 10.", ["10"], ["12"]),
+    (r"<think>a</think>\boxed{10}<think>Or is it", [], ["10"]),
+    (ANALYSIS + r"\boxed{12}<|end|><|start|>assistant<|channel|>commentary<|message|>12", [], ["12"]),
+    ("Answer: 5<|im_end|><|reserved_special_token_7|></s>", ["5"], ["7"]),
+    # Several boxes
+    (r"The roots are \boxed{2} and \boxed{5}.", ["2, 5", "5,2", [2, 5]], ["5", "2", "2, 5, 7"]),
+    (r"It is \boxed{2} or maybe \boxed{5}.", [], ["5", "2"]),
+    (r"\boxed{2}\boxed{3}\boxed{5}", [r"\{2, 3, 5\}"], ["5", "235"]),
+    (r"\boxed{1},\boxed{234}", ["1, 234"], ["1234", "234"]),
+    ("\\[x_1 = \\boxed{2}\\]\n\\[x_2 = \\boxed{5}\\]", ["2, 5"], ["5"]),
+    (r"The width is $\boxed{2}$ cm and the length is $\boxed{5}$ cm.", ["2, 5"], ["5"]),
+    (r"\boxed{2}, no, \boxed{5}", ["5"], ["2", "2, 5"]),
+    (r"\boxed{2}. Let me check, it is \boxed{5}", ["5"], ["2", "2, 5"]),
+    (r"\boxed{2}, or rather \boxed{5} and \boxed{7}", ["5, 7"], ["7", "2, 5, 7"]),
+    (r"\boxed{2} + 3 = \boxed{5}", ["5"], ["2, 5"]),
+    (r"\boxed{\frac{1}{2}} or \boxed{0.5}", ["0.5"], ["2"]),
+    (r"\boxed{2, 5}", [[2, 5]], ["2.5", "5", [5, 7]]),
+    # Answer tags, and digits within formulas
+    (r"<answer>3\sqrt{2}</answer>", [r"\sqrt{18}"], ["2", "3"]),
+    ("<answer>\n\\frac{3}{4}\n</answer> That took 2 steps.", ["0.75"], ["4", "2"]),
+    (r"<answer>It is 3\sqrt{2} long.</answer>", [r"\sqrt{18}"], ["2", "3"]),
+    ("<answer>4</answer> No. <answer>18 eggs", ["18"], ["4"]),
+    ("<answer>New York</answer>", ["new york"], ["Newark"]),
+    (r"It is 3\sqrt{2}.", [r"\sqrt{18}"], ["2", "3"]),
+    (r"It is $2\sqrt{3}$.", [r"\sqrt{12}"], ["2", "3"]),
+    (r"So \(x = 3 + 4 = 7 \text{ cm}^2\).", ["7"], ["4", "2"]),
+    ("The area is 5 cm^2, see H2O.", ["5"], ["2"]),
+    ("Pens cost $5 and ink costs $7, in all 12$.", ["12"], ["5", "7"]),
+    ("答案是42。", ["42"], ["2"]),
+    ("It is 42." + " And so on." * 200, ["42"], ["2"]),
+    # Spellings
+    (r"\boxed{3 \times 10^{-5}}", ["3e-5", 0.00003, "0.00003 (metres)", "3E-05", "3,0E-05"], ["3e-6", 0, 3]),
+    (r"\boxed{0.000025}", [0.000025, "2.5 x 10^-5 m/s", "2.5\xd710⁻⁵"], [0.0000251]),
+    (r"\boxed{0}", [0, "0.0"], [1e-7, r"2\times10^{-20}", "1 000"]),
+    (r"\boxed{x = 2 \cdot 10^{-20}}", [2e-20], [3e-20, r"3\times10^{-20}"]),
+    (r"\boxed{602000000000000000000000}", [6.02e23, "6.02e23"], [6.03e23]),
+    (r"\boxed{2e - 1}", ["2e-1"], [0.2]),
+    (r"\boxed{\frac{1}{2}}", ["\frac{1}{2}", "0,5", ".5"], ["\frac{1}{3}"]),
+    (r"\boxed{0.333333}", ["1/3"], ["0.3333"]),
+    (r"\boxed{2.5}", ["2,5", "2,5 kg", "2 1/2", "€2.50", "2.5°", "2.5 km/h", "2.5 square feet"], ["2, 5", "25"]),
+    (r"\boxed{1234.5}", ["1.234,5", "1 234.5", r"1\,234.5"], ["1.2345"]),
+    (r"\boxed{5000000}", ["5 million"], ["5"]),
+    (r"\boxed{2}", ["2 apples", "2."], ["2 xy", "2 pi", "2 r^2", "2 million", "2 or 3", "2 (x+1)"]),
+    (r"\boxed{2m^2}", ["2 m^2"], ["2"]),
+    (r"\boxed{\text{true}}", [True, "TRUE"], [False]),
+    (r"\boxed{2\sqrt{3}}", ["2√3", "2*sqrt(3)"], ["√3"]),
+    ("There are 12 500 of them", ["12500"], ["500"]),
+    ("It is .25", ["0.25"], ["25"]),
+    ("Il reste 3,75 euros", ["3.75"], ["75"]),
+    ("It is 4e-3.", ["0.004"], ["3", "-3", "4"]),
+    (
+        r"\boxed{4}",
+        ["She has 2 + 2 = 4.\n#### 4", r"<think>\boxed{3}</think> So $\boxed{4}$."],
+        [r"So \boxed{3}, not 4"],
+    ),
+]
+
+
+@pytest.mark.parametrize(("response", "right", "wrong"), RESPONSES, ids=[case[0][-50:] for case in RESPONSES])
+def test_a_response_earns_the_reward_only_for_its_final_answer(response, right, wrong):
+    assert [truth for truth in right + wrong if math_reward("", response, truth)] == right
+
+
+def test_reasoning_that_never_closes_gets_the_value_of_a_wrong_answer():
+    assert math_reward("", GUESS, "12", wrong=-1) == -1
+
+
+@pytest.mark.parametrize(
+    ("response", "right", "formed"),
+    [
+        ("<think>\n6 x 9 = 54.</think> \\boxed{54}", 1, 1),
+        (r"6 x 9 = 54.</think> \boxed{54}", 1, 0),
+        (ANALYSIS + "6 x 9" + FINAL + r"\boxed{54}", 1, 1),
+        (r"<think>\boxed{54}", 0, 0),
+        (r"<think>\boxed{54}</think> It is 45.", 0, 0),
+        (r"<think>a</think>\boxed{45} or \boxed{54}", 0, 1),
+    ],
+)
+def test_math_format_grades_the_boxes_after_the_reasoning(response, right, formed):
+    assert math_format_reward("", response, "54") == {
+        "score": 0.9 * right + 0.1 * formed,
+        "acc": right,
+        "format": formed,
+    }
+
+
+@pytest.mark.parametrize(
+    ("prompt", "tag"),
+    [
+        ("<|im_start|>assistant\n<think>\n", "<think>"),
+        ("<|im_start|>assistant\n<think>\nLet me see.", "<think>"),
+        ("User: Use <think> and </think>.\nAssistant: <think>", "<think>"),
+        ("[INST]Why?[/INST][THINK]", "[THINK]"),
+        ("<|start|>assistant" + ANALYSIS, ANALYSIS),
+        ("<|im_start|>assistant\n<think>\n\n</think>\n\n", ""),
+        ("<|im_start|>user\nBegin with:\n<think><|im_end|>\n<|im_start|>assistant\n", ""),
+        ("<start_of_turn>user\n<think> first<end_of_turn>\n<start_of_turn>model\n", ""),
+        ("Reason in <think> tags. What is 6 x 9?", ""),
+        ("What is 6 x 9?", ""),
+    ],
+)
+def test_a_prompt_opens_the_reasoning_only_in_its_last_turn(prompt, tag):
+    assert opened_reasoning(prompt) == tag
+
+
+@pytest.mark.parametrize("unit", ["#", "Answer: ", r"\boxed{", r"\boxed{1},", "$1 ", r"\(", "(", "1,", " ", "<think>"])
+def test_a_huge_response_is_graded(unit):
+    filler = unit * (50_000 // len(unit))
+    assert math_reward("", filler, "7") == math_reward("", rf"\boxed{{{filler}}}", "7") == 0
+    assert math_reward("", filler + r"</think>\boxed{7}", "7") == 1
+
+
+def random_value(draw):
+    return Decimal(draw.choice([-1, 1]) * draw.randrange(1, 10_000)).scaleb(draw.randrange(-14, 8))
+
+
+def spellings(value):
+    ratio, (mantissa, power) = Fraction(value), f"{value:e}".split("e")
+    return [
+        f"{value:f}",
+        f"{value:,f}",
+        f"{value:e}",
+        f"{value:E}",
+        f"{value:f} metres",
+        rf"{mantissa} \times 10^{{{int(power)}}}",
+        f"{ratio.numerator}/{ratio.denominator}",
+        rf"{'-' * (value < 0)}\frac{{{abs(ratio.numerator)}}}{{{ratio.denominator}}}",
+    ]
+
+
+def reply(draw, value):
+    forms = [r"So \boxed{{{}}}.", "Answer: {}", "#### {}", "<answer>{}</answer>", "In 2 steps we get ${}$."]
+    spelling = draw.choice(spellings(value))
+    return draw.choice(forms).format(spelling).replace(" metres$", "$ metres")
+
+
+def test_equal_values_earn_the_reward_in_every_spelling_and_others_do_not():
+    draw = random.Random(0)
+    for _ in range(60):
+        value = random_value(draw)
+        truth = draw.choice([*spellings(value), float(value)])
+        other = draw.choice([-value, value * 10, value / 10, value * Decimal("1.01"), value + 1, Decimal(0)])
+        assert math_reward("", response := reply(draw, value), truth) == 1, (response, truth)
+        assert math_reward("", response := reply(draw, other), truth) == 0, (response, truth)
+
+
+def test_nothing_within_the_reasoning_changes_a_reward():
+    draw = random.Random(1)
+    scraps = [
+        r"\boxed{7}",
+        r"\boxed{8} and ",
+        r"\boxed{",
+        "Answer: 7\n",
+        "#### 8",
+        "<answer>7",
+        "$",
+        "7",
+        "<think>",
+        "}",
+    ]
+    for _ in range(200):
+        opening, closing = draw.choice(REASONING)
+        thought = "".join(draw.choices(scraps, k=draw.randrange(8)))
+        text, score = draw.choice([(r"\boxed{7}", 1), ("It is 7.", 1), (r"\boxed{8}", 0), ("8", 0), ("No idea.", 0)])
+        response = opening + thought + closing + text
+        assert math_reward("", response, "7") == score, response
+        assert math_format_reward("", response, "7")["acc"] == (text == r"\boxed{7}"), response
+        assert math_reward("", opening + thought + text, "7") == 0, response

@@ -1,0 +1,130 @@
+"""Finds the final answer in a reply. The time that this takes is linear in the length of the reply."""
+
+import re
+from typing import NamedTuple
+
+from trainer.rewards.spelling import DECIMAL_COMMA, NO_UNIT, NUMBER, VALUE, as_latex, with_decimal_point
+
+MAX_CHARACTERS = 1000  # of one answer, since math-verify's patterns are slow on long texts
+MAX_BOXES = 32
+
+DIGIT = re.compile(r"\d")
+BOX = re.compile(r"\\(?:boxed|fbox)\b\s*")
+# `#### Step 2` and `#### 2. Check` are Markdown headings, not GSM8K's marker.
+HEADING = r"[# \t*]{0,20}(?:[a-z]{2,}:?\**\s+\S|\d+[.)][ *]+[a-z])"
+MARKED = re.compile(rf"(?:####(?!{HEADING})|\bAnswer\**\s*:|<answer>)[\s*]*+(?=[^#])", re.IGNORECASE)
+# Two dollar signs with words between them, or with a digit on the outside, are prices.
+IN_DOLLARS = r"(?:\\[a-zA-Z]+|\{[^{}$]*\}|\\\$|(?!(?!and\b)[a-zA-Z]{3,}:? +[\w$])[^$\n])++"
+FORMULA = re.compile(
+    rf"\$\$.+?\$\$|\\\(.+?\\\)|\\\[.+?\\\]|(?<![\\\d])\$(?:{IN_DOLLARS}| *\n{IN_DOLLARS}\n *)\$(?!\d)", re.DOTALL
+)
+BARE_FORMULA = rf"(?<![^\s=])(?:[^\s$=]*(?:\\[a-z]|√|sqrt\(|\d\^|\d[eE][+-]?\d)[^\s$=]*(?<![.,])|{VALUE}(?<=\}}))"
+PIECE = re.compile(
+    rf"(?P<formula>{FORMULA.pattern})|(?P<value>(?:(?<![a-zA-Z\d)])[-\u2212])?(?<![a-zA-Z\d_^])(?<!\^\{{)(?!(?<=\.)\.)"
+    rf"(?>{DECIMAL_COMMA}(?!,?\d)|(?:\d+ (?=\d+/\d))?{VALUE})(?![\\^√][^%\s]))|{BARE_FORMULA}",
+    re.DOTALL,
+)
+QUANTITY = re.compile(rf"\$?(-?{NUMBER}(?:/\d+)?)[.,]?\s+(?!\(?{NO_UNIT})\(?[a-zA-Z]{{2}}")
+WORD = re.compile(rf"(?:^|\s)\(?(?!{NO_UNIT})[a-zA-Z]{{2,}}[.,:;!)]?(?:\s|$)")
+
+# What may stand between the boxes of one answer: no words, or a short clause that neither corrects nor concludes.
+LAYOUT = re.compile(r"\\(?:q?quad|text\w*|(?:begin|end)\{\w+\*?\})|\b(?:and|or)\b|\b[a-zA-Z][\w{}()]*\s*&?=")
+SEPARATOR = re.compile(r"\b(?:and|or)\b|[,;]")
+NEW_ANSWER = re.compile(
+    r"[.!?]\s|\b(?:no|not|wait|wrong|sorry|oops|actually|rather|instead|mean[st]?|mistake|(?:in)?correct\w*|but|should"
+    r"|then|so|thus|hence|therefore|final\w*|answer|which|giv\w+|implies|Rightarrow)\b",
+    re.IGNORECASE,
+)
+
+
+class Answer(NamedTuple):
+    """A final answer: one or more formulas, or else prose in which math-verify is to find it."""
+
+    formulas: tuple[str, ...] = ()
+    prose: str = ""
+
+
+def marked(reply: str) -> Answer | None:
+    r"""Return what the last `\boxed{}`, `Answer:`, `####` or `<answer>` gives, or None if there is no such marker."""
+    box, mark = _last(BOX, reply), _last(MARKED, reply)
+    if mark and (not box or mark.start() > box.start()):
+        rest = reply[mark.end() : mark.end() + MAX_CHARACTERS].partition("</answer>")[0]
+        line = rest.partition("\n")[0]
+        # `That is my answer: I am sure` does not replace a box.
+        if not box or PIECE.search(line) or len(line.split()) == 1:
+            return _after_marker(line.replace("**", "").strip(), rest)
+    return box and (boxed(reply) or Answer(prose=reply[box.start() : box.start() + MAX_CHARACTERS]))
+
+
+def boxed(reply: str) -> Answer | None:
+    """Return the last box and those adjacent to it, or None if there is none or its braces do not close."""
+    contents: list[str] = []
+    following = len(reply)
+    for box in reversed(list(BOX.finditer(reply))[-MAX_BOXES:]):
+        content = _braced(reply[box.end() : min(following, box.end() + MAX_CHARACTERS)])
+        if content is None or (contents and not _adjacent(reply[box.end() + len(content) + 2 : following])):
+            break
+        contents.insert(0, content)
+        following = box.start()
+    return Answer(tuple(contents)) if contents else None
+
+
+def last_number(reply: str) -> Answer:
+    """Return the last number of `reply`. If that is within a formula, return the formula's result if it states one."""
+    end = digit.end() if (digit := _last(DIGIT, reply)) else 0
+    nearby = reply[max(end - MAX_CHARACTERS, 0) : end + MAX_CHARACTERS]
+    pieces = [piece for piece in PIECE.finditer(nearby) if DIGIT.search(piece[0])]
+    if not pieces:
+        return Answer()
+    if value := pieces[-1]["value"]:
+        return Answer((with_decimal_point(value),))
+    result = re.split(r"=|\\approx", re.sub(r"\\[][()$]|\$|\\(?:text|mathrm|mbox)\{.*|\^\{?\\circ", "", pieces[-1][0]))
+    # math-verify would evaluate `3 + 4`, and so reward repeating the question.
+    stated = re.fullmatch(rf"\s*(-?{VALUE})(?:\\?[\s.,;%])*", result[-1])
+    return Answer((stated[1],) if stated else ())
+
+
+def in_prose(text: str) -> Answer:
+    """Return the end of `text` for math-verify to search, with dollar signs around formulas that lack them."""
+    return Answer(prose=PIECE.sub(_delimited, text[-MAX_CHARACTERS:]))
+
+
+def _delimited(piece: re.Match[str]) -> str:
+    if piece["formula"] and "\n" in piece[0] and not piece[0].startswith(("$$", r"\[")):
+        return ""  # math-verify reads no inline formula that spans lines, and would take digits from within it
+    if piece["formula"]:
+        return as_latex(piece[0])
+    return f"${as_latex(piece[0])}$" if re.fullmatch(BARE_FORMULA, piece[0]) else piece[0]
+
+
+def _last(pattern: re.Pattern[str], text: str) -> re.Match[str] | None:
+    return max(pattern.finditer(text), key=re.Match.start, default=None)
+
+
+def _braced(text: str) -> str | None:
+    """Return what is within the braces that `text` begins with."""
+    depth = 0
+    for brace in re.finditer(r"\\.|[{}]", text) if text.startswith("{") else ():
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if not depth:
+            return text[1 : brace.start()]
+    return None
+
+
+def _adjacent(gap: str) -> bool:
+    if len(gap) >= 70:  # as in math-verify
+        return False
+    wordless = not re.search(r"[^\W\d_]|=|->", LAYOUT.sub("", gap))
+    return wordless or bool(SEPARATOR.search(gap) and not NEW_ANSWER.search(gap))
+
+
+def _after_marker(line: str, rest: str) -> Answer:
+    if quantity := QUANTITY.match(line):  # `18 eggs in 2 days`
+        return Answer((quantity[1],))
+    if line in ("$$", r"\["):
+        return in_prose(rest)
+    if FORMULA.search(line) or (" " in line and WORD.search(re.sub(r"\{[^{}]*\}", "", line))):
+        for text in (line, rest):
+            if PIECE.search(text):
+                return in_prose(text)
+    return Answer((line,))
