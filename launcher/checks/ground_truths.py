@@ -15,11 +15,9 @@ from trainer.rewards import maths, spelling
 from trainer.rewards.final_answer import MAX_CHARACTERS, Answer
 
 # Ground truths that differ only in their digits have one form, and are checked once.
-MAX_ROWS, MAX_FORMS, MAX_PARSED = 1_000_000, 10_000, 500
+MAX_ROWS, MAX_FORMS, MAX_PARSED = 1_000_000, 10_000, 200
 DIGITS = str.maketrans("023456789", "111111111")
-PLAIN = re.compile(
-    r"-?(?:\d+(?:\.\d+|/\d+)?(?:\\times10\^\{[+-]?\d+\})?|\\frac\{\d+\}\{\d+\})|[^\W\d_]+(?: [^\W\d_]+)*"
-)
+PLAIN_NUMBER = re.compile(rf"-?{spelling.VALUE}", re.ASCII)
 
 MONTH = "(?:jan|feb|m[aä]r|apr|ma[iy]|jun|jul|aug|sep|o[ck]t|nov|de[cz])"
 # Patterns of damaged text. Each has what is wrong with the ground truth, and the remedy.
@@ -32,6 +30,7 @@ DAMAGE = {
         "looks like a date, which a spreadsheet makes of a fraction such as 1/2; export the column as text"
     ),
     r"^-?\d[.,]\d{5}E\+\d\d$": "looks like a long number that a spreadsheet has rounded; export the column as text",
+    r"^-?\d\d?(?:,\d\d)+,\d{3}$|^-?\d+(?:_\d{3})+$": "is not read as one number; write it without separators",
     r"(?i)^(?:#[a-z/0]+[!?]?|#+|nan|null|n/a|[-?]+)$": "stands for a missing value; give the answer, or remove the row",
 }
 AMBIGUOUS = "may be a decimal or a list, so both earn the reward; write a decimal as 2.5 and a list as 2, 5"
@@ -109,14 +108,16 @@ class Inspector:
             return EMPTY
         if len(formula) > MAX_CHARACTERS:
             return WORDY
+        if len(re.findall(r"(?<!\\)\{", formula)) != len(re.findall(r"(?<!\\)\}", formula)):
+            return UNPARSED
         latex = spelling.readings(formula)[0]
         words = re.findall(r"(?<![^\s(])(?!and\b|[a-dxyz]+\b)[^\W\d_]{3,}(?=[\s.,:]|$)", re.sub(r"\{.*\}", "", latex))
         if len(words) > 4 or (words and re.search(r"\d", latex)) or re.match(r"\([A-E]\) \w", latex):
             return WORDY
-        return None if PLAIN.fullmatch(latex) else self._parse(answer)
+        return None if PLAIN_NUMBER.fullmatch(latex) or latex.replace(" ", "").isalpha() else self._parse(answer)
 
     def _parse(self, answer: Answer) -> str | None:
-        form = re.sub(r"\d+", "1", repr(answer))
+        form = re.sub("[0-9]+", "1", repr(answer))
         if form not in self.parsable:
             if len(self.parsable) == self._limit:
                 return UNCHECKED

@@ -19,11 +19,14 @@ FORMULA = re.compile(
     rf"\$\$.+?\$\$|\\\(.+?\\\)|\\\[.+?\\\]|(?<![\\\d])\$(?:{IN_DOLLARS}| *\n{IN_DOLLARS}\n *)\$(?!\d)", re.DOTALL
 )
 BARE_FORMULA = rf"(?<![^\s=])(?:[^\s$=]*(?:\\[a-z]|√|sqrt\(|\d\^|\d[eE][+-]?\d)[^\s$=]*(?<![.,])|{VALUE}(?<=\}}))"
-PIECE = re.compile(
-    rf"(?P<formula>{FORMULA.pattern})|(?P<value>(?:(?<![a-zA-Z\d)])[-\u2212])?(?<![a-zA-Z\d_^])(?<!\^\{{)(?!(?<=\.)\.)"
-    rf"(?>{DECIMAL_COMMA}(?!,?\d)|(?:\d+ (?=\d+/\d))?{VALUE})(?![\\^√][^%\s]))|{BARE_FORMULA}",
-    re.DOTALL,
+# A number in running text, but no exponent, no subscript, no coefficient of a formula, and not the 2 of `H2O`.
+LONE_NUMBER = (
+    r"(?:(?<![a-zA-Z\d)])[-\u2212])?(?<![\d_^])(?<!\^\{)(?!(?<=\.)\.|(?<=[a-zA-Z])\d+[a-zA-Z])"
+    rf"(?>(?<!\d,){DECIMAL_COMMA}(?!,?\d)|(?:\d+ (?=\d+/\d))?{VALUE})(?![\\^√][^%\s])"
 )
+PIECE = re.compile(rf"(?P<formula>{FORMULA.pattern})|(?P<value>{LONE_NUMBER})|{BARE_FORMULA}", re.DOTALL)
+# What surrounds the result of a formula: delimiters, spacing, a font, a unit or a degree sign.
+DECORATION = re.compile(r"\\[][()$ ]|\$|\\(?:text|math|mbox|end)\w*(?:\{[^{}\d]*\}(?:\^\d)?)?|\^\{?\\circ")
 QUANTITY = re.compile(rf"\$?(-?{NUMBER}(?:/\d+)?)[.,]?\s+(?!\(?{NO_UNIT})\(?[a-zA-Z]{{2}}")
 WORD = re.compile(rf"(?:^|\s)\(?(?!{NO_UNIT})[a-zA-Z]{{2,}}[.,:;!)]?(?:\s|$)")
 
@@ -78,9 +81,9 @@ def last_number(reply: str) -> Answer:
         return Answer()
     if value := pieces[-1]["value"]:
         return Answer((with_decimal_point(value),))
-    result = re.split(r"=|\\approx", re.sub(r"\\[][()$]|\$|\\(?:text|mathrm|mbox)\{.*|\^\{?\\circ", "", pieces[-1][0]))
+    result = DECORATION.sub("", re.split(r"=|\\approx", pieces[-1][0])[-1])
     # math-verify would evaluate `3 + 4`, and so reward repeating the question.
-    stated = re.fullmatch(rf"\s*(-?{VALUE})(?:\\?[\s.,;%])*", result[-1])
+    stated = re.fullmatch(rf"[\s{{]*(-?{VALUE})[\s\\.,;%}}]*", result)
     return Answer((stated[1],) if stated else ())
 
 

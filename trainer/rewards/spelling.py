@@ -12,12 +12,10 @@ SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 1
 NO_UNIT = rf"(?:sqrt|pi|sin|cos|tan|log|ln|and|or|to|times|plus|minus|over|squared|cubed|{'|'.join(SCALES)})\b"
 UNIT = rf"(?:(?!{NO_UNIT}|[a-dxyz]+\b)[^\W\d_]{{3,}}|[kcmnµμMG]?(?:[mgsLlNJWVAKCFΩh]|Hz|Pa|eV)|ft|in|per|of)\b"
 POWER = r"(?:\^\{?-?\d\}?)?"
-WITH_UNIT = re.compile(
-    rf"(.*?[\d}}])(?: ?(?=[kcm][mgL]\b)| )(?:{UNIT}{POWER}[ /*·]?)++|(.*?[\d}}]) [(\[][^\W\d_][^()+=-]*[)\]]"
-)
+WITH_UNIT = re.compile(rf"(.*?[\d}}])(?:(?: |(?=[kcm][mgL]\b))(?:{UNIT}{POWER}[ /*·]?)++| ?[(\[]{UNIT}[^()+=-]*[)\]])")
 SUPERSCRIPTS = str.maketrans("⁻⁰¹²³⁴⁵⁶⁷⁸⁹", "-0123456789")
 REWRITES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
-    (r"[€£¥₹]|^\$(?=[^$]*$)|°|(?<!\.)\.$", ""),
+    (r"^(?:[=≈~]|\\approx|Rs\.)|[€£¥₹]|^\$(?=[^$]*$)|°|(?<!\.)\.$", ""),
     (rf"(?<![\w.^]){GROUPED}", lambda number: re.sub(r"\\?\s|\\,", "", number[0])),
     (r"(?<=\d)\{,\}(?=\d\d?\b)", "."),
     (r"(?<![\w.])(\d*\.?\d+)[eE]([+-]?\d+)", r"\1\\times10^{\2}"),
@@ -49,5 +47,5 @@ def readings(text: str) -> list[str]:
     """Return the LaTeX that `text` may stand for. There are two readings where its spelling is ambiguous."""
     latex = as_latex(text)
     if quantity := WITH_UNIT.fullmatch(latex):  # the `m` of `2 m^2` may also be a variable
-        return [quantity[1] or quantity[2], latex]
+        return [quantity[1], latex]
     return [latex, text] if re.fullmatch(r"-?\d+e[+-][1-9]", text) else [latex]  # `2e-1` may hold Euler's number

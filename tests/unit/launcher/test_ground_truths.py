@@ -12,6 +12,7 @@ BAD = [
     ("\frac{1}{2}", "has a control character"),
     ("02-Jan", "looks like a date"),
     ("1.23457E+11", "a spreadsheet has rounded"),
+    ("1,00,000", "is not read as one number"),
     ("#DIV/0!", "stands for a missing value"),
     ("2,5", "may be a decimal or a list"),
     ({"value": 3}, "is not a number or text"),
