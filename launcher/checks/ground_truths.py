@@ -12,7 +12,7 @@ from trainer import rewards
 from trainer.core.errors import UserError
 from trainer.data import Dataset, Split
 from trainer.rewards import maths, spelling
-from trainer.rewards.final_answer import MAX_CHARACTERS, Answer
+from trainer.rewards.final_answer import FORMULA, MAX_CHARACTERS, PIECE, Answer
 
 # Ground truths that differ only in their digits have one form, and are checked once.
 MAX_ROWS, MAX_FORMS, MAX_PARSED = 1_000_000, 10_000, 200
@@ -22,8 +22,8 @@ PLAIN_NUMBER = re.compile(rf"-?{spelling.VALUE}", re.ASCII)
 MONTH = "(?:jan|feb|m[aä]r|apr|ma[iy]|jun|jul|aug|sep|o[ck]t|nov|de[cz])"
 # Patterns of damaged text. Each has what is wrong with the ground truth, and the remedy.
 DAMAGE = {
-    r"[\x00-\x08\x0b\x0c\x0e-\x1f]|\t(?:imes|ext|heta|an\b|frac|riangle)|\r(?:ight|ho|floor|ceil|angle)|\n(?:eq?|u)\b": (
-        "has a control character where LaTeX has a backslash; double each backslash in the JSON, in the prompts too"
+    r"[\x00-\x08\x0b\x0c\x0e-\x1f]|\t(?:imes|ext|heta|an\b|frac|riangle)|\r(?:ight|ho|floor|ceil)|\n(?:eq?|u)\b": (
+        "has a control character where LaTeX has a backslash; double the backslashes in the file's JSON"
     ),
     rf"(?i)^(?:(?:\d{{4}}([-/])\d\d?\1\d\d?|\d\d?([-/.])\d\d?\2\d{{4}}|\d\d?/\d\d?/\d\d)(?:[ T][\d:]+)?"
     rf"|\d\d?(?:-|\. ?){MONTH}(?:-\d+)?|{MONTH}-\d\d?)$": (
@@ -37,8 +37,11 @@ AMBIGUOUS = "may be a decimal or a list, so both earn the reward; write a decima
 OBJECT = "is not a number or text; select one field with data.answer_column, or give a reward of your own"
 EMPTY = "has no final answer; give one, or remove the row"
 WORDY = r"is earned only by the same words; give just the value, or put it in \boxed{}"
+PROSE = r"is a sentence with several numbers, of which math-verify picks one; put the answer in \boxed{}"
 UNPARSED = "cannot be parsed by math-verify, so only the same spelling earns the reward; write it in plain LaTeX"
 UNCHECKED = "was not parsed"
+
+_checked: dict[tuple[str, Split, str], list[str]] = {}  # the notices of each data set, which a sweep's runs share
 
 
 def check(settings: Training, split: Split, dataset: Dataset) -> None:
@@ -51,7 +54,10 @@ def check(settings: Training, split: Split, dataset: Dataset) -> None:
             f"reward={settings.reward}: needs a ground truth, but {dataset.first_without_answer} has none; "
             "add an `answer` column, set data.answer_column, or give a reward of your own"
         )
-    for notice in _notices(dataset):
+    key = (dataset.fingerprint, split, settings.data.model_dump_json())
+    if key not in _checked:
+        _checked[key] = list(_notices(dataset))
+    for notice in _checked[key]:
         console.notice(f"data.{split}: {notice}")
 
 
@@ -102,7 +108,8 @@ class Inspector:
         if others:
             return AMBIGUOUS
         if answer.prose:
-            return self._parse(answer)
+            several = len(PIECE.findall(answer.prose)) > 1 and not FORMULA.search(answer.prose)
+            return PROSE if several else self._parse(answer)
         formula = ", ".join(answer.formulas)
         if not formula.strip("$ "):
             return EMPTY

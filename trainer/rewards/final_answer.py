@@ -87,6 +87,13 @@ def last_number(reply: str) -> Answer:
     return Answer((stated[1],) if stated else ())
 
 
+def is_prose(text: str) -> bool:
+    """Return whether `text` is no formula itself, because it holds one or is a sentence with a number."""
+    text = text[-MAX_CHARACTERS:]
+    sentence = re.search(r"^\D.*[.!]$|\. \D|(?i:answer is)", text, re.MULTILINE) and _has_words(text)
+    return bool(FORMULA.search(text) or (sentence and DIGIT.search(text)))
+
+
 def in_prose(text: str) -> Answer:
     """Return the end of `text` for math-verify to search, with dollar signs around formulas that lack them."""
     return Answer(prose=PIECE.sub(_delimited, text[-MAX_CHARACTERS:]))
@@ -98,6 +105,10 @@ def _delimited(piece: re.Match[str]) -> str:
     if piece["formula"]:
         return as_latex(piece[0])
     return f"${as_latex(piece[0])}$" if re.fullmatch(BARE_FORMULA, piece[0]) else piece[0]
+
+
+def _has_words(text: str) -> bool:
+    return " " in text and bool(WORD.search(re.sub(r"\{[^{}]*\}", "", text)))
 
 
 def _last(pattern: re.Pattern[str], text: str) -> re.Match[str] | None:
@@ -126,7 +137,7 @@ def _after_marker(line: str, rest: str) -> Answer:
         return Answer((quantity[1],))
     if line in ("$$", r"\["):
         return in_prose(rest)
-    if FORMULA.search(line) or (" " in line and WORD.search(re.sub(r"\{[^{}]*\}", "", line))):
+    if FORMULA.search(line) or _has_words(line):
         for text in (line, rest):
             if PIECE.search(text):
                 return in_prose(text)

@@ -50,7 +50,7 @@ def accepted_answers(ground_truth: Any) -> list[Answer]:
         return [Answer((decimal,)), Answer((text,))]
     if answer := final_answer.marked(text):
         return [answer]
-    return [final_answer.in_prose(text) if final_answer.FORMULA.search(text[-MAX_CHARACTERS:]) else Answer((text,))]
+    return [final_answer.in_prose(text) if final_answer.is_prose(text) else Answer((text,))]
 
 
 @functools.lru_cache(maxsize=256)
@@ -121,7 +121,7 @@ def _equal_numbers(truth: Any, answer: Any) -> bool | None:
 
     math-verify finds all very small numbers equal, and its rounding tells some equal decimals apart.
     """
-    from sympy import Eq, Expr, Float, Rational, UnevaluatedExpr
+    from sympy import Eq, Expr, Float, Rational, UnevaluatedExpr  # type: ignore[import-untyped]
 
     pair = [truth, answer.rhs if isinstance(answer, Eq) else answer]
     # A percentage holds an UnevaluatedExpr.

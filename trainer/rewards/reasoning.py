@@ -14,7 +14,7 @@ TAGS = {f"<{name}>": f"</{name}>" for name in ("think", "thinking", "thought", "
     "<|channel|>commentary": "<|channel|>final",
 }
 TAG = re.compile("|".join(map(re.escape, [*TAGS, *TAGS.values()])))
-SPECIAL_TOKEN = re.compile(r"<[|\uff5c][^\s<>]{1,40}[|\uff5c]>|</?(?:s|pad|unk|[be]os|\w{1,20}_\w{1,20})>|\[/?INST\]")
+SPECIAL_TOKEN = re.compile(r"<[|\uff5c][^\s<>]{1,40}[|\uff5c]>|</?(?:s|pad|unk|[be]os|\w{2,20}_\w{1,20})>|\[/?INST\]")
 
 
 def after_reasoning(response: str) -> str | None:

@@ -22,6 +22,7 @@ REWRITES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (rf"(?<=\d) ({'|'.join(SCALES)})\b", lambda word: rf"\times10^{{{SCALES[word[1]]}}}"),
     (r"[⁻⁰¹²³⁴-⁹]+", lambda power: f"^{{{power[0].translate(SUPERSCRIPTS)}}}"),
     (r"\^(-\d+)|(?<=\b10)\^(\d\d+)", r"^{\1\2}"),
+    ("≈", r"\\approx "),
     (r"(?<=\d) ?x ?(?=10\^)", r"\\times"),
     (r"(?<=\d) (\d+)/(\d+)", r"\\frac{\1}{\2}"),
     (r"(?:√|\\?sqrt)\(([^()]*)\)|√(\w+)", r"\\sqrt{\1\2}"),

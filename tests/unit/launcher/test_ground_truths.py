@@ -6,7 +6,7 @@ import sys
 
 from launcher.checks.ground_truths import MAX_FORMS
 
-GOOD = [7, 2.5e-05, "3e-5", "0.00003 (metres)", "1,200", True, "Yes", "B", ["5", 4], r"\sqrt{18}", "2, 5", "$x^2 + 1$"]
+GOOD = [7, 2.5e-05, "3e-5", "0.00003 (metres)", "1,200", True, "Yes", "B", ["5", 4], r"\sqrt{18}", "2, 5", "It is 4."]
 # A ground truth, and what its notice says.
 BAD = [
     ("\frac{1}{2}", "has a control character"),
@@ -16,8 +16,9 @@ BAD = [
     ("#DIV/0!", "stands for a missing value"),
     ("2,5", "may be a decimal or a list"),
     ({"value": 3}, "is not a number or text"),
+    ("She has 18 eggs in 2 boxes.", "a sentence with several numbers"),
     ([""], "has no final answer"),
-    ("She has 18 eggs left.", "only by the same words"),
+    ("all numbers except 2", "only by the same words"),
     (r"\frac{1}{2", "cannot be parsed"),
 ]
 

@@ -75,6 +75,8 @@ RESPONSES = [
     (r"\boxed{\text{true}}", [True, "TRUE"], [False]),
     (r"\boxed{2\sqrt{3}}", ["2√3", "2*sqrt(3)"], ["√3"]),
     ("There are 12 500 of them", ["12500"], ["500"]),
+    (r"\boxed{18}", ["The answer is 18", "She has 18 eggs left.", "18 eggs."], ["all numbers except 18"]),
+    ("Answer: x ≈ 5", ["5"], ["6"]),
     ("It is .25", ["0.25"], ["25"]),
     ("Il reste 3,75 euros", ["3.75"], ["75"]),
     ("It is 4e-3.", ["0.004"], ["3", "-3", "4"]),
