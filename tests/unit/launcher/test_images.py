@@ -90,7 +90,7 @@ def test_a_fork_keeps_the_tower_as_it_was(user):
         ("<think>a\nb</think> so \\boxed{\\frac{1}{2}}.", 1, 1),
         (r"<think>a</think>\boxed{3}", 0, 1),
         (r"\boxed{0.5}", 1, 0),
-        (r"<think>\boxed{0.5}</think>", 1, 0),
+        (r"<think>\boxed{0.5}</think>", 0, 0),
         ("<think>a</think> Answer: 0.5", 0, 0),
         (r"<think>a</think>\boxed{0.5", 0, 0),
     ],
