@@ -3,6 +3,7 @@
 Each command imports only what it needs, because imports take most of its time.
 """
 
+import errno
 import json
 import sys
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from launcher import console
-from launcher.runs import Run
+from launcher.runs import InterruptError, Run
 from trainer.core.errors import FatalError
 
 if TYPE_CHECKING:
@@ -25,18 +26,26 @@ class Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
+        except InterruptError as error:
+            console.say(f"\n{error}")
+            sys.exit(130)
         except FatalError as error:
             message = str(error)
         except BrokenPipeError:
             raise
         except OSError as error:
-            message = (
-                f"{error.filename or 'a file'}: {error.strerror or error}; check its permissions and the free disk "
-                "space"
-            )
+            message = _explain(error)
         for line in message.split("\n"):
             console.say(f"error: {line}")
         sys.exit(2)
+
+
+def _explain(error: OSError) -> str:
+    """Return the message for a file that cannot be read or written."""
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        problem = "the disk is full" if error.errno == errno.ENOSPC else "the disk is full for you (quota exceeded)"
+        return f"{error.filename}: " * bool(error.filename) + f"{problem}; free some space, then try again"
+    return f"{error.filename or 'a file'}: {error.strerror or error}; check its permissions and the free disk space"
 
 
 class TakesCommand(click.Command):
@@ -286,7 +295,7 @@ def _report(started: "Started", here: bool, wait: bool, follow: bool, as_json: b
 def _interrupted(run: Run) -> None:
     from launcher.commands.cancel import cancel_run
 
-    if run.submissions()[-1].kind == "process":
+    if any(last.kind == "process" for last in run.submissions()[-1:]):
         cancel_run(run)
     else:
         console.say(f"\nthe run continues; to stop it, run `python -m launcher cancel {run.name}`")
@@ -306,6 +315,8 @@ def status(run: str | None, as_json: bool) -> None:
     statuses = query(runs)
     if run is not None:
         with_gates(runs[0], statuses[0])
+    for notice in (notice for one in statuses for notice in one.notices):
+        console.notice(notice)
     if statuses and statuses[0].source:
         console.notice(f"sacct is off or slow, so this status comes from {statuses[0].source}")
     if as_json and run is not None:

@@ -14,12 +14,18 @@ import time
 from typing import IO
 
 KILL_WAIT_SECONDS = 30
+MAX_LINE_BYTES = 1 << 20
+
+
+def write(line: bytes) -> None:
+    with contextlib.suppress(OSError):  # on a full disk the line is lost, but the ranks must not block
+        os.write(1, line + b"\n")
 
 
 def relay(rank: int, stream: IO[bytes]) -> None:
-    """Copy a rank's output to stdout, with the rank in front of each line."""
-    for line in stream:
-        os.write(1, b"%d: %s\n" % (rank, line.removesuffix(b"\n")))
+    """Copy a rank's output to stdout, with the rank in front of each line. Very long lines are split, as by srun."""
+    while line := stream.readline(MAX_LINE_BYTES):
+        write(b"%d: %s" % (rank, line.removesuffix(b"\n")))
 
 
 class Ranks:
@@ -59,7 +65,7 @@ class Ranks:
                 if code := running.pop(rank).returncode:
                     self.relays[rank].join(1)
                     how = f"Exited with exit code {code}" if code > 0 else signal.strsignal(-code)
-                    print(f"ranks: error: {self.node}: task {rank}: {how}", flush=True)
+                    write(f"ranks: error: {self.node}: task {rank}: {how}".encode())
                     status = status or (code if code > 0 else 128 - code)
                     self.send(signal.SIGTERM)
         self.send(signal.SIGKILL)  # whatever the ranks left behind

@@ -8,6 +8,8 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from trainer.core.errors import UserError
+
 TIMEOUT_SECONDS = 20
 ACCOUNTING_TIMEOUT_SECONDS = 5
 ENDED = {
@@ -15,6 +17,20 @@ ENDED = {
     *("NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "REVOKED", "TIMEOUT"),
 }
 KEPT_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
+# What Slurm's commands print when they get no answer from the controller. The batch script has the same pattern.
+OUTAGE = re.compile(
+    "Unable to contact slurm controller|Socket timed out|Unexpected message received|Zero Bytes were transmitted"
+    "|Communication (connection|shutdown) failure|Message (send|receive) failure|Connection (refused|reset|timed out)"
+    "|Transport endpoint is not connected|in standby mode"
+)
+
+
+class CommandError(UserError):
+    """A Slurm command failed. The message is what it printed."""
+
+
+class OutageError(CommandError):
+    """A Slurm command got no answer. The controller may still carry out the request."""
 
 
 @dataclass(frozen=True)
@@ -27,32 +43,64 @@ class Row:
     workdir: str
     reason: str = ""
     end: int | None = None
+    script: str = ""  # the path that was given to sbatch, and in some versions its arguments
 
     @property
     def live(self) -> bool:
         return self.state not in ENDED
 
 
-def ask(*command: str, timeout: float = TIMEOUT_SECONDS) -> str | None:
-    """Run a command and return its output, or None if it is missing, fails or times out."""
+def failure(printed: str) -> CommandError:
+    """Return the error for a command that failed and printed this."""
+    lines = (re.sub(r"^(\w+: )?(error: )?", "", line) for line in printed.strip().splitlines())
+    return (OutageError if OUTAGE.search(printed) else CommandError)("; ".join(dict.fromkeys(lines)))
+
+
+def away(error: OutageError) -> str:
+    """Return the words with which every command names an outage."""
+    return f"Slurm's controller does not respond ({error})"
+
+
+def call(*command: str, timeout: float = TIMEOUT_SECONDS, text: str = "") -> str:
+    """Run a command with `text` as its input, and return its output. Raise a CommandError if it fails."""
     # The user's own defaults for these commands would filter or reformat the output.
     shaping = re.compile(r"(SQUEUE|SACCT|SINFO|SCANCEL)_")
     env = {name: value for name, value in os.environ.items() if not shaping.match(name)} | {"SLURM_TIME_FORMAT": "%s"}
     try:
-        done = subprocess.run(command, env=env, capture_output=True, timeout=timeout, stdin=subprocess.DEVNULL)
-    except (OSError, subprocess.TimeoutExpired):
+        done = subprocess.run(command, env=env, capture_output=True, timeout=timeout, input=os.fsencode(text))
+    except OSError as error:
+        raise CommandError(f"{command[0]}: {error.strerror}") from None
+    except subprocess.TimeoutExpired:
+        raise OutageError(f"no answer in {timeout:g} s") from None
+    if done.returncode:
+        raise failure(done.stderr.decode(errors="replace"))
+    return os.fsdecode(done.stdout)
+
+
+def ask(*command: str, timeout: float = TIMEOUT_SECONDS) -> str | None:
+    """Run a command and return its output, or None if it is missing, fails or times out."""
+    try:
+        return call(*command, timeout=timeout)
+    except CommandError:
         return None
-    return os.fsdecode(done.stdout) if done.returncode == 0 else None
 
 
 def _table(text: str, columns: int) -> list[list[str]]:
     return [cells for line in text.split("\n") if len(cells := line.split("\t")) == columns]
 
 
+def jobs(*selection: str) -> list[Row]:
+    """Return the jobs that the controller knows, including those that have just ended. Raises CommandError."""
+    text = call("squeue", "--noheader", "--all", "--states=all", "--format=%i\t%T\t%j\t%Z\t%r\t%o", *selection)
+    return [Row(a, b, c, d, reason, script=script) for a, b, c, d, reason, script in _table(text, 6)]
+
+
 def queue(*selection: str) -> list[Row] | None:
-    """Return the jobs that the controller knows, including those that have just ended, or None if squeue fails."""
-    text = ask("squeue", "--noheader", "--all", "--states=all", "--format=%i\t%T\t%j\t%Z\t%r", *selection)
-    return None if text is None else [Row(a, b, c, d, reason) for a, b, c, d, reason in _table(text, 5)]
+    """Return the same as `jobs`, or None if squeue fails."""
+    try:
+        return jobs(*selection)
+    except CommandError:
+        return None
 
 
 def accounts(job_ids: Collection[str]) -> dict[str, list[Row]] | None:
@@ -102,6 +150,11 @@ def allocated_gpus(job_id: str) -> int:
     """Return the total number of GPUs that a job holds."""
     match = re.search(r"\s(?:Alloc)?TRES=\S*gres/gpu=(\d+)", ask("scontrol", "show", "job", job_id) or "")
     return int(match[1]) if match else 0
+
+
+def sbatch(directives: Collection[str]) -> list[str]:
+    """Return the command that runs sbatch for a script with these directives."""
+    return ["env", *(f"--unset={name}" for name in leaking_variables(directives)), "sbatch"]
 
 
 def leaking_variables(directives: Collection[str]) -> list[str]:

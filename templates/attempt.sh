@@ -1,15 +1,6 @@
 # ---- One attempt: start the ranks, warn them of the time limit, and record how they ended. ----
 
-say() { printf 'slurm-rl: %s\n' "$*"; }
-# field FILE KEY prints a value from a file of `key=value` lines. If the key is repeated, the last value is used.
-field() { sed -n "s/^$2=//p" "$1" 2>/dev/null | tail -n 1; }
-record() { printf '%s\n' "${@:2}" >>"$1/attempt"; }
 now() { printf '%(%s)T' -1; }
-
-newest_attempt() {
-    local all=("$rl_run"/attempts/[0-9]*)
-    [[ ! -d ${all[-1]} ]] || printf '%s' "${all[-1]}"
-}
 
 # Record whether the attempt made progress, which means that it wrote a checkpoint. After a crash the checkpoint must
 # also have a new name: otherwise a program that saves as it crashes would be retried for ever.
@@ -17,7 +8,7 @@ record_progress() {
     local new
     new=$(find "$rl_run/checkpoints/" -mindepth 1 -maxdepth 1 -newer "$1/began" ! -name '.*' ! -name 'damaged-*' \
         -printf '%f\n' 2>/dev/null)
-    [[ ! $rl_cause =~ ^(crash|hang)$ ]] || new=$(grep -vxFf "$1/began" <<<"$new")
+    [[ ! $rl_cause =~ ^(crash|hang|reward_outage)$ ]] || new=$(grep -vxFf "$1/began" <<<"$new")
     [[ -z $new ]] || record "$1" progress=yes
 }
 
@@ -25,12 +16,14 @@ record_progress() {
 open_attempt() {
     local number draft=$rl_run/attempts/.$rl_job
     printf -v number %04d $((10#0${rl_previous##*/} + 1))
+    reserve_space
     rl_attempt=$rl_run/attempts/$number rl_log=$rl_run/logs/attempt-$number.log rl_started=$(now)
     rm -rf "$draft"
     mkdir -p "$draft" "$rl_run/logs" "$rl_run/checkpoints" &&
         find "$rl_run/checkpoints/" -mindepth 1 -maxdepth 1 -printf '%f\n' >"$draft/began" &&
         record "$draft" "job=$rl_job" "start=$rl_started" "ranks=$WORLD_SIZE" "$@" && mv -T "$draft" "$rl_attempt" || exit 1
     exec >>"$rl_log" 2>&1
+    hold_folder
     export RL_RUN_DIR=$rl_run RL_ATTEMPT_DIR=$rl_attempt RL_ATTEMPT=$((10#$number))
     say "attempt $RL_ATTEMPT, job $rl_job, $WORLD_SIZE rank(s)"
 }
@@ -65,79 +58,7 @@ warn() {
     [[ -z $rl_warned ]] || return 0
     rl_warned=$1
     say "asking the ranks to stop ($1)"
-    : >"$rl_attempt/stop" && [[ -e $rl_attempt/watches-stop ]] || kill -USR2 "$rl_step"
-}
-
-# srun exits with the highest status of all ranks, including those that it ended itself. Its first error line names the
-# rank that failed first.
-rl_complaint='^(srun|ranks): error: ([^ ]+): tasks? ([0-9]+)[-,0-9]*: (.*)'
-first_complaint() { grep -a -m 1 -E "$rl_complaint" "$rl_log"; }
-
-# Succeed if the container or wrapper starts on none of the nodes. The first rank to fail has ended the others, perhaps
-# before they could start, so all are tried once more, without their program and without ending each other.
-starts_nowhere() {
-    [[ $rl_check_start && ! -e $rl_attempt/started ]] || return 1
-    # If one node's slurmd cannot launch its tasks, srun aborts the step on the healthy nodes too.
-    ! grep -a -q -E '^srun: error: Task launch for .* failed on node' "$rl_log" || return 1
-    say "no rank reached its program; checking whether one can start on any node"
-    ! (rl_step_options+=(--kill-on-bad-exit=0 --wait=600) && RL_START_ONLY=yes launch) </dev/null &&
-        [[ ! -e $rl_attempt/started ]]
-} >&2
-
-# Succeed if ranks have started in an earlier attempt with the same settings.
-has_started_before() {
-    local all=("$rl_run"/attempts/[0-9]*) index
-    for ((index = ${#all[@]} - 2; index >= 0; index--)); do
-        [[ $(field "${all[index]}/attempt" next) != none ]] || return 1
-        [[ ! -e ${all[index]}/started ]] || return 0
-    done
-    return 1
-}
-
-# Write the `failure` file from the log, for ranks that did not write it themselves.
-note_failure() {
-    local cause=crash rank node error last
-    error="the ranks ended with status $1: $(tail -n 1 "$rl_log")"
-    if [[ $(first_complaint) =~ $rl_complaint ]]; then
-        node=${BASH_REMATCH[2]} rank=${BASH_REMATCH[3]} error=${BASH_REMATCH[4]}
-        last=$(grep -a -E "^ *$rank: +[^ ]" "$rl_log" | grep -a -v slurmstepd | tail -n 1)
-        [[ $error == Exited* && $last ]] && error+=": ${last#*: }"
-        if last=$(grep -a -m 1 -o -E 'error: execve\(\): .*' "$rl_log"); then
-            cause=user_error error="cannot start ${last#*(): }; check cluster.wrapper, cluster.container and cluster.modules"
-        fi
-    elif last=$(grep -a -m 1 -E '^srun: (unrecognized option|option .*(ambiguous|argument)|(error: Invalid|fatal: .*) --)' "$rl_log"); then
-        cause=user_error error="$last; check cluster.srun, and that the site has pyxis if cluster.container uses it"
-    fi
-    if [[ $cause == crash ]] && starts_nowhere; then
-        last=$(grep -a -m 1 -o -E '(FATAL|\[ERROR\]).*|\w+: is not set in the job.*' "$rl_log") ||
-            last=$(grep -a -m 1 -o -E 'error: pyxis: .*|srun: error: Unable .*' "$rl_log")
-        rank='' node='' error="the ranks cannot start on any of the job's nodes (${last:-$error}); check cluster.container, cluster.wrapper and cluster.srun"
-        # What has worked before may work again, as when a registry is down for a while.
-        has_started_before || cause=user_error
-    fi
-    [[ $error =~ ^Exited\ with\ exit\ code\ 12[67] ]] && cause=user_error
-    if tail -n 200 "$rl_log" | grep -a -q -E 'oom[-_]kill event|: Out Of Memory|OutOfMemoryError|: MemoryError'; then
-        cause=out_of_memory error="out of memory; use smaller batches, more nodes, or cluster.sbatch.mem ($error)"
-    fi
-    printf '%s\n' "cause=$cause" "error=${error:0:2000}" "rank=$rank" "node=$node" >"$rl_attempt/failure"
-}
-
-# Print the cause for which the ranks ended with this status, if nothing outside interrupted them.
-own_cause() {
-    if [[ -e $rl_attempt/failure ]]; then
-        :
-    elif [[ -z $rl_step ]]; then
-        printf '%s\n' cause=user_error "error=cluster.modules or cluster.setup failed: $(tail -n 1 "$rl_log")" >"$rl_attempt/failure"
-    elif [[ $rl_warned ]]; then
-        echo "$rl_warned"
-    elif [[ $(field "$rl_attempt/stopped" cause) == time_limit ]]; then
-        echo time_limit
-    elif [[ $(first_complaint) == *"exit code 75" ]]; then
-        echo requeued
-    else
-        note_failure "$1"
-    fi
-    field "$rl_attempt/failure" cause
+    true >"$rl_attempt/stop" && [[ -e $rl_attempt/watches-stop ]] || kill -USR2 "$rl_step"
 }
 
 # Record how the attempt ended, and decide what comes next. This runs as a trap, in which a bare `return` or `exit`
@@ -146,9 +67,12 @@ conclude() {
     local status=$1
     set +euo pipefail
     trap - EXIT
+    follow_move
+    release_space
     if [[ $rl_step ]] && ((status == 0)); then
         rl_cause=completed
-        : >"$rl_run/completed"
+        rm -f "$rl_run/disk-full"
+        true >"$rl_run/completed"
     else
         [[ $rl_cause ]] || find_interruption
         [[ $rl_cause ]] || rl_cause=$(own_cause "$status")
@@ -165,11 +89,12 @@ supervise() {
     rl_step='' rl_cause='' rl_warned='' rl_end_time='' rl_grace='' rl_terminated='' rl_signalled=''
     trap 'rl_terminated=yes' TERM INT HUP
     trap 'rl_signalled=yes' USR2
+    check_origin "$@"
     if [[ -e $rl_run/completed ]]; then
         say "the run is already complete"
         exit 0
     fi
-    rl_previous=$(newest_attempt)
+    rl_previous=$(attempts | head -n 1)
     begin "$@"
     trap 'conclude $?' EXIT
     set -e
@@ -181,12 +106,18 @@ supervise() {
     export RL_CPUS MASTER_ADDR MASTER_PORT
     publish_limits
     [[ -z $rl_terminated ]] || exit 1
-    launch </dev/null &
-    rl_step=$!
-    while kill -0 "$rl_step" 2>/dev/null; do
-        attend
-        sleep 0.25
+    local status
+    while true; do
+        launch </dev/null &
+        rl_step=$!
+        while kill -0 "$rl_step" 2>/dev/null; do
+            follow_move
+            attend
+            sleep 0.25
+        done
+        wait "$rl_step"
+        status=$?
+        ((status != 0)) && await_another_start || exit "$status"
+        say "starting the ranks again"
     done
-    wait "$rl_step"
-    exit $?
 }

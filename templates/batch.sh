@@ -1,20 +1,22 @@
 # ---- A batch job: find out what interrupted an attempt, and arrange the next one. ----
 
-rl_restart=${SLURM_RESTART_COUNT:-0} rl_successor='' rl_continued='' rl_next_look=0
+rl_batch=yes rl_restart=${SLURM_RESTART_COUNT:-0} rl_successor='' rl_continued='' rl_next_look=0 rl_unsure=''
 
 on_first_node() { "$@"; }
 
 fit_step() {
     local partition
-    partition=$(show partition "$SLURM_JOB_PARTITION")
+    insist scontrol show partition "$SLURM_JOB_PARTITION"
+    partition=$rl_answer
     if [[ $(value PreemptMode "$partition") != OFF ]]; then
-        rl_grace=$(($(value GraceTime "$partition") + $(value KillWait "$(show config)") + 0))
+        insist scontrol show config
+        rl_grace=$(($(value GraceTime "$partition") + $(value KillWait "$rl_answer") + 0))
     fi
     # Without requeue, a run survives a failed node only if its successor job is already in the queue.
     [[ $(value Requeue "$rl_info") != 0 ]] || queue_successor "$(excluded)"
 }
 
-accounted_state() { timeout 3 sacct -nPDX -j "$1" -o State 2>/dev/null | sed -n "$(($2 + 1))p"; }
+accounted_state() { timeout 3 sacct -nPDX -j "$1" -o State 2>/dev/null | sed -n "$((10#0${2//[^0-9]/} + 1))p"; }
 told_to_cancel() { grep -qsxF "$1" "$rl_run/cancelled"; }
 excluded() { value ExcNodeList "$rl_info" | grep -vxF '(null)'; }
 
@@ -24,38 +26,54 @@ is_preempted() {
     [[ $when =~ ^[0-9]+$ ]] && ((when >= $(value StartTime "$rl_info")))
 }
 
+# Check that this job belongs to the run. The launcher gives its job a ticket, which is a folder, and removes it if
+# sbatch does not confirm the job. Once the job has put its id there, the folder can no longer be removed.
+check_origin() {
+    if [[ $1 == --ticket ]]; then
+        true 2>/dev/null >"$rl_run/.tickets/$2/$rl_job" || [[ -d $rl_run/.tickets/$2 ]] ||
+            withdraw "the submission of job $rl_job was withdrawn"
+    elif [[ $1 != --after && -f $rl_run/run.json ]] && insist squeue -h -j "$rl_job" -o %o; then
+        refuse_copy "$rl_answer"
+    fi
+}
+
 # Check that this job may continue the run, and open its attempt.
 begin() {
-    local after=$2 before verdict
-    [[ $rl_previous ]] && before=$(field "$rl_previous/attempt" job)
-    if [[ $rl_previous && $before != "$rl_job" && $before != "$after" && -z $(field "$rl_previous/attempt" end) ]] &&
-        [[ -z $(field "$rl_previous/attempt" pid) && $(squeue -h -j "$before" -o %T 2>/dev/null) == RUNNING ]]; then
+    local after before verdict kind=submitted
+    [[ $1 != --after ]] || after=$2 kind=successor
+    [[ $rl_previous && $(field "$rl_previous/attempt" job) =~ ^[0-9_]+$ ]] && before=${BASH_REMATCH[0]}
+    if [[ $after && -z $rl_previous ]] || [[ $after && $before && $before != "$rl_job" && $before != "$after" ]]; then
+        withdraw "the run no longer waits for a successor of job $after"
+    fi
+    if [[ $before && $before != "$rl_job" && $before != "$after" && -z $(field "$rl_previous/attempt" end) ]] &&
+        [[ -z $(field "$rl_previous/attempt" pid) ]] && insist squeue -h -j "$before" -o %T && [[ $rl_answer == RUNNING ]]; then
         say "job $before is still writing this run"
         exit 1
     fi
     if [[ $rl_previous && -z $(field "$rl_previous/attempt" end) ]]; then
         record_progress "$rl_previous"
-        [[ $(field "$rl_previous/attempt" cause) ]] || record "$rl_previous" cause=lost
+        [[ $(field "$rl_previous/attempt" cause) ]] || record "$rl_previous" '' cause=lost # its last line may be torn
     fi
     if [[ $before && ($before == "$after" || $before == "$rl_job") ]]; then
         if [[ $(field "$rl_previous/attempt" next) == none ]]; then
             [[ -z $after ]] || withdraw
         elif told_to_cancel "$before" ||
             [[ $(accounted_state "$before" "$(field "$rl_previous/attempt" restart)") == CANCELLED\ by* ]]; then
-            record "$rl_previous" cause=cancelled next=none
+            record "$rl_previous" cause=cancelled
+            close_run "$rl_previous"
             withdraw
         elif verdict=$(over_budget); then
             give_up "$rl_previous" "$verdict"
         fi
     fi
     mkdir -p "$rl_run"
-    grep -qs "^$rl_job " "$rl_run/jobs" || echo "$rl_job submitted" >>"$rl_run/jobs"
+    grep -qs "^$rl_job " "$rl_run/jobs" || echo "$rl_job $kind" >>"$rl_run/jobs"
     open_attempt "restart=$rl_restart" "nodes=$SLURM_JOB_NODELIST"
 }
 
 withdraw() {
-    say "the run has been stopped"
-    scancel "$rl_job"
+    say "${1:-the run has been stopped}"
+    insist scancel "$rl_job"
     exit 1
 }
 
@@ -74,7 +92,8 @@ attend() {
         fi
     elif [[ -z $rl_cause$rl_warned ]] && { [[ $rl_signalled ]] || time_is_short || ((SECONDS > rl_next_look)); }; then
         rl_next_look=$((SECONDS + 300)) # the limit may have been changed
-        read_end_time
+        # The ranks need their warning whether or not the controller responds, so this does not wait for it.
+        read_job "$(ask scontrol show job "$rl_job")"
         rl_state=$(value JobState "$rl_info")
         [[ $rl_state != RUNNING ]] || publish_limits
         if is_preempted; then
@@ -116,27 +135,25 @@ find_interruption() {
     fi
 }
 
-# Print the attempts since the run was last submitted or resumed, newest first.
-recent_attempts() {
-    local all=("$rl_run"/attempts/[0-9]*) index
-    for ((index = ${#all[@]} - 1; index >= 0; index--)); do
-        [[ $(field "${all[index]}/attempt" next) != none ]] || break
-        echo "${all[index]}"
-    done
-}
-
 # Succeed, and print the reason, if the run must not be retried. A new checkpoint resets every retry count.
 over_budget() {
-    local folder kind progress
+    local folder cause kind progress
     local -A used
-    while read -r folder; do
+    while IFS= read -r folder; do
         progress=$(field "$folder/attempt" progress)
-        case $(field "$folder/attempt" cause) in
-        crash | hang) kind=crashes ;;
+        cause=$(field "$folder/attempt" cause)
+        [[ $folder != "$rl_attempt" ]] || cause=$rl_cause
+        case $cause in
+        crash | hang | reward_outage) kind=crashes ;;
         time_limit) kind=time_limits ;;
         preempted | requeued | node_failure | lost) kind=preemptions ;;
         cancelled) return 1 ;;
-        *) echo "another attempt would fail too, until the cause ($(field "$folder/attempt" cause)) is fixed" && return 0 ;;
+        *)
+            # An earlier attempt with such a cause would have ended the run, so its record must be damaged.
+            kind=preemptions
+            [[ -z $cause || $folder != "${rl_attempt:-$rl_previous}" ]] ||
+                { echo "another attempt would fail too, until the cause ($cause) is fixed" && return 0; }
+            ;;
         esac
         if [[ -z $progress || $kind == crashes ]] && ((++used[$kind] > rl_budget[$kind])); then
             echo "retry.$kind=${rl_budget[$kind]} is used up, with no new checkpoint in between" && return 0
@@ -151,7 +168,7 @@ failing_node() {
     local node folder count=0
     node=$(field "$rl_attempt/failure" node)
     [[ $node && $rl_cause =~ ^(crash|hang)$ ]] || return 1
-    while read -r folder; do
+    while IFS= read -r folder; do
         [[ $(field "$folder/attempt" cause) =~ ^(crash|hang)$ && $(field "$folder/failure" node) == "$node" ]] && ((++count))
     done < <(recent_attempts)
     ((count > 1)) && echo "$node"
@@ -162,58 +179,112 @@ resubmit() (
     for name in "${!SLURM_@}" "${!SRUN_@}"; do
         [[ $name =~ ^SLURM_(CONF|CONF_SERVER|JWT)$ ]] || options+=(-u "$name")
     done
-    env "${options[@]}" sbatch --parsable ${SLURM_ARRAY_TASK_ID:+"--array=$SLURM_ARRAY_TASK_ID"} "$@" \
+    ask env "${options[@]}" sbatch --parsable ${SLURM_ARRAY_TASK_ID:+"--array=$SLURM_ARRAY_TASK_ID"} "$@" \
         "$0" --after "$rl_job" ${RL_FIRST_JOB:+"$RL_FIRST_JOB"}
 )
 
+# Put the ids of the waiting jobs that this one has submitted into rl_answer. Their script is this job's own copy.
+find_successors() {
+    local id script found=''
+    insist squeue -h --user="$UID" --states=PENDING -o '%F %o'
+    while read -r id script; do
+        [[ $script != "$0" && $script != "$0 "* ]] || found+=" $id"
+    done <<<"$rl_answer"
+    rl_answer=${found# }
+}
+
+# Cancel the successors that a timed-out sbatch has queued late, apart from the one that is recorded.
+drop_extra_successors() {
+    local id
+    [[ $rl_unsure ]] || return 0
+    find_successors
+    for id in $rl_answer; do
+        [[ $id == "${rl_successor%_*}" ]] || insist scancel "$id"
+    done
+}
+
 queue_successor() {
-    rl_successor=$(resubmit "--dependency=afternotok:$rl_job" --kill-on-invalid-dep=yes ${1:+"--exclude=$1"}) || return 1
-    rl_successor=${rl_successor%%;*}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}
-    scontrol release "$rl_successor" # a hold in the script was meant for the first job
+    local id
+    until id=$(resubmit "--dependency=afternotok:$rl_job" --kill-on-invalid-dep=yes ${1:+"--exclude=$1"}); do
+        (($? > 1)) || return 1
+        rl_unsure=yes
+        pause
+        find_successors
+        id=${rl_answer%% *}
+        [[ -z $id ]] || break
+    done
+    rl_successor=${id%%;*}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}
     echo "$rl_successor successor" >>"$rl_run/jobs"
+    insist scontrol release "$rl_successor" # a hold in the script was meant for the first job
     say "job $rl_successor will continue the run if this one does not finish"
+    drop_extra_successors
 }
 
 drop_successor() {
-    [[ -z $rl_successor ]] || scancel "$rl_successor"
+    [[ -z $rl_successor ]] || insist scancel "$rl_successor"
     rl_successor=''
+    drop_extra_successors
+}
+
+can_run_without() {
+    until resubmit --test-only "--exclude=$1" &>/dev/null; do
+        (($? > 1)) && pause || return 1
+    done
+}
+
+# Requeue the job. After an outage it is looked at again first, because a requeue would revive a cancelled job.
+requeue() {
+    local cause=$rl_cause
+    until ask scontrol requeue "$rl_job"; do
+        (($? > 1)) || return 1
+        pause
+        find_interruption
+        [[ $rl_cause != cancelled ]] || { record "$rl_attempt" cause=cancelled; return 1; }
+        rl_cause=$cause
+        [[ -z $rl_continued ]] || break
+    done
+    rl_continued=requeue
 }
 
 # Requeue the job, or queue a successor. A running job's excluded nodes cannot change, so excluding one takes a new job.
 queue_next_attempt() {
     local node avoid
-    [[ -z $rl_continued ]] || return 0
+    [[ -z $rl_continued && $rl_run != "$rl_held" ]] || return 0
     avoid=$(excluded)
-    if node=$(failing_node) && resubmit --test-only "--exclude=${avoid:+$avoid,}$node" &>/dev/null; then
+    if node=$(failing_node) && can_run_without "${avoid:+$avoid,}$node"; then
         drop_successor
         queue_successor "${avoid:+$avoid,}$node" && record "$rl_attempt" "excluded=$node" && say "excluding node $node"
     fi
-    if [[ $rl_successor && $(squeue -h -j "$rl_successor" -o %T) == PENDING ]]; then
+    drop_extra_successors
+    if [[ $rl_successor ]] && insist squeue -h -j "$rl_successor" -o %T && [[ $rl_answer == PENDING ]]; then
         rl_continued=successor
-    elif scontrol requeue "$rl_job"; then
-        rl_continued=requeue
-    else
+    elif ! requeue && [[ $rl_cause != cancelled ]]; then
         queue_successor "$avoid" && rl_continued=successor
     fi
 }
 
 give_up() {
     say "not trying again: $2"
-    record "$1" "verdict=$2" next=none
+    record "$1" "verdict=$2"
+    close_run "$1"
     drop_successor
     exit 1
 }
 
 decide() {
     local verdict
-    if [[ $rl_cause =~ ^(completed|cancelled)$ ]]; then
-        record "$rl_attempt" next=none
-        drop_successor
-        [[ $rl_cause == cancelled ]] || exit 0
-        exit 1
+    if [[ ! $rl_cause =~ ^(completed|cancelled)$ ]]; then
+        [[ $rl_run != "$rl_held" ]] || give_up "$rl_attempt" "the run directory was moved"
+        if [[ -z $rl_continued ]] && verdict=$(over_budget); then give_up "$rl_attempt" "$verdict"; fi
+        queue_next_attempt
+        if [[ $rl_continued ]]; then
+            record "$rl_attempt" "next=$rl_continued"
+            exit 75
+        fi
+        [[ $rl_cause == cancelled ]] || give_up "$rl_attempt" "Slurm refused both to requeue the job and to accept a new one"
     fi
-    if [[ -z $rl_continued ]] && verdict=$(over_budget); then give_up "$rl_attempt" "$verdict"; fi
-    queue_next_attempt || give_up "$rl_attempt" "Slurm refused both to requeue the job and to accept a new one"
-    record "$rl_attempt" "next=$rl_continued"
-    exit 75
+    close_run "$rl_attempt"
+    drop_successor
+    [[ $rl_cause == cancelled ]] || exit 0
+    exit 1
 }

@@ -4,6 +4,8 @@ rl_job=local-$$
 
 on_first_node() { "$@"; }
 
+await_another_start() { false; }
+
 place_ranks() {
     MASTER_ADDR=127.0.0.1 rl_node_cpus=$(OMP_NUM_THREADS='' nproc)
     apply_limit

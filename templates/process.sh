@@ -1,5 +1,7 @@
 # ---- A run that is not a batch job. It makes one attempt, and TERM cancels it. ----
 
+check_origin() { refuse_copy "$(realpath -s "$0")"; }
+
 begin() {
     grep -qsxF "$rl_job process $HOSTNAME $$" "$rl_run/jobs" || echo "$rl_job process $HOSTNAME $$" >>"$rl_run/jobs"
     open_attempt "pid=$$" "nodes=${SLURM_JOB_NODELIST:-$HOSTNAME}"
@@ -27,7 +29,7 @@ attend() {
 }
 
 decide() {
-    record "$rl_attempt" next=none
+    close_run "$rl_attempt"
     [[ $rl_cause != completed ]] || exit 0
     exit 1
 }

@@ -25,10 +25,11 @@ from trainer.core.errors import UserError
 from trainer.core.schema import suggest
 
 BASE = "job.sbatch.j2"
+COMMON_LIBRARIES = ("folder.sh", "causes.sh", "attempt.sh")
 LIBRARIES = {
-    "batch": ("attempt.sh", "allocation.sh", "batch.sh"),
-    "here": ("attempt.sh", "allocation.sh", "process.sh", "here.sh"),
-    "local": ("attempt.sh", "process.sh", "local.sh"),
+    "batch": (*COMMON_LIBRARIES, "controller.sh", "allocation.sh", "batch.sh"),
+    "here": (*COMMON_LIBRARIES, "controller.sh", "allocation.sh", "process.sh", "here.sh"),
+    "local": (*COMMON_LIBRARIES, "process.sh", "local.sh"),
 }
 
 

@@ -6,17 +6,57 @@
 import contextlib
 import fcntl
 import os
+import re
+import shlex
 import socket
+import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from trainer.core import files
 from trainer.core.errors import UserError
 
 FORMAT = 1
+JOB_ID = r"[1-9][0-9]{0,9}(_[0-9]{1,9})?|local-[0-9]{1,9}"
+JOBS_LINE = re.compile(rf"({JOB_ID}) (submitted|successor|process \S+ [1-9][0-9]{{0,8}})")
+# The forms of the values in an attempt's notes that are not free text. Any other value is damaged.
+NOTE_VALUES = {"job": re.compile(JOB_ID), "seconds_left": re.compile(r"[0-9]{1,10}(\.[0-9]+)?(e-[0-9]+)?")}
+NOTE_VALUES |= dict.fromkeys(
+    ("start", "end", "ranks", "restart", "rank", "pid", "step", "first_step"), re.compile(r"[0-9]{1,10}")
+)
+# More than the batch script sets aside for its records.
+NEEDED_BYTES = 1 << 18
+
+
+class InterruptError(UserError):
+    """A signal ended the submission of a run, and nothing is queued."""
+
+
+class _Record(dict[str, Any]):
+    """The contents of run.json. A key that a command needs and does not find is reported as damage."""
+
+    path: str
+
+    def __missing__(self, key: str) -> NoReturn:
+        raise _damaged(self.path)
+
+
+def _damaged(path: str) -> UserError:
+    return UserError(f"{path}: is damaged; restore it, or submit config.yaml as a new run")
+
+
+def _is_sound(record: dict[str, Any]) -> bool:
+    match record:
+        case {"cluster": str(), "steps": int() | None, "history": [{"time": int() | float()}, *_]}:
+            gates, workdir = record.get("gates", []), record.get("workdir", "")
+            texts = [record["cluster"], workdir, *gates] if isinstance(gates, list) else [None]
+            return isinstance(record.get("code", 1), int) and all(
+                isinstance(text, str) and "\0" not in text for text in texts
+            )
+    return False
 
 
 @dataclass(frozen=True)
@@ -49,11 +89,12 @@ class Attempt:
         return f"{run}/logs/attempt-{number}.log"
 
     def note(self, name: str = "attempt") -> dict[str, str]:
-        """Return the values in one of the attempt's `key=value` files."""
-        return files.read_note(f"{self.folder}/{name}")
+        """Return the values in one of the attempt's `key=value` files, without those that are damaged."""
+        values = files.read_note(f"{self.folder}/{name}").items()
+        return {key: value for key, value in values if key not in NOTE_VALUES or NOTE_VALUES[key].fullmatch(value)}
 
     def notices(self) -> list[str]:
-        return files.read_text(f"{self.folder}/notices").splitlines()
+        return files.read_lines(f"{self.folder}/notices")
 
 
 @dataclass(frozen=True)
@@ -78,43 +119,89 @@ class Run:
     def completed(self) -> Path:
         return self.folder / "completed"
 
+    @property
+    def disk_full(self) -> Path:
+        """The flag that the batch script leaves when the disk is too full for it to write anything else."""
+        return self.folder / "disk-full"
+
     def exists(self) -> bool:
         return os.path.isfile(f"{self.folder}/run.json")  # noqa: PTH113 - false, and no error, where we may not look
 
     def record(self) -> dict[str, Any]:
-        """Return the contents of run.json."""
+        """Return the contents of run.json, or raise a UserError if it cannot be used."""
         path = f"{self.folder}/run.json"
         try:
-            record = files.read_json(path)
-            version = record["version"]
-        except (ValueError, KeyError, TypeError):
-            raise UserError(f"{path}: is damaged; restore it, or submit config.yaml as a new run") from None
-        if version != FORMAT:
+            with open(path, "rb") as stream:  # noqa: PTH123
+                values = next(files.parse_rows([stream.read(files.MAX_RECORD_BYTES)]), {})
+        except OSError as error:
+            raise UserError(f"{path}: cannot be read ({error.strerror}); check that the run is still there") from None
+        if isinstance(version := values.get("version"), int) and version > FORMAT:
             raise UserError(f"{path}: has format {version}, from a later slurm-rl; upgrade to read it")
+        if version != FORMAT or not _is_sound(values):
+            raise _damaged(path)
+        record = _Record(values)
+        record.path = path
         return record
 
     def write_record(self, record: dict[str, Any]) -> None:
         files.write_json(self.folder / "run.json", {"version": FORMAT} | record)
 
     def submissions(self) -> list[Submission]:
-        """Return the jobs and processes that were started for the run, oldest first."""
-        lines = dict.fromkeys(files.read_text(f"{self.folder}/jobs").splitlines())
-        return [Submission(*words) for line in lines if len(words := line.split()) in (2, 4)]
+        """Return the jobs and processes that were started for the run, oldest first.
+
+        If the list is damaged, the job of the newest attempt is taken from that attempt's note.
+        """
+        lines = dict.fromkeys(files.read_lines(f"{self.folder}/jobs"))
+        found = [Submission(*line.split()) for line in lines if JOBS_LINE.fullmatch(line)]
+        if len(found) < max(len(lines), 1):
+            note = next((attempt.note() for attempt in reversed(self.attempts())), {})
+            if "job" in note and all(entry.job_id != note["job"] for entry in found):
+                process = ("process", note.get("nodes", ""), note["pid"]) if "pid" in note else ("submitted",)
+                found.append(Submission(note["job"], *process))
+        return found
+
+    def has_job(self, job_id: str) -> bool:
+        return any(entry.job_id == job_id for entry in self.submissions())
+
+    def submitted_at(self) -> Path | None:
+        """Return where the run was when it was last submitted or resumed. Its jobs know only that path."""
+        for line in files.read_lines(self.script):
+            if line.startswith("rl_run="):
+                with contextlib.suppress(ValueError):
+                    return Path("".join(shlex.split(line.removeprefix("rl_run="))))
+        return None
+
+    def remove_link(self) -> None:
+        """Remove the link that the batch script has left at the old path of a run that was moved while it ran."""
+        if (flag := self.folder / "linked").exists():
+            flag.unlink(missing_ok=True)
+            if (link := self.submitted_at()) and link.is_symlink():
+                link.unlink(missing_ok=True)
+
+    def check_space(self) -> None:
+        """Raise an OSError if the disk is too full for an attempt to begin."""
+        try:
+            with tempfile.TemporaryFile(dir=self.folder) as probe:
+                probe.write(os.urandom(NEEDED_BYTES))
+                probe.flush()
+                os.fsync(probe.fileno())
+        except OSError as error:
+            error.filename = str(self.folder)
+            raise
 
     def add(self, submission: Submission) -> None:
         if submission not in self.submissions():  # the script adds itself too, and may be quicker
             self.append("jobs", " ".join(filter(None, vars(submission).values())))
 
     def append(self, name: str, line: str) -> None:
-        with (self.folder / name).open("a") as stream:
-            stream.write(line + "\n")
+        files.append_line(self.folder / name, line)
 
     def attempts(self) -> list[Attempt]:
         try:
             names = os.listdir(f"{self.folder}/attempts")  # noqa: PTH208
         except OSError:
             return []
-        return [Attempt(Path(f"{self.folder}/attempts/{name}")) for name in sorted(names) if name.isdigit()]
+        return [Attempt(Path(f"{self.folder}/attempts/{name}")) for name in sorted(names) if name.isdecimal()]
 
     def next_attempt(self) -> Attempt:
         last = max((attempt.number for attempt in self.attempts()), default=0)
@@ -126,13 +213,19 @@ class Run:
             return None
         try:
             words = Path(f"/proc/{process.pid}/cmdline").read_bytes().split(b"\0")
-            return len(words) > 1 and self.script.samefile(os.fsdecode(words[1]))
         except OSError:
             return False
+        # bash keeps its script open as file 255, which identifies it after the run has been moved.
+        for path in (*map(os.fsdecode, words[1:2]), f"/proc/{process.pid}/fd/255"):
+            with contextlib.suppress(OSError):
+                if self.script.samefile(path):
+                    return True
+        return False
 
     @contextlib.contextmanager
     def submitting(self) -> Iterator[None]:
         """Hold a lock that keeps two `resume` commands from both queueing a job."""
+        self.check_space()  # before anything is changed that could then not be restored
         with (self.folder / ".submitting").open("a") as lock:
             with contextlib.suppress(OSError):  # a file system without locks; the script's own check still holds
                 fcntl.flock(lock, fcntl.LOCK_EX)

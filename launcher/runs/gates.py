@@ -3,18 +3,16 @@
 They are validated at submission, and judged when the run has ended.
 """
 
-import contextlib
-import json
-import math
 import re
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeGuard
+from typing import TYPE_CHECKING, Any
 
 from launcher.config.gate_syntax import FUNCTIONS, OPERATORS, Gate
 from trainer.core import files
 from trainer.core.errors import UserError
+from trainer.core.files import is_number
 
 if TYPE_CHECKING:
     from launcher.runs import Run
@@ -111,16 +109,11 @@ def read_metrics(run: "Run") -> dict[int, dict[str, Any]]:
     A command writes its own rows, and may repeat a step after an interruption. The later row then wins.
     """
     rows: dict[int, dict[str, Any]] = {}
-    for line in files.read_text(run.folder / "metrics.jsonl").split("\n"):  # the last line needs no newline
-        with contextlib.suppress(ValueError):  # the line was truncated by a kill
-            if isinstance(row := json.loads(line), dict) and is_number(step := row.get("step")) and step == int(step):
-                rows.setdefault(int(step), {}).update(row)
+    lines = files.read_text(run.folder / "metrics.jsonl").split("\n")  # the last line needs no newline
+    for row in files.parse_rows(lines):
+        if is_number(step := row.get("step")) and step == int(step):
+            rows.setdefault(int(step), {}).update(row)
     return dict(sorted(rows.items()))
-
-
-def is_number(value: Any) -> TypeGuard[float]:
-    """Return whether `value` is a finite number."""
-    return isinstance(value, int | float) and math.isfinite(value)
 
 
 def speed(rows: dict[int, dict[str, Any]]) -> float | None:
@@ -133,7 +126,10 @@ def speed(rows: dict[int, dict[str, Any]]) -> float | None:
 
 
 def _verdict(text: str, rows: dict[int, dict[str, Any]], last: int) -> Verdict:
-    gate = Gate.parse(text)
+    try:
+        gate = Gate.parse(text)
+    except ValueError:
+        return Verdict(text, False, reason="the gate is damaged in run.json")
     steps = gate.steps(last)
     values = {step: row[gate.metric] for step, row in rows.items() if step in steps and gate.metric in row}
     if not rows:
@@ -145,7 +141,9 @@ def _verdict(text: str, rows: dict[int, dict[str, Any]], last: int) -> Verdict:
     elif gate.span and not min(rows) <= steps.start < steps.stop <= last + 1:
         reason = f"the run has only steps {min(rows)} to {last}"
     elif not values:
-        reason = f"{gate.metric} is missing at step {steps.start}" + f" to {steps[-1]}" * (len(steps) > 1)
+        reason = f"{gate.metric} is missing at step {steps.start}" + f" to {steps.stop - 1}" * (
+            steps.stop - steps.start > 1
+        )
     elif broken := [step for step, value in values.items() if not is_number(value)]:
         reason = f"{gate.metric} is not a finite number at step {broken[0]}"
     else:

@@ -1,5 +1,6 @@
 """Finds a run by its name, its directory or any of its job ids, from any folder."""
 
+import contextlib
 import json
 import re
 from pathlib import Path
@@ -21,8 +22,7 @@ def remember(run: Run) -> None:
     """Add a run to the user's index, so that its name works from any folder."""
     try:
         _index().parent.mkdir(parents=True, exist_ok=True)
-        with _index().open("a") as stream:
-            stream.write(json.dumps({"version": 1, "run_dir": str(run.folder)}) + "\n")
+        files.append_line(_index(), json.dumps({"version": 1, "run_dir": str(run.folder)}))
     except OSError as error:
         console.notice(f"{_index()} cannot be written ({error.strerror}), so refer to the run by its directory")
 
@@ -30,12 +30,33 @@ def remember(run: Run) -> None:
 def all_runs() -> list[Run]:
     """Return the runs in ./runs and those that this user has submitted, oldest first."""
     nearby = sorted(map(str, Path.cwd().glob("runs/*")))
+    rows = files.parse_rows(files.read_lines(_index()))
+    indexed = [folder for row in rows if isinstance(folder := row.get("run_dir"), str) and "\0" not in folder]
+    renamed = _renamed({folder for folder in indexed if not Run(Path(folder)).exists()}, {*indexed})
     unique: dict[tuple[int, int], Run] = {}
-    for folder in dict.fromkeys(reversed([*nearby, *(row["run_dir"] for row in files.read_rows(_index()))])):
+    for folder in dict.fromkeys(reversed([*nearby, *(renamed.get(folder, folder) for folder in indexed)])):
         if (run := Run(Path(folder))).exists():
             found = run.folder.stat()
             unique[found.st_dev, found.st_ino] = _at(run.folder)
     return list(reversed(unique.values()))
+
+
+def _renamed(missing: set[str], known: set[str]) -> dict[str, str]:
+    """Return the new path of each of the missing runs that has been renamed within its folder."""
+    found = {}
+    for parent in {Path(folder).parent for folder in missing}:
+        with contextlib.suppress(OSError):
+            for folder in parent.iterdir():
+                if str(folder) not in known and (before := str(Run(folder).submitted_at())) in missing:
+                    found[before] = str(folder)
+    return found
+
+
+def current(run: Run) -> Run:
+    """Return the run at its present path, which differs if it has been moved since this command found it."""
+    if run.exists():
+        return run
+    return next((other for other in all_runs() if other.submitted_at() == run.folder), run)
 
 
 def _at(folder: Path) -> Run:
@@ -69,8 +90,9 @@ def find(spec: str, *, to_change: bool = False) -> Run:
     found = [run for run in found if run.folder.is_relative_to(here)] or found
     if not found and re.fullmatch(r"[0-9]{1,10}", spec):
         rows = (slurm.accounts([spec]) or {}).get(spec) or slurm.queue(f"--jobs={spec}") or []
-        found = [run for row in rows[-1:] if (run := Run(Path(row.workdir))).exists()]
-    found = found or [run for run in runs if any(entry.job_id == spec for entry in run.submissions())]
+        found = [_at(Path(row.workdir)) for row in rows[-1:] if Run(Path(row.workdir)).exists()]
+    if not any(run.name == spec or run.has_job(spec) for run in found):  # another run may have taken its old path
+        found = [run for run in runs if run.has_job(spec)] or found
     if not found:
         remedy = suggest(spec, [run.name for run in runs]) or "`status` lists them"
         raise UserError(f"{spec}: is not a run's name, directory or job id; {remedy}")

@@ -5,16 +5,16 @@
 
 import os
 import time
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import chain
-from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from launcher import slurm
-from launcher.runs import Attempt, Run, Submission
+from launcher.runs import Attempt, Run, Submission, registry
+from launcher.runs.jobs import Jobs, Survey
 from trainer.core import files
+from trainer.core.errors import UserError
 
 if TYPE_CHECKING:
     from launcher.runs.gates import Verdict
@@ -31,6 +31,8 @@ CAUSES = {
 UNCERTAIN_CAUSES = ("lost", "requeued")
 # With these causes, an error that a rank reports as it is stopped is not the run's failure.
 NOT_FAILURES = ("completed", "cancelled", "preempted", "requeued", "node_failure")
+# What the batch script writes into the note `attempt` before the attempt begins.
+FIRST_FIELDS = {"job", "start", "ranks", "nodes"}
 
 
 @dataclass
@@ -83,6 +85,8 @@ class Status:
     attempts: list[AttemptStatus] = field(default_factory=list)
     live_jobs: list[str] = field(default_factory=list)
     source: str | None = None  # where the status comes from, if sacct did not respond
+    controller_away: bool = False
+    notices: list[str] = field(default_factory=list)  # about damaged records, and a run that has been moved
 
     @property
     def ended(self) -> bool:
@@ -113,7 +117,7 @@ def with_gates(run: Run, status: Status) -> Status:
 
     This is separate from `query` because it reads all of metrics.jsonl, which is too slow for a list of all runs.
     """
-    status.gates = []
+    run, status.gates = registry.current(run), []
     if run.record().get("gates"):
         from launcher.runs import gates
 
@@ -124,54 +128,28 @@ def with_gates(run: Run, status: Status) -> Status:
 def query(runs: Sequence[Run], *, accounting: bool = True) -> list[Status]:
     """Return the status of each run. With `accounting=False`, sacct is used only if squeue does not respond."""
     # Slurm is asked first: a job that ends in between has written its record by the time that is read.
-    jobs = [run.submissions() for run in runs]
-    batch = {entry.job_id for entries in jobs for entry in entries if entry.kind != "process"}
-    queue, accounts, source = None, None, None
-    if any(entry.job_id.isdigit() for entries in jobs for entry in entries):
-        lists = (f"{run.folder}/jobs" for run, entries in zip(runs, jobs, strict=True) if entries)
-        queue = slurm.queue("--user=" + ",".join({str(os.stat(path).st_uid) for path in lists}))  # noqa: PTH116
-    if batch:
-        accounts = slurm.accounts(batch) if accounting or queue is None else {}
-        if accounts is None:
-            source = "the runs' own records" if queue is None else "squeue and the runs' own records"
-    live = None if queue is None else {row.job_id for row in queue if row.live}
-    statuses, named, asked = [], defaultdict(list), queue is not None or accounts is not None
-    for row in queue or []:
-        named[row.name].append(row)
-    for run in runs:
-        # Job ids are reused, and other jobs may be started in a run's directory.
-        submissions = run.submissions()  # again: a job may have queued its successor
-        ids = {entry.job_id for entry in submissions}
-        rows = {id: [row for row in (accounts or {}).get(id, []) if _is_of(run, row)] for id in ids}
-        queued = None if queue is None else [row for row in named[run.name] if _is_of(run, row)]
-        gone = {id for id in ids if id.isdigit() and live is not None and id not in live}
-        statuses.append(_status(run, submissions, queued, rows, gone, asked=asked, known=batch))
-        statuses[-1].source = source
+    runs = list(map(registry.current, runs))
+    survey = Survey(runs, accounting=accounting)
+    statuses = [_status(run, survey.of(run)) for run in runs]
+    for status in statuses:
+        status.source, status.controller_away = survey.source, survey.outage is not None
     return statuses
 
 
-def _is_of(run: Run, row: slurm.Row) -> bool:
-    if row.name != run.name:
-        return False
-    return row.workdir == str(run.folder) or Path(row.workdir).resolve() == run.folder.resolve()
-
-
-def _status(
-    run: Run,
-    submissions: list[Submission],
-    queue: list[slurm.Row] | None,
-    accounts: dict[str, list[slurm.Row]],
-    gone: set[str],
-    *,
-    asked: bool,
-    known: set[str],
-) -> Status:
-    """Return one run's status.
-
-    `gone` holds the job ids that have left the queue, `asked` says whether Slurm responded, and `known` holds the job
-    ids that existed when it was queried.
-    """
-    record, attempts = run.record(), [_Notes.of(attempt) for attempt in run.attempts()]
+def _status(run: Run, jobs: Jobs) -> Status:
+    """Return one run's status, from whichever of its records can be read."""
+    submissions, queue, accounts, notices = jobs.submissions, jobs.queue, jobs.accounts, []
+    try:
+        record = run.record()
+    except UserError as error:
+        record = {"cluster": "unknown", "steps": None, "history": [{"time": 0}]}
+        notices.append(str(error))
+    attempts = [_Notes.of(attempt) for attempt in run.attempts()]
+    notices += [
+        f"{notes.attempt.folder}/attempt: is damaged, so what is shown of attempt {notes.attempt.number} is incomplete"
+        for notes in attempts
+        if not notes.own.keys() >= FIRST_FIELDS
+    ]
     first = max((index for index, entry in enumerate(submissions) if entry.kind != "successor"), default=0)
     current = submissions[first:]
     rows = {id: found[-1] for id, found in accounts.items() if found} | {row.job_id: row for row in queue or []}
@@ -180,26 +158,28 @@ def _status(
     if not any((entry.job_id, entry.pid) == (last.get("job"), last.get("pid", "")) for entry in current):
         last = {}  # it is from before the run was resumed
 
-    status = Status(run.name, str(run.folder), record["cluster"], steps=record["steps"])
+    status = Status(run.name, str(run.folder), record["cluster"], steps=record["steps"], notices=notices)
     status.job_id = live[0].job_id if live else last.get("job") or (current[-1].job_id if current else None)
     status.live_jobs = [row.job_id for row in live]
     if current and current[0].kind == "process":
         if (alive := run.is_running(current[0])) is None:  # on another host, which may have died
-            alive = last.get("next") != "none" and current[0].job_id not in gone
+            alive = last.get("next") != "none" and current[0].job_id not in jobs.gone
         status.state = "running" if alive else ""
     elif running := [row for row in live if row.state not in ("PENDING", "REQUEUED", "REQUEUE_HOLD")]:
         status.state, status.job_id = "running", running[0].job_id
     elif live and not run.completed.exists():
         status.state, status.reason = "pending", live[0].reason if live[0].reason not in ("", "None") else None
-    elif current and last.get("next") != "none" and not run.completed.exists():
-        unconfirmed = not asked or any(entry.job_id not in known for entry in current)  # or queued since we asked
+        if (before := run.submitted_at()) and not os.path.lexists(before):
+            notices.append(f"{run.name}: was moved from {before}, so its job will fail; cancel the run and `resume` it")
+    elif current and last.get("next") != "none" and not (run.completed.exists() or run.disk_full.exists()):
+        unconfirmed = any(entry.job_id not in jobs.known for entry in current)  # as when queued since we asked
         status.state = "" if not unconfirmed else "running" if last and "end" not in last else "pending"
     else:
         status.state = ""
 
     for attempt in attempts:
-        running_now = status.state == "running" and bool(last) and attempt is attempts[-1]
-        status.attempts.append(_attempt(attempt, accounts, running_now))
+        running_now = status.state == "running" and attempt is attempts[-1] and bool(last or "job" not in attempt.own)
+        status.attempts.append(_attempt(run, attempt, accounts, running_now))
     if not status.state:
         _conclude(run, status, current, last, rows)
     _add_progress(run, status, attempts, record["history"][0]["time"])
@@ -212,11 +192,13 @@ def _conclude(
     """Set the final state and the failure of a run that has no job left."""
     final = status.attempts[-1] if last else None
     row = rows.get(current[-1].job_id) if current else None
-    cancel_requested = bool(current) and current[-1].job_id in files.read_text(run.folder / "cancelled").split()
+    cancel_requested = bool(current) and current[-1].job_id in files.read_lines(run.folder / "cancelled")
     if run.completed.exists():
         status.state = "completed"
     elif final and final.cause == "cancelled":
         status.state = "cancelled"
+    elif run.disk_full.exists() and not (cancel_requested or (final and final.failure and last.get("next") == "none")):
+        status.state, status.failure = "failed", _full_disk(run)
     elif final and (last.get("next") == "none" or current[0].kind == "process"):
         status.state, status.reason = "failed", last.get("verdict")
         status.failure = final.failure or Failure(
@@ -226,44 +208,63 @@ def _conclude(
         status.state = "cancelled"
     else:
         output = "process.out" if current and current[0].kind == "process" else f"slurm-{status.job_id}.out"
-        last_line = files.read_text(run.folder / "logs" / output).strip().rpartition("\n")[2]
-        hint = (
-            "it left no log, so check that the nodes can write to runs_dir"
-            if not final
-            else "continue it with `resume`"
-        )
+        last_line = "".join(files.read_lines(run.folder / "logs" / output)[-1:]).strip()[:2000]
+        hint = "continue it with `resume`"
+        if (before := run.submitted_at()) and not os.path.lexists(before):
+            hint = f"the run was moved from {before}; {hint}"
+        elif not status.attempts or (not final and status.attempts[-1].job_id):
+            hint = "it left no log, so check that the nodes can write to runs_dir"
         error = f"the job ended as {row.state if row else 'unknown'}; {last_line or hint}"
         status.state, status.failure = "failed", (final and final.failure) or Failure("lost", error)
 
 
-def _attempt(notes: _Notes, accounts: dict[str, list[slurm.Row]], running: bool) -> AttemptStatus:
+def _full_disk(run: Run) -> Failure:
+    return Failure(
+        "storage",
+        f"the disk of {run.folder.parent} is full, or its quota is used up; free some space, then run "
+        f"`resume {run.name}`",
+    )
+
+
+def _attempt(run: Run, notes: _Notes, accounts: dict[str, list[slurm.Row]], running: bool) -> AttemptStatus:
     attempt, note, failure, progress, saved = notes
-    rows, restart = accounts.get(note["job"], []), int(note.get("restart", 0))
+    rows, restart = accounts.get(note.get("job", ""), []), int(note.get("restart", 0))
     row = rows[restart] if restart < len(rows) else None
     cause = note.get("cause") or (None if running else "lost")
     if row and (cause in UNCERTAIN_CAUSES or (row.state == "NODE_FAIL" and cause != "completed")):
         cause = CAUSES.get(row.state, cause)
-    start, end = int(note["start"]), int(note["end"]) if "end" in note else None
+    end = int(note["end"]) if "end" in note else None
     if end is None and not running:
-        end = (row and row.end) or int(attempt.log.stat().st_mtime if attempt.log.exists() else start)
+        end = (row and row.end) or _modified(attempt.log_name) or int(note.get("start", 0))
+    start = int(note.get("start", end or time.time()))
     reached = progress.get("step") if end is None else saved.get("step")
-    failed = bool(failure) and cause not in NOT_FAILURES
-    rank = int(failure["rank"]) if failure.get("rank", "").isdigit() else None
+    why = _full_disk(run) if cause == "storage" else None  # the note `failure` may not have fitted on the disk
+    if failure.get("cause") and cause not in NOT_FAILURES:
+        rank = int(failure["rank"]) if "rank" in failure else None
+        why = Failure(failure["cause"], failure.get("error", "see the log"), rank, failure.get("node") or None)
     return AttemptStatus(
         attempt=attempt.number,
-        job_id=note["job"],
-        nodes=note["nodes"],
+        job_id=note.get("job", ""),
+        nodes=note.get("nodes", ""),
         start=start,
         end=end,
         cause=cause,
         slurm_state=row.state if row else None,
         steps_gained=max(int(reached or 0) - int(progress.get("first_step", 0)), 0),
-        gpu_hours=((end or time.time()) - start) * int(note["ranks"]) / 3600,
+        gpu_hours=max((end or time.time()) - start, 0) * int(note.get("ranks", 0)) / 3600,
         log=attempt.log_name,
-        failure=Failure(failure["cause"], failure["error"], rank, failure.get("node") or None) if failed else None,
+        failure=why,
         excluded=note.get("excluded"),
         notices=attempt.notices(),
     )
+
+
+def _modified(path: str) -> int | None:
+    return int(os.path.getmtime(path)) if os.path.exists(path) else None  # noqa: PTH110, PTH204
+
+
+def _numbers(row: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in row.items() if files.is_number(value)}
 
 
 def _add_progress(run: Run, status: Status, attempts: list[_Notes], created: int) -> None:
@@ -272,7 +273,7 @@ def _add_progress(run: Run, status: Status, attempts: list[_Notes], created: int
     if status.steps is None:
         return
     progress = next(filter(None, (attempt.progress for attempt in reversed(attempts))), {})
-    rows = files.last_rows(f"{run.folder}/metrics.jsonl")
+    rows = files.with_steps(map(_numbers, files.last_rows(f"{run.folder}/metrics.jsonl")))
     last = next(rows, {"step": 0})
     status.step, status.reward = last["step"], last.get("train/reward")
     if not status.ended and "seconds_left" in progress:

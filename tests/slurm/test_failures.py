@@ -83,3 +83,34 @@ def test_a_job_that_sbatch_refuses_leaves_nothing_behind(slurm, user):
     error = user("submit", "cluster=gb200", "cluster.partition=nowhere", "name=x", "--", "true", code=2).stderr
     assert len(error.splitlines()) == 1 and "--partition=nowhere" in error
     assert not (user.folder / "runs/x").exists() and not slurm.queued()
+
+
+def test_a_reward_outage_is_retried_on_the_crash_budget_and_blames_no_node(user):
+    note = "cause=reward_outage\nerror=the judge is away\nrank=0\nnode=n1"
+    work = f"echo '{note}' >$RL_ATTEMPT_DIR/failure; touch $RL_RUN_DIR/checkpoints/same; exit 1"
+    status = user.submit("cluster=gb200", "gpus=1", "--", "bash", "-c", work).end("failed")
+    assert causes(status) == ["reward_outage"] * 3 and status["reason"].startswith("retry.crashes=2")
+    assert status["failure"]["error"] == "the judge is away"
+    assert not any(attempt["excluded"] for attempt in status["attempts"])
+
+
+def test_an_earlier_line_about_memory_and_a_damaged_note_do_not_end_the_run(user):
+    work = """case $RL_ATTEMPT in
+        1) echo MemoryError; echo step 2 fine; kill -9 $$ ;;
+        2) head -c 99 /dev/zero >$RL_RUN_DIR/attempts/0001/attempt; : >$RL_RUN_DIR/jobs; exit 75 ;;
+    esac"""
+    run = user.submit("cluster=gb200", "gpus=1", "--", "bash", "-c", work)
+    run.said(1, "ended: crash")
+    assert causes(run.end())[1:] == ["requeued", "completed"]
+
+
+def test_a_dry_run_asks_slurm_and_queues_nothing(slurm, user):
+    def dry_run(setting, code):
+        return user("submit", "--dry-run", "cluster=gb200", setting, "--", "true", code=code).stderr
+
+    assert "invalid partition specified: nowhere" in dry_run("cluster.partition=nowhere", 2)
+    assert "no-such-option" in dry_run("cluster.sbatch.no-such-option=1", 2)
+    with slurm.down("n4"):
+        assert "nodes are down" in dry_run("cluster.sbatch.nodelist=n4", 0)
+    assert not dry_run("cluster.partition=cancel", 0)
+    assert not slurm.queued() and not (user.folder / "runs").exists()

@@ -6,6 +6,7 @@ import os
 import random
 import re
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -43,6 +44,13 @@ def _free_ports():
             for port in range(first, first + 3 + NODES):
                 held.enter_context(socket.create_server(("127.0.0.1", port)))
             return first
+
+
+def _is_alive(pid):
+    try:
+        return bool(Path(f"/proc/{pid}/cmdline").read_bytes())  # a zombie has none
+    except OSError:
+        return False
 
 
 class Cluster:
@@ -103,6 +111,24 @@ class Cluster:
             yield
         finally:
             self("scontrol", "update", f"NodeName={node}", "State=RESUME", check=False)
+
+    @contextlib.contextmanager
+    def controller_away(self, paused=False):
+        """Stop slurmctld, and start it again afterwards. Slurm's commands then cannot connect.
+
+        If it is only `paused`, they time out instead, and it still carries out their requests when it continues.
+        """
+        pid = int((self.folder / "run/slurmctld.pid").read_text())
+        os.kill(pid, signal.SIGSTOP if paused else signal.SIGTERM)
+        try:
+            if not paused:
+                until(lambda: not _is_alive(pid))
+            yield
+        finally:
+            if paused:
+                os.kill(pid, signal.SIGCONT)
+            else:
+                self.up()
 
     def empty(self):
         """Ends whatever a test has left."""

@@ -74,4 +74,4 @@ class Attempt:
     def limits(self) -> dict[str, float]:
         """Return `end_time` (the Unix time when the attempt is killed) and `grace` (seconds from signal to kill)."""
         note = files.read_note(self.folder / "limits") if self.folder else {}
-        return {key: float(value) for key, value in note.items() if value.isdigit()}
+        return {key: float(value) for key, value in note.items() if value.isdecimal()}

@@ -6,9 +6,12 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+from pydantic import TypeAdapter
+
 from launcher import console
+from launcher.commands.suite.cases import Published
 from launcher.config import paths
-from launcher.runs import Run
+from launcher.runs import Run, registry
 from trainer.core import files
 from trainer.core.errors import UserError
 from trainer.settings import absolute
@@ -28,7 +31,8 @@ class Member:
 
     @property
     def run(self) -> Run | None:
-        return Run(Path(self.folders[-1])) if self.folders and Run(Path(self.folders[-1])).exists() else None
+        run = registry.current(Run(Path(self.folders[-1]))) if self.folders else None
+        return run if run and run.exists() else None
 
 
 @dataclass
@@ -56,8 +60,7 @@ class Record:
         self.save()
         try:
             _index().parent.mkdir(parents=True, exist_ok=True)
-            with _index().open("a") as stream:
-                stream.write(json.dumps({"version": FORMAT, "file": self.file, "record": str(self.path)}) + "\n")
+            files.append_line(_index(), json.dumps({"version": FORMAT, "file": self.file, "record": str(self.path)}))
         except OSError as error:
             console.notice(f"{_index()} cannot be written ({error.strerror}), so refer to this suite as {self.path}")
 
@@ -71,9 +74,12 @@ class Record:
             values = files.read_json(path)
             if (version := values.pop("version")) != FORMAT:
                 raise UserError(f"{path}: has format {version}, from a later slurm-rl; upgrade to read it")
-            members = [Member(**member) for member in values.pop("members")]
-            return cls(**values, members=members, path=path)
-        except (ValueError, KeyError, TypeError, AttributeError):
+            record = TypeAdapter(cls).validate_python(values | {"members": values["members"], "path": path})
+            for member in record.members:
+                if member.published:
+                    member.published = Published.model_validate(member.published).model_dump()
+            return record
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             raise UserError(f"{path}: is damaged; restore it, or submit the suite again") from None
 
     @classmethod
@@ -84,9 +90,9 @@ class Record:
             if os.path.isfile(own):  # noqa: PTH113 - false, and no error, for a name that is too long
                 return cls.read(Path(own))
         for row in files.last_rows(_index()):
-            record, file = Path(row["record"]), row["file"]
+            record, file = Path(str(row.get("record"))), str(row.get("file") or "")
             matches = record.name == spec + SUFFIX or (file and (file == path or Path(file).stem == spec))
-            if matches and record.is_file():
+            if matches and os.path.isfile(record):  # noqa: PTH113
                 return cls.read(record)
         raise UserError(f"{spec}: you have submitted no suite or sweep of that name; submit it, or give its *{SUFFIX}")
 

@@ -1,21 +1,17 @@
 """Checks all runs of a suite, estimates their cost, and submits them."""
 
 import os
-import re
-import subprocess
 from collections.abc import Sequence
 
 from launcher import console, slurm
+from launcher.checks import scheduler
 from launcher.commands import cancel, submit
 from launcher.commands.submit import Prepared
 from launcher.commands.suite import verdicts
 from launcher.commands.suite.cases import Case
 from launcher.commands.suite.record import Member, Record
 from launcher.config import duration
-from launcher.jobs import script
 from trainer.core.errors import UserError
-
-NEVER_STARTS = {"BadConstraints", "PartitionConfig", "PartitionNodeLimit", "PartitionTimeLimit"}
 
 
 def prepare(record: Record, cases: Sequence[Case], arguments: Sequence[str], *, dry: bool) -> dict[str, Prepared]:
@@ -32,7 +28,9 @@ def prepare(record: Record, cases: Sequence[Case], arguments: Sequence[str], *, 
             if os.path.lexists(prepared.settings.run_dir):
                 raise UserError(f"name={record.name}: {prepared.settings.run_dir} exists; choose another name")
             if prepared.job.mode == "batch" and not dry:
-                _check_with_slurm(prepared)
+                scheduler.check_it_would_run(prepared.job, prepared.text)
+        except slurm.OutageError:
+            raise
         except UserError as error:
             errors += [f"{case.label}: {line}" for line in str(error).split("\n")]
             continue
@@ -44,40 +42,6 @@ def prepare(record: Record, cases: Sequence[Case], arguments: Sequence[str], *, 
     if errors:
         raise UserError("\n".join([*errors, "nothing was submitted"]))
     return ready
-
-
-def _check_with_slurm(prepared: Prepared) -> None:
-    if rejection := _rejection(prepared):
-        raise UserError(
-            f"cluster={prepared.job.cluster.name}: Slurm would not run {prepared.job.layout} ({rejection}); "
-            "change gpus, time or the profile's keys, such as cluster.partition and cluster.account"
-        )
-
-
-def _rejection(prepared: Prepared) -> str | None:
-    """Return why Slurm would never run the job, or None if it would.
-
-    `sbatch --test-only` also fails while nodes are down, when a real job would just wait. To tell the two apart, an
-    empty job is submitted and then cancelled.
-    """
-    dropped = slurm.leaking_variables(script.directives(prepared.job))
-    env = {name: value for name, value in os.environ.items() if name not in dropped}
-    empty = "#!/bin/sh\n" + "".join(re.findall(r"^#SBATCH.*\n", prepared.text, re.MULTILINE)) + "true\n"
-
-    def sbatch(option: str) -> subprocess.CompletedProcess[str]:
-        command = ["sbatch", option, "--job-name=slurm-rl-probe", "--chdir=/", "--output=/dev/null"]
-        return subprocess.run(command, input=empty, env=env, capture_output=True, text=True)
-
-    if sbatch("--test-only").returncode == 0:
-        return None
-    if (probe := sbatch("--parsable")).returncode:
-        said = (re.sub("^(sbatch: )?(error: )?", "", line) for line in probe.stderr.strip().splitlines())
-        return "; ".join(said) or "sbatch failed"
-    job_id = probe.stdout.strip().rpartition("\n")[2].partition(";")[0]
-    reasons = {row.reason for row in slurm.queue(f"--jobs={job_id}") or []} & NEVER_STARTS
-    if slurm.ask("scancel", "--quiet", job_id) is None:
-        console.notice(f"job {job_id} was queued as a check, and could not be removed; run `scancel {job_id}`")
-    return f"it would wait for ever, with the reason {reasons.pop()}" if reasons else None
 
 
 def cost(ready: dict[str, Prepared]) -> list[str]:

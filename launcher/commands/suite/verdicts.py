@@ -8,8 +8,9 @@ from dataclasses import asdict, dataclass
 from launcher import console
 from launcher.commands import display, logs
 from launcher.commands.suite.record import Member, Record
-from launcher.runs import gates, status
+from launcher.runs import Run, gates, status
 from launcher.runs.status import Status
+from trainer.core.errors import UserError
 
 NOT_STARTED = "not started"
 TO_RERUN = {"failed", NOT_STARTED}
@@ -48,8 +49,17 @@ class Outcome:
 def outcomes_of(members: Sequence[Member]) -> list[Outcome]:
     """Return the current outcome of each member."""
     runs = {member.label: run for member in members if (run := member.run)}
-    found = dict(zip(runs, map(status.with_gates, runs.values(), status.query(list(runs.values()))), strict=True))
+    found = dict(zip(runs, map(_judged, runs.values(), status.query(list(runs.values()))), strict=True))
     return [Outcome(member, found.get(member.label)) for member in members]
+
+
+def _judged(run: Run, now: Status) -> Status:
+    """Return the status with its gates. If they cannot be read, this run fails, and the others keep their verdicts."""
+    try:
+        return status.with_gates(run, now)
+    except UserError as error:
+        now.gates = [gates.Verdict("those in run.json", False, reason=str(error))]
+        return now
 
 
 def wait(members: Sequence[Member]) -> None:

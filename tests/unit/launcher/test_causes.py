@@ -2,13 +2,14 @@
 
 import re
 
+from launcher import slurm
 from launcher.config import paths
 from launcher.config.settings import Retry
 from launcher.runs import status
 from trainer.core.errors import FatalError
 
-# The trainer's watchdog writes this one, and no exception class carries it.
-HANG = "hang"
+# The trainer writes these, and the script retries them.
+FROM_THE_TRAINER = {"hang", "reward_outage"}
 
 
 def causes_of(error):
@@ -17,10 +18,15 @@ def causes_of(error):
     )
 
 
+def test_the_script_and_the_launcher_know_an_outage_by_the_same_words():
+    parts = re.findall(r"(?m)^rl_outage\+?='(.*)'$", (paths.shipped("templates") / "causes.sh").read_text())
+    assert "".join(parts) == slurm.OUTAGE.pattern
+
+
 def test_the_cause_names_agree():
     folder = paths.shipped("templates")
     shell = "\n".join(re.sub(r"(?m)(^|\s)# .*", "", path.read_text()) for path in sorted(folder.glob("*.sh")))
-    written = set(re.findall(r"(?:cause=|\bwarn )([a-z_]+)\b", shell))
+    written = set(re.findall(r"(?:cause=|\bwarn |write_failure )([a-z_]+)\b", shell))
     compared = re.findall(r"cause\)? (?:==|!=|=~) (?:\^\()?([a-z_|]+)", shell)
     budgets = dict(re.findall(r"(?m)^ *([a-z_| ]+)\) kind=(\w+) ;;", shell))
     retried = {cause for causes in budgets for cause in causes.split(" | ")}
@@ -30,8 +36,8 @@ def test_the_cause_names_agree():
     # The script retries no error that the trainer calls fatal, and has a decision for each cause that it writes.
     assert set(budgets.values()) == set(Retry.model_fields)
     assert "user_error" in fatal & written and not fatal & retried
-    assert written <= known and retried - written == {HANG}
-    assert compared and {cause for causes in compared for cause in causes.split("|")} <= written | {HANG}
+    assert written <= known and retried - written == FROM_THE_TRAINER
+    assert compared and {cause for causes in compared for cause in causes.split("|")} <= written | FROM_THE_TRAINER
 
     # `status` knows only causes that the script writes too, and translates Slurm's states as the script does.
     translated = dict(re.findall(r"(?m)^ *([A-Z_]+)\*[^)\n]*\) rl_cause=(\w+)", shell))
