@@ -88,7 +88,7 @@ note_failure() {
 own_cause() {
     local cause
     cause=$(field "$rl_attempt/failure" cause)
-    if [[ -e $rl_run/disk-full && $cause =~ ^(crash|hang|)$ ]]; then
+    if [[ -e $rl_run/disk-full && (-z $cause || $cause =~ ^(crash|hang)$) ]]; then
         # The ranks could not record their error. `status` has the words for it, since they may not fit here either.
         cause=storage
         rm -f "$rl_attempt/failure"
