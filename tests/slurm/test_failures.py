@@ -85,6 +85,7 @@ def test_a_job_that_sbatch_refuses_leaves_nothing_behind(slurm, user):
     assert not (user.folder / "runs/x").exists() and not slurm.queued()
 
 
+@pytest.mark.full
 def test_a_reward_outage_is_retried_on_the_crash_budget_and_blames_no_node(user):
     note = "cause=reward_outage\nerror=the judge is away\nrank=0\nnode=n1"
     work = f"echo '{note}' >$RL_ATTEMPT_DIR/failure; touch $RL_RUN_DIR/checkpoints/same; exit 1"

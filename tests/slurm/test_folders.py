@@ -25,6 +25,7 @@ def test_a_renamed_run_goes_on_and_can_be_cancelled(slurm, user, start):
     assert user.find("new").job_id == run.job_id and user.find(run.job_id).name == "new"
 
 
+@pytest.mark.full
 def test_a_run_whose_old_path_is_gone_is_found_and_not_retried(slurm, user, start):
     running, waiting = start("watch", "gpus=1"), start("done", "gpus=1", "cluster.sbatch.hold=true")
     running.said(1, "ready")
@@ -82,6 +83,7 @@ def test_a_full_disk_is_named_and_the_run_resumes_when_there_is_space(user, disk
     assert causes(run.status()) == ["storage", "completed"]
 
 
+@pytest.mark.full
 def test_a_disk_that_fills_while_the_job_waits_is_named_and_cancel_still_works(slurm, user, start, disk):
     first, second = (start("done", "gpus=1", f"runs_dir={disk}", "cluster.sbatch.hold=true") for _ in range(2))
     fill(disk)

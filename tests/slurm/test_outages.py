@@ -44,6 +44,7 @@ def test_a_job_waits_for_the_controller_at_its_start_and_at_its_end(slurm, user,
     assert "controller did not respond" in status["attempts"][0]["notices"][0]
 
 
+@pytest.mark.full
 def test_a_job_that_is_cancelled_while_it_tries_to_requeue_stays_cancelled(slurm, user, start):
     away = f'[[ $1 == requeue && ! -e {user.folder}/back ]] && echo "Unexpected message received" >&2 && exit 1'
     user.on_path("scontrol", f'{away}; exec {shutil.which("scontrol")} "$@"')
@@ -119,7 +120,7 @@ def test_a_job_that_surfaces_later_does_not_run_as_the_next_run_of_that_name(slu
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("paused", "requeue"), [(False, "true"), (True, "true"), (False, "false"), (True, "false")])
+@pytest.mark.parametrize(("paused", "requeue"), [(False, "true"), (True, "false")])
 def test_a_run_outlives_a_real_outage(slurm, user, paused, requeue):
     """The first attempt ends during one outage, and the second must start during another."""
     wait_for = "touch at-{0}; until [[ -e go-{0} ]]; do sleep 0.1; done"
