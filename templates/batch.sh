@@ -179,7 +179,7 @@ resubmit() (
     for name in "${!SLURM_@}" "${!SRUN_@}"; do
         [[ $name =~ ^SLURM_(CONF|CONF_SERVER|JWT)$ ]] || options+=(-u "$name")
     done
-    ask env "${options[@]}" sbatch --parsable ${SLURM_ARRAY_TASK_ID:+"--array=$SLURM_ARRAY_TASK_ID"} "$@" \
+    ask env -u SLURM_TIME_FORMAT "${options[@]}" sbatch --parsable ${SLURM_ARRAY_TASK_ID:+"--array=$SLURM_ARRAY_TASK_ID"} "$@" \
         "$0" --after "$rl_job" ${RL_FIRST_JOB:+"$RL_FIRST_JOB"}
 )
 

@@ -76,7 +76,7 @@ note_failure() {
         has_started_before || cause=user_error
     fi
     [[ $error =~ ^Exited\ with\ exit\ code\ 12[67] ]] && cause=user_error
-    if [[ $words =~ [\ .](OutOf)?MemoryError(:|$)|_ArrayMemoryError: ]] || killed_for_memory "${rank:-[0-9]+}"; then
+    if [[ $words =~ (:\ |\.)(OutOf|_Array)?MemoryError(:|$) ]] || killed_for_memory "${rank:-[0-9]+}"; then
         cause=out_of_memory error="out of memory; use smaller batches, more nodes, or cluster.sbatch.mem ($error)"
     elif [[ $words =~ $rl_no_space ]]; then
         cause=storage error="the disk is full ($error); free some space, then resume"

@@ -26,6 +26,12 @@ def test_only_the_end_of_a_program_decides_the_cause(user, program, cause):
     assert status["failure"]["cause"] == status["attempts"][0]["cause"] == cause
 
 
+def test_output_without_line_ends_is_split_and_does_not_reach_the_failure(user):
+    run = user.submit("--wait", "--", "bash", "-c", "head -c 3000000 /dev/zero | tr '\\0' x; exit 1", code=1)
+    assert max(map(len, run.log(1).splitlines())) < 1_100_000 and run.log(1).count("x") >= 3_000_000
+    assert len(run.status()["failure"]["error"]) <= 2000
+
+
 def test_a_local_run_that_is_renamed_can_be_cancelled(user):
     run = user.submit("name=old", "--", "bash", "-c", "echo ready; sleep 100")
     run.said(1, "ready")

@@ -30,7 +30,7 @@ def test_the_cause_names_agree():
     compared = re.findall(r"cause\)? (?:==|!=|=~) (?:\^\()?([a-z_|]+)", shell)
     budgets = dict(re.findall(r"(?m)^ *([a-z_| ]+)\) kind=(\w+) ;;", shell))
     retried = {cause for causes in budgets for cause in causes.split(" | ")}
-    fatal = causes_of(FatalError)
+    fatal = causes_of(FatalError) - FROM_THE_TRAINER
     known = retried | fatal | {"completed", "cancelled", "out_of_memory"}
 
     # The script retries no error that the trainer calls fatal, and has a decision for each cause that it writes.
