@@ -6,12 +6,11 @@ Only `build.py` and the entry points see this object. Each part of the trainer i
 import os
 from typing import TYPE_CHECKING, Any
 
-from trainer import devices
+from trainer import data, devices, rewards
 from trainer.config import Config, Model
 from trainer.data import Dataset, Split, open_split, used_splits
-from trainer.models import hub, vision
-from trainer.prompts import image_processing
-from trainer.prompts.chat import Chat
+from trainer.models import hub
+from trainer.prompts import splits
 from trainer.prompts.stream import PromptStream
 from trainer.rewards.pool import RewardPool
 from trainer.runtime import communicators, distributed, lock
@@ -57,8 +56,9 @@ class Resources:
         self.world, self.all_ranks, self.weight_sync_group = self._connect()
         hardware = f"{self.device.description}, {self.device.dtype}"
         attempt.say(f"{attempt.ranks} rank(s) on {hardware}, {workers} reward worker(s) each")
-        for notice in (notice for dataset in datasets.values() for notice in dataset.notices):
-            attempt.say(notice)
+        for split, dataset in datasets.items():
+            for notice in data.notices(config, split, dataset, config.reward not in rewards.BUILT_IN):
+                attempt.say(notice)
 
         self.base = self.pretrained(config.model, "model.path")
         if config.generates:
@@ -108,23 +108,13 @@ class Resources:
             self.monitor.attempt.notice(notice)
 
     def _prompt_streams(self, datasets: dict[Split, Dataset]) -> dict[Split, PromptStream]:
-        config, base, model = self.config, self.base, self.base.architecture
-        chat = Chat(base.tokenizer, config.data)
-        base.stop_also(chat.stop_tokens)
-        for dataset in datasets.values():
-            if dataset.first_with_images:
-                vision.check_rows(config, dataset.first_with_images, model)
-        images = image_processing.of(config, base.folder, model, base.tokenizer)
-        # Held-out rows come in a fixed order that mixes the sources, so that no rank gets all the long responses.
-        seeds = {"train": config.seed if config.data.shuffle else None, "eval": 0}
-        return {
-            split: PromptStream(
-                dataset,
-                chat,
-                config.max_prompt_length(model.max_positions, split),
-                seeds[split],
-                not config.generates,
-                images,
-            )
-            for split, dataset in datasets.items()
-        }
+        base, attempt = self.base, self.monitor.attempt
+
+        def report(notice: str) -> None:  # only the rank that draws a row learns that it is skipped
+            attempt.say(f"notice: {notice}", on_this_rank=True) if attempt.rank else attempt.notice(notice)
+
+        prepared = splits.prepare(self.config, datasets, base.folder, base.architecture, base.tokenizer, report)
+        base.stop_also(prepared.stop_tokens)
+        for notice in prepared.notices:
+            attempt.say(notice)
+        return prepared.streams

@@ -1,18 +1,23 @@
 """Checks the rows of a run before it is queued."""
 
+import contextlib
+
 from launcher import console
 from launcher.checks import ground_truths, hub_cache, model
 from launcher.config.settings import Training
-from trainer.data import open_split, used_splits
-from trainer.models import vision
+from trainer import rewards
+from trainer.data import notices, open_split, row_check, template, used_splits
+from trainer.data.rendering import Renderer
+from trainer.models import hub, vision
 
 
-def check(settings: Training, *, dry: bool = False) -> str:
-    """Read and check every row that the run will use.
+def check(settings: Training, *, dry: bool = False, render: bool = True) -> str:
+    """Read and check every row that the run will use, and with `render` also what the chat template makes of it.
 
     Returns the fingerprint of the training data, or an empty string if that data was not read.
     """
     fingerprint, cache = "", hub_cache.for_submit(settings, dry=dry)
+    renderer = _renderer(settings, cache) if render else None
     for split in used_splits(settings):
         with hub_cache.unless_uncached(settings):
             dataset = open_split(settings, split, cache=cache, keep=not dry)
@@ -26,8 +31,20 @@ def check(settings: Training, *, dry: bool = False) -> str:
                     else None
                 )
                 vision.check_rows(settings, dataset.first_with_images, student, teacher_architecture)
-            for notice in dataset.notices:
+            found = notices(settings, split, dataset, settings.reward not in rewards.BUILT_IN)
+            found += row_check.check(dataset, split, renderer, not settings.generates) if renderer else []
+            for notice in found:
                 console.notice(notice)
             if split == "train":
                 fingerprint = dataset.fingerprint
     return fingerprint
+
+
+def _renderer(settings: Training, cache: hub.Cache) -> Renderer | None:
+    """Return the run's chat template, or None if the tokenizer's files do not suffice. The job checks in any case."""
+    with contextlib.suppress(hub.NotCachedError):  # the model's own check has reported it
+        folder = hub.fetch(settings.model, cache=cache, patterns=hub.TOKENIZER_FILES)
+        if tokenizer := template.read_tokenizer(folder, settings.data, cache):
+            vocabulary = model.architecture(settings.model, "model", cache, settings.train.backend).vocabulary
+            return Renderer(tokenizer, settings.data, vocabulary)
+    return None

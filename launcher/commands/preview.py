@@ -30,7 +30,7 @@ def print_preview(arguments: Sequence[str], count: int, answer: str | None) -> N
         reward.check(settings)
     cache = hub_cache.for_submit(settings, dry=False)
     settings = fetch.pin(settings, cache)
-    rows.check(settings)
+    rows.check(settings, render=False)  # the other process renders them, with the tokenizer itself
     model.architecture(settings.model, "model", cache, settings.train.backend)
     request = {
         "config": settings.model_dump(mode="json", include=set(Config.model_fields)),

@@ -1,5 +1,6 @@
 """The settings of the data: where the rows come from, and how they become prompts."""
 
+import datetime
 import re
 from typing import Annotated, Any
 
@@ -27,6 +28,13 @@ def _has_placeholder(template: str) -> str:
     return template
 
 
+def _date(value: Any) -> str:
+    try:
+        return datetime.date.fromisoformat(str(value)).isoformat()
+    except ValueError:
+        raise ValueError("is not a date; write it as YYYY-MM-DD") from None
+
+
 def listed(sources: Any) -> list[str]:
     """Return a value of `data.train` or `data.eval` as a list."""
     return sources if isinstance(sources, list) else [] if sources is None else [sources]
@@ -48,7 +56,7 @@ class Data(Section):
     prompt_column: Text | None = Field(
         None,
         description="The column with the prompt or the chat messages. Default: the first of `prompt`, `messages`, "
-        "`question` and `problem`.",
+        "`question` and `problem`, or else ShareGPT's or Alpaca's columns.",
     )
     answer_column: Text | None = Field(
         None,
@@ -73,6 +81,11 @@ class Data(Section):
     )
     chat_template_kwargs: Arguments = Field(
         {}, description="Variables for the chat template, such as `enable_thinking`."
+    )
+    date: Annotated[str, PlainValidator(_date)] | None = Field(
+        None,
+        description="The date that a chat template prints with `strftime_now`, as YYYY-MM-DD. Default: the day of "
+        "submission.",
     )
     drop_repeats: bool = Field(
         False, description="Of rows with the same prompt (for `sft`, the same conversation), keep only the first."

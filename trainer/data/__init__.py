@@ -5,12 +5,12 @@ from typing import Literal
 
 from trainer.config import Config
 from trainer.core.errors import UserError
-from trainer.data import sources
+from trainer.data import remarks, sources
 from trainer.data.dataset import Dataset
 from trainer.data.rows import Row, named_columns
 from trainer.models import hub
 
-__all__ = ["Dataset", "Row", "Split", "cache_folder", "open_split", "used_splits"]
+__all__ = ["Dataset", "Row", "Split", "cache_folder", "notices", "open_split", "used_splits"]
 
 Split = Literal["train", "eval"]
 
@@ -39,3 +39,10 @@ def open_split(config: Config, split: Split, *, cache: hub.Cache = hub.DEFAULT, 
         if part not in dataset.found and not any(part in other.found for other in others):
             raise UserError(f"data.{part}_column={name}: no file has such a column; check its spelling, or remove it")
     return dataset
+
+
+def notices(config: Config, split: Split, dataset: Dataset, own_reward: bool) -> list[str]:
+    """Return all notices from reading a split. Unless the reward is the user's own, it reads no `extra_info`."""
+    scored = config.scores and (split == "eval" or config.algorithm.rewarded)
+    about_settings = remarks.about_settings(config.data) if split == used_splits(config)[0] else ()
+    return [*dataset.notices, *dataset.remarks(scored and own_reward), *about_settings]

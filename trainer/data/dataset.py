@@ -3,17 +3,24 @@
 import contextlib
 import hashlib
 import sys
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from trainer.config import Data
 from trainer.core import files
 from trainer.core.errors import UserError
-from trainer.data import builtin, formats, image_files, store
-from trainer.data.rows import Parser, Row, named_columns
+from trainer.data import builtin, formats, image_files, remarks, store
+from trainer.data.rows import Parser, Row, SkippedRowError, named_columns
 from trainer.data.sources import Part
 
 SMALL_BYTES = 256 << 10  # data smaller than this is parsed in a moment, so it is not cached
 ROW_SETTINGS = {"prompt_column", "answer_column", "response_column", "prompt_template", "system_prompt", "drop_repeats"}
+MAX_OPEN_STORES = 32
+
+# What this process has learned about large data, so that the runs of a sweep share it even without a cache file.
+_digests: dict[tuple[int, ...], bytes] = {}
+_stores: dict[Path, store.Store] = {}
 
 
 class Dataset:
@@ -36,17 +43,18 @@ class Dataset:
         self._parts, self._data, self._split, self._conversations = parts, data, split, conversations
         self._key, self._max_rows = f"data.{split}", max_rows
         self._stamps = [self._stamp(part) for part in parts]
-        keep = keep and sum(stamp[0] for stamp in self._stamps) >= SMALL_BYTES
+        self._large = sum(stamp[0] for stamp in self._stamps) >= SMALL_BYTES
+        self._keep = keep and self._large
         digests = [self._digest(part, stamp, folder) for part, stamp in zip(parts, self._stamps, strict=True)]
         # The fingerprint depends on the content of the files, and not on their paths.
         self.fingerprint = hashlib.sha256(b"".join(digests)).hexdigest()
         if len(parts) == 1 and not parts[0].path:
             self.fingerprint = parts[0].name
 
-        path = folder / f"{self._cache_name()}.rows"
-        self._store = store.shared(path, self._fill) if keep else store.existing(path) or store.temporary(self._fill)
+        self._path = folder / f"{self._cache_name()}.rows"
+        self._store = self._open(self._path, self._fill)
         summary = self._store.summary
-        if keep:
+        if self._keep:
             for stamp, digest in zip(self._stamps, digests, strict=True):
                 self._remember(stamp, digest, folder)
         self.repeats: int = summary["repeats"]
@@ -69,6 +77,29 @@ class Dataset:
         """Return the file and the line of a row, as `FILE:LINE` or `FILE row N`."""
         return self._where(*self._store[range(len(self))[index]][:2])
 
+    def derived(self, inputs: object, compute: Callable[[], Any]) -> Any:
+        """Return the result of `compute`, which is cached like the rows and must be a JSON value.
+
+        `inputs` is whatever the result depends on besides the rows and this package. Its `repr` names the result.
+        """
+        name = hashlib.sha256(repr((self._path.name, inputs)).encode()).hexdigest()[:32]
+        return self._open(self._path.with_name(f"{name}.derived"), lambda _: {"value": compute()}).summary["value"]
+
+    def remarks(self, reads_extra_info: bool) -> list[str]:
+        """Return notices about the parts of rows that are left out. A reward may read those in `extra_info`."""
+        found = remarks.notices(self._store.summary["remarks"], self._where, reads_extra_info)
+        return [f"{self._key}: {notice}" for notice in found]
+
+    def _open(self, path: Path, fill: Callable[[store.Writer], store.Summary]) -> store.Store:
+        if self._keep:
+            return store.shared(path, fill)
+        opened = _stores.pop(path.absolute(), None) or store.existing(path) or store.temporary(fill)
+        if self._large:
+            _stores[path.absolute()] = opened
+            if len(_stores) > MAX_OPEN_STORES:
+                del _stores[next(iter(_stores))]
+        return opened
+
     def _image_file(self, number: int, location: formats.Location, image: bytes | str) -> image_files.ImageFile:
         """Resolve one image of a row. The cache holds paths as written, so it stays valid if the data is moved."""
         where = f"{self._key}: {self._where(number, location)}"
@@ -84,14 +115,19 @@ class Dataset:
     def _digest(self, part: Part, stamp: tuple[int, ...], folder: Path) -> bytes:
         if not part.path:
             return part.name.encode()
+        if stamp in _digests:
+            return _digests[stamp]
         with contextlib.suppress(OSError, ValueError):
             if len(known := bytes.fromhex(_memo(stamp, folder).read_text())) == 32:
                 return known
         try:
             with part.path.open("rb") as stream:
-                return hashlib.file_digest(stream, "sha256").digest()
+                digest = hashlib.file_digest(stream, "sha256").digest()
         except OSError as error:
             raise self._unreadable(part, error) from None
+        if stamp[0] >= SMALL_BYTES:
+            _digests[stamp] = digest
+        return digest
 
     def _remember(self, stamp: tuple[int, ...], digest: bytes, folder: Path) -> None:
         """Store a large file's hash, so that the ranks need not each read the file to learn that it is unchanged."""
@@ -115,11 +151,17 @@ class Dataset:
         answers: dict[bytes, int | None] = {}  # a hash of each prompt's ground truth; None once two rows have disagreed
         rows, conflicts, first_without_answer, drop = 0, 0, None, self._data.drop_repeats
         found, lacking, first_with_images = set[str](), dict[str, int](), None
+        noted, skipped, first_skipped = remarks.Remarks(self._data), 0, None
         for number, part in enumerate(self._parts):
-            parse, location = Parser(self._data, self._conversations, part.source), 0
+            parse, location = Parser(self._data, self._conversations, part.source, noted), 0
             try:
                 for location, record in self._records(part):
-                    row = parse(record)
+                    noted.place = (number, location)
+                    try:
+                        row = parse(record)
+                    except SkippedRowError as reason:
+                        skipped, first_skipped = skipped + 1, first_skipped or (number, location, str(reason))
+                        continue
                     rows += 1
                     if rows > self._max_rows:
                         raise ValueError(f"is past the limit of {self._max_rows:,} rows; use a subset")
@@ -149,6 +191,11 @@ class Dataset:
                 found |= parse.found
                 named = named_columns(self._data, self._conversations)
                 lacking = dict.fromkeys(named.keys() - parse.found, number) | lacking
+        if not rows and first_skipped:
+            where = self._where(*first_skipped[:2])
+            raise UserError(
+                f"{self._key}: has no usable row: {where} {first_skipped[2]}; fix the file, or name another"
+            )
         if not rows:
             raise UserError(f"{self._key}={self._parts[0].name}: has no rows; add some, or name another file")
         counts = {"read": rows, "repeats": rows - len(answers), "conflicts": conflicts}
@@ -157,6 +204,8 @@ class Dataset:
             "pictured": first_with_images,
             "found": sorted(found),
             "lacking": lacking,
+            "skipped": first_skipped and (skipped, *first_skipped),
+            "remarks": noted.to_record(),
         }
 
     def _records(self, part: Part) -> formats.Records:
@@ -173,6 +222,10 @@ class Dataset:
                 f"{self._key}: {self.repeats:,} of {summary['read']:,} rows repeat an earlier "
                 f"{'conversation' if self._conversations else 'prompt'}{conflicts}; {outcome}"
             )
+        if summary["skipped"]:
+            count, number, location, reason = summary["skipped"]
+            first = self._where(number, location)
+            notices.append(f"{self._key}: {count:,} unusable row(s) are skipped; the first, {first}, {reason}")
         named = named_columns(self._data, self._conversations)
         for part, number in sorted(summary["lacking"].items()):
             notices.append(

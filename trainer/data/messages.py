@@ -9,10 +9,28 @@ from typing import Any
 
 from pydantic_core import from_json
 
+from trainer.data import layouts
+
 ROLES = ("system", "developer", "user", "assistant", "tool")
-MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+
+# The keys with which data sets say whether a turn is trained on, each with the value that means yes.
+MASK_KEYS = dict.fromkeys(("weight", "train", "training", "trainable", "learn", "loss", "has_loss"), True)
+MASK_KEYS |= dict.fromkeys(("loss_mask", "step_loss_mask", "loss_weight", "loss_scale"), True) | {"masked": False}
+FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+PREFILL_KEYS = ("prefix", "partial")  # as in the APIs of Mistral, DeepSeek and Kimi
+
+# Keys that parsing adds to a message. A chat template never sees them.
+MASKED = "_masked"  # the turn is not trained on
+GIVEN = "_given"  # the start of the turn's content that belongs to the prompt, and so is not trained on
+ARGUMENT_TEXTS = "_argument_texts"  # for each call, its arguments if the file has them as JSON text, or else None
+OWN_KEYS = frozenset((MASKED, GIVEN, ARGUMENT_TEXTS))
 
 Message = dict[str, Any]
+
+
+class NothingToLearnError(ValueError):
+    """A conversation is well formed, but its turns are missing, empty or out of order."""
 
 
 def parse_messages(column: str, value: Any, role: str) -> list[Message]:
@@ -29,27 +47,54 @@ def parse_messages(column: str, value: Any, role: str) -> list[Message]:
     return [_message(column, message) for message in value]
 
 
-def trained_turns(messages: list[Message]) -> list[int]:
+def assistant_turns(messages: list[Message]) -> list[int]:
     """Return the indices of the assistant's turns, except for a greeting before the user's first message."""
     roles = [message["role"] for message in messages]
     first_user = roles.index("user") if "user" in roles else len(roles)
     return [index for index in range(first_user, len(roles)) if roles[index] == "assistant"]
 
 
+def trained_turns(messages: list[Message]) -> list[int]:
+    """Return the indices of the assistant's turns that SFT trains on."""
+    return [index for index in assistant_turns(messages) if MASKED not in messages[index]]
+
+
+def apply_masks(messages: list[Message]) -> None:
+    """Replace every spelling of a turn's loss mask with `MASKED`.
+
+    A key that asks to train on another role's message is left in place, so the row check reports it as unused.
+    """
+    for message in messages:
+        for key in [key for key in message if key in MASK_KEYS or key == "mask"]:
+            flag = FLAGS.get(str(message[key]).lower())
+            if message["role"] != "assistant":
+                if flag is not MASK_KEYS.get(key):
+                    del message[key]
+            elif key == "mask":
+                raise ValueError("has a turn with `mask`, which data sets use in both senses; write `weight: 0` or 1")
+            elif flag is None:
+                raise ValueError(
+                    f"has a turn with {key}={message[key]!r:.40}, but a turn is either trained on or not; write 1 or 0"
+                )
+            else:
+                del message[key]
+                message |= {} if flag is MASK_KEYS[key] else {MASKED: True}
+
+
 def check_conversation(messages: list[Message]) -> None:
     """Check that a conversation can be used for SFT."""
-    if not (indices := trained_turns(messages)):
-        raise ValueError("has no assistant's turn after a user's, so there is nothing to learn; add one")
+    if not (indices := assistant_turns(messages)):
+        raise NothingToLearnError("has no assistant's turn after a user's, so there is nothing to learn; add one")
+    if all(MASKED in messages[index] for index in indices):
+        raise NothingToLearnError(
+            "masks every assistant's turn, as weight=0 does, so there is nothing to learn; unmask one"
+        )
     for index in indices:
         message = messages[index]
         if messages[index - 1]["role"] == "assistant":
-            raise ValueError("has two assistant's turns in a row; merge them")
-        if not message["content"].strip() and not message.get("tool_calls"):
-            raise ValueError("has an empty assistant's turn; fill it in, or remove the row")
-        if message.get("weight", 1) != 1:
-            raise ValueError(
-                f"has a turn with weight={message['weight']}, but all turns are trained on; remove the key"
-            )
+            raise NothingToLearnError("has two assistant's turns in a row; merge them")
+        if not message["content"].strip() and not message.get("tool_calls") and MASKED not in message:
+            raise NothingToLearnError("has an empty assistant's turn; fill it in, or remove the row")
 
 
 def without_nulls(value: Any) -> Any:
@@ -65,6 +110,8 @@ def without_nulls(value: Any) -> Any:
 def _message(column: str, given: Any) -> Message:
     if not isinstance(given, dict):
         raise _malformed(column, given)
+    if "from" in given and given.get("role") is None:
+        given = layouts.from_sharegpt(given)
     role, content = given.get("role"), given.get("content")
     if isinstance(content, list):
         if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
@@ -83,11 +130,21 @@ def _message(column: str, given: Any) -> Message:
         }
         if not message.get("tool_calls", True):
             del message["tool_calls"]
-        for call in message.get("tool_calls", ()) if isinstance(message.get("tool_calls"), list) else ():
-            # OpenAI's files hold the arguments as JSON text, which a template would quote a second time.
-            with contextlib.suppress(ValueError, TypeError, KeyError):
-                call["function"]["arguments"] = from_json(call["function"]["arguments"])
+        if isinstance(calls := message.get("tool_calls"), list) and any(texts := [_unquote(call) for call in calls]):
+            message[ARGUMENT_TEXTS] = texts
     return message
+
+
+def _unquote(call: Any) -> str | None:
+    """Parse a call's arguments in place if they are JSON text, as in OpenAI's files, and return that text.
+
+    Most templates would quote the text a second time.
+    """
+    with contextlib.suppress(ValueError, TypeError, KeyError):
+        text: str = call["function"]["arguments"]
+        call["function"]["arguments"] = from_json(text)
+        return text
+    return None
 
 
 def _malformed(column: str, value: Any) -> ValueError:

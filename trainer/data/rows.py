@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 from pydantic_core import from_json
 
 from trainer.config.data import PLACEHOLDER, Data
-from trainer.data import image_files
-from trainer.data.messages import check_conversation, parse_messages, trained_turns, without_nulls
+from trainer.data import image_files, layouts
+from trainer.data import messages as chat
+from trainer.data.messages import Message, NothingToLearnError, parse_messages, without_nulls
+from trainer.data.remarks import Remarks
 
 # Each part of a row comes from the first of its columns that has a value.
 COLUMNS = {
@@ -19,6 +21,10 @@ COLUMNS = {
 KNOWN = {"system", "tools", "data_source", "reward_model", "extra_info", "images", "videos"}.union(*COLUMNS.values())
 WORKED_SOLUTION = re.compile(r".*####(?: |(?=-?\d))(.*)", re.DOTALL)  # as in GSM8K
 THOUSANDS = re.compile(r"-?\d{1,3}(,\d{3})+(\.\d+)?")
+
+
+class SkippedRowError(Exception):
+    """A row has nothing to learn from, in a layout whose published files are known to have such rows."""
 
 
 class Row(NamedTuple):
@@ -47,12 +53,14 @@ def named_columns(data: Data, conversations: bool) -> dict[str, str]:
 class Parser:
     """Parses the records of one file. A bad record raises ValueError with the remedy."""
 
-    def __init__(self, data: Data, conversations: bool, source: str) -> None:
+    def __init__(self, data: Data, conversations: bool, source: str, remarks: Remarks) -> None:
         """Parse prompts, or with `conversations` complete ones for SFT. `source` is the default `data_source`."""
-        self._conversations, self._source = conversations, source
+        self._conversations, self._source, self._remarks = conversations, source, remarks
         self._template, self._system = data.prompt_template, data.system_prompt
         self._placed = set(PLACEHOLDER.findall(self._template or ""))
         self._named = named_columns(data, conversations)
+        self._read = self._placed | set(self._named.values())
+        self._read |= {plain for name in self._placed if (plain := _plain(name)) in KNOWN}
         self._spellings: dict[tuple[str, ...], dict[str, str]] = {}
         # The other `response` columns hold worked solutions, which are no ground truth.
         self._columns = COLUMNS | ({} if conversations else {"response": COLUMNS["response"][:2]})
@@ -70,18 +78,53 @@ class Parser:
             if written in rest:
                 rest[known] = rest.pop(written)
 
-        messages = self._messages(record, rest)
+        column, given, published = self._prompt(record, rest)
+        try:
+            if published and given == []:
+                raise NothingToLearnError("has no messages")
+            return self._row(record, rest, column, self._messages(record, rest, column, given))
+        except NothingToLearnError as error:
+            if published:
+                raise SkippedRowError(str(error).partition(";")[0]) from None
+            raise
+
+    def _row(self, record: dict[str, Any], rest: dict[str, Any], column: str, messages: list[Message]) -> Row:
         verl = _structured("reward_model", rest.pop("reward_model"), dict) if "reward_model" in rest else {}
         extra_info = _structured("extra_info", rest.pop("extra_info"), dict) if "extra_info" in rest else {}
         tools = _structured("tools", rest.pop("tools"), list) if "tools" in rest else None
         if rest.get("videos"):
             raise ValueError("has `videos`, but only text and images are supported; remove or rename the column")
         if self._conversations:
-            self._add_response(messages, record, rest)
-        truth = None if self._conversations else self._truth(messages, rest, verl)
+            self._add_response(messages, record, rest, column)
+        truth = None if self._conversations else self._truth(messages, rest, verl, column)
         source = str(rest.pop("data_source", self._source))
         images = image_files.take(record, rest, messages)
-        return Row(messages, truth, source, rest | extra_info, without_nulls(tools) if tools else None, images)
+        row = Row(messages, truth, source, rest | extra_info, without_nulls(tools) if tools else None, images)
+        self._remark(row, rest, verl, extra_info)
+        return row
+
+    def _remark(self, row: Row, rest: dict[str, Any], verl: dict[str, Any], extra_info: dict[str, Any]) -> None:
+        """Record the columns that the model does not get, and control characters in the text."""
+        texts = [row.ground_truth, *(message["content"] for message in row.messages)]
+        for text in texts:
+            self._remarks.scan(text)
+        for name, value in rest.items():
+            self._remark_column("lost" if extra_info.get(name, value) != value else "column", name, value, texts)
+        for name, value in extra_info.items():
+            self._remark_column("column", f"extra_info.{name}", value, texts)
+        for name, value in verl.items():
+            if name != "style" and value is not row.ground_truth:
+                self._remark_column("column" if self._conversations else "lost", f"reward_model.{name}", value, texts)
+
+    def _remark_column(self, kind: str, name: str, value: Any, texts: list[Any]) -> None:
+        """Record a column, unless it is empty, a setting reads it, or it only repeats one of the row's `texts`."""
+        if name in self._read or value in (None, "", [], {}) or (isinstance(value, str) and value in texts):
+            return
+        if isinstance(value, dict) and any(read.startswith(f"{name}.") for read in self._read):
+            for key, item in value.items():
+                self._remark_column(kind, f"{name}.{key}", item, texts)
+        elif (name, value) != ("agent_name", "single_turn_agent"):
+            self._remarks.add(kind, name)
 
     def _find_named(self, record: dict[str, Any], rest: dict[str, Any]) -> None:
         """Look up the configured columns, and add their values to `rest`.
@@ -100,7 +143,7 @@ class Parser:
     def _respelled(self, names: tuple[str, ...]) -> dict[str, str]:
         """Map other spellings of recognised columns, such as `Question` and `Ground Truth`, to the usual ones."""
         if (found := self._spellings.get(names)) is None:
-            plain = {name: re.sub(r"[\s-]+", "_", name.strip().lower()) for name in names}
+            plain = {name: _plain(name) for name in names}
             found = {name: known for name, known in plain.items() if known in KNOWN and known not in names}
             found = {name: known for name, known in found.items() if name not in self._named.values()}
             if len(self._spellings) < 1000:
@@ -120,32 +163,69 @@ class Parser:
             remedy = f"data.{part}_column={self._named[part]} must name a column that has a value"
         return ValueError(f"has no {part} (its columns: {columns or 'none':.200}); {remedy}")
 
-    def _messages(self, record: dict[str, Any], rest: dict[str, Any]) -> list[dict[str, Any]]:
+    def _prompt(self, record: dict[str, Any], rest: dict[str, Any]) -> tuple[str, Any, bool]:
+        """Take the prompt from `rest`. Return its column, its value, and whether it is ShareGPT's or Alpaca's."""
         column = self._column("prompt", rest)
-        if column == "prompt" and self._conversations and "messages" in rest and not self._column("response", rest):
-            column = "messages"  # as in UltraChat, whose `prompt` only repeats the first of them
+        only_columns = self._template and "prompt" not in self._placed
+        named = "prompt" in (self.found or ())
+        if column and self._conversations and not named and not self._column("response", rest):
+            # In UltraChat and others, `prompt` only repeats the first of the messages.
+            if "conversations" in rest and column != "messages" and isinstance(rest[column], str):
+                column = None
+            column = "messages" if column in ("prompt", None) and "messages" in rest else column
         if column:
-            messages = parse_messages(column, rest.pop(column), "user")
-        elif self._template and "prompt" not in self._placed:
-            messages = [{"role": "user", "content": ""}]
-        else:
-            raise self._missing("prompt", record)
+            if only_columns and column not in self._read:
+                self._remarks.add("unplaced", column)
+            return column, rest.pop(column), False
+        if only_columns:
+            return "", [{"role": "user", "content": ""}], False
+        if not named and (taken := layouts.take(rest, self._placed - {"prompt"}, self._conversations)):
+            return *taken, True
+        raise self._missing("prompt", record)
+
+    def _messages(self, record: dict[str, Any], rest: dict[str, Any], column: str, given: Any) -> list[Message]:
+        messages = parse_messages(column, given, "user")
+        if self._conversations:
+            for name in [name for name in rest if name in chat.MASK_KEYS]:  # a mask with an entry for each message
+                if isinstance(rest[name], list) and len(rest[name]) == len(messages):
+                    for message, flag in zip(messages, rest.pop(name), strict=True):
+                        message[name] = flag
         if self._template:
             for message in messages:
                 if message["role"] == "user":
                     message["content"] = PLACEHOLDER.sub(_filler(record, message["content"]), self._template)
         own = messages[0]["role"] in ("system", "developer")
         if self._system:
+            if own and messages[0]["content"] != self._system:
+                self._remarks.add("replaced")
             messages[:own] = [{"role": "system", "content": self._system}]
         elif not own and isinstance(rest.get("system"), str) and (system := rest.pop("system")).strip():
             messages.insert(0, {"role": "system", "content": system})
         return messages
 
-    def _truth(self, messages: list[dict[str, Any]], rest: dict[str, Any], verl: dict[str, Any]) -> Any:
-        """Return the ground truth, and remove a final assistant's turn from `messages`."""
-        reply = messages.pop()["content"] if messages[-1]["role"] == "assistant" else None
-        if not messages or (messages[-1]["role"] in ("assistant", "system", "developer") and reply is not None):
-            raise ValueError("ends with the assistant's turn, but has no user's message before it; add one")
+    def _truth(self, messages: list[Message], rest: dict[str, Any], verl: dict[str, Any], column: str) -> Any:
+        """Return the ground truth. A final assistant's turn stays in `messages` only if it is a prefill."""
+        last = messages.pop() if messages[-1]["role"] == "assistant" else None
+        if not messages or (messages[-1]["role"] in ("assistant", "system", "developer") and last):
+            raise NothingToLearnError("ends with the assistant's turn, but has no user's message before it; add one")
+        truth = self._stated_truth(rest, verl)
+        stated = truth is not None or "answer" in (self.found or ())
+        response = self._column("response", rest)
+        # As in TRL, `prompt` holds only what the model is given, whereas `messages` may end with a model answer.
+        if last and (_asks_to_continue(last) or (column == "prompt" and (stated or response))):
+            if last["content"] or "tool_calls" in last:
+                messages.append(last)
+                self._remarks.add("prefill")
+        elif last and not stated:
+            if column == "prompt":
+                self._remarks.add("truth")
+            return last["content"]
+        elif last and last["content"] != str(truth):
+            self._remarks.add("reply")
+        return rest[response] if not stated and response and isinstance(rest[response], str) else truth
+
+    def _stated_truth(self, rest: dict[str, Any], verl: dict[str, Any]) -> Any:
+        """Take the ground truth from a column that is meant for it, or return None if there is none."""
         if (truth := verl.get("ground_truth")) is not None and "answer" not in (self.found or ()):
             return truth
         if column := self._column("answer", rest):
@@ -155,20 +235,41 @@ class Parser:
                 truth = final[1].strip()
                 truth = truth.replace(",", "") if THOUSANDS.fullmatch(truth) else truth
             return truth
-        if reply is None and (column := self._column("response", rest)) and isinstance(rest[column], str):
-            reply = rest[column]
-        return None if "answer" in (self.found or ()) else reply
+        return None
 
-    def _add_response(self, messages: list[dict[str, Any]], record: dict[str, Any], rest: dict[str, Any]) -> None:
-        """Append the response column to `messages` as the assistant's turn, unless they already end with one."""
-        named = "response" in (self.found or ())
-        if messages[-1]["role"] != "assistant" or named:
-            if column := self._column("response", rest):
-                value = rest.pop(column)
-                messages += parse_messages(column, str(value) if type(value) in (int, float) else value, "assistant")
-            elif named or not trained_turns(messages):
-                raise self._missing("response", record)
-        check_conversation(messages)
+    def _add_response(self, messages: list[Message], record: dict[str, Any], rest: dict[str, Any], column: str) -> None:
+        """Append the response column to `messages` as the assistant's turn, unless they already end with one.
+
+        As in TRL, the turns in a `prompt` column are then not trained on, and a response continues the last of them.
+        """
+        named, response = "response" in (self.found or ()), self._column("response", rest)
+        last = messages[-1]
+        continues = last["role"] == "assistant" and column == "prompt" and response in ("response", "completion")
+        continues &= not response or rest[response] != last["content"]
+        if response and (last["role"] != "assistant" or named or continues):
+            value = rest.pop(response)
+            added = parse_messages(response, str(value) if type(value) in (int, float) else value, "assistant")
+            if column == "prompt":
+                if last["role"] == added[0]["role"] == "assistant":
+                    given = messages.pop()["content"]
+                    added[0] = last | added[0] | {"content": given + added[0]["content"], chat.GIVEN: given}
+                for index in chat.assistant_turns(messages):
+                    messages[index][chat.MASKED] = True
+            messages += added
+        elif named or (
+            last["role"] != "assistant" and not chat.assistant_turns(messages) and "conversation" not in column
+        ):
+            raise self._missing("response", record)
+        chat.apply_masks(messages)
+        chat.check_conversation(messages)
+
+
+def _asks_to_continue(message: Message) -> bool:
+    return any(message.get(key) is True for key in chat.PREFILL_KEYS)
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s-]+", "_", name.strip().lower())
 
 
 def _look_up(record: dict[str, Any], name: str) -> Any:

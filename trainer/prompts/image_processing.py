@@ -9,9 +9,14 @@ from trainer.batch.samples import Image
 from trainer.config import Config
 from trainer.core.errors import UserError
 from trainer.data import image_files
+from trainer.data.rendering import RowError
 from trainer.data.rows import Row
 from trainer.models import Architecture, vision
 from trainer.models.architecture import Tower
+
+
+class DamagedImageError(UserError):
+    """An image could be read, but not decoded or resized."""
 
 
 def of(config: Config, folder: Path, model: Architecture, tokenizer: Any) -> "ImageProcessor | None":
@@ -51,16 +56,19 @@ class ImageProcessor:
         messages = [m | {"content": m["content"].replace(image_files.PLACEHOLDER, self._mark)} for m in row.messages]
         return row._replace(messages=messages)
 
+    def check_count(self, row: Row, tokens: list[int]) -> None:
+        """Check that the tokens of a marked row have one image token for each of its images."""
+        if (count := tokens.count(self._tower.image_token)) != len(row.images):
+            raise RowError(
+                f"the row has {len(row.images)} image(s), but {count} image token(s) after the chat template; write "
+                f"only {image_files.PLACEHOLDER}, in a message that the template keeps"
+            )
+
     def expand(self, row: Row, tokens: list[int]) -> tuple[list[int], tuple[Image, ...]]:
         """Process the row's images, and repeat each image token as often as its image needs.
 
         Returns, for each position of the expanded prompt, the index in `tokens` that it copies, and then the images.
         """
-        if (count := tokens.count(self._tower.image_token)) != len(row.images):
-            raise UserError(
-                f"{row.images[0].where} has {len(row.images)} image(s), but {count} image token(s) after the chat "
-                f"template; write only {image_files.PLACEHOLDER}, in a message that the template keeps"
-            )
         indices: list[int] = []
         images: list[Image] = []
         for index, token in enumerate(tokens):
@@ -83,7 +91,7 @@ class ImageProcessor:
             upright = PIL.ImageOps.exif_transpose(PIL.Image.open(io.BytesIO(content)))
             made = self._processor(upright, size=self._size, return_tensors="np")
         except (OSError, ValueError, SyntaxError, PIL.Image.DecompressionBombError) as error:
-            raise UserError(
+            raise DamagedImageError(
                 f"{file.where} has an image ({file}) that cannot be used ({error}); replace it, or remove the row"
             ) from None
         height, width = (int(patches) // self._tower.merge for patches in made["image_grid_thw"][0, 1:])

@@ -10,9 +10,10 @@ from trainer.batch.samples import Image, Sample
 from trainer.core import seeds
 from trainer.core.errors import UserError
 from trainer.data.dataset import Dataset
+from trainer.data.rendering import RowError
 from trainer.data.rows import Row
-from trainer.prompts.chat import Chat
-from trainer.prompts.image_processing import ImageProcessor
+from trainer.prompts.chat import Chat, TooLongError
+from trainer.prompts.image_processing import DamagedImageError, ImageProcessor
 
 MAX_TRIED_ROWS = 20_000  # after this many rows that are too long, we conclude that none fits
 
@@ -50,28 +51,55 @@ class PromptStream:
         seed: int | None,
         conversations: bool = False,
         image_processor: ImageProcessor | None = None,
+        report: Callable[[str], None] = print,
     ) -> None:
-        """With `seed=None`, rows come in file order. With `conversations`, they include the assistant's turns."""
+        """With `seed=None`, rows come in file order. With `conversations`, they include the assistant's turns.
+
+        `report` is given a notice for each row that is skipped for another reason than its length.
+        """
         self.dataset, self._chat, self._max_tokens, self._seed = dataset, chat, max_tokens, seed
         self._conversations, self._image_processor = conversations, image_processor
+        self._report, self._reported = report, set[int]()
         self._order = functools.lru_cache(2)(self._shuffle)
 
     def __getitem__(self, index: int) -> Prompt:
-        row = self.dataset[index]
-        # Without a vision encoder, a data set with images has already been refused.
+        row, (tokens, mask) = self.dataset[index], self.text_tokens(index)
         if not (self._image_processor and row.images):
-            return Prompt(index, row, *self._encode(row))
-        tokens, mask = self._encode(self._image_processor.marked(row))
+            return Prompt(index, row, tokens, mask)
         indices, images = self._image_processor.expand(row, tokens)
         return Prompt(index, row, [tokens[at] for at in indices], mask and [mask[at] for at in indices], images)
 
-    def _encode(self, row: Row) -> tuple[list[int], list[bool] | None]:
-        return self._chat.conversation(row) if self._conversations else (self._chat.prompt(row), None)
+    def text_tokens(self, index: int) -> tuple[list[int], list[bool] | None]:
+        """Return a row's tokens, with only one for each image, and its loss mask. No image is read."""
+        row = self.dataset[index]
+        # Without a vision encoder, a data set with images has already been refused.
+        images = self._image_processor if self._image_processor and row.images else None
+        row = images.marked(row) if images else row
+        tokens, mask = self._chat.conversation(row) if self._conversations else (self._chat.prompt(row), None)
+        if images:
+            images.check_count(row, tokens)
+        return tokens, mask
+
+    def usable(self, index: int) -> Prompt:
+        """Return a row's prompt. A row that cannot be used gets one without tokens, which never fits.
+
+        The row check has passed by now, so such a row is rare, and must not cost the run. Every attempt skips it.
+        """
+        try:
+            return self[index]
+        except (RowError, DamagedImageError) as error:
+            if index not in self._reported:
+                self._reported.add(index)
+                where = f"{self.dataset.where(index)}: " * isinstance(error, RowError)
+                self._report(f"a row is skipped: {where}{error}")
+        except TooLongError:
+            pass
+        return Prompt(index, self.dataset[index], [])
 
     def at(self, position: int) -> Prompt:
         """Return the prompt at a position of the stream, whether or not it fits."""
         epoch, offset = divmod(position, len(self.dataset))
-        return self[offset if self._seed is None else int(self._order(epoch)[offset])]
+        return self.usable(offset if self._seed is None else int(self._order(epoch)[offset]))
 
     def fits(self, prompt: Prompt) -> bool:
         """Return whether the prompt is within the length limit. A conversation also needs a token to train on."""
@@ -96,6 +124,7 @@ class PromptStream:
         """Return the error for a split in which every row is too long."""
         remedy = "data.max_prompt_tokens, or lower rollout.max_new_tokens if the model's context is the limit"
         what, remedy = ("conversation", "data.max_tokens") if self._conversations else ("prompt", remedy)
+        remedy += ", or mend the rows that the log names as skipped" * bool(self._reported)
         return UserError(f"data.{split}: no {what} fits in {self._max_tokens} tokens; raise {remedy}")
 
     def _shuffle(self, epoch: int) -> np.ndarray:

@@ -1,0 +1,75 @@
+"""Rewrites ShareGPT's and Alpaca's layouts as chat messages.
+
+A bad record raises ValueError with the remedy. The caller adds the file and the line.
+"""
+
+from collections.abc import Collection
+from typing import Any
+
+from pydantic_core import from_json
+
+SPEAKERS = {"human": "user", "observation": "tool", "function": "tool", "function_response": "tool"}
+SPEAKERS |= dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "function_call"), "assistant")
+
+
+def take(rest: dict[str, Any], placed: Collection[str], conversations: bool) -> tuple[str, Any] | None:
+    """Remove the columns of either layout from `rest`, and return the name of the main one with the messages.
+
+    `placed` are the columns that `data.prompt_template` writes itself. Returns None if the row has neither layout.
+    """
+    names = {name.strip().lower(): name for name in rest}
+
+    def pop(column: str) -> Any:
+        return rest.pop(names[column]) if column in names and names[column] not in placed else ""
+
+    for column in ("conversations", "conversation"):
+        if column in names:
+            return column, rest.pop(names[column])
+    if "instruction" not in names and "input" not in names:
+        return None
+    asked = [_text(column, pop(column)) for column in ("instruction", "input")]
+    messages = [*_history(pop("history")), {"role": "user", "content": "\n\n".join(filter(str.strip, asked))}]
+    if not messages[-1]["content"] and not placed:
+        raise ValueError("has an empty `instruction`; fill it in, or remove the row")
+    if "output" in names:
+        messages.append({"role": "assistant", "content": _text("output", rest.pop(names["output"]))})
+    elif conversations and not rest.keys() & {"response", "completion", "generated_solution", "solution", "answer"}:
+        messages.append({"role": "assistant", "content": ""})
+    return "instruction", messages
+
+
+def from_sharegpt(turn: dict[str, Any]) -> dict[str, Any]:
+    """Return a turn with `from` and `value` as a message. Its other keys, such as `weight`, are kept."""
+    message = dict(turn)
+    speaker, value = str(message.pop("from")).lower(), message.pop("value", None)
+    message |= {"role": SPEAKERS.get(speaker, speaker), "content": value}
+    if speaker != "function_call":
+        return message
+    try:
+        calls = from_json(value) if isinstance(value, str) else value
+        calls = [{"name": call["name"]} | call for call in (calls if isinstance(calls, list) else [calls])]
+    except (ValueError, TypeError, KeyError):
+        raise ValueError(
+            f"has the `function_call` {value!r:.60}; write it as a JSON object with `name` and `arguments`"
+        ) from None
+    return message | {"content": "", "tool_calls": [{"type": "function", "function": call} for call in calls]}
+
+
+def _text(column: str, value: Any) -> str:
+    if type(value) not in (str, int, float):
+        raise ValueError(
+            f"`{column}` has {value!r:.60}; give text, or name the column of messages in data.prompt_column"
+        )
+    return str(value)
+
+
+def _history(pairs: Any) -> list[dict[str, Any]]:
+    """Return the earlier exchanges of an Alpaca row, which LLaMA-Factory writes as pairs of question and reply."""
+    try:
+        pairs = from_json(pairs or "[]") if isinstance(pairs, str) else pairs
+        if all(isinstance(pair, list) for pair in pairs):
+            roles = ("user", "assistant")
+            return [{"role": role, "content": text} for pair in pairs for role, text in zip(roles, pair, strict=True)]
+    except (ValueError, TypeError):
+        pass
+    raise ValueError(f"`history` has {pairs!r:.60}; give a list of [question, reply] pairs")

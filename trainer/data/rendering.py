@@ -1,0 +1,163 @@
+"""Turns a row's messages into text, through a chat template."""
+
+import contextlib
+import datetime
+import functools
+import json
+import re
+from typing import Any
+
+from trainer.config import Data
+from trainer.core.errors import UserError
+from trainer.data import jinja, template
+from trainer.data.messages import ARGUMENT_TEXTS, OWN_KEYS, Message
+from trainer.data.rows import Row
+
+MARK = "zq7Mark4qz"  # only letters and digits, so that no filter of a template changes it
+ASK, REPLY = {"role": "user", "content": MARK}, {"role": "assistant", "content": MARK}
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+
+
+class RowError(UserError):
+    """The model cannot be given a row as it is. The caller adds the row's file and line."""
+
+
+class Renderer:
+    """A tokenizer's chat template, checked against the data settings. Without a template, the contents are joined."""
+
+    def __init__(self, tokenizer: template.Tokenizer, data: Data, vocabulary: int | None = None) -> None:
+        """`vocabulary` is the number of rows in the model's embedding."""
+        self.tokenizer, self.source = tokenizer, "".join(tokenizer.templates.values()) or None
+        template.check(self.source, data)
+        if self.source and "default" not in tokenizer.templates:
+            raise UserError("model.path: its tokenizer has no default chat template; set data.chat_template")
+        self._templates = {
+            name: jinja.compiled(text) for name, text in tokenizer.templates.items() if name in ("default", "tool_use")
+        }
+        now = datetime.datetime.fromisoformat(data.date) if data.date else datetime.datetime.now()
+        self._variables = {"strftime_now": now.strftime, "documents": None} | tokenizer.named
+        self._variables |= data.chat_template_kwargs
+        self._vocabulary = vocabulary
+        self._beyond = [token for token, id in tokenizer.added.items() if vocabulary and id >= vocabulary]
+        if data.system_prompt and not self._writes("system"):
+            raise UserError("data.system_prompt: the chat template leaves it out; put it in data.prompt_template")
+
+    @property
+    def literals(self) -> list[str]:
+        """The strings whose presence in a message may change how its row is treated."""
+        tested = (jinja.tested_literals(self.tokenizer.templates[name]) for name in self._templates)
+        return sorted(set(self._beyond).union(*tested))
+
+    def prompt(self, row: Row) -> str:
+        """Return the text of a prompt, up to where the model's response begins or a prefill ends."""
+        *earlier, last = messages = self.adapted(row)
+        if last["role"] != "assistant":
+            return self.render(messages, row.tools, True)
+        text = self.render([*earlier, last | {"content": f"{last['content']}{MARK} "}], row.tools)
+        if MARK not in text:
+            raise RowError("the chat template leaves out the assistant's prefill; set data.chat_template to another")
+        text, _, after = text.rpartition(MARK)
+        return text if after.startswith(" ") else text.rstrip()  # the template trims the content
+
+    def adapted(self, row: Row) -> list[Message]:
+        """Return the row's messages in the form that this template writes, where there are two for the same thing."""
+        messages = row.messages
+        if any(message["role"] == "developer" for message in messages) and not self._writes_developer:
+            messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
+        if any("tool_calls" in message for message in messages) and self._wants_text(messages, row.tools):
+            messages = [_with_arguments_as_text(message) for message in messages]
+        return messages
+
+    def render(self, messages: list[Message], tools: Any = None, prompt: bool = False) -> str:
+        """Return what `apply_chat_template` would. With `prompt`, the text ends with the assistant's header."""
+        if not self._templates:
+            if len(messages) > 1 + (messages[-1]["role"] == "assistant"):
+                raise RowError(
+                    "the model's tokenizer has no chat template; set data.chat_template, or give each prompt as plain "
+                    "text instead of messages"
+                )
+            return "".join(message["content"] for message in messages)
+        chosen = self._templates.get("default" if tools is None else "tool_use", self._templates["default"])
+        visible = [message if len(message) == 2 else _visible(message) for message in messages]
+        try:
+            return chosen.render(self._variables, messages=visible, tools=tools, add_generation_prompt=prompt)
+        except Exception as error:  # a template is a program, and may fail in any way
+            raise RowError(
+                f"the chat template refuses the row ({str(error).replace(MARK, ''):.300}); change the row or "
+                "data.chat_template"
+            ) from None
+
+    def specials(self, text: str) -> list[str]:
+        """Return the special tokens in `text`, in order."""
+        return self._special.findall(text)
+
+    def check_tokens(self, text: str) -> None:
+        """Check that the model's embedding has a row for each added token in `text`."""
+        for token in self._beyond:
+            if token in text:
+                raise self.beyond_embedding(token, self.tokenizer.added[token])
+
+    def beyond_embedding(self, token: str, id: int) -> RowError:
+        """Return the error for a token that the tokenizer has but the model does not."""
+        cause, remedy = "the row holds", "remove it"
+        if token in (self.source or "") or token in self.tokenizer.named.values():
+            cause, remedy = "the chat template writes", "set data.chat_template to a template without it"
+        return RowError(
+            f"{cause} the token {token}, whose id is {id}, but the model's embedding has only {self._vocabulary} rows; "
+            f"{remedy}, or resize the embedding"
+        )
+
+    @functools.cached_property
+    def _special(self) -> re.Pattern[str]:
+        longest_first = sorted(filter(None, self.tokenizer.special), key=len, reverse=True)
+        return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+    @functools.cached_property
+    def _writes_developer(self) -> bool:
+        return self._writes("developer")
+
+    def _writes(self, role: str) -> bool:
+        with contextlib.suppress(RowError):
+            return MARK in self.render([ASK | {"role": role}, ASK | {"content": "?"}])
+        return False
+
+    def _wants_text(self, messages: list[Message], tools: Any) -> bool:
+        """Return whether the template takes a call's arguments as text: an object fails, or comes out as Python's."""
+        probe = [_with_arguments(message, lambda *_: {MARK: 0}) for message in messages]
+        with contextlib.suppress(RowError):
+            return str({MARK: 0}) in self.render(probe, tools)
+        with contextlib.suppress(RowError):
+            self.render([_with_arguments_as_text(message) for message in probe], tools)
+            return True
+        return False
+
+
+def _visible(message: Message) -> Message:
+    """Return the message as transformers gives it to a template, with its reasoning under both usual names."""
+    visible = {key: value for key, value in message.items() if key not in OWN_KEYS}
+    for key in REASONING_KEYS:
+        if key in message:
+            return {"thinking": message[key]} | visible | {"reasoning_content": message[key]}
+    return visible
+
+
+def _with_arguments_as_text(message: Message) -> Message:
+    texts = dict(enumerate(message.get(ARGUMENT_TEXTS, ())))
+    return _with_arguments(message, lambda number, value: texts.get(number) or json.dumps(value, ensure_ascii=False))
+
+
+def _with_arguments(message: Message, change: Any) -> Message:
+    """Return the message with `change(number, arguments)` in place of each call's arguments that are not text."""
+
+    def changed(number: int, call: Any) -> Any:
+        if not isinstance(call, dict):
+            return call
+        if "function" in call:
+            return call | {"function": changed(number, call["function"])}
+        parsed = not isinstance(call.get("arguments", ""), str)
+        return call | {"arguments": change(number, call["arguments"])} if parsed else call
+
+    calls = message.get("tool_calls")
+    return (
+        message | {"tool_calls": [changed(*pair) for pair in enumerate(calls)]} if isinstance(calls, list) else message
+    )
