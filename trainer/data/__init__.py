@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Literal
 
-from trainer.config import Config
+from trainer.config import BUILTIN, Config
 from trainer.core.errors import UserError
 from trainer.data import remarks, sources
 from trainer.data.dataset import Dataset
@@ -44,5 +44,7 @@ def open_split(config: Config, split: Split, *, cache: hub.Cache = hub.DEFAULT, 
 def notices(config: Config, split: Split, dataset: Dataset, own_reward: bool) -> list[str]:
     """Return all notices from reading a split. Unless the reward is the user's own, it reads no `extra_info`."""
     scored = config.scores and (split == "eval" or config.algorithm.rewarded)
-    about_settings = remarks.about_settings(config.data) if split == used_splits(config)[0] else ()
-    return [*dataset.notices, *dataset.remarks(scored and own_reward), *about_settings]
+    found = [*dataset.notices, *dataset.remarks(scored and own_reward)]
+    if not scored and dataset[0].answered and not dataset.where(0).startswith(BUILTIN):
+        found.append(f"data.{split}: {dataset.where(0)} has a ground truth, which {config.algorithm.name} does not use")
+    return found + (list(remarks.about_settings(config.data)) if split == used_splits(config)[0] else [])

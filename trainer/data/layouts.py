@@ -8,34 +8,32 @@ from typing import Any
 
 from pydantic_core import from_json
 
+SHAREGPT_COLUMNS = ("conversations", "conversation")
 SPEAKERS = {"human": "user", "observation": "tool", "function": "tool", "function_response": "tool"}
 SPEAKERS |= dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "function_call"), "assistant")
 
 
-def take(rest: dict[str, Any], placed: Collection[str], conversations: bool) -> tuple[str, Any] | None:
+def take(record: dict[str, Any], rest: dict[str, Any], read: Collection[str]) -> tuple[str, Any] | None:
     """Remove the columns of either layout from `rest`, and return the name of the main one with the messages.
 
-    `placed` are the columns that `data.prompt_template` writes itself. Returns None if the row has neither layout.
+    The columns in `read` are left alone, because a setting places them. Returns None if the row has neither layout.
     """
-    names = {name.strip().lower(): name for name in rest}
+    names = {name.strip().lower(): name for name in record}
+    free = {column: name for column, name in names.items() if name not in read}
 
     def pop(column: str) -> Any:
-        return rest.pop(names[column]) if column in names and names[column] not in placed else ""
+        return rest.pop(free[column], "") if column in free else ""
 
-    for column in ("conversations", "conversation"):
-        if column in names:
+    for column in SHAREGPT_COLUMNS:
+        if names.get(column) in rest:
             return column, rest.pop(names[column])
-    if "instruction" not in names and "input" not in names:
+    if names.get("instruction") not in rest and names.get("input") not in rest:
         return None
-    asked = [_text(column, pop(column)) for column in ("instruction", "input")]
-    messages = [*_history(pop("history")), {"role": "user", "content": "\n\n".join(filter(str.strip, asked))}]
-    if not messages[-1]["content"] and not placed:
+    asked = "\n\n".join(filter(str.strip, [_text(column, pop(column)) for column in ("instruction", "input")]))
+    if not asked and not {names.get("instruction"), names.get("input")} & set(read):
         raise ValueError("has an empty `instruction`; fill it in, or remove the row")
-    if "output" in names:
-        messages.append({"role": "assistant", "content": _text("output", rest.pop(names["output"]))})
-    elif conversations and not rest.keys() & {"response", "completion", "generated_solution", "solution", "answer"}:
-        messages.append({"role": "assistant", "content": ""})
-    return "instruction", messages
+    reply = [{"role": "assistant", "content": _text("output", pop("output"))}] if "output" in free else []
+    return "instruction", [*_history(pop("history")), {"role": "user", "content": asked}, *reply]
 
 
 def from_sharegpt(turn: dict[str, Any]) -> dict[str, Any]:

@@ -18,6 +18,7 @@ MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']
 MASK_KEYS = dict.fromkeys(("weight", "train", "training", "trainable", "learn", "loss", "has_loss"), True)
 MASK_KEYS |= dict.fromkeys(("loss_mask", "step_loss_mask", "loss_weight", "loss_scale"), True) | {"masked": False}
 FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 PREFILL_KEYS = ("prefix", "partial")  # as in the APIs of Mistral, DeepSeek and Kimi
 
 # Keys that parsing adds to a message. A chat template never sees them.

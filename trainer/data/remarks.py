@@ -41,6 +41,8 @@ SENTENCES = {
     "`prefix: true` if the model should continue it",
     "truth": "ends its prompt with an assistant's turn, which is read as the ground truth; give the turn "
     "`prefix: true` if the model should continue it",
+    "beside truth": "has `{}` in its final assistant's turn, of which only the text becomes the ground truth; put what "
+    "the reward needs in a column",
     "misread": "{}; double each backslash in the file",
 }
 

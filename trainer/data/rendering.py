@@ -5,17 +5,17 @@ import datetime
 import functools
 import json
 import re
+from collections.abc import Callable
 from typing import Any
 
 from trainer.config import Data
 from trainer.core.errors import UserError
 from trainer.data import jinja, template
-from trainer.data.messages import ARGUMENT_TEXTS, OWN_KEYS, Message
+from trainer.data.messages import ARGUMENT_TEXTS, OWN_KEYS, REASONING_KEYS, Message
 from trainer.data.rows import Row
 
 MARK = "zq7Mark4qz"  # only letters and digits, so that no filter of a template changes it
 ASK, REPLY = {"role": "user", "content": MARK}, {"role": "assistant", "content": MARK}
-REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
 class RowError(UserError):
@@ -146,7 +146,7 @@ def _with_arguments_as_text(message: Message) -> Message:
     return _with_arguments(message, lambda number, value: texts.get(number) or json.dumps(value, ensure_ascii=False))
 
 
-def _with_arguments(message: Message, change: Any) -> Message:
+def _with_arguments(message: Message, change: Callable[[int, Any], Any]) -> Message:
     """Return the message with `change(number, arguments)` in place of each call's arguments that are not text."""
 
     def changed(number: int, call: Any) -> Any:

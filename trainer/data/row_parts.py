@@ -10,11 +10,12 @@ from trainer.data.messages import (
     MASK_KEYS,
     OWN_KEYS,
     PREFILL_KEYS,
+    REASONING_KEYS,
     Message,
     assistant_turns,
     trained_turns,
 )
-from trainer.data.rendering import REASONING_KEYS, Renderer, RowError
+from trainer.data.rendering import Renderer, RowError
 from trainer.data.rows import Row
 from trainer.data.turns import surrounded
 
@@ -54,9 +55,17 @@ def check(renderer: Renderer, row: Row, conversation: bool) -> dict[str, str]:
     text = render(row)
     renderer.check_tokens(text)
     dropped = set(_dropped(list(parts), lambda visit: render(_visited(row, conversation, visit))))
+
+    def matters(part: Part) -> bool:
+        """Return whether other text of the same length renders differently, in case the marks made it too long."""
+        other = part.value[:-1] + ("y" if part.value.endswith("x") else "x")
+        return (
+            render(_visited(row, conversation, lambda each: other if each.place == part.place else each.value)) != text
+        )
+
     losses, squeezed = dict[str, str](), text.translate(NO_SPACE)
     for part in parts.values():
-        if part.place in dropped:
+        if part.place in dropped and not (part.prose and part.needed and matters(part)):
             # A template may act on a flag without writing it.
             if not isinstance(part.value, str) and not part.needed and str(part.place[-1]) in (renderer.source or ""):
                 continue
@@ -65,13 +74,13 @@ def check(renderer: Renderer, row: Row, conversation: bool) -> dict[str, str]:
             problem, fatal = f"shortens or rewrites {part.name}", part.learned
         else:
             continue
-        shown = f"message {part.place[0]}: " * bool(part.place[0]) + f"{part.value!s:.40}".strip().join("``")
+        shown = f"message {part.place[0]}: " * bool(part.place[0]) + f"`{' '.join(str(part.value)[:40].split())}`"
         if fatal:
             problem = "leaves out some of what the assistant says" if part.learned else problem
             raise RowError(
                 f"the chat template {problem} ({shown}); change the row, or set data.chat_template to another template"
             )
-        losses.setdefault(problem, f"the chat template {problem} ({' '.join(shown.split())})")
+        losses.setdefault(problem, f"the chat template {problem} ({shown})")
     return losses
 
 
@@ -136,7 +145,7 @@ def _message(message: Message, number: int, trained: bool, last: bool, conversat
     def reasoning(text: str) -> str:  # templates remove it from earlier turns, as they do at inference
         return prose(f"the reasoning of {'the last' if final else 'an earlier'} turn", text, text, final)
 
-    changed = {key: value for key, value in message.items() if key != ARGUMENT_TEXTS}
+    changed = dict(message)
     for key, value in message.items():
         if key == "content" and role == "assistant":
             thought, closing, said = value.rpartition("</think>")
@@ -150,6 +159,8 @@ def _message(message: Message, number: int, trained: bool, last: bool, conversat
             changed[key] = reasoning(value)
         elif key == "tool_calls" and isinstance(value, list):
             changed[key] = [_nested(call, (number, key, at), "a tool call", visit) for at, call in enumerate(value)]
+            if changed[key] != value:
+                changed.pop(ARGUMENT_TEXTS, None)
         elif not (
             key in ("role", *PREFILL_KEYS, *STRUCTURE, *OWN_KEYS)
             or (key, role) == ("name", "tool")

@@ -168,18 +168,19 @@ class Parser:
         column = self._column("prompt", rest)
         only_columns = self._template and "prompt" not in self._placed
         named = "prompt" in (self.found or ())
-        if column and self._conversations and not named and not self._column("response", rest):
-            # In UltraChat and others, `prompt` only repeats the first of the messages.
-            if "conversations" in rest and column != "messages" and isinstance(rest[column], str):
-                column = None
-            column = "messages" if column in ("prompt", None) and "messages" in rest else column
+        # In UltraChat and others, a column of text only repeats the first of the messages.
+        if column and self._conversations and not self._column("response", rest):
+            if column == "prompt" and "messages" in rest:
+                column = "messages"
+            elif "conversations" in rest and column != "messages" and isinstance(rest[column], str) and not named:
+                column = "conversations"
         if column:
             if only_columns and column not in self._read:
                 self._remarks.add("unplaced", column)
-            return column, rest.pop(column), False
+            return column, rest.pop(column), column in layouts.SHAREGPT_COLUMNS
         if only_columns:
             return "", [{"role": "user", "content": ""}], False
-        if not named and (taken := layouts.take(rest, self._placed - {"prompt"}, self._conversations)):
+        if not named and (taken := layouts.take(record, rest, self._read)):
             return *taken, True
         raise self._missing("prompt", record)
 
@@ -216,12 +217,15 @@ class Parser:
             if last["content"] or "tool_calls" in last:
                 messages.append(last)
                 self._remarks.add("prefill")
-        elif last and not stated:
+        elif last and stated:
+            if last != {"role": "assistant", "content": str(truth)}:
+                self._remarks.add("reply")
+        elif last:
             if column == "prompt":
                 self._remarks.add("truth")
+            for key in sorted(last.keys() & {"tool_calls", *chat.REASONING_KEYS}):
+                self._remarks.add("beside truth", key)
             return last["content"]
-        elif last and last["content"] != str(truth):
-            self._remarks.add("reply")
         return rest[response] if not stated and response and isinstance(rest[response], str) else truth
 
     def _stated_truth(self, rest: dict[str, Any], verl: dict[str, Any]) -> Any:
@@ -243,7 +247,7 @@ class Parser:
         As in TRL, the turns in a `prompt` column are then not trained on, and a response continues the last of them.
         """
         named, response = "response" in (self.found or ()), self._column("response", rest)
-        last = messages[-1]
+        last, sharegpt = messages[-1], column in layouts.SHAREGPT_COLUMNS
         continues = last["role"] == "assistant" and column == "prompt" and response in ("response", "completion")
         continues &= not response or rest[response] != last["content"]
         if response and (last["role"] != "assistant" or named or continues):
@@ -256,9 +260,7 @@ class Parser:
                 for index in chat.assistant_turns(messages):
                     messages[index][chat.MASKED] = True
             messages += added
-        elif named or (
-            last["role"] != "assistant" and not chat.assistant_turns(messages) and "conversation" not in column
-        ):
+        elif named or not (last["role"] == "assistant" or chat.assistant_turns(messages) or sharegpt):
             raise self._missing("response", record)
         chat.apply_masks(messages)
         chat.check_conversation(messages)

@@ -1,5 +1,6 @@
 """Rows with images: what the model is given. These tests load a tokenizer and an image processor."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +30,8 @@ def tokenizer(user):
     made = tiny.make_tokenizer()
     made.add_tokens(tiny.VISION_TOKENS, special_tokens=True)
     made.save_pretrained(user.folder / "vision")
+    config = json.loads((user.folder / "vision/config.json").read_text())
+    user.write("vision/config.json", json.dumps(config | {"vocab_size": len(made)}))
     return made
 
 
@@ -72,6 +75,16 @@ def test_an_image_that_is_cut_short_is_named_when_it_is_drawn(user, prompts):
     (user.folder / "set/b.png").write_bytes(tiny.make_image(8, 12)[:90])
     with pytest.raises(UserError, match=r"rows\.jsonl:2 has an image \(.*b\.png\) that cannot be used"):
         prompts()[1]
+
+
+def test_a_damaged_image_is_skipped_but_a_deleted_one_stops_the_run(user, prompts, capsys):
+    stream = prompts()
+    (user.folder / "set/b.png").write_bytes(tiny.make_image(8, 12)[:90])
+    assert stream.fits(stream.at(0)) and not stream.fits(stream.at(1))
+    assert "rows.jsonl:2 has an image" in capsys.readouterr().out
+    (user.folder / "set/a.png").unlink()
+    with pytest.raises(UserError, match="cannot be read"):
+        stream.at(0)
 
 
 def test_an_image_must_not_change_under_a_sample(user, prompts):

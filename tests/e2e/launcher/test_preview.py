@@ -1,6 +1,9 @@
 """`preview` shows what the job would do with the rows."""
 
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 
@@ -51,3 +54,23 @@ def test_sft_shows_what_is_trained_on_and_takes_no_answer(capsys):
     assert "<bos>1 + 1?\n=⟦2<end>⟧\n" in capsys.readouterr().out
     with pytest.raises(UserError, match="scores no responses"):
         print_preview(["recipe=r.yaml", "algorithm.name=sft"], 1, "2")
+
+
+def test_the_row_check_reports_rows_beyond_those_that_are_shown(user, capsys):
+    rows = [{"prompt": "1", "answer": 1}, {"prompt": [{"role": "user", "content": "2", "name": "al"}], "answer": 2}]
+    tiny.make_data(user.folder / "data.jsonl", rows)
+    user.write("dated.jinja", "{{ strftime_now('%Y') }}" + tiny.TEMPLATE)
+    print_preview(["recipe=r.yaml", "data.chat_template=dated.jinja", "data.date=1999-12-31"], 1, None)
+    shown = capsys.readouterr()
+    assert "\n1999<bos>1\n" in shown.out
+    assert shown.err.count("data.jsonl:2: the chat template leaves out `name` of a `user` message") == 1
+
+
+def test_a_huge_row_is_counted_as_too_long_within_4_gb(user):
+    tiny.make_data(user.folder / "data.jsonl", [{"prompt": text, "answer": 1} for text in ("word " * 10_000_000, "a")])
+    limited = ["bash", "-c", 'ulimit -v 4000000 && exec "$@"', "bash", sys.executable, "-m", "launcher"]
+    # Each thread reserves address space, so their number must not depend on the machine.
+    env = os.environ | {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+    done = subprocess.run([*limited, "preview", "recipe=r.yaml"], capture_output=True, text=True, env=env)
+    assert done.returncode == 0, done.stderr
+    assert "2 rows, 0 repeated, 1 too long" in done.stdout

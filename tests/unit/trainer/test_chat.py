@@ -5,11 +5,18 @@ import json
 
 import pytest
 
-from tests.support import tiny
+from tests.support import chats, tiny
+from tests.support.chats import ask, reply
 from trainer.config import Data
 from trainer.core.errors import UserError
 from trainer.data import Row
-from trainer.prompts.chat import Chat
+from trainer.prompts.chat import Chat, TooLongError
+from trainer.prompts.stream import PromptStream
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
 
 
 def template(turn, opening="<bos>assistant\n"):
@@ -151,3 +158,97 @@ def test_another_models_template_must_not_need_other_special_tokens(tmp_path):
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(saved))
     with pytest.raises(UserError, match="writes <stop>, which is no token"):
         make(None, chat_template=str(tmp_path))
+
+
+def from_file(record, algorithm="sft"):
+    return chats.read([record], algorithm)[1][0]
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [{"weight": 0}, {"weight": 0.0}, {"loss": False}, {"train": "false"}, {"step_loss_mask": 0}, {"masked": True}],
+    ids=str,
+)
+def test_a_masked_turn_is_read_but_not_trained_on(mask):
+    conversation = from_file({"messages": [ask(weight=0), reply("lyon", **mask), ask(), reply("paris", weight=1)]})
+    assert learned(TRIMS, conversation) == ["paris<end>"]
+
+
+@pytest.mark.parametrize(
+    ("text", "record", "expected"),
+    [
+        (TRIMS, {"messages": [ask(), reply("1"), ask(), reply("2")], "loss_mask": [0, 1, 0, 0]}, ["1<end>"]),
+        (TRIMS, {"prompt": [ask(), reply("lyon"), ask()], "completion": [reply("paris")]}, ["paris<end>"]),
+        (TRIMS, {"prompt": [ask(), reply("the sky is")], "completion": [reply(" blue.")]}, [" blue.<end>"]),
+        (FORGETS, {"prompt": [ask(), reply("think ")], "completion": "think"}, ["think<end>"]),
+        (None, {"prompt": [ask(), reply("1")], "completion": "2"}, ["2<eos>"]),
+    ],
+    ids=range(5),
+)
+def test_only_the_completion_or_the_listed_turns_are_trained_on(text, record, expected):
+    assert learned(text, from_file(record)) == expected
+
+
+@pytest.mark.parametrize("text", [tiny.TEMPLATE, TRIMS, FORGETS], ids=range(3))
+def test_a_prefill_is_continued_as_transformers_would(text):
+    chat, tokenizer = make(text)
+    prompt = from_file({"prompt": [ask(), reply("step 1: ")], "answer": "1"}, "grpo")
+    assert chat.prompt(prompt) == tokenizer.apply_chat_template(prompt.messages, continue_final_message=True).input_ids
+    assert tokenizer.decode(chat.prompt(prompt)).rstrip().endswith("step 1:")
+
+
+def test_a_turn_without_an_end_learns_the_token_that_opens_the_next_message():
+    """As in GLM-4.5."""
+    text = (
+        "{% for m in messages %}{{ {'user': '<end>', 'assistant': '<bos>', 'tool': '<call>'}[m.role] + m.content }}"
+        "{{ m.tool_calls[0].name if m.tool_calls }}{% endfor %}{{ '<bos>' if add_generation_prompt }}"
+    )
+    chat, tokenizer = make(text)
+    calls = reply("", tool_calls=[{"name": "f"}])
+    for last, ending in ((reply("3"), "3<end>"), (calls, "f<call>")):
+        messages = [ask(), reply("1"), ask(), calls, chats.said("tool", "2"), last]
+        tokens, trained = chat.conversation(Row(messages, None, "s", {}))
+        assert tokenizer.decode(list(itertools.compress(tokens, trained))) == f"1<end>f<call>{ending}"
+    assert chat.stop_tokens == [tiny.END]
+
+
+def test_a_prompt_may_open_the_reasoning_in_another_way_than_a_turn_without_any():
+    """As in Nemotron 3."""
+    turn = "{{ m.content if '<think>' in m.content else '<think></think>' + m.content }}<end>"
+    conversation = row("1", "2", "3", "<think>\ny</think>4")
+    assert learned(template(turn, "<bos>assistant\n<think>\n"), conversation) == ["</think>2<end>", "y</think>4<end>"]
+
+
+def test_a_template_is_run_as_transformers_would_run_it():
+    text = """
+    {% set seen = namespace(count=0) %}{{ bos_token }}{{ tools | tojson(indent=1) }}{{ dict(b=1, a='<é>') | tojson }}
+    {% for m in messages %}
+        {% if m.role == 'system' %}{% continue %}{% endif %}
+        {% generation %}{{ m.thinking }} {{ m.reasoning_content }} {{ m.content }}{% endgeneration %}
+        {% set seen.count = seen.count + 1 %}
+    {% endfor %}{{ seen.count }} {{ documents }} {{ style }} {{ dict.fromkeys('a') }}
+    """
+    chat, tokenizer = make({"default": "{{ messages }}", "tool_use": text}, chat_template_kwargs={"style": [1]})
+    messages = [chats.said("system", "s"), ask(), reply(reasoning="r")]
+    for tools in ([{"name": "f"}], None):
+        expected = tokenizer.apply_chat_template(messages, tools, tokenize=False, style=[1])
+        assert chat.renderer.render(messages, tools) == expected
+
+
+@pytest.mark.parametrize("code", ["messages.append(1)", "namespace(_a=1)"])
+def test_a_template_cannot_change_a_row_or_use_private_names(code):
+    with pytest.raises(UserError, match="the chat template refuses the row"):
+        make(f"{{{{ {code} }}}}{TRIMS}")[0].prompt(row("q"))
+
+
+def test_a_row_that_fails_when_it_is_drawn_is_skipped_and_named_once():
+    config, rows = chats.read([{"prompt": prompt} for prompt in ("1", "<call>", "9" * 70_000, "2")])
+    tokenizer, reports = make()[1], []
+    chat = Chat(tokenizer, config.data, vocabulary=len(tiny.VOCABULARY), max_tokens=10)
+    stream = PromptStream(rows, chat, 10, None, report=reports.append)
+    prompts, position = stream.draw(0, 4, range(4), lambda own, count: sorted(own))
+    assert (sorted(prompt.index for prompt in prompts.values()), position) == ([0, 0, 3, 3], 8)
+    (report,) = reports
+    assert report.startswith("a row is skipped: rows.jsonl:2: the row holds the token <call>")
+    with pytest.raises(TooLongError):
+        stream[2]
