@@ -39,7 +39,7 @@ def take(record: dict[str, Any], rest: dict[str, Any], read: Collection[str]) ->
 def from_sharegpt(turn: dict[str, Any]) -> dict[str, Any]:
     """Return a turn with `from` and `value` as a message. Its other keys, such as `weight`, are kept."""
     message = dict(turn)
-    speaker, value = str(message.pop("from")).lower(), message.pop("value", None)
+    speaker, value = str(message.pop("from")).strip().lower(), message.pop("value", None)
     message |= {"role": SPEAKERS.get(speaker, speaker), "content": value}
     if speaker != "function_call":
         return message

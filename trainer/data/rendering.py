@@ -38,6 +38,9 @@ class Renderer:
         self._variables = {"strftime_now": now.strftime, "documents": None} | tokenizer.named
         self._variables |= data.chat_template_kwargs
         self._vocabulary = vocabulary
+        # Everything that rendering depends on, in an order that is the same in every process.
+        tokens = [sorted(each.items()) for each in (tokenizer.templates, tokenizer.named, tokenizer.added)]
+        self.identity = (tokens, sorted(tokenizer.special), data.chat_template_kwargs, data.date, vocabulary)
         self._beyond = [token for token, id in tokenizer.added.items() if vocabulary and id >= vocabulary]
         if data.system_prompt and not self._writes("system"):
             raise UserError("data.system_prompt: the chat template leaves it out; put it in data.prompt_template")

@@ -26,40 +26,48 @@ def check(
 
     `encode`, if there is a tokenizer, is also called with the index of each row that is rendered.
     """
-    literals, turns = renderer.literals, Turns(renderer)
-    notices: dict[str, str] = {}
-    for index in dataset.derived(("examples", literals), lambda: examples(dataset, literals)):
-        row, where = dataset[index], f"data.{split}: {dataset.where(index)}"
-        try:
-            losses = row_parts.check(renderer, row, conversations) | row_parts.confused_roles(renderer, row)
-            renderer.check_tokens(turns.conversation(row)[0] if conversations else "")
-            if encode:
-                encode(index)
-        except RowError as error:
-            raise UserError(f"{where}: {error}") from None
-        for kind, loss in losses.items():
-            notices.setdefault(kind, f"{where}: {loss}, here and in any similar rows")
-    return list(notices.values())
+
+    def find() -> list[tuple[int, str]]:
+        literals, turns, first = renderer.literals, Turns(renderer), dict[str, tuple[int, str]]()
+        for index in dataset.derived(("examples", literals), lambda: examples(dataset, literals)):
+            row = dataset[index]
+            try:
+                losses = row_parts.check(renderer, row, conversations) | row_parts.confused_roles(renderer, row)
+                if encode:
+                    encode(index)
+                elif conversations:
+                    renderer.check_tokens(turns.conversation(row)[0])
+            except RowError as error:
+                raise UserError(f"data.{split}: {dataset.where(index)}: {error}") from None
+            for kind, loss in losses.items():
+                first.setdefault(kind, (index, loss))
+        return list(first.values())
+
+    found = dataset.derived(("losses", renderer.identity, encode is not None), find)
+    return [f"data.{split}: {dataset.where(index)}: {loss}, here and in any similar rows" for index, loss in found]
 
 
 def examples(dataset: Dataset, literals: list[str]) -> list[int]:
     """Return the indices of the rows that have a trait which no earlier row has, or that set a record in size."""
-    chosen, shapes, traits, largest, messages = [], set[Any](), set[Any](), dict[str, int](), 0
+    chosen, shapes, traits, largest, messages = [], set[Any](), set[Any](), dict[Any, int](), 0
     for index in range(len(dataset)):
         row = dataset[index]
         new = messages < ALWAYS_CHECKED_MESSAGES
         messages += len(row.messages)
-        # A template may keep only so many messages, tools or characters.
-        sizes = [(message["role"], len(message["content"])) for message in row.messages]
-        for name, size in (*sizes, ("messages", len(sizes)), ("tools", len(row.tools or ()))):
-            if size > largest.get(name, 0):
-                largest[name], new = size, True
+        # A template may keep only so many characters or tools, or only what is near the start or the end.
+        sizes: list[tuple[Any, int]] = [(message["role"], len(message["content"])) for message in row.messages]
+        sizes.append(("tools", len(row.tools or ())))
         if (shape := _shape(row, literals)) not in shapes:
             if len(shapes) < MAX_REMEMBERED_SHAPES:
                 shapes.add(shape)
-            known = len(traits)
+            known, kinds = len(traits), shape[0]
             traits.update(_traits(*shape))
             new |= len(traits) > known
+            sizes += [((kind, "before"), count) for count, kind in enumerate(kinds)]
+            sizes += [((kind, "after"), count) for count, kind in enumerate(reversed(kinds))]
+        for name, size in sizes:
+            if size > largest.get(name, 0):
+                largest[name], new = size, True
         if new:
             chosen.append(index)
     return chosen
@@ -83,7 +91,8 @@ def _form(value: Any) -> Any:
     """Return a value's type, with the keys of a call or a tool, but not the names of its parameters."""
     if isinstance(value, dict):
         return frozenset(
-            (key, _form(item) if key == "function" else type(item), not item) for key, item in value.items()
+            (key, _form(item) if key == "function" else len(item) if isinstance(item, dict) else not item)
+            for key, item in value.items()
         )
     return (len(value), frozenset(map(_form, value))) if isinstance(value, list) else (type(value), not value)
 

@@ -65,12 +65,13 @@ def check(renderer: Renderer, row: Row, conversation: bool) -> dict[str, str]:
 
     losses, squeezed = dict[str, str](), text.translate(NO_SPACE)
     for part in parts.values():
-        if part.place in dropped and not (part.prose and part.needed and matters(part)):
+        written = part.prose and any(form.translate(NO_SPACE) in squeezed for form in _spellings(part.value))
+        if part.place in dropped and not (written and part.needed and matters(part)):
             # A template may act on a flag without writing it.
             if not isinstance(part.value, str) and not part.needed and str(part.place[-1]) in (renderer.source or ""):
                 continue
             problem, fatal = f"leaves out {part.name}", part.needed
-        elif part.prose and not any(form.translate(NO_SPACE) in squeezed for form in _spellings(part.value)):
+        elif part.prose and not written:
             problem, fatal = f"shortens or rewrites {part.name}", part.learned
         else:
             continue
@@ -180,7 +181,7 @@ def _nested(value: Any, place: tuple[Any, ...], whole: str, visit: Visit, inside
         inside, changed = inside or key == "arguments", {}
         for name, item in value.items():
             chosen = inside or key == "properties"  # the key is a parameter's name, and not a keyword
-            new_name = visit(Part(f"a parameter of {whole}", (*place, name, None), name, inside)) if chosen else name
+            new_name = visit(Part(f"a parameter of {whole}", (*place, name, None), name, False)) if chosen else name
             kept = name in STRUCTURE and not chosen
             changed[new_name] = item if kept else _nested(item, (*place, name), whole, visit, inside)
         return changed

@@ -29,7 +29,7 @@ FLAWS = {
     "reasoning": ["''", "m.reasoning_content if loop.revindex < 3"],
     "name": ["''", "m.name if m.role == 'user'"],
     "calls": ["(m.tool_calls or [])[:1]", "m.tool_calls if m.tool_calls and not m.content else []"],
-    "arguments": ["''", "c.function.arguments.x"],
+    "arguments": ["''", "c.function.arguments | dictsort | first"],
     "tools": ["(tools or [])[:2]"],
 }
 
