@@ -114,9 +114,6 @@ class Resources:
             attempt.say(f"notice: {notice}", on_this_rank=True) if attempt.rank else attempt.notice(notice)
 
         prepared = splits.prepare(self.config, datasets, base.folder, base.architecture, base.tokenizer, report)
-        # The first evaluation may come after many steps, which is too late to find that it has no rows.
-        if (rows := prepared.streams.get("eval")) and not any(map(rows.fits, map(rows.at, range(len(rows.dataset))))):
-            raise rows.nothing_fits("eval")
         base.stop_also(prepared.stop_tokens)
         for notice in prepared.notices:
             attempt.say(notice)

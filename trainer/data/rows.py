@@ -213,7 +213,8 @@ class Parser:
         stated = truth is not None or "answer" in (self.found or ())
         response = self._column("response", rest)
         # As in TRL, `prompt` holds only what the model is given, whereas `messages` may end with a model answer.
-        if last and (_asks_to_continue(last) or (column == "prompt" and (stated or response))):
+        other = str(truth) if stated else rest.get(response or "")
+        if last and (_asks_to_continue(last) or (column == "prompt" and other not in (None, last["content"]))):
             if last["content"] or "tool_calls" in last:
                 messages.append(last)
                 self._remarks.add("prefill")

@@ -15,6 +15,8 @@ from trainer.prompts.stream import PromptStream
 
 
 class Splits(NamedTuple):
+    """The rows of a run, ready to be drawn."""
+
     streams: dict[Split, PromptStream]
     stop_tokens: list[int]
     notices: list[str]  # from the row check

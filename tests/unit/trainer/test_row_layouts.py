@@ -94,10 +94,11 @@ def test_a_row_whose_meaning_is_unclear_is_refused(record, says):
         ({"prompt": [ask(), reply()], "completion": "c"}, True, "c", "continues as a prefill"),
         ({"messages": [ask(), reply(prefix=True)], "answer": "1"}, True, "1", "continues as a prefill"),
         ({"messages": [ask(), reply()], "answer": "1"}, False, "1", "is left out, because the row has another"),
+        ({"prompt": [ask(), reply()], "response": "a"}, False, "a", "is read as the ground truth"),
         ({"prompt": [ask(), reply()]}, False, "a", "is read as the ground truth"),
         ({"messages": [ask(), reply(reasoning_content="r")]}, False, "a", "`reasoning_content` in its final"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_final_assistants_turn_is_a_prefill_or_a_notice_says_what_became_of_it(record, kept, truth, says):
     row = read([record])[1][0]
