@@ -11,6 +11,6 @@ def test_a_bad_row_ends_the_job_before_step_1(new_run, tmp_path):
     run = new_run(
         SFT | {"data": {"train": tiny.make_data(tmp_path / "rows.jsonl", rows), "shuffle": False}, "eval": {}}
     )
-    failure = run.go(1, ends=1).note("failure")
+    failure = run.go(1, ends=2).note("failure")
     assert failure["cause"] == "user_error" and "rows.jsonl:4: the chat template leaves out" in failure["error"]
     assert not run.metrics()

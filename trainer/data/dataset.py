@@ -52,7 +52,7 @@ class Dataset:
             self.fingerprint = parts[0].name
 
         self._path = folder / f"{self._cache_name()}.rows"
-        self._store = self._open(self._path, self._fill, self._keep)
+        self._store = self._open(self._path, self._fill)
         summary = self._store.summary
         if self._keep:
             for stamp, digest in zip(self._stamps, digests, strict=True):
@@ -77,23 +77,22 @@ class Dataset:
         """Return the file and the line of a row, as `FILE:LINE` or `FILE row N`."""
         return self._where(*self._store[range(len(self))[index]][:2])
 
-    def derived(self, inputs: object, compute: Callable[[], Any], keep: bool = True) -> Any:
+    def derived(self, inputs: object, compute: Callable[[], Any]) -> Any:
         """Return the result of `compute`, which is cached like the rows and must be a JSON value.
 
         `inputs` is whatever the result depends on besides the rows and this package. Its `repr` names the result.
-        With `keep=False`, only this process remembers it.
         """
         name = hashlib.sha256(repr((self._path.name, inputs)).encode()).hexdigest()[:32]
         path = self._path.with_name(f"{name}.derived")
-        return self._open(path, lambda _: {"value": compute()}, keep and self._keep).summary["value"]
+        return self._open(path, lambda _: {"value": compute()}).summary["value"]
 
     def remarks(self, reads_extra_info: bool) -> list[str]:
         """Return notices about the parts of rows that are left out. A reward may read those in `extra_info`."""
         found = remarks.notices(self._store.summary["remarks"], self._where, reads_extra_info)
         return [f"{self._key}: {notice}" for notice in found]
 
-    def _open(self, path: Path, fill: Callable[[store.Writer], store.Summary], keep: bool) -> store.Store:
-        if keep:
+    def _open(self, path: Path, fill: Callable[[store.Writer], store.Summary]) -> store.Store:
+        if self._keep:
             return store.shared(path, fill)
         opened = _stores.pop(path.absolute(), None) or store.existing(path) or store.temporary(fill)
         if self._large:
