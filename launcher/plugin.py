@@ -3,7 +3,6 @@
 Every AutoExecutor imports this module, so what needs pydantic or Jinja is imported only when a profile is used.
 """
 
-import math
 import os
 import uuid
 from collections.abc import Sequence
@@ -11,21 +10,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from submitit.auto import auto
 from submitit.core import core, utils
 from submitit.slurm.slurm import SlurmJob
 
+from launcher import console
 from launcher.jobs.executor import ScriptExecutor
 from launcher.plugin_job import can_checkpoint
 from launcher.runs import Run
-from trainer.core.errors import UserError
 
 if TYPE_CHECKING:
-    from launcher.config import profiles
     from launcher.jobs import script
 
 # submitit's own executors never give up on a preempted job.
 PREEMPTIONS = 1000
-GENERIC = {"name", "timeout_min", "mem_gb", "nodes", "cpus_per_task", "gpus_per_node", "tasks_per_node"}
 
 
 class ProfileJob(SlurmJob[core.R]):
@@ -69,17 +67,22 @@ class ProfileJob(SlurmJob[core.R]):
 class ProfileExecutor(ScriptExecutor):
     """The submitit executor for `cluster="profile"`.
 
-    Besides submitit's generic parameters it takes `profile_cluster` (a profile's name or file), `profile_overrides` (a
-    dict of that profile's keys) and `profile_array_parallelism`.
+    Besides submitit's generic and `slurm_*` parameters it takes `profile_cluster` (a profile's name or file),
+    `profile_overrides` (a dict of that profile's keys) and `profile_array_parallelism`.
     """
 
     job_class = ProfileJob
 
     def __init__(
-        self, folder: str | Path, max_num_timeout: int = 3, max_pickle_size_gb: float = 1.0, cluster: str | None = None
+        self,
+        folder: str | Path,
+        max_num_timeout: int = 3,
+        max_pickle_size_gb: float = 1.0,
+        cluster: str | None = None,
+        python: str | None = None,
     ) -> None:
         super().__init__(folder, max_num_timeout, max_pickle_size_gb)
-        self.parameters |= {"cluster": cluster} if cluster else {}
+        self.update_parameters(cluster=cluster, python=python)
 
     @classmethod
     def affinity(cls) -> int:
@@ -98,24 +101,33 @@ class ProfileExecutor(ScriptExecutor):
         return params
 
     def _internal_update_parameters(self, **kwargs: Any) -> None:
-        valid = GENERIC | {"stderr_to_stdout"} | self._valid_parameters()
-        if unknown := kwargs.keys() - valid:
-            raise ValueError(f"unknown parameter(s) {sorted(unknown)}; the valid ones are {sorted(valid)}")
-        if "cluster" in self.parameters | kwargs:
-            _profile(self.parameters | kwargs)
-        self.parameters.update(kwargs)
+        from launcher.config import slurm_parameters
+
+        given = slurm_parameters.normalised({name: value for name, value in kwargs.items() if value is not None})
+        parameters = self.parameters | given
+        slurm_parameters.request(parameters)
+        if "cluster" in parameters:
+            slurm_parameters.profile(parameters)
+        self.parameters.update(given)
 
     def _internal_process_submissions(self, delayed_submissions: list[utils.DelayedSubmission]) -> list[core.Job[Any]]:
+        from launcher.config import duration
         from launcher.jobs import script
 
         job = self._job(delayed_submissions)
         text = script.render(job, "submitit.sbatch.j2", merge_output=self.parameters.get("stderr_to_stdout", False))
+        limit = duration.seconds(job.time or "unlimited")
+        if limit and "signal_delay_s" in self.parameters and job.cluster.signal_seconds > limit // 5:
+            console.notice(
+                f"slurm_signal_delay_s={job.cluster.signal_seconds}: is more than a fifth of the time limit, so the "
+                f"tasks are stopped {limit // 5} s before the limit"
+            )
         folder = utils.JobPaths.get_first_id_independent_folder(self.folder)
         folder.mkdir(parents=True, exist_ok=True)
         pickles = [folder / f"{uuid.uuid4().hex}.pkl" for _ in delayed_submissions]
         try:
             for delayed, path in zip(delayed_submissions, pickles, strict=True):
-                delayed.set_timeout(self.parameters.get("timeout_min", 5), self.max_num_timeout)
+                delayed.set_timeout((limit or 0) // 60, self.max_num_timeout)
                 delayed.dump(path)
                 if len(pickles) * path.stat().st_size > self.max_pickle_size_gb * 2**30:
                     raise RuntimeError(
@@ -133,30 +145,31 @@ class ProfileExecutor(ScriptExecutor):
                 path.unlink(missing_ok=True)
 
     def _job(self, submissions: Sequence[utils.DelayedSubmission]) -> "script.Job":
+        from launcher.config import slurm_parameters
         from launcher.config.settings import Retry
         from launcher.jobs import layout, script
 
-        given, cluster = self.parameters, _profile(self.parameters)
-        gpus = given.get("gpus_per_node", 0)
+        request, cluster = slurm_parameters.request(self.parameters), slurm_parameters.profile(self.parameters)
+        gpus = request.gpus_per_node
         if gpus > (cluster.gpus_per_node or 0):
             raise ValueError(f"gpus_per_node={gpus}: the nodes of {cluster.name} have {cluster.gpus_per_node}")
-        job_layout = layout.request(cluster, given.get("nodes", 1), given.get("tasks_per_node", 1), gpus)
-        job_layout = replace(job_layout, cpus_per_task=given.get("cpus_per_task", job_layout.cpus_per_task))
+        job_layout = layout.request(cluster, request.nodes, request.tasks_per_node, gpus)
+        job_layout = replace(job_layout, cpus_per_task=request.cpus_per_task or job_layout.cpus_per_task)
         folder = utils.JobPaths.get_first_id_independent_folder(self.folder)
         directives: dict[str, Any] = {"chdir": Path.cwd(), "output": folder / "slurm-%j.out"}
-        if "mem_gb" in given:
-            directives["mem"] = f"{math.ceil(1024 * given['mem_gb'])}M"
+        if request.gres:
+            directives["gres"] = request.gres
         if len(submissions) > 1:
-            directives["array"] = f"0-{len(submissions) - 1}%{given.get('array_parallelism', 256)}"
+            directives["array"] = f"0-{len(submissions) - 1}%{request.array_parallelism}"
         # As under submitit: an exception is a result, and only a job that can checkpoint outlives its time limit.
         resumable = any(map(can_checkpoint, submissions))
         return script.Job(
-            name=given.get("name", "submitit"),
+            name=request.name,
             folder=self.folder,
             mode="batch",
             cluster=cluster,
             layout=job_layout,
-            time=str(given.get("timeout_min", 5)),
+            time=request.time,
             retry=Retry(crashes=0, time_limits=self.max_num_timeout if resumable else 0, preemptions=PREEMPTIONS),
             workdir=Path.cwd(),
             command=["-u", "-m", "submitit.core._submit", os.fspath(self.folder)],
@@ -167,17 +180,33 @@ class ProfileExecutor(ScriptExecutor):
         )
 
 
-def _profile(parameters: dict[str, Any]) -> "profiles.Profile":
-    from launcher.config import overrides, profiles
+def _receive_slurm_parameters() -> None:
+    """Make AutoExecutor pass `slurm_*` parameters to a ProfileExecutor. Other executors get what they got before.
 
-    if "cluster" not in parameters:
-        raise ValueError('no profile is chosen; call update_parameters(profile_cluster="h100")')
-    try:
-        changes = profiles.anchor(overrides.nest(parameters.get("overrides", {})), Path.cwd())
-        values = profiles.read(os.fspath(parameters["cluster"]), Path.cwd())
-        profile = profiles.validate(profiles.overlay(values, changes))
-    except UserError as error:
-        raise ValueError(str(error)) from None
-    if profile.scheduler != "slurm":
-        raise ValueError(f'profile_cluster={profile.name}: uses no Slurm; use AutoExecutor(cluster="local")')
-    return profile
+    It passes on only the parameters with the executor's own prefix, drops the others without a warning, and has no
+    hook through which a plugin could see them. So two of its functions are wrapped, and submitit's version is pinned.
+    """
+    create, update = auto.flexible_init, auto.AutoExecutor._internal_update_parameters
+
+    def for_slurm(given: dict[str, Any]) -> dict[str, Any]:
+        named = {name.removeprefix("slurm_"): value for name, value in given.items() if name.startswith("slurm_")}
+        return {name: value for name, value in named.items() if given.get(f"profile_{name}") is None}
+
+    def create_executor(cls: type[core.Executor], folder: str | Path, **given: Any) -> core.Executor:
+        if issubclass(cls, ProfileExecutor):
+            given |= {f"profile_{name}": value for name, value in for_slurm(given).items()}
+        return create(cls, folder, **given)
+
+    def update_parameters(self: auto.AutoExecutor, **given: Any) -> None:
+        # submitit gives an old name without a prefix to the last executor that knows it, which would be ours.
+        self._deprecated_args["array_parallelism"] = "slurm_array_parallelism"
+        update(self, **given)
+        if isinstance(self._executor, ProfileExecutor):
+            prefixed = {self._deprecated_args.get(name, name): value for name, value in given.items()}
+            self._executor.update_parameters(**for_slurm(prefixed))
+
+    auto.flexible_init = create_executor
+    auto.AutoExecutor._internal_update_parameters = update_parameters  # type: ignore[method-assign]
+
+
+_receive_slurm_parameters()

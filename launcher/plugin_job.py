@@ -3,17 +3,22 @@
 Tasks only save and exit. The batch script decides whether to retry.
 """
 
+import functools
 import os
 import signal
 import sys
 from pathlib import Path
 
 from submitit.core import utils
+from submitit.helpers import TorchDistributedEnvironment
 from submitit.slurm.slurm import SlurmJobEnvironment
 
 from trainer.core import files
 from trainer.core.attempt import EXIT_STOPPED
 from trainer.core.signals import STOP_SIGNALS
+
+# The batch script sets these, and so does `TorchDistributedEnvironment.export`.
+TORCH_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 
 
 def can_checkpoint(submission: utils.DelayedSubmission) -> bool:
@@ -23,6 +28,11 @@ def can_checkpoint(submission: utils.DelayedSubmission) -> bool:
 
 class ProfileJobEnvironment(SlurmJobEnvironment):
     """The job environment of tasks that `ProfileExecutor` has submitted."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        if self.activated():  # submitit makes one instance in every process, also outside jobs
+            _adapt_torch_helper()
 
     @property
     def job_id(self) -> str:
@@ -51,6 +61,34 @@ class ProfileJobEnvironment(SlurmJobEnvironment):
             result = utils.JobPaths(os.environ["SUBMITIT_FOLDER"], self.job_id, task).result_pickle
             if result.exists() and (outcome := utils.pickle_load(result))[0] == "error":
                 raise utils.FailedJobError(f"task {task} failed:\n{outcome[1]}")
+
+
+@functools.cache  # each call of `JobEnvironment()` runs `__init__` again
+def _adapt_torch_helper() -> None:
+    """Make submitit's `TorchDistributedEnvironment` work beside the variables that the batch script has set.
+
+    Its `export` refuses to replace any variable, and now does so only for one that the program itself has changed. It
+    also takes the script's address of the first node, whose name may not resolve.
+    """
+    from_script = {name: os.environ[name] for name in TORCH_VARIABLES if name in os.environ}
+    create, export = TorchDistributedEnvironment.__init__, TorchDistributedEnvironment.export
+
+    def create_with_address(self: TorchDistributedEnvironment) -> None:
+        create(self)
+        self.master_addr = from_script.get("MASTER_ADDR", self.master_addr)
+
+    def export_again(
+        self: TorchDistributedEnvironment, set_cuda_visible_devices: bool = True, overwrite: bool = False
+    ) -> TorchDistributedEnvironment:
+        unchanged = {name: os.environ.pop(name) for name, value in from_script.items() if os.environ.get(name) == value}
+        try:
+            return export(self, set_cuda_visible_devices, overwrite)
+        except RuntimeError:
+            os.environ.update(unchanged)
+            raise
+
+    TorchDistributedEnvironment.__init__ = create_with_address  # type: ignore[method-assign]
+    TorchDistributedEnvironment.export = export_again  # type: ignore[method-assign]
 
 
 def _checkpoint(submission: utils.DelayedSubmission, path: Path) -> None:
