@@ -16,6 +16,8 @@ from typing import IO, Any, cast
 
 from pydantic_core import from_json
 
+from trainer.data import documents
+
 MAX_ROW_BYTES = 64 << 20
 MAX_JSON_BYTES = 1 << 30  # a JSON array is parsed in one piece
 MAX_ROWS = 50_000_000
@@ -24,6 +26,20 @@ KINDS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json", ".csv": "csv", 
 UNREAD = (".arrow", ".bz2", ".xls", ".xlsx", ".xz", ".zip", ".zst")
 SURROGATE = re.compile("[\ud800-\udfff]")
 UTF16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+QUOTE_AS_TEXT = 'if the " is text, put its cell in quotes and double each " in it'
+# How files begin that are often found under a data file's name, and what to say about each.
+SIGNATURES = {
+    rb"version https://(git-lfs|hawser)": "is a Git LFS pointer, not the data; run `git lfs pull` in its repository",
+    rb"(/|(\.\./)*\.git/)annex/objects/": "is a git-annex pointer, not the data; run `git annex get` on it",
+    rb"(?i)\s*<(!doctype html|html)[\s>]": "is a web page, not the data; download the raw file",
+    rb"PK\x03\x04": "is a zip archive or an Excel workbook; unpack it, or save it as CSV UTF-8",
+    rb"\xd0\xcf\x11\xe0": "is an Excel workbook; save it as CSV UTF-8",
+    rb"\x28\xb5\x2f\xfd|\xfd7zXZ|BZh\d1AY": "is compressed, and not with gzip; unpack it",
+    rb"ARROW1\0|\xff\xff\xff\xff": "is an Arrow file, which is not read; write it as Parquet",
+    rb"\{\\rtf": "is rich text (RTF); save it as plain text",
+    rb"\xff\xfe\0\0|\0\0\xfe\xff": "is UTF-32; save it as UTF-8",
+    rb"(?s).{257}ustar[\0 ][0 ][0\0]": "is a tar archive; unpack it",
+}
 
 # A line number, counted from 1. In a file without lines, it is the negated row number. 0 means the whole file.
 Location = int
@@ -55,9 +71,24 @@ def read(path: Path) -> Records:
     try:
         with path.open("rb") as raw:
             stream = cast(io.BufferedReader, gzip.open(raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw)  # noqa: SIM115
-            yield from READERS[kind(path.name) or "jsonl"](stream)
+            form = kind(path.name) or "jsonl"
+            _check_beginning(stream.peek(512)[:512].removeprefix(codecs.BOM_UTF8), form)
+            yield from READERS[form](stream)
     except (gzip.BadGzipFile, zlib.error, EOFError) as error:
         raise FormatError(0, f"is a damaged gzip file ({error}); copy it again") from None
+
+
+def _check_beginning(head: bytes, form: str) -> None:
+    """Refuse a file whose first bytes show that it is not what its name says."""
+    for signature, problem in SIGNATURES.items():
+        if re.match(signature, head):
+            raise FormatError(0, problem)
+    if form != "parquet" and head.startswith(b"PAR1\x15"):
+        raise FormatError(0, "is Parquet; name the file .parquet")
+    if form in ("csv", "parquet") and re.match(rb'\s*\[?\s*\{\s*"[^"]*"\s*:', head):
+        raise FormatError(0, "is JSON; name the file .json")
+    if form in ("jsonl", "json") and head[:2] in UTF16:
+        raise FormatError(0, "is UTF-16; save it as UTF-8")
 
 
 def _lines[Text: (str, bytes)](stream: IO[Text]) -> Iterator[tuple[int, Text]]:
@@ -70,44 +101,61 @@ def _lines[Text: (str, bytes)](stream: IO[Text]) -> Iterator[tuple[int, Text]]:
 
 
 def _jsonl(stream: io.BufferedReader) -> Records:
-    _refuse_utf16(stream)
     for number, line in _lines(stream):
         if line := line.removeprefix(codecs.BOM_UTF8).strip():
             try:
                 record = from_json(line, cache_strings="keys")
             except ValueError as error:
-                remedy = "write one complete object per line, or one array in a .json file"
-                if b"\r" in line:
-                    remedy = "its lines end in a bare CR, so save it with LF line endings"
-                elif line.startswith(b"["):
-                    remedy = "it looks like one JSON array, so name the file .json"
-                raise FormatError(number, _not_json(line, error, remedy)) from None
+                raise FormatError(number, _not_json(line, error, _jsonl_remedy(line))) from None
             yield number, record
 
 
+def _jsonl_remedy(line: bytes) -> str:
+    if b"\r" in line:
+        return "its lines end in a bare CR, so save it with LF line endings"
+    if line.startswith(b"["):
+        return "it looks like one JSON array, so name the file .json"
+    if line == b"{":
+        return "its objects are spread over several lines, so write one per line, as `jq -c .` does"
+    if not line.startswith((b"{", b'"')) and re.search(rb"[,;\t]", line):
+        return "if it is a table, name the file .csv"
+    return "write one complete object per line, or one array in a .json file"
+
+
 def _json(stream: io.BufferedReader) -> Records:
-    """Read one JSON array, or else JSONL: `to_json` of pandas and of datasets can write either under this suffix."""
-    _refuse_utf16(stream)
-    if not stream.peek(1).removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"["):
+    """Read one JSON value, or else JSONL: `to_json` of pandas and of datasets can write either under this suffix."""
+    lines = (line for _, line in _lines(stream) if line.removeprefix(codecs.BOM_UTF8).strip())
+    try:  # it is JSONL if a complete object on the first line is followed by more
+        is_jsonl = isinstance(from_json(next(lines, b"{}").removeprefix(codecs.BOM_UTF8)), dict) and next(lines, None)
+    except (FormatError, ValueError):
+        is_jsonl = False
+    stream.seek(0)
+    if is_jsonl:
         yield from _jsonl(stream)
-        return
+    elif (text := _whole(stream)) and not text.isspace():
+        try:
+            document = from_json(text, cache_strings="keys")
+        except ValueError as error:
+            line = re.search(r"at line (\d+)", str(error))
+            several = "trailing characters" in str(error)
+            remedy = "write one array, or one object per line, as `jq -c .` does" if several else "fix the syntax"
+            raise FormatError(int(line[1]) if line else 0, _not_json(text, error, remedy)) from None
+        del text
+        try:
+            records = documents.rows(document)
+        except ValueError as error:
+            raise FormatError(0, str(error)) from None
+        yield from zip(itertools.count(-1, -1), records)
+
+
+def _whole(stream: io.BufferedReader) -> bytearray:
     text = bytearray()
     size = 0 if isinstance(stream, gzip.GzipFile) else Path(stream.name).stat().st_size
     while max(size, len(text)) <= MAX_JSON_BYTES and (block := stream.read(1 << 24)):
         text += block if text else block.removeprefix(codecs.BOM_UTF8)
     if max(size, len(text)) > MAX_JSON_BYTES:
         raise FormatError(0, f"is one JSON array of over {MAX_JSON_BYTES >> 20} MiB; write it as JSONL or Parquet")
-    try:
-        records = from_json(text, cache_strings="keys")
-    except ValueError as error:
-        line = re.search(r"at line (\d+)", str(error))
-        raise FormatError(int(line[1]) if line else 0, _not_json(text, error, "fix the syntax")) from None
-    yield from zip(itertools.count(-1, -1), records)
-
-
-def _refuse_utf16(stream: io.BufferedReader) -> None:
-    if stream.peek(2)[:2] in UTF16:
-        raise FormatError(0, "is UTF-16; save it as UTF-8")
+    return text
 
 
 def _not_json(text: bytes | bytearray, error: ValueError, remedy: str) -> str:
@@ -123,6 +171,8 @@ def _not_json(text: bytes | bytearray, error: ValueError, remedy: str) -> str:
                 if SURROGATE.search(json.dumps(value, ensure_ascii=False)):
                     return f"`{name}` holds half of a surrogate pair, probably from a truncated emoji; remove it"
         return "holds half of a surrogate pair, probably from a truncated emoji; remove it"
+    if re.match(rb"[\s\[]*\{\s*'", text):
+        remedy = "it has Python's single quotes, so write the rows with json.dumps instead of str or print"
     return f"is not JSON ({re.sub(r'line \d+ ', '', str(error))}); {remedy}"
 
 
@@ -134,14 +184,15 @@ def _csv(stream: io.BufferedReader) -> Records:
     encoding = "utf-16" if stream.peek(2)[:2] in UTF16 else "utf-8-sig"  # Excel's "Unicode text" is UTF-16
     lines = _decoded(io.TextIOWrapper(stream, encoding, "surrogateescape", newline=""))
     skipped, first = next(((n, line) for n, line in enumerate(lines) if line.strip(",; \t\r\n")), (0, ""))
-    delimiter = max(",\t;|", key=re.sub(r'"[^"]*"', "", first).count)
+    delimiters = "\t,;|" if str(stream.name).lower().endswith((".tsv", ".tsv.gz")) else ",\t;|"  # the first wins a tie
+    delimiter = max(delimiters, key=re.sub(r'"[^"]*"', "", first).count)
     if re.fullmatch(r"sep=.\s*", first):  # Excel's line that names the delimiter
         delimiter, first = first[4], "\n"
     csv.field_size_limit(MAX_ROW_BYTES)
     spaced = f"{delimiter} " in first
     reader = csv.reader(itertools.chain([first], lines), delimiter=delimiter, strict=True, skipinitialspace=spaced)
     header: list[str] = []
-    line = skipped + 1
+    line, quotes = skipped + 1, StrayQuotes(delimiter, spaced)
     remedy = f"begin the file with the column names, and quote any cell that contains {delimiter!r}"
     try:
         for cells in reader:
@@ -152,6 +203,8 @@ def _csv(stream: io.BufferedReader) -> Records:
                 for name in (name for name, count in Counter(header).items() if name and count > 1):
                     raise FormatError(line, f"names the column `{name}` twice; rename one")
             elif len(cells) != len(header):
+                if (end := skipped + reader.line_num) > line:
+                    remedy = f'a " opens a cell that runs on to line {end}; {QUOTE_AS_TEXT}'
                 raise FormatError(
                     line,
                     f"has {len(cells)} cells, but the header ({delimiter.join(top)!r:.80}) has {len(header)}; "
@@ -162,10 +215,56 @@ def _csv(stream: io.BufferedReader) -> Records:
                 if cells[-1].strip() and not header[-1]:
                     raise FormatError(line, f"has {cells[-1]!r:.40} in a column without a name; {remedy}")
                 record.pop("", None)  # pandas writes its index as a column without a name
+                if skipped + reader.line_num > line:
+                    quotes.add(line, cells)
                 yield line, record
             line = skipped + reader.line_num + 1
     except csv.Error as error:
         raise FormatError(line, f'is not CSV ({error}); put the cell in quotes, and double each " in it') from None
+    if not first.startswith('"'):  # a program that quotes every cell leaves no stray quote
+        quotes.check()
+
+
+class StrayQuotes:
+    """Finds rows that a stray quote has merged into one cell, which reaches to the next stray quote.
+
+    That is valid CSV, and a real cell of several lines can look the same by chance. So a file is refused only if at
+    least half of its cells of several lines read as complete rows.
+    """
+
+    def __init__(self, delimiter: str, spaced: bool) -> None:
+        # A comma before a space is punctuation, unless the header is written so too.
+        self._delimiter = re.compile(re.escape(delimiter) + ("" if spaced or delimiter == "\t" else "(?! )"))
+        self._cells, self._merged = 0, 0
+        self._first: tuple[Location, Location] | None = None
+
+    def add(self, location: Location, cells: list[str]) -> None:
+        """Take note of a row that spans several lines."""
+        for column, cell in enumerate(cells):
+            if len(lines := re.split(r"\r\n?|\n", cell)) == 1:
+                continue
+            self._cells += 1
+            if self._are_rows(lines, column, len(cells) - 1):
+                self._merged += 1
+                self._first = self._first or (location, location + len(lines) - 1)
+            location += len(lines) - 1
+
+    def _are_rows(self, lines: list[str], column: int, delimiters: int) -> bool:
+        """Return whether the first and last of a cell's lines, and most others, would make complete rows."""
+        first, *middle, last = lines
+        # Tabs that begin a line are indentation.
+        counts = [len(self._delimiter.findall(line.lstrip())) for line in middle if line.strip()]
+        ends = [len(self._delimiter.findall(line)) for line in (first, last.lstrip())]
+        return delimiters > 0 and ends == [delimiters - column, column] and 2 * counts.count(delimiters) >= len(counts)
+
+    def check(self) -> None:
+        if self._first and 2 * self._merged >= self._cells:
+            start, end = self._first
+            raise FormatError(
+                start,
+                f'has a " that opens a cell, which runs on to line {end} and swallows the rows between; '
+                f"{QUOTE_AS_TEXT}, and if the cell does span these lines, put the column names in quotes too",
+            )
 
 
 def _decoded(stream: IO[str]) -> Iterator[str]:

@@ -119,7 +119,7 @@ def _listing(repository: hub.Repository, folder: Path, cache: hub.Cache) -> list
 
 def _configs(repository: hub.Repository, folder: Path, names: list[str]) -> tuple[dict[str, Splits], str | None]:
     """Return the splits of each config, and the name of the default config."""
-    header = re.match(r"\s*---\s*\n(.*?)\n---", read_text(folder / "README.md"), re.DOTALL)
+    header = re.match(r"\ufeff?\s*---\s*\n(.*?)\n---", read_text(folder / "README.md"), re.DOTALL)
     try:
         listed = ((header and yaml.safe_load(header[1])) or {}).get("configs") or [{}]
         configs = {str(entry.get("config_name", "default")): _splits(entry, names) for entry in listed}
