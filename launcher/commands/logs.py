@@ -1,5 +1,6 @@
 """Reads a run's logs across attempts, and waits for it to end."""
 
+import os
 import re
 import time
 from collections.abc import Callable, Iterator
@@ -7,12 +8,13 @@ from collections.abc import Callable, Iterator
 from launcher import console, slurm
 from launcher.commands import display
 from launcher.config import duration
-from launcher.runs import Attempt, Run, status
+from launcher.runs import Attempt, Run, lines, status
 from launcher.runs.status import Status
 from trainer.core.errors import UserError
 
-LABELLED = re.compile(r" *(\d+): ?(.*)", re.DOTALL)
+LABELLED = re.compile(r" *(\d{1,9}): ?(.*)", re.DOTALL)
 TRAINER_LINE = re.compile(r" *\d+: (\d\d:\d\d:\d\d .*)")
+MAX_LINE_BYTES = 64 << 10
 TICK_SECONDS = 0.3
 LONGEST_POLL_SECONDS = 60
 ACCOUNTING_LAG_SECONDS = 10
@@ -25,20 +27,51 @@ class Tail:
         self._run = run
         self._wanted = wanted
         self._read: dict[int, int] = {}
+        self._within_cut_line: set[int] = set()  # the attempts whose log ended in a line that has been cut
 
     def lines(self, final: bool) -> Iterator[tuple[Attempt, str]]:
         """Yield each new line with its attempt. An unfinished last line is held back until the `final` call."""
         attempts = self._run.attempts()
-        for attempt in attempts:
-            if not self._wanted(attempt.number) or not attempt.log.exists():
-                continue
+        for attempt in filter(self._has_log, attempts):
             with attempt.log.open("rb") as stream:
-                stream.seek(self._read.setdefault(attempt.number, 0))
-                for line in stream:
-                    if not line.endswith(b"\n") and not final and attempt == attempts[-1]:
+                stream.seek(self._read.get(attempt.number, 0))
+                for line in lines.read(stream, MAX_LINE_BYTES):
+                    if not (line.finished or line.cut or final) and attempt == attempts[-1]:
                         break
-                    self._read[attempt.number] += len(line)
-                    yield attempt, line.decode(errors="replace").rstrip("\r\n")
+                    self._read[attempt.number] = stream.tell()
+                    is_rest = attempt.number in self._within_cut_line
+                    if line.finished:
+                        self._within_cut_line.discard(attempt.number)
+                    elif line.cut:
+                        self._within_cut_line.add(attempt.number)
+                    if not is_rest:
+                        yield attempt, _text(line, attempt)
+
+    def keep_last(self, count: int, counts: Callable[[str], bool]) -> None:
+        """Skip what comes before the last `count` lines for whose beginning `counts` is true."""
+        for attempt in filter(self._has_log, reversed(self._run.attempts())):
+            with attempt.log.open("rb") as stream:
+                self._read[attempt.number] = size = stream.seek(0, os.SEEK_END)
+                starts = lines.starts_from_end(stream, size)
+                while count and (start := next(starts, None)) is not None:
+                    self._read[attempt.number] = stream.seek(start)
+                    count -= counts(stream.readline(32).decode(errors="replace"))
+
+    def _has_log(self, attempt: Attempt) -> bool:
+        return self._wanted(attempt.number) and attempt.log.exists()
+
+
+def _text(line: lines.Line, attempt: Attempt) -> str:
+    cut = f" [cut at {MAX_LINE_BYTES >> 10} KiB; the whole line is in {attempt.log_name}]" if line.cut else ""
+    return line.text.decode(errors="replace").rstrip("\r") + cut
+
+
+def _for_rank(line: str, rank: int | None) -> str | None:
+    """Return the line as it is printed for `rank`, or None if it belongs to another rank."""
+    if rank is None or line.startswith("slurm-rl: "):
+        return line
+    labelled = LABELLED.fullmatch(line)
+    return labelled[2] if labelled and int(labelled[1]) == rank else None
 
 
 def watch(run: Run) -> Iterator[Status]:
@@ -71,12 +104,13 @@ def _settled(run: Run, ended: Status) -> Status:
     return status.query([run])[0]
 
 
-def print_logs(run: Run, *, rank: int | None, attempt: int | None, follow: bool) -> None:
-    """Print a run's log, optionally only that of one rank or attempt."""
+def print_logs(run: Run, *, rank: int | None, attempt: int | None, follow: bool, last: int | None = None) -> None:
+    """Print a run's log, optionally only that of one rank or attempt, or only its `last` lines."""
     attempts = run.attempts()
     if attempt is not None and attempt > len(attempts) + follow:
         raise UserError(f"--attempt {attempt}: {run.name} has had {len(attempts)} attempt(s); `status` lists them")
-    ranks = max((int(entry.note()["ranks"]) for entry in attempts), default=None)
+    sizes = [entry.note().get("ranks", "") for entry in attempts]
+    ranks = max(map(int, sizes), default=None) if all(map(str.isdecimal, sizes)) else None  # a note may be damaged
     if rank is not None and ranks and rank >= ranks:
         raise UserError(f"--rank {rank}: {run.name} has {ranks} rank(s), which are numbered from 0")
     if not attempts and not follow:
@@ -85,13 +119,12 @@ def print_logs(run: Run, *, rank: int | None, attempt: int | None, follow: bool)
             f"{run.name} is {now.state}, and has no log" + (f": {now.failure.error}" if now.failure else " yet")
         )
     tail = Tail(run, lambda number: attempt in (None, number))
+    if last is not None:
+        tail.keep_last(last, lambda line: _for_rank(line, rank) is not None)
     for final in (now.ended for now in watch(run)) if follow else [True]:
         for _, line in tail.lines(final):
-            labelled = LABELLED.fullmatch(line)
-            if rank is None or line.startswith("slurm-rl: "):
-                print(console.plain(line), flush=follow)
-            elif labelled and int(labelled[1]) == rank:
-                print(console.plain(labelled[2]), flush=follow)
+            if (text := _for_rank(line, rank)) is not None:
+                print(console.plain(text), flush=follow)
 
 
 def wait_for_run(run: Run, first_attempt: int, write: Callable[[str], None] | None) -> Status:

@@ -10,8 +10,8 @@ from launcher import console
 from launcher.commands import display
 from launcher.commands.report import charts, tuning
 from launcher.commands.report.facts import Facts
-from launcher.config import duration, paths
-from launcher.runs import registry, status
+from launcher.config import duration, paths, settings
+from launcher.runs import Run, registry, status
 from trainer.core import files
 from trainer.core.errors import UserError
 
@@ -27,12 +27,7 @@ def write_page(specs: Sequence[str], to: Path | None) -> Path:
     path = (to or (runs[0].folder if len(runs) == 1 else Path()) / "report.html").absolute()
     if path.suffix not in (".html", ".htm") or path.is_dir():  # never overwrite one of a run's own files
         raise UserError(f"--to {path}: must be a file whose name ends in .html")
-    names = [run.name for run in runs]
-    facts = [
-        Facts(run, status.with_gates(run, now), run.name if names.count(run.name) == 1 else str(run.folder))
-        for run, now in zip(runs, status.query(runs), strict=True)
-    ]
-    page = render(facts)
+    page = render(*_read(runs))
     try:
         files.write_atomic(path, page)
     except OSError as error:
@@ -40,7 +35,37 @@ def write_page(specs: Sequence[str], to: Path | None) -> Path:
     return path
 
 
-def render(runs: Sequence[Facts]) -> str:
+def _read(runs: Sequence[Run]) -> tuple[list[Facts], list[str]]:
+    """Return the facts of the runs that can be read, and print and return a notice for whatever is left out."""
+    readable, problems = {}, {}
+    for run in runs:
+        try:
+            run.record()
+            readable[run] = _settings(run)
+        except UserError as error:
+            problems[run] = str(error)
+    if not readable:
+        raise UserError("\n".join(problems.values()))
+    names = [run.name for run in readable]
+    facts = [
+        Facts(run, status.with_gates(run, now), run.name if names.count(run.name) == 1 else str(run.folder), config)
+        for (run, config), now in zip(readable.items(), status.query(list(readable)), strict=True)
+    ]
+    notices = [f"{run.name} is left out: {problem}" for run, problem in problems.items()]
+    notices += filter(None, (each.damage for each in facts))
+    for notice in notices:
+        console.notice(notice)
+    return facts, notices
+
+
+def _settings(run: Run) -> settings.Settings:
+    try:
+        return settings.load(run.config)
+    except UserError as error:
+        raise UserError(f"{run.config}: cannot be read as settings; restore it\n{error}") from None
+
+
+def render(runs: Sequence[Facts], notices: Sequence[str]) -> str:
     """Return the report's HTML."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(paths.shipped("templates")),
@@ -52,6 +77,7 @@ def render(runs: Sequence[Facts]) -> str:
     environment.filters |= {"clock": _clock, "duration": duration.readable, "explain": display.explain}
     page = environment.get_template("report.html.j2").render(
         runs=runs,
+        notices=notices,
         charts=charts,
         advise=tuning.advise,
         differences=_differences(runs),

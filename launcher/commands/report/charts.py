@@ -1,22 +1,25 @@
 """The geometry of a report's curves and timelines. The template draws them."""
 
+import itertools
 import math
 import re
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 
-from launcher.commands.report.facts import Facts
+from launcher.commands.report.facts import RESPONSE_LENGTH, Facts, Points
 from launcher.runs.status import AttemptStatus
 
 LEFT, RIGHT, TOP, BOTTOM = 58, 345, 10, 170
 MAX_DOTS = 40
+COLUMNS = 300  # a long curve keeps two points in each of this many columns, which are about a pixel wide
 CURVES = {
     "train/reward": "Reward",
     "eval/accuracy": "Evaluation: accuracy",
     "eval/reward": "Evaluation: reward",
     "eval/loss": "Evaluation: loss",
-    "train/response_length": "Tokens per response",
+    RESPONSE_LENGTH: "Tokens per response",
     "eval/response_length": "Evaluation: tokens per response",
     "train/prob_error": "Mismatch between vLLM and the trainer",
     "train/lr": "Learning rate",
@@ -27,7 +30,7 @@ CURVES = {
     "time/tokens_per_second_per_gpu": "Tokens per second per GPU",
     "time/peak_gib": "Peak memory, GiB",
 }
-DERIVED = {"train/response_length": "train/response_tokens / responses"}
+DERIVED = {RESPONSE_LENGTH: "train/response_tokens / responses"}
 
 
 @dataclass(frozen=True)
@@ -55,16 +58,28 @@ class Chart:
 
 def curves(runs: Sequence[Facts]) -> list[Chart]:
     """Return a chart for each metric that some run has: `CURVES`, pass@K, and accuracy by data source."""
-    names = {name for facts in runs for row in facts.rows.values() for name in row}
+    names = {name for facts in runs for name in facts.history.names}
     sources = sorted(name for name in names if name.startswith("eval/") and name[5:].endswith("/accuracy"))
     sources = [name for name in sources if "/reward/" not in name]
     titles = CURVES | {name: f"Evaluation: {name[5:].rpartition('/')[0]}" for name in sources if len(sources) > 1}
     titles |= {name: f"Evaluation: {name[5:]}" for name in sorted(names) if re.fullmatch(r"eval/pass@(?!1$)\d+", name)}
-    return [_chart(title, name, runs) for name, title in titles.items() if any(facts.points(name) for facts in runs)]
+    series = {name: [thinned(facts.points(name)) for facts in runs] for name in titles}
+    return [_chart(title, name, series[name]) for name, title in titles.items() if any(series[name])]
 
 
-def _chart(title: str, metric: str, runs: Sequence[Facts]) -> Chart:
-    series = [facts.points(metric) for facts in runs]
+def thinned(points: Points) -> Points:
+    """Return a long curve's first and last points, and the lowest and highest of each column, so no spike is lost."""
+    if len(points) <= 2 * COLUMNS:
+        return points
+    first, span = points[0][0], points[-1][0] - points[0][0] + 1
+    kept = {points[0], points[-1]}
+    for _, group in itertools.groupby(points, lambda point: (point[0] - first) * COLUMNS // span):
+        column = list(group)
+        kept |= {min(column, key=itemgetter(1)), max(column, key=itemgetter(1))}
+    return sorted(kept)
+
+
+def _chart(title: str, metric: str, series: Sequence[Points]) -> Chart:
     steps, values = zip(*(point for points in series for point in points), strict=True)
     x_values = ticks(min(steps), max(*steps, min(steps) + 1), min_gap=1)
     y_values = ticks(min(values), max(values), min_gap=max(map(abs, values)) * 1e-4)

@@ -1,23 +1,27 @@
 """The data that a report shows about one run, read from its directory."""
 
 import json
+import os
 import re
 import statistics
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
-from launcher.config import settings
 from launcher.config.settings import Settings, Training
-from launcher.runs import Run, gates
+from launcher.runs import Run, gates, history, lines
+from launcher.runs.history import History
 from launcher.runs.status import Status
-from trainer.core import files, schema
-from trainer.core.errors import UserError
+from trainer.core import schema
 from trainer.records import metrics
 
-MEMORY = re.compile(r"(\w+) [\d.]+ s (\d+\.\d+) GiB")
+MEMORY = re.compile(r"\b(\w+) [\d.]+ s (\d+\.\d+) GiB")
+RESPONSE_LENGTH = "train/response_length"
 RESPONSES = 4  # shown from each file of samples
 MAX_TEXT_LENGTH = 6000
+MAX_PHASES_LINE_BYTES = 4096
+MAX_SAMPLE_BYTES = 128 << 20
 
 Points = list[tuple[int, float]]
 
@@ -35,18 +39,12 @@ class Phase:
 
 @dataclass(frozen=True)
 class Facts:
-    """One run's settings, metrics, phases and sample responses, each read on first use."""
+    """One run's settings, and its metrics, phases and sample responses, which are read on first use."""
 
     run: Run
     status: Status
     label: str
-
-    @cached_property
-    def settings(self) -> Settings:
-        try:
-            return settings.load(self.run.config)
-        except UserError as error:
-            raise UserError(f"{self.run.config}: cannot be read as settings; restore it\n{error}") from None
+    settings: Settings
 
     @cached_property
     def flat_settings(self) -> dict[str, str]:
@@ -54,20 +52,29 @@ class Facts:
         return {key: _text(value) for key, value in flat.items()}
 
     @cached_property
-    def rows(self) -> dict[int, dict[str, Any]]:
-        """The metrics by step, with the mean response length added."""
-        rows = gates.read_metrics(self.run)
-        if isinstance(self.settings, Training):
-            algorithm = self.settings.algorithm
-            for row in (row for row in rows.values() if gates.is_number(row.get("train/response_tokens"))):
-                prompts = row.get("train/prompts") or algorithm.prompts_per_step
-                responses = prompts * (algorithm.samples_per_prompt if self.settings.generates else 1)
-                row["train/response_length"] = row["train/response_tokens"] / responses
-        return rows
+    def history(self) -> History:
+        return History(self.run.folder / "metrics.jsonl")
+
+    @property
+    def damage(self) -> str | None:
+        """A message about the lines of metrics.jsonl that cannot be read, if there are any."""
+        if not self.history.damaged:
+            return None
+        return (
+            f"{self.run.folder}/metrics.jsonl:{self.history.first_damaged}: is not a JSON object with a `step`; "
+            f"{self.history.damaged:,} such line(s) are left out"
+        )
 
     def points(self, metric: str) -> Points:
-        """Return a metric's finite values with their steps."""
-        return [(step, row[metric]) for step, row in self.rows.items() if gates.is_number(row.get(metric))]
+        """Return a metric's finite values with their steps. The mean response length is derived from the tokens."""
+        if metric != RESPONSE_LENGTH or not isinstance(self.settings, Training):
+            return self.history.points(metric)
+        algorithm, prompts = self.settings.algorithm, dict(self.points("train/prompts"))
+        per_prompt = algorithm.samples_per_prompt if self.settings.generates else 1
+        return [
+            (step, tokens / per_prompt / (prompts.get(step) or algorithm.prompts_per_step))
+            for step, tokens in self.points("train/response_tokens")
+        ]
 
     def recent(self, metric: str, count: int = 10) -> float | None:
         """Return the mean of a metric's last `count` values, or None if it has none."""
@@ -76,7 +83,7 @@ class Facts:
 
     @property
     def speed(self) -> float | None:
-        return gates.speed(self.rows)
+        return gates.speed({step: {gates.SPEED: value} for step, value in self.points(gates.SPEED)[-6:]})
 
     @property
     def trains(self) -> bool:
@@ -87,9 +94,9 @@ class Facts:
         """The peak GiB of each phase over all ranks, from the `phases:` lines of the logs."""
         peaks: dict[str, float] = {}
         for attempt in (attempt for attempt in self.run.attempts() if attempt.log.exists()):
-            with attempt.log.open(errors="replace") as log:
-                for line in (line for line in log if " phases: " in line):
-                    for phase, gib in MEMORY.findall(line):
+            with attempt.log.open("rb") as log:
+                for line in (line for line in lines.read(log, MAX_PHASES_LINE_BYTES) if b" phases: " in line.text):
+                    for phase, gib in MEMORY.findall(line.text.decode(errors="replace")):
                         peaks[phase] = max(peaks.get(phase, 0), float(gib))
         return peaks
 
@@ -121,17 +128,30 @@ class Facts:
     @cached_property
     def responses(self) -> dict[str, list[dict[str, str]]]:
         """Sample responses, from best to worst, of the first and the last training step and evaluation."""
-        shown = {}
+        shown, folder = {}, self.run.folder / "samples"
+        names = os.listdir(folder) if folder.is_dir() else []  # noqa: PTH208 - a path for each would be slow
         for kind, title in (("train", "Training"), ("eval", "Evaluation")):
-            paths = sorted((self.run.folder / "samples").glob(f"{kind}-[0-9]*.jsonl"))
-            for path in dict.fromkeys(paths[-1:] + paths[:1]):
-                rows = [row for row in files.read_rows(path) if isinstance(row, dict)]
-                rows.sort(key=lambda row: -row["reward"] if gates.is_number(row.get("reward")) else float("inf"))
-                indices = dict.fromkeys((len(rows) - 1) * index // (RESPONSES - 1) for index in range(RESPONSES))
-                if rows:
-                    step = path.stem.partition("-")[2].lstrip("0") or "0"
-                    shown[f"{title}, step {step}"] = [_response(rows[index]) for index in indices]
+            steps = {int(match[1]): name for name in names if (match := re.fullmatch(rf"{kind}-(\d+)\.jsonl", name))}
+            for step in dict.fromkeys((max(steps), min(steps)) if steps else ()):
+                if responses := _best_to_worst(folder / steps[step]):
+                    shown[f"{title}, step {step}"] = responses
         return shown
+
+
+def _best_to_worst(path: Path) -> list[dict[str, str]]:
+    """Return `RESPONSES` of a file's responses, evenly spaced by reward. The file is never held in memory."""
+    with path.open("rb") as stream:
+        ranked, start = [], 0
+        for line in lines.read(stream, MAX_SAMPLE_BYTES):
+            if row := history.parse(line):
+                ranked.append((-row["reward"] if gates.is_number(row.get("reward")) else float("inf"), start))
+            start = stream.tell()
+        ranked.sort()
+        responses = []
+        for index in dict.fromkeys((len(ranked) - 1) * part // (RESPONSES - 1) for part in range(RESPONSES) if ranked):
+            stream.seek(ranked[index][1])
+            responses.append(_response(history.parse(next(lines.read(stream, MAX_SAMPLE_BYTES)))))
+        return responses
 
 
 def _text(value: Any) -> str:

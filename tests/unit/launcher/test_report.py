@@ -1,7 +1,9 @@
 """The HTML page, from run directories as the trainer leaves them."""
 
 import json
+import random
 import re
+import tracemalloc
 from html.parser import HTMLParser
 
 import pytest
@@ -9,6 +11,7 @@ import pytest
 from launcher.commands.report import charts
 from launcher.config import settings
 from launcher.runs import Run
+from launcher.runs.history import History
 from trainer.core import schema
 
 MARKUP = '</pre><script>alert("1")</script><img src=x onerror=y>'
@@ -135,6 +138,64 @@ def test_an_evaluation_has_its_own_metrics_and_none_of_training(user):
     assert page.section("Share in training steps", "Curves").endswith("40.0% - 0.56 -")
     assert "<title>step 0: 0.7</title>" in page.source and "<title>step 0: 900</title>" in page.source
     assert page.section("Tuning") == "The run has no training steps to base advice on."
+
+
+def test_a_long_run_gives_a_small_page_that_shows_every_spike(user):
+    make(user, "run")
+    values = {1234: 900, 4321: -900}
+    rows = ({"step": step, "train/loss": values.get(step, step % 7)} for step in range(5000))
+    user.write("runs/run/metrics.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
+    (line,) = re.findall(r'<polyline .* points="(.*) "', Page(user, "run").source)
+    points = [tuple(map(float, point.split(","))) for point in line.split()]
+    assert len(points) <= 602 and points == sorted(points, key=lambda point: point[0])
+    # The axes span steps 0 to 5000 and values -1000 to 1000.
+    assert [point for point in points if abs(point[1] - 90) > 1] == [(128.8, 18.0), (306.0, 162.0)]
+
+
+def test_thinning_keeps_the_ends_and_the_extremes_of_every_stretch():
+    chance = random.Random(0)
+    points = [(step, chance.gauss()) for step in range(7, 3007)]
+    kept = charts.thinned(points)
+    assert (kept[0], kept[-1]) == (points[0], points[-1]) and set(kept) <= set(points)
+    for start in range(0, 3000, 10):
+        assert {pick(points[start : start + 10], key=lambda point: point[1]) for pick in (min, max)} <= set(kept)
+
+
+def test_metrics_take_less_memory_than_their_file(tmp_path):
+    chance, path = random.Random(0), tmp_path / "metrics.jsonl"
+    rows = ({"step": step} | {name: chance.random() for name in HEALTHY} for step in range(1000))
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    tracemalloc.start()
+    try:
+        assert len(History(path).names) == len(HEALTHY) + 1
+        assert tracemalloc.get_traced_memory()[1] < path.stat().st_size
+    finally:
+        tracemalloc.stop()
+
+
+def test_damaged_lines_are_named_and_the_others_are_shown(user):
+    make(user, "run")
+    good = ['{"step": 3, "train/loss": 5}', '{"step": 1, "train/loss": 1}', "", '{"step": 3, "train/loss": 3}']
+    odd = [f'{{"step": 2, "train/loss": {value}}}' for value in ("7", '"x"', "NaN", "1e308", "9" * 400)]
+    damaged = ['{"step": 4, "tra', "\0" * 99, "[1]", '{"step": "5"}', '{"step": 1e99}', "[" * 20_000]
+    user.write("runs/run/metrics.jsonl", "\n".join([*odd, *damaged, *good, '{"step": 9, "being writ']))
+    user.write("runs/run/samples/train-000003.jsonl", '\0\0\n[1]\n{"response": "whole", "reward": 1}\n{"resp')
+    notice = "metrics.jsonl:6: is not a JSON object with a `step`; 6 such line(s) are left out"
+    assert notice in user("report", "run").stderr
+    page = Page(user, "run")
+    assert notice in " ".join(page.words) and "whole" in page.section("Responses")
+    assert re.findall(r"<title>(step .*?)<", page.source) == ["step 1: 1", "step 3: 3"]
+
+
+@pytest.mark.parametrize("name", ["run.json", "config.yaml"])
+def test_a_damaged_run_is_named_and_the_others_are_shown(user, name):
+    make(user, "good")
+    make(user, "bad")
+    user.write(f"runs/bad/{name}", "")
+    assert re.search(f"notice: bad is left out: .*bad/{name}", user("report", "bad", "good").stderr)
+    page = Page(user, "bad", "good")
+    assert "bad is left out" in page.source and "<title>step 3: 100</title>" in page.source
+    assert f"bad/{name}" in user("report", "bad", code=2).stderr
 
 
 def test_a_run_without_metrics_and_a_bad_target(user):
