@@ -1,5 +1,6 @@
 """Reads and merges layers of settings: files that extend each other, and `key=value` arguments."""
 
+import copy
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -24,13 +25,16 @@ def merge(low: Mapping[str, Any], high: Mapping[str, Any]) -> Layer:
 
     Mappings are merged, and any other value is replaced. An empty section (`train:`) changes nothing.
     """
-    merged = dict(low)
+    return _merge_into(copy.deepcopy(dict(low)), copy.deepcopy(high))
+
+
+def _merge_into(low: Layer, high: Mapping[str, Any]) -> Layer:
     for key, value in high.items():
-        if isinstance(merged.get(key), dict) and (value is None or isinstance(value, dict)):
-            merged[key] = merge(merged[key], value or {})
+        if isinstance(low.get(key), dict) and (value is None or isinstance(value, dict)):
+            _merge_into(low[key], value or {})
         else:
-            merged[key] = value
-    return merged
+            low[key] = value
+    return low
 
 
 def nest(values: Mapping[str, Any]) -> Layer:
@@ -38,16 +42,23 @@ def nest(values: Mapping[str, Any]) -> Layer:
     nested: Layer = {}
     for key, value in values.items():
         first, *rest = key.split(".")
+        if len(rest) > yamlio.MAX_DEPTH:
+            raise UserError(f"{key:.80}: nests deeper than {yamlio.MAX_DEPTH} levels; check the key")
         for part in reversed(rest):
             value = {part: value}
         if first == "cluster" and first in nested:
             nested[first], value = (_as_section(item) for item in (nested[first], value))
-        nested = merge(nested, {first: value})
+        _merge_into(nested, {first: copy.deepcopy(value)})
     return nested
 
 
 def _as_section(cluster: Any) -> Any:
     return {"extends": cluster} if isinstance(cluster, str) else cluster
+
+
+def is_text(key: str) -> bool:
+    """Return whether the value of this key in an argument is text, even if it begins with a bracket."""
+    return key in TEXT_KEYS or key.startswith(TEXT_SECTIONS) or bool(TEXT_KEYS_OF_DATA.fullmatch(key))
 
 
 def from_arguments(arguments: Iterable[str]) -> Layer:
@@ -63,14 +74,20 @@ def from_arguments(arguments: Iterable[str]) -> Layer:
             value = None if text == "null" else text
         elif key in ("data.train", "data.eval"):  # a path or a glob may begin with a bracket too
             value = yamlio.load(text, argument) if text.startswith("[") and text.endswith("]") else value
-        elif text.startswith(("[", "{")) and key not in TEXT_KEYS and not TEXT_KEYS_OF_DATA.fullmatch(key):
+        elif text.startswith(("[", "{")) and not is_text(key):
             value = yamlio.load(text, argument)
         if value is None and not text:  # often a shell variable that is not set
             console.notice(f"{argument} has no value, which unsets it")
         if values.get(key, value) != value:
             console.notice(f"{key} is given more than once; the last value is used")
+        values.pop(key, None)  # the order decides between `a.b=1` and `a={b: 2}`
         values[key] = value
-    return nest(values)
+    nested = nest(values)
+    kept = schema.flatten(nested)
+    for key, value in schema.flatten(values).items():
+        if value is not None and kept.get(key, kept.get(f"{key}.extends")) != value:
+            console.notice(f"{key}={value!s:.80} is not used, because a later argument replaces it")
+    return nested
 
 
 def chain(kind: str, key: str, spec: Any, base: Path) -> list[tuple[Path, Layer]]:
@@ -95,4 +112,10 @@ def _unrepeated(values: Layer, path: Path) -> Layer:
     keys = Counter(key for name, value in values.items() for key in schema.flatten({name: value}))
     for key in (key for key, count in keys.items() if count > 1):
         raise UserError(f"{path}: `{key}` is given twice; keep one")
+    # `a: 1` and `a.b: 2` cannot both hold, except that `cluster` may name the profile whose keys follow.
+    for key in keys:
+        parts = key.split(".", yamlio.MAX_DEPTH)
+        for section in (".".join(parts[:end]) for end in range(1, len(parts))):
+            if section != "cluster" and not isinstance(values.get(section) or {}, dict):
+                raise UserError(f"{path}: `{section}` is given both a value and the key `{key}`; keep one")
     return values

@@ -49,6 +49,12 @@ def _one_line(text: str) -> str:
     return text
 
 
+def _utf8(text: str) -> str:
+    if re.search("[\ud800-\udfff]", text):
+        raise ValueError("is not UTF-8, which the batch script is written in; remove the bytes that are not")
+    return text
+
+
 def _variables(values: dict[str, str | None]) -> dict[str, str | None]:
     for name, value in values.items():
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name) or "\0" in (value or ""):
@@ -94,6 +100,7 @@ def _on_the_node(folder: str) -> str:
     return folder
 
 
+Utf8 = Annotated[str, AfterValidator(_utf8)]
 Line = Annotated[str, AfterValidator(_one_line)]
 Lines = Annotated[list[Line], BeforeValidator(_listed)]
 Words = Annotated[list[Line], BeforeValidator(_words)]
@@ -183,7 +190,7 @@ class Profile(Section):
     )
     srun: Options = Field({}, description="More srun options.")
     modules: Words = Field([], description="Modules to load with `module load` before the ranks start.")
-    setup: Annotated[list[str], BeforeValidator(_listed)] = Field(
+    setup: Annotated[list[Utf8], BeforeValidator(_listed)] = Field(
         [], description="Shell lines to run before the ranks start."
     )
     python: Line | None = Field(
@@ -191,7 +198,7 @@ class Profile(Section):
     )
     container: Container = Field(default_factory=Container)
     wrapper: Words = Field([], description="A command to start each rank under, as a list of words or one line.")
-    env: Annotated[dict[str, str | None], AfterValidator(_variables)] = Field(
+    env: Annotated[dict[str, Utf8 | None], AfterValidator(_variables)] = Field(
         {}, description="Environment variables for the ranks, as literal text. null removes one."
     )
     offline: bool = Field(

@@ -9,6 +9,8 @@ from pydantic_core import ErrorDetails
 
 from trainer.core.errors import UserError
 
+MAX_MISTAKES = 20  # that are explained, since a file that is not settings at all may have thousands
+
 
 class Section(BaseModel):
     """A group of settings. It is immutable, and refuses unknown keys."""
@@ -24,7 +26,11 @@ def validate[S: Section](schema: type[S], values: Mapping[str, Any], prefix: str
         return schema.model_validate(values)
     except ValidationError as error:
         known = [prefix + key for key in keys(schema)]
-        raise UserError("\n".join(_explain(detail, known, prefix) for detail in error.errors())) from None
+        details = error.errors()
+        if more := max(len(details) - MAX_MISTAKES, 0):
+            details.sort(key=lambda detail: detail["type"] != "extra_forbidden")
+        lines = [_explain(detail, known, prefix) for detail in details[:MAX_MISTAKES]]
+        raise UserError("\n".join(lines + [f"and {more:,} more mistake(s)"] * bool(more))) from None
 
 
 def keys(schema: type[BaseModel]) -> Iterator[str]:
@@ -75,8 +81,8 @@ def _explain(detail: ErrorDetails, known: list[str], prefix: str) -> str:
         return f"{key}={value!s:.80}: unknown key; {remedy}"
     message = detail["msg"].removeprefix("Value error, ")
     if detail["type"] == "model_type":
-        inner = next(name for name in known if name.startswith(key + "."))
-        message = f"is a section; set one of its keys, such as {inner}"
+        example = next((f", such as {name}" for name in known if name.startswith(key + ".")), "")
+        message = f"is a section; set one of its keys{example}"
     elif detail["type"] == "value_error" and isinstance(value, dict):
         return message
     return f"{key}={'null' if value is None else value!s:.80}: {message[0].lower()}{message[1:]}"

@@ -15,6 +15,7 @@ from trainer.core.errors import UserError
 MAX_BYTES = 1 << 20
 MAX_VALUES = 20_000
 MAX_DEPTH = 16
+BACKSLASH = "put text with a `\\` in single quotes"
 
 
 class Plain(str):
@@ -41,19 +42,44 @@ def load_file(path: Path) -> dict[str, Any]:
 def load(text: str | bytes, source: str) -> Any:
     """Parse YAML, leaving every scalar as text. `source` names the input in messages."""
     try:
-        node = yaml.compose(text, yaml.SafeLoader)
+        node = _Composer(text, source).get_single_node()
     except yaml.MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(f"{source}{line}: is not valid YAML ({error.problem}); {_remedy(error)}") from None
     except yaml.YAMLError:
         raise UserError(f"{source}: is not readable text; save it as UTF-8") from None
-    except RecursionError:
-        raise UserError(f"{source}: nests deeper than {MAX_DEPTH} levels; flatten it") from None
+    except (ValueError, OverflowError):  # PyYAML does not check the range of an escape such as \U99999999
+        raise UserError(f"{source}: has an escape that is not a character; {BACKSLASH}") from None
     return None if node is None else _Builder(source).build(node, 0)
+
+
+class _Composer(yaml.SafeLoader):
+    """Parses YAML into nodes, and stops as soon as the text is past the limit on depth or on values."""
+
+    def __init__(self, text: str | bytes, source: str) -> None:
+        super().__init__(text)
+        self.source, self.depth, self.values = source, 0, 0
+
+    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+        self.values += index is not None  # a key has no index
+        if self.values > MAX_VALUES:
+            raise UserError(
+                f"{self.source}: has over {MAX_VALUES:,} values, too many for settings; is it the right file?"
+            )
+        if self.depth > MAX_DEPTH:
+            raise UserError(f"{self.source}:{self.line + 1}: nests deeper than {MAX_DEPTH} levels; flatten it")
+        self.depth += 1
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        return node
 
 
 def _remedy(error: yaml.MarkedYAMLError) -> str:
     """Return the remedy for a syntax error, naming a tab or a no-break space, which the user cannot see."""
+    if "escape" in (error.problem or ""):
+        return BACKSLASH
+    if "another document" in (error.problem or ""):
+        return "remove the `---` line, since a file holds one set of settings"
     mark = error.problem_mark
     lines = mark.buffer.splitlines()[: mark.line + 1] if mark and mark.buffer else []
     if "\t" in "".join(lines[-1:]):
@@ -103,28 +129,38 @@ _Dumper.add_representer(Plain, _Dumper.represent_text)
 
 
 class _Builder:
-    """Converts parsed YAML nodes to Python values, within the limits on depth and size."""
+    """Converts parsed YAML nodes to Python values, and keeps what aliases expand to within the limits."""
 
     def __init__(self, source: str) -> None:
         self.source = source
         self.values = 0
+        self.characters = 0
 
     def fail(self, node: yaml.Node, problem: str) -> UserError:
         return UserError(f"{self.source}:{node.start_mark.line + 1}: {problem}")
 
     def build(self, node: yaml.Node, depth: int) -> Any:
-        self.values += 1
-        if depth > MAX_DEPTH or self.values > MAX_VALUES:
-            raise self.fail(node, f"expands past {MAX_DEPTH} levels or {MAX_VALUES} values; use fewer aliases")
+        self.values += depth > 0
+        self.characters += len(node.value) if isinstance(node, yaml.ScalarNode) else 0
+        if depth > MAX_DEPTH or self.values > MAX_VALUES or self.characters > MAX_BYTES:
+            limits = f"{MAX_DEPTH} levels, {MAX_VALUES:,} values or {MAX_BYTES >> 20} MiB"
+            raise self.fail(node, f"expands past {limits}; use fewer aliases")
         if not node.tag.startswith("tag:yaml.org,2002:") or "python" in node.tag:
             raise self.fail(node, f"the tag {node.tag} is not supported; write a plain value")
         if isinstance(node, yaml.ScalarNode):
-            if "\0" in node.value:
-                raise self.fail(node, "holds a NUL, which is not allowed; put text with a `\\` in single quotes")
-            return node.value if node.style else scalar(node.value)
+            return self.text(node) if node.style else scalar(node.value)
         if isinstance(node, yaml.SequenceNode):
             return [self.build(item, depth + 1) for item in node.value]
         return self.mapping(node, depth)
+
+    def text(self, node: yaml.ScalarNode) -> str:
+        # JSON writes an emoji as two escapes, which PyYAML does not join.
+        text = node.value.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "surrogatepass")
+        if "\0" in text:
+            raise self.fail(node, f"holds a NUL, which is not allowed; {BACKSLASH}")
+        if re.search("[\ud800-\udc7f\udd00-\udfff]", text):  # the others stand for bytes of a name that is not UTF-8
+            raise self.fail(node, f"holds half of a surrogate pair; remove it, or {BACKSLASH}")
+        return text
 
     def mapping(self, node: yaml.Node, depth: int) -> dict[str, Any]:
         own: dict[str, Any] = {}
@@ -138,8 +174,8 @@ class _Builder:
                     if not isinstance(part, dict):
                         raise self.fail(key, "`<<` needs a mapping")
                     merged = part | merged
-            elif key.value in own:
-                raise self.fail(key, f"`{key.value}` is given twice; keep one")
+            elif (name := self.text(key)) in own:
+                raise self.fail(key, f"`{name:.80}` is given twice; keep one")
             else:
-                own[key.value] = value
+                own[name] = value
         return merged | own

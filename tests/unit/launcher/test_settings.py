@@ -1,5 +1,6 @@
 """Composing a recipe, a profile and the command line."""
 
+import json
 import random
 import string
 
@@ -115,6 +116,8 @@ MISTAKES = {
     "retry.crashes=5": "only batch jobs are retried",
     "cluster.env.HF_TOKEN=abc": "looks like a secret",
     "cluster.env.RANK=3": "set by the job itself",
+    "cluster.env.A=\udcff": "is not UTF-8",
+    f"rollout.vllm{'.a' * 2000}=1": "nests deeper than 16 levels",
     "cluster.env.A-B=3": "is not an environment variable",
     "model.path=nowhere": "no such folder",
     "model.revision=v1": "model.path is a folder",
@@ -130,7 +133,7 @@ MISTAKES = {
 }
 
 
-@pytest.mark.parametrize("mistake", MISTAKES)
+@pytest.mark.parametrize("mistake", MISTAKES, ids=lambda mistake: ascii(mistake)[1:-1][:60])
 def test_a_mistake_is_named_before_the_queue(user, mistake):
     assert MISTAKES[mistake] in user.refused("recipe=r.yaml", *mistake.split())
 
@@ -150,11 +153,42 @@ def test_a_mistake_is_named_before_the_queue(user, mistake):
         ("extends: r.yaml\nper_cluster: {h100: {trian: {lr: 1}}}", "did you mean train.lr?"),
         ("model: {path: model}", "data.train: is required"),
         ("model: {path: [", "is not valid YAML"),
+        ('runs_dir: "C:\\Users"', "with a `\\` in single quotes"),
+        ('runs_dir: "\\U99999999"', "an escape that is not a character"),
+        ('data: {system_prompt: "\\ud83d"}', "bad.yaml:1: holds half of a surrogate pair"),
+        ("seed: 1\n---\nseed: 2", "remove the `---` line"),
+        ("extends: r.yaml\ntrain: 3\ntrain.lr: 1", "`train` is given both a value and the key `train.lr`"),
     ],
 )
 def test_a_mistake_in_a_recipe_is_named(user, text, error):
     user.write("bad.yaml", text)
     assert error in user.refused("recipe=bad.yaml")
+
+
+def test_a_huge_file_is_refused_for_its_real_fault_before_it_is_all_parsed(user):
+    bomb = "a: &a " + "x" * 100_000 + "\nb: [" + "*a," * 20 + "]"
+    for text, error in {
+        "a: [" + "1," * 500_000 + "}": "has over 20,000 values",  # the syntax error at the end is never reached
+        "a: " + "[" * 1_000_000: "nests deeper than 16 levels",
+        bomb: "use fewer aliases",
+    }.items():
+        user.write("big.yaml", text)
+        assert error in user.refused("recipe=big.yaml")
+    user.write("big.yaml", "".join(f"k{number}: 1\n" for number in range(30)))
+    lines = user.refused("recipe=big.yaml").splitlines()
+    assert len(lines) == 21 and "k0=1: unknown key" in lines[0] and lines[-1] == "error: and 12 more mistake(s)"
+
+
+def test_a_json_recipe_keeps_its_emoji(user):
+    user.write("a.json", json.dumps({"extends": "r.yaml", "data": {"system_prompt": "😀"}}))
+    assert user.settings("recipe=a.json").data.system_prompt == "😀"
+
+
+def test_the_last_argument_wins_and_one_that_is_replaced_is_pointed_out(user, capsys):
+    assert user.settings("recipe=r.yaml", "train.lr=1", "train={lr: 2}", "train.lr=3").train.lr == 3
+    assert "train.lr is given more than once" in capsys.readouterr().err
+    user.settings("recipe=r.yaml", "cluster=h100", "cluster.qos=a", "algorithm=dapo", "algorithm.clip=0.1")
+    assert capsys.readouterr().err == "notice: algorithm=dapo is not used, because a later argument replaces it\n"
 
 
 def test_bad_data_and_rewards_are_found_without_running_the_reward(user):
