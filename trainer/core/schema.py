@@ -30,6 +30,7 @@ def validate[S: Section](schema: type[S], values: Mapping[str, Any], prefix: str
         if more := max(len(details) - MAX_MISTAKES, 0):
             details.sort(key=lambda detail: detail["type"] != "extra_forbidden")
         lines = [_explain(detail, known, prefix) for detail in details[:MAX_MISTAKES]]
+        lines = [line + " (it has a no-break space, which is not a plain one)" * ("\xa0" in line) for line in lines]
         raise UserError("\n".join(lines + [f"and {more:,} more mistake(s)"] * bool(more))) from None
 
 

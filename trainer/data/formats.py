@@ -36,6 +36,7 @@ SIGNATURES = {
     rb"\xd0\xcf\x11\xe0": "is an Excel workbook; save it as CSV UTF-8",
     rb"\x28\xb5\x2f\xfd|\xfd7zXZ|BZh\d1AY": "is compressed, and not with gzip; unpack it",
     rb"ARROW1\0|\xff\xff\xff\xff": "is an Arrow file, which is not read; write it as Parquet",
+    rb"\s*```": "begins with a Markdown fence; remove the ``` lines",
     rb"\{\\rtf": "is rich text (RTF); save it as plain text",
     rb"\xff\xfe\0\0|\0\0\xfe\xff": "is UTF-32; save it as UTF-8",
     rb"(?s).{257}ustar[\0 ][0 ][0\0]": "is a tar archive; unpack it",

@@ -147,6 +147,7 @@ def test_a_mistake_is_named_before_the_queue(user, mistake):
         ('extends: r.yaml\nruns_dir: "a\\0"', "bad.yaml:2: holds a NUL"),
         ("train:\n\tlr: 1", "replace its tabs with spaces"),
         ("seed:\xa01\ngpus: 1", "the no-break space in line 1"),
+        ("model:\n  path:\xa0model", "it has a no-break space"),
         ("cluster: {extends: h100, qos: a\xa0b}", r"remove its '\xa0'"),
         ("extends: r.yaml\nversion: 2", "another release"),
         ("extends: r.yaml\nper_cluster: [gb200]", "per_cluster="),

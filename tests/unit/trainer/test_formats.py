@@ -58,6 +58,7 @@ def test_a_json_object_holds_the_rows_or_is_one_row(read, document, rows, indent
         ("r.arrow", POINTER, "is .arrow"),
         ("r.csv", "/annex/objects/SHA256E-s5--00.csv\n", "git-annex pointer"),
         ("r.csv", "\n\n<!DOCTYPE html>\n<html>", "is a web page"),
+        ("r.json", "```json\n[]\n```", "Markdown fence"),
         ("r.csv", b"PK\x03\x04\x14\0", "Excel workbook"),
         ("r.jsonl", lzma.compress(b"{}"), "is compressed"),
         ("r.tar.gz", gzip.compress(tar_archive(), mtime=0), "is a tar archive"),
