@@ -28,19 +28,23 @@ MEMORY = ("mem", "mem_per_cpu", "mem_per_gpu")  # Slurm takes only one of them
 # These are sbatch's options under the same names, so `additional_parameters` may give them too.
 REQUEST = ("job_name", "time", "nodes", "ntasks_per_node", "cpus_per_task", "gpus_per_node", "gres")
 PROFILE_KEYS = ("account", "partition", "qos", "requeue", "segment")
-OPTIONS = (*MEMORY, "comment", "constraint", "dependency", "exclude", "exclusive", "mail_type", "mail_user")
-OPTIONS += ("nodelist", "wckey")
-OTHERS = ("additional_parameters", "array_parallelism", "python", "setup", "signal_delay_s", "srun_args")
-OTHERS += ("stderr_to_stdout", "use_srun", "cluster", "overrides")
+OPTIONS = {*MEMORY, "comment", "constraint", "dependency", "exclude", "exclusive", "mail_type", "mail_user"}
+OPTIONS |= {"nodelist", "wckey"}
+OTHERS = {"additional_parameters", "array_parallelism", "python", "setup", "signal_delay_s", "srun_args"}
+OTHERS |= {"stderr_to_stdout", "use_srun", "cluster", "overrides"}
 REFUSED = {
     "cpus_per_gpu": "set cpus_per_task instead",
     "gpus_per_task": "every task sees all its node's GPUs, so set gpus_per_node and tasks_per_node instead",
     "teardown": "nothing runs after the tasks, so clean up at the end of the function",
 }
 GPUS = re.compile(r"gpu(:[^:]*[^:\d][^:]*)?(?::(\d+))?")  # an entry of --gres, with its type and its count
-# As under submitit, the lines write to the first task's logs, and one that fails does not end the job.
-SETUP = "{{ set +e\n{lines}\n}} >>{log}.out 2>>{log}.{errors}"
-FIRST_LOG = '"$rl_folder/$RL_FIRST_JOB"_0_log'  # submitit.sbatch.j2 sets these variables
+# As under submitit, a line that fails does not end the job, the output goes to the first task's logs, and the tasks
+# start in the folder that the lines have changed to. submitit.sbatch.j2 sets `rl_folder`, and reads RL_TASK_FOLDER.
+SETUP = """rl_before=$PWD rl_first_log=$rl_folder/${{RL_FIRST_JOB}}_0_log
+{{ set +e
+{lines}
+}} >>"$rl_first_log.out" 2>>"$rl_first_log.{errors}"
+[[ $PWD == "$rl_before" ]] || export RL_TASK_FOLDER=$PWD"""
 
 
 @dataclass(frozen=True)
@@ -159,7 +163,7 @@ def _changes(parameters: Mapping[str, Any]) -> Layer:
     if "python" in given:
         changes["python"] = shlex.split(given["python"])[0]
     options = dict.fromkeys(MEMORY if given.keys() & MEMORY else ())  # null removes the profile's choice
-    options |= {name: given[name] for name in OPTIONS if name in given} | more
+    options |= {name: value for name, value in given.items() if name in OPTIONS} | more
     srun = _srun_options(given.get("srun_args", []))
     return changes | _options("sbatch", options, "additional_parameters") | _options("srun", srun, "srun_args")
 
@@ -200,5 +204,5 @@ def _with_setup(chosen: Profile, parameters: Mapping[str, Any]) -> Profile:
     """Add `slurm_setup` after the profile's own lines. A variable that it exports replaces that of `env`."""
     lines = "\n".join(parameters["setup"])
     env = {name: value for name, value in chosen.env.items() if not re.search(rf"\bexport\b.*\s{name}=", lines)}
-    setup = SETUP.format(lines=lines, log=FIRST_LOG, errors="out" if parameters.get("stderr_to_stdout") else "err")
+    setup = SETUP.format(lines=lines, errors="out" if parameters.get("stderr_to_stdout") else "err")
     return chosen.model_copy(update={"setup": [*chosen.setup, setup], "env": env})

@@ -64,12 +64,14 @@ def test_slurm_parameters_reach_slurm_and_the_tasks(slurm, executor):
         slurm_dependency=f"afterany:{before}",
         slurm_additional_parameters={"nice": 5},
         slurm_srun_args=["--cpu-bind", "none"],
-        slurm_setup=["false", "export NCCL_MNNVL_ENABLE=0 MINE=$((6 * 7))", "cat <<END", "set up", "END"],
+        slurm_setup=["false", "export NCCL_MNNVL_ENABLE=0 MINE=$((6 * 7))", "cat <<END", "set up", "END", "cd jobs"],
     )
-    job = executor.submit(lambda: [os.environ[name] for name in ("MINE", "NCCL_MNNVL_ENABLE", "SLURM_CPU_BIND_TYPE")])
+    job = executor.submit(
+        lambda: [Path.cwd().name, *map(os.getenv, ("MINE", "NCCL_MNNVL_ENABLE", "SLURM_CPU_BIND_TYPE"))]
+    )
     assert slurm.job(job.job_id)["Dependency"] == f"afterany:{before}(unfulfilled)"
     slurm("scancel", before)
-    assert job.results() == [["42", "0", "none"]] * 2
+    assert job.results() == [["jobs", "42", "0", "none"]] * 2
     assert "set up\n" in job.task(0).stdout()
     shown = slurm.job(job.job_id)
     expected = {"Partition": "cancel", "JobName": "theirs", "TimeLimit": "00:07:00", "NumCPUs": "6", "Nice": "5"}

@@ -60,7 +60,7 @@ class _Composer(yaml.SafeLoader):
         super().__init__(text)
         self.source, self.depth, self.values = source, 0, 0
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
         self.values += index is not None  # a key has no index
         if self.values > MAX_VALUES:
             raise UserError(

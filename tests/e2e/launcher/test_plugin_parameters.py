@@ -98,6 +98,11 @@ def test_parameters_take_precedence_as_under_submitit(script, user, capsys):
     assert "stopped 60 s before the limit" in capsys.readouterr().err
 
 
+def test_a_profiles_template_keeps_its_blocks(script, user):
+    user.write("own.j2", "{% extends 'job.sbatch.j2' %}{% block task %}echo 'in' {{ job.name }}{% endblock %}")
+    assert "\necho 'in' 'a b'\n" in script({"profile_overrides": {"template": "own.j2"}, "name": "a b"})
+
+
 def test_the_constructors_parameters_are_honoured_or_refused(script):
     assert "export RL_PYTHON=/opt/python\n" in script(slurm_python="/opt/python")
     with pytest.raises(RuntimeError, match="max_pickle_size_gb=0"):
