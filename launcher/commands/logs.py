@@ -33,7 +33,7 @@ class Tail:
         """Yield each new line with its attempt. An unfinished last line is held back until the `final` call."""
         attempts = self._run.attempts()
         for attempt in filter(self._has_log, attempts):
-            with attempt.log.open("rb") as stream:
+            with attempt.log.open("rb", lines.BLOCK_BYTES) as stream:
                 stream.seek(self._read.get(attempt.number, 0))
                 for line in lines.read(stream, MAX_LINE_BYTES):
                     if not (line.finished or line.cut or final) and attempt == attempts[-1]:

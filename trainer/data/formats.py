@@ -17,6 +17,7 @@ from typing import IO, Any, cast
 from pydantic_core import from_json
 
 from trainer.data import documents
+from trainer.data.stray_quotes import StrayQuotes
 
 MAX_ROW_BYTES = 64 << 20
 MAX_JSON_BYTES = 1 << 30  # a JSON array is parsed in one piece
@@ -222,50 +223,13 @@ def _csv(stream: io.BufferedReader) -> Records:
             line = skipped + reader.line_num + 1
     except csv.Error as error:
         raise FormatError(line, f'is not CSV ({error}); put the cell in quotes, and double each " in it') from None
-    if not first.startswith('"'):  # a program that quotes every cell leaves no stray quote
-        quotes.check()
-
-
-class StrayQuotes:
-    """Finds rows that a stray quote has merged into one cell, which reaches to the next stray quote.
-
-    That is valid CSV, and a real cell of several lines can look the same by chance. So a file is refused only if at
-    least half of its cells of several lines read as complete rows.
-    """
-
-    def __init__(self, delimiter: str, spaced: bool) -> None:
-        # A comma before a space is punctuation, unless the header is written so too.
-        self._delimiter = re.compile(re.escape(delimiter) + ("" if spaced or delimiter == "\t" else "(?! )"))
-        self._cells, self._merged = 0, 0
-        self._first: tuple[Location, Location] | None = None
-
-    def add(self, location: Location, cells: list[str]) -> None:
-        """Take note of a row that spans several lines."""
-        for column, cell in enumerate(cells):
-            if len(lines := re.split(r"\r\n?|\n", cell)) == 1:
-                continue
-            self._cells += 1
-            if self._are_rows(lines, column, len(cells) - 1):
-                self._merged += 1
-                self._first = self._first or (location, location + len(lines) - 1)
-            location += len(lines) - 1
-
-    def _are_rows(self, lines: list[str], column: int, delimiters: int) -> bool:
-        """Return whether the first and last of a cell's lines, and most others, would make complete rows."""
-        first, *middle, last = lines
-        # Tabs that begin a line are indentation.
-        counts = [len(self._delimiter.findall(line.lstrip())) for line in middle if line.strip()]
-        ends = [len(self._delimiter.findall(line)) for line in (first, last.lstrip())]
-        return delimiters > 0 and ends == [delimiters - column, column] and 2 * counts.count(delimiters) >= len(counts)
-
-    def check(self) -> None:
-        if self._first and 2 * self._merged >= self._cells:
-            start, end = self._first
-            raise FormatError(
-                start,
-                f'has a " that opens a cell, which runs on to line {end} and swallows the rows between; '
-                f"{QUOTE_AS_TEXT}, and if the cell does span these lines, put the column names in quotes too",
-            )
+    # A program that quotes every cell leaves no stray quote.
+    if not first.startswith('"') and (span := quotes.swallowed()):
+        raise FormatError(
+            span[0],
+            f'has a " that opens a cell, which runs on to line {span[1]} and swallows the rows between; '
+            f"{QUOTE_AS_TEXT}, and if the cell does span these lines, put the column names in quotes too",
+        )
 
 
 def _decoded(stream: IO[str]) -> Iterator[str]:
