@@ -343,12 +343,15 @@ def status(run: str | None, as_json: bool) -> None:
 @click.option("--rank", type=click.IntRange(0), help="Only this rank's lines.")
 @click.option("--attempt", type=click.IntRange(1), help="Only this attempt, counted from 1.")
 @click.option("--follow", "-f", is_flag=True, help="Keep printing, across requeues, until the run ends.")
-def logs(run: str, rank: int | None, attempt: int | None, follow: bool) -> None:
+@click.option(
+    "--tail", type=click.IntRange(0), metavar="N", help="Only the last N lines, and with --follow the new ones."
+)
+def logs(run: str, rank: int | None, attempt: int | None, follow: bool, tail: int | None) -> None:
     """Print a run's log, over all its attempts."""
     from launcher.commands.logs import print_logs
     from launcher.runs import registry
 
-    print_logs(registry.find(run), rank=rank, attempt=attempt, follow=follow)
+    print_logs(registry.find(run), rank=rank, attempt=attempt, follow=follow, last=tail)
 
 
 @main.command()

@@ -48,9 +48,11 @@ class Resources(Base):
     """The settings that training runs and commands share."""
 
     gpus: PositiveInt | None = Field(
-        None, description="The total number of GPUs, with one rank each. Default: one node, or one rank on `local`."
+        None,
+        le=1_000_000,
+        description="The total number of GPUs, with one rank each. Default: one node, or one rank on `local`.",
     )
-    nodes: PositiveInt | None = Field(None, description="The number of full nodes, instead of `gpus`.")
+    nodes: PositiveInt | None = Field(None, le=1_000_000, description="The number of full nodes, instead of `gpus`.")
     time: Annotated[str, AfterValidator(duration.checked)] | None = Field(
         None, description="The time limit of each attempt, in any of Slurm's formats. Default: the partition's."
     )
@@ -141,6 +143,8 @@ def _choose_profile(stack: list[tuple[Path, Layer]]) -> Layer:
     for base, values in stack:
         cluster = values.get("cluster", {})
         if isinstance(cluster, dict) and "lineage" in cluster:
+            if not isinstance(names := cluster["lineage"], list) or not all(isinstance(name, str) for name in names):
+                raise UserError(f"cluster.lineage={names!s:.80}: is set by the launcher; remove it")
             complete = values.pop("cluster")
         elif not isinstance(cluster, dict):
             chosen, complete = (values.pop("cluster"), base), None

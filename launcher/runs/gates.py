@@ -7,10 +7,10 @@ import re
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from launcher.config.gate_syntax import FUNCTIONS, OPERATORS, Gate
-from trainer.core import files
+from launcher.runs.history import History
 from trainer.core.errors import UserError
 from trainer.core.files import is_number
 
@@ -95,51 +95,40 @@ def judge(run: "Run", state: str) -> list[Verdict]:
     texts, planned = record["gates"], record["steps"]
     if state in ("pending", "running"):
         return [Verdict(text, None) for text in texts]
-    rows = read_metrics(run)
-    last = max(rows, default=0)
+    # A gate's text contains the name of its metric.
+    history = History(run.folder / "metrics.jsonl", " ".join(texts))
+    last = history.last_step
     if state != "completed" or last < (planned or 0):
         reason = f"the run stopped early, at step {last}" + (f" of {planned}" if planned else "")
         return [Verdict(text, False, reason=reason) for text in texts]
-    return [_verdict(text, rows, last) for text in texts]
+    return [_verdict(text, history) for text in texts]
 
 
-def read_metrics(run: "Run") -> dict[int, dict[str, Any]]:
-    """Return the rows of metrics.jsonl by step.
-
-    A command writes its own rows, and may repeat a step after an interruption. The later row then wins.
-    """
-    rows: dict[int, dict[str, Any]] = {}
-    lines = files.read_text(run.folder / "metrics.jsonl").split("\n")  # the last line needs no newline
-    for row in files.parse_rows(lines):
-        if is_number(step := row.get("step")) and step == int(step):
-            rows.setdefault(int(step), {}).update(row)
-    return dict(sorted(rows.items()))
-
-
-def speed(rows: dict[int, dict[str, Any]]) -> float | None:
+def speed(history: History) -> float | None:
     """Return the mean tokens per second per GPU of the last five steps.
 
     The first step is left out if there are others, because it compiles and warms up.
     """
-    speeds = [row[SPEED] for row in rows.values() if is_number(row.get(SPEED))]
+    speeds = [value for _, value in history.points(SPEED)]
     return statistics.fmean((speeds[1:] or speeds)[-5:]) if speeds else None
 
 
-def _verdict(text: str, rows: dict[int, dict[str, Any]], last: int) -> Verdict:
+def _verdict(text: str, history: History) -> Verdict:
     try:
         gate = Gate.parse(text)
     except ValueError:
         return Verdict(text, False, reason="the gate is damaged in run.json")
+    last = history.last_step
     steps = gate.steps(last)
-    values = {step: row[gate.metric] for step, row in rows.items() if step in steps and gate.metric in row}
-    if not rows:
+    values = {step: value for step, value in history.values(gate.metric) if step in steps}
+    if not history.steps:
         reason = 'metrics.jsonl has no line such as {"step": 1, "loss": 0.3}'
-    elif gate.metric not in (names := {name for row in rows.values() for name in row}):
+    elif gate.metric not in (names := history.names):
         from trainer.core.schema import suggest
 
         reason = f"metrics.jsonl has no {gate.metric}; {suggest(gate.metric, sorted(names))}".removesuffix("; ")
-    elif gate.span and not min(rows) <= steps.start < steps.stop <= last + 1:
-        reason = f"the run has only steps {min(rows)} to {last}"
+    elif gate.span and not history.steps.start <= steps.start < steps.stop <= last + 1:
+        reason = f"the run has only steps {history.steps.start} to {last}"
     elif not values:
         reason = f"{gate.metric} is missing at step {steps.start}" + f" to {steps.stop - 1}" * (
             steps.stop - steps.start > 1

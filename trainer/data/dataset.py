@@ -94,7 +94,7 @@ class Dataset:
     def _open(self, path: Path, fill: Callable[[store.Writer], store.Summary]) -> store.Store:
         if self._keep:
             return store.shared(path, fill)
-        opened = _stores.pop(path.absolute(), None) or store.existing(path) or store.temporary(fill)
+        opened = _stores.pop(path.absolute(), None) or store.existing(path, fill) or store.temporary(fill)
         if self._large:
             _stores[path.absolute()] = opened
             if len(_stores) > MAX_OPEN_STORES:
@@ -119,8 +119,10 @@ class Dataset:
         if stamp in _digests:
             return _digests[stamp]
         with contextlib.suppress(OSError, ValueError):
-            if len(known := bytes.fromhex(_memo(stamp, folder).read_text())) == 32:
-                return known
+            known = bytes.fromhex(_memo(stamp, folder).read_text())
+            if len(known) == 64 and known[:32] == known[32:]:  # it is stored twice, so that damage shows
+                return known[:32]
+            _memo(stamp, folder).unlink()
         try:
             with part.path.open("rb") as stream:
                 digest = hashlib.file_digest(stream, "sha256").digest()
@@ -134,7 +136,7 @@ class Dataset:
         """Store a large file's hash, so that the ranks need not each read the file to learn that it is unchanged."""
         if stamp[0] >= SMALL_BYTES and not _memo(stamp, folder).exists():
             with contextlib.suppress(OSError):
-                files.write_atomic(_memo(stamp, folder), digest.hex())
+                files.write_atomic(_memo(stamp, folder), digest.hex() * 2)
 
     def _cache_name(self) -> str:
         """Return a hash of everything that the parsed rows depend on.
@@ -244,4 +246,4 @@ class Dataset:
 
 def _memo(stamp: tuple[int, ...], folder: Path) -> Path:
     """Return the file that stores the hash of a data file with this size, these times and this inode."""
-    return folder / f"{'-'.join(map(str, stamp))}.sha256"
+    return folder / f"{'-'.join(map(str, stamp))}.digest"

@@ -52,6 +52,7 @@ def _read(runs: Sequence[Run]) -> tuple[list[Facts], list[str]]:
         for (run, config), now in zip(readable.items(), status.query(list(readable)), strict=True)
     ]
     notices = [f"{run.name} is left out: {problem}" for run, problem in problems.items()]
+    notices += (notice for each in facts for notice in each.status.notices)
     notices += filter(None, (each.damage for each in facts))
     for notice in notices:
         console.notice(notice)

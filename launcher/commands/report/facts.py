@@ -83,7 +83,7 @@ class Facts:
 
     @property
     def speed(self) -> float | None:
-        return gates.speed({step: {gates.SPEED: value} for step, value in self.points(gates.SPEED)[-6:]})
+        return gates.speed(self.history)
 
     @property
     def trains(self) -> bool:

@@ -9,6 +9,7 @@ from launcher import console
 from launcher.commands import display, logs
 from launcher.commands.suite.record import Member, Record
 from launcher.runs import Run, gates, status
+from launcher.runs.history import History
 from launcher.runs.status import Status
 from trainer.core.errors import UserError
 
@@ -35,7 +36,8 @@ class Outcome:
 
     @property
     def speed(self) -> float | None:
-        return gates.speed(gates.read_metrics(run)) if (run := self.member.run) else None
+        run = self.member.run
+        return gates.speed(History(run.folder / "metrics.jsonl", [gates.SPEED])) if run else None
 
     def reasons(self) -> list[str]:
         """Return why the run failed: its failure, or each gate that it did not pass."""

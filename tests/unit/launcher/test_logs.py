@@ -67,6 +67,14 @@ def test_the_tail_is_the_end_of_what_would_be_printed(tmp_path, printed):
         assert printed(run, **choice, last=last) == whole[max(len(whole) - last, 0) :]
 
 
+def test_tail_is_an_option_of_the_command(user):
+    run = write_run(user.folder / "runs/a", "0: a\n1: b\n", "0: c\n1: d\n")
+    run.write_record({"cluster": "h100", "steps": None, "history": [{"time": 0}]})
+    run.completed.touch()
+    assert user("logs", "a", "--tail", "3").stdout == "1: b\n0: c\n1: d\n"
+    assert user("logs", "a", "--tail", "1", "--rank", "0", "--follow").stdout == "c\n"
+
+
 def test_the_tail_reads_only_the_end(tmp_path, printed):
     def bytes_read():
         return int(re.search(r"rchar: (\d+)", Path("/proc/self/io").read_text())[1])

@@ -198,6 +198,13 @@ def test_a_damaged_run_is_named_and_the_others_are_shown(user, name):
     assert f"bad/{name}" in user("report", "bad", code=2).stderr
 
 
+def test_a_run_with_an_empty_attempt_note_is_shown_with_a_notice(user):
+    make(user, "run")
+    user.write("runs/run/attempts/0001/attempt", "")
+    assert "0001/attempt: is damaged" in user("report", "run").stderr
+    assert "<title>step 3: 100</title>" in Page(user, "run").source
+
+
 def test_a_run_without_metrics_and_a_bad_target(user):
     user("submit", "name=bare", "--wait", "--", "true")
     assert "There are no metrics to draw" in Page(user, "bare").source

@@ -97,6 +97,8 @@ MISTAKES = {
     "time=4h": "time=4h: is not a Slurm time",
     "time=0": "leaves no time",
     "gpus=0": "gpus=0",
+    f"cluster=h100 nodes={10**20}": "less than or equal to 1000000",
+    "cluster.lineage=null": "is set by the launcher",
     "r.yaml": "write recipe=r.yaml",
     "name=a/b": "name=a/b",
     "name=50%": "Slurm would rewrite",

@@ -11,7 +11,7 @@ from launcher.config import overrides, settings
 from trainer.core import schema, yamlio
 from trainer.core.errors import UserError
 
-SETTINGS = sorted({*schema.keys(settings.Training), *schema.keys(settings.Command)} - {"cluster.lineage"})
+SETTINGS = sorted({*schema.keys(settings.Training), *schema.keys(settings.Command)})
 KEYS = [*SETTINGS, "recipe", "extends", "per_cluster"]
 OPEN_KEYS = ["cluster.env.A", "cluster.sbatch.nice", "rollout.vllm.max_num_seqs", "data.chat_template_kwargs.a"]
 # Scalars that need no quotes in a recipe.

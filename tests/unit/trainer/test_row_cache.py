@@ -52,6 +52,18 @@ def test_a_rank_that_cannot_write_the_shared_file_makes_its_own(tmp_path):
     assert rows[0] == ROWS[0]
 
 
+def test_damage_changes_neither_the_fingerprint_nor_what_a_dry_run_reads(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("rows.jsonl").write_text(f'{{"prompt": "first", "answer": "{"2" * 300_000}"}}\n')
+    config = Config(model={"path": "m"}, data={"train": "rows.jsonl"})
+    first = open_split(config, "train")
+    (memo,), (path,) = (Path("runs/.data").glob(pattern) for pattern in ("*.digest", "*.rows"))
+    overwrite(memo, 0, b"1" if memo.read_text()[0] == "0" else b"0")
+    overwrite(path, 1000, b"3")
+    again = open_split(config, "train", keep=False)
+    assert (again.fingerprint, again[0].ground_truth) == (first.fingerprint, "2" * 300_000)
+
+
 def test_rows_are_rebuilt_only_from_the_same_data(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     data = Path("rows.jsonl")
