@@ -32,9 +32,11 @@ from trainer.placement.colocated import Colocated
 from trainer.placement.one_step_off import OneStepOff
 from trainer.placement.rollout_server import RolloutServer
 from trainer.resources import Resources
+from trainer.rewards import text as reward_text
 from trainer.rollout.collector import RolloutCollector
 from trainer.rollout.engine import InferenceEngine
 from trainer.rollout.environment import SingleTurn
+from trainer.rollout.fault_notices import speaker
 from trainer.rollout.runner import RolloutRunner
 from trainer.tracking import Tracker
 from trainer.weights.pretrained import Pretrained
@@ -206,10 +208,12 @@ def _channel(resources: Resources) -> Channel:
 
 
 def _runner(resources: Resources) -> RolloutRunner:
-    config = resources.config
-    make_environment = functools.partial(SingleTurn, resources.reward_pool, config.reward_kwargs)
-    decode = functools.partial(resources.base.tokenizer.decode, skip_special_tokens=True)
-    return RolloutRunner(config, make_environment, decode, resources.world, resources.monitor)
+    config, world, monitor = resources.config, resources.world, resources.monitor
+    text = reward_text.RewardText(config, resources.base.tokenizer)
+    if notice := reward_text.notice(config, text.special, monitor.attempt.reward_snapshot):
+        speaker(world, monitor).notice(notice)
+    make_environment = functools.partial(SingleTurn, resources.reward_pool, config.reward_kwargs, text)
+    return RolloutRunner(config, make_environment, text.decode, world, monitor)
 
 
 def _collector(resources: Resources) -> RolloutCollector:

@@ -14,7 +14,7 @@ from trainer.learner import Learner
 from trainer.prompts.stream import Prompt, PromptStream
 from trainer.rewards import Score
 from trainer.rollout.engine import InferenceEngine, Sampling
-from trainer.rollout.runner import RolloutRunner
+from trainer.rollout.runner import RolloutRunner, choose_records
 from trainer.runtime.distributed import ControlGroup
 from trainer.runtime.monitor import Monitor
 
@@ -60,7 +60,7 @@ class Evaluator:
         responses = [response for some, _ in gathered for response in some]
         # Every row's first response comes before any row's second.
         offered = sorted((r for _, some in gathered for r in some), key=lambda r: partition.locate(r["id"])[1])
-        records = sorted(offered[: config.log.samples], key=lambda record: record["row"])
+        records = sorted(choose_records(offered, config.log.samples), key=lambda record: record["row"])
         metrics = world.broadcast(response_metrics(responses, count) if responses else {})
         return Evaluation(metrics | {"eval/skipped_prompts": skipped}, records)
 

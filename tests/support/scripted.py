@@ -9,7 +9,9 @@ import random
 from concurrent.futures import Future
 from types import SimpleNamespace
 
+import pytest
 import torch
+import torch.distributed as dist
 
 from tests.support.harness import merged
 from trainer import algorithms
@@ -28,7 +30,7 @@ from trainer.loop import Trainer
 from trainer.models.slices import TensorSlice
 from trainer.placement.colocated import Colocated
 from trainer.prompts.stream import PromptStream
-from trainer.rewards import Score
+from trainer.rewards import Score, faults
 from trainer.rollout.collector import RolloutCollector
 from trainer.rollout.engine import Completion
 from trainer.rollout.environment import StepResult
@@ -43,6 +45,7 @@ SETTINGS = {
     "model": {"path": "org/table"},
     "data": {"train": "rows", "eval": "rows", "shuffle": False},
     "algorithm": {"prompts_per_step": 3, "samples_per_prompt": 6, "updates_per_step": 2},
+    "scoring": {"outage_minutes": 0.0005},
     "rollout": {"max_new_tokens": 4},
     "train": {"steps": 4, "lr": 2.0},
     "eval": {"every_steps": 2},
@@ -140,7 +143,7 @@ class ScriptedEngine:
 
 
 class ScriptedEnvironment:
-    """Scores a reply with `reward(row, reply)`. A result of None is a failure."""
+    """Scores a reply with `reward(row, reply)`. An exception or a result of None is a failure."""
 
     def __init__(self, reward, prompt, seed):
         self.reward, self.prompt = reward, prompt
@@ -149,9 +152,23 @@ class ScriptedEnvironment:
         return self.prompt
 
     def step(self, reply):
-        value, result = self.reward(self.prompt.index, reply), Future()
-        result.set_result(StepResult(None, "no value") if value is None else StepResult(Score(value)))
+        result = Future()
+        try:
+            value = self.reward(self.prompt.index, reply)
+            result.set_result(StepResult(None, "no value") if value is None else StepResult(Score(value)))
+        except Exception as error:
+            result.set_result(StepResult(None, faults.describe(error, None), faults.cause_of(error)))
         return result
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_rank():
+    """The process group that a `ScriptedRun` needs. A test module gets it by importing it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        yield
+        dist.destroy_process_group()
 
 
 class Rows(list):
@@ -165,14 +182,15 @@ def share_of_threes(row, reply):
 class ScriptedRun:
     """A run directory. Each call of `trainer` builds a new attempt from what it holds."""
 
-    def __init__(self, folder, changes=None, reward=share_of_threes):
+    def __init__(self, folder, changes=None, reward=share_of_threes, sources=("rows",)):
         values = merged(SETTINGS | {"runs_dir": str(folder.parent), "name": folder.name}, changes or {})
         self.config, self.reward, self.dir = schema.validate(Config, values), reward, folder
+        self.sources = sources  # the rows take them in turn
         folder.mkdir()
 
     def trainer(self):
-        config, world, monitor, policy = self.config, ControlGroup(), Monitor(Attempt()), TablePolicy()
-        rows = Rows(Row([], row, "rows", {}) for row in range(ROWS))
+        config, world, monitor, policy = self.config, ControlGroup(), Monitor(Attempt(folder=self.dir)), TablePolicy()
+        rows = Rows(Row([], row, self.sources[row % len(self.sources)], {}) for row in range(ROWS))
         prompts = PromptStream(rows, SimpleNamespace(prompt=lambda row: [1, 1 + row.ground_truth % 4]), 9, None)
         algorithm = algorithms.from_config(config)
         make_environment = functools.partial(ScriptedEnvironment, self.reward)

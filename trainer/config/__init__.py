@@ -76,7 +76,14 @@ class Scoring(Section):
         None, description="Reward worker processes per rank. Default: the rank's number of CPUs, at most 8."
     )
     timeout_seconds: PositiveFloat = Field(
-        60, description="A reward call that takes longer is killed and counted as a reward fault."
+        60,
+        description="A reward call that takes longer is killed and counted as a reward fault. Importing the reward may "
+        "take ten times as long, and at least 30 s.",
+    )
+    outage_minutes: NonNegativeFloat = Field(
+        10,
+        description="How long failed reward calls are retried while a service that they need is away. The attempt then "
+        "saves and ends with the cause `reward_outage`. With 0, every failed call is a reward fault at once.",
     )
 
 
@@ -192,6 +199,11 @@ class Config(Base):
         "with the signature of verl's `compute_score`.",
     )
     reward_kwargs: Arguments = Field({}, description="Extra keyword arguments for the reward function.")
+    reward_special_tokens: bool = Field(
+        False,
+        description="Keep every special token but the stop token in the response that the reward reads. Otherwise only "
+        "tags such as `<think>` and `</think>` are kept.",
+    )
     scoring: Scoring = Field(default_factory=Scoring)
     algorithm: AlgorithmConfig = Field(default_factory=AlgorithmConfig)
     teacher: Teacher = Field(default_factory=Teacher)

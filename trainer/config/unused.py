@@ -71,7 +71,7 @@ def _conditions(config: "Config") -> Iterator[tuple[str, bool, str]]:
     yield "data.answer_column", config.generates, not_in
     yield "data.max_tokens data.response_column", not config.generates, not_in
     yield "teacher.*", algorithm.name == "distillation", not_in
-    yield "reward reward_kwargs.* scoring.*", config.scores, not_in + (", or set data.eval" * config.generates)
+    yield "reward reward_* scoring.*", config.scores, not_in + (", or set data.eval" * config.generates)
     yield "algorithm.overlong_tokens", algorithm.overlong_penalty > 0, _unless("algorithm.overlong_penalty is above 0")
     yield "algorithm.*_round*", algorithm.dynamic_sampling, _unless("algorithm.dynamic_sampling is true")
     yield "checkpoint.best_metric", config.checkpoint.keep_best > 0, _unless("checkpoint.keep_best is above 0")

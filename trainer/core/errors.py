@@ -41,3 +41,13 @@ class NoSignalError(FatalError, CollectiveError):
     """Dynamic sampling found nothing to learn from."""
 
     cause = "no_signal"
+
+
+class BrokenRewardError(UserError, CollectiveError):
+    """The reward has failed on every response of a round or an evaluation."""
+
+
+class RewardOutageError(FatalError, CollectiveError):
+    """A service that the reward needs has been away for too long. Unlike other fatal errors, this one may pass."""
+
+    cause = "reward_outage"

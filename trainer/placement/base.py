@@ -51,7 +51,7 @@ class Placement(ABC):
     def to_trainer(self) -> None:  # noqa: B027 - only a placement that offloads the trainer has work to do
         """Bring the trainer's weights and optimizer state onto the GPU, if they are not there."""
 
-    def close(self, error: CollectiveError | None) -> None:  # noqa: B027 - only a placement with other ranks has work
+    def close(self, error: CollectiveError | None) -> None:  # noqa: B027 - only a placement that generates has work
         """End the attempt, which has completed or is about to raise `error`."""
 
     def measure_memory(self, phase: str) -> None:

@@ -60,10 +60,15 @@ class Channel:
         """Return the command that the training ranks give."""
         return self.all_ranks.broadcast(command)
 
-    def either_stopped(self, phase: str, stopped: bool) -> bool:
-        """Wait until both sides have finished their work, and return whether either was stopped in it."""
+    def meet(self, phase: str, error: CollectiveError | None = None) -> CollectiveError | None:
+        """Wait until both sides have finished their work, which `error` may have ended on this side.
+
+        Return the error that has ended either side's work, if there is one. The generator ranks' error comes first.
+        """
         with self.monitor.waiting(phase):
-            return self.all_ranks.any(stopped)[0]
+            if not self.all_ranks.any(error is not None)[0]:
+                return None
+            return self.reply(error) or self.all_ranks.broadcast(error)
 
     def reply(self, reply: Any = None) -> Any:
         """Return the reply of the first generator rank."""

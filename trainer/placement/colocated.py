@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from trainer.backends.teacher import Teacher
 from trainer.batch.state import TrainState
+from trainer.core.errors import CollectiveError
 from trainer.evaluation import Evaluator
 from trainer.placement.base import Placement
 from trainer.rollout.collector import RolloutCollector
@@ -41,6 +42,9 @@ class Colocated(Placement):
             self._teach(self.teacher, state)
         with super().training(state):
             yield
+
+    def close(self, error: CollectiveError | None) -> None:
+        self.collector.runner.close()
 
     def acquire_engine(self) -> InferenceEngine:
         """Sync the weights to the engine, and give it the GPU.

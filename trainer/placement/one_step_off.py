@@ -8,7 +8,7 @@ from torch import Tensor
 
 from trainer.batch.state import RolloutBatch, TrainState
 from trainer.checkpoints.checkpointer import Checkpointer
-from trainer.core.errors import CollectiveError, Stop
+from trainer.core.errors import CollectiveError
 from trainer.placement.base import Placement
 from trainer.placement.channel import Channel, Evaluate, Exit, Generate, Generated, SyncWeights
 from trainer.tracking import Tracker
@@ -39,8 +39,8 @@ class OneStepOff(Placement):
     def evaluate(self, state: TrainState, step: int) -> dict[str, float]:
         self._sync_weights(state)
         self.channel.command(Evaluate(step))
-        if self.channel.either_stopped("evaluate", False):
-            raise Stop
+        if error := self.channel.meet("evaluate"):
+            raise error
         metrics, records = self.channel.reply()
         self.tracker.log_samples("eval", step, records)
         return dict(metrics)
@@ -58,8 +58,8 @@ class OneStepOff(Placement):
             self._rollout_weights = policy.weights.copy_out(self._rollout_weights)
         try:
             yield
-        except Stop:
-            self.channel.either_stopped("wait", True)
+        except CollectiveError as error:
+            self.channel.meet("wait", error)
             raise
         self._next = self._receive_batch(state, following)
         self.measure_memory("train")
@@ -89,8 +89,8 @@ class OneStepOff(Placement):
 
     def _receive_batch(self, state: TrainState, step: int) -> RolloutBatch:
         """Wait for the reply to `Generate`, and return the batch with this rank's samples."""
-        if self.channel.either_stopped("wait", False):
-            raise Stop
+        if error := self.channel.meet("wait"):
+            raise error
         with self.monitor.phase("handback"):
             reply: Generated = self.channel.reply()
             reply.batch.samples = self.channel.samples()

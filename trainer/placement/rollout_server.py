@@ -53,7 +53,7 @@ class RolloutServer:
                     raise error
 
     def close(self, error: CollectiveError | None) -> None:
-        pass
+        self.collector.runner.close()
 
     def acquire_engine(self) -> InferenceEngine:
         return self.engine
@@ -78,13 +78,13 @@ class RolloutServer:
         state, self._records = TrainState(command.step - 1, command.data_position, batch=command.batch), []
         self.monitor.seconds.clear()
 
-        stopped = False
+        ended_by = None
         try:
             if command.step <= self.config.train.steps:
                 self._collect(state, command.step)
-        except Stop:
-            stopped = True
-        if self.channel.either_stopped("wait", stopped):
+        except CollectiveError as error:
+            ended_by = error
+        if self.channel.meet("wait", ended_by):
             return
         seconds = {phase: value for phase, value in self.monitor.seconds.items() if phase in ("generate", "score")}
         memory, batch = int(self.world.max([self.device.used_bytes()])[0]), state.batch
@@ -103,10 +103,10 @@ class RolloutServer:
         self.compile_cache.keep()
 
     def _evaluate(self, command: Evaluate) -> None:
-        result, stopped = None, False
+        result, ended_by = None, None
         try:
             result = self.evaluator.generate(self.collector.runner, self.engine, command.step)
-        except Stop:
-            stopped = True
-        if not self.channel.either_stopped("evaluate", stopped):
+        except CollectiveError as error:
+            ended_by = error
+        if not self.channel.meet("evaluate", ended_by):
             self.channel.reply(result)

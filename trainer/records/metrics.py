@@ -44,6 +44,7 @@ class Metric:
 DENOMINATORS = {
     "scored": "scored responses, discarded ones included",
     "samples": "samples of the batch",
+    "compared_samples": "samples of the batch that have a reward, and another in their group to compare it with",
     "response_tokens": "trained tokens",
     "checked_tokens": "trained tokens (of one sample in eight, if the batch was generated ahead)",
     "updates": "updates",
@@ -51,11 +52,15 @@ DENOMINATORS = {
 }
 TRAIN = (
     Metric("reward", "The reward, before any length penalty", REWARDED, "scored"),
-    Metric("reward_faults", "Calls of the reward function that failed", REWARDED),
+    Metric(
+        "reward_faults",
+        "Responses on which the reward failed. A data source that has any also gets `train/SOURCE/reward_faults`",
+        REWARDED,
+    ),
     Metric("all_right_prompts", "Prompts whose responses were all correct", REWARDED),
     Metric("all_wrong_prompts", "Prompts whose responses were all incorrect", REWARDED),
     Metric("overlong_penalty", "The penalty for length", _with("overlong_penalty"), "scored"),
-    Metric("zero_advantage_share", "Samples with advantage 0", REWARDED, "samples", "zero_advantage"),
+    Metric("zero_advantage_share", "Samples with advantage 0", REWARDED, "compared_samples", "zero_advantage"),
     Metric("truncated_share", "Responses that reached `rollout.max_new_tokens`", GENERATING, "samples", "truncated"),
     Metric("rounds", "Rounds of generation", _with("dynamic_sampling")),
     Metric("prompts", "Prompts that were kept", _with("dynamic_sampling")),
@@ -150,6 +155,9 @@ def of_training(config: Config, sums: Mapping[str, float], lr: float, **counts: 
     totals = {"checked_error": sums["prob_error"], "checked_tokens": sums["response_tokens"], **sums, **counts}
     totals["applied_updates"] = max(totals["updates"] - totals["skipped_updates"], 1)
     totals["reward"] = sums.get("reward", 0) + sums.get("fine_reward", 0)
+    uncompared = sums.get("uncompared_samples", 0)  # their advantage is 0 because of reward faults
+    totals["zero_advantage"] -= uncompared
+    totals["compared_samples"] = max(totals["samples"] - uncompared, 1)
     values = {"lr": lr}
     for metric in TRAIN:
         if metric.name not in values and metric.when.holds(config):
@@ -160,6 +168,8 @@ def of_training(config: Config, sums: Mapping[str, float], lr: float, **counts: 
         kind, _, name = key.partition("/")
         if kind == "sum":  # another number in a reward's dict
             values[f"reward/{name}"] = total / sums[f"count/{name}"]
+        elif kind == "faults":
+            values[f"{name}/reward_faults"] = int(total)
         elif kind == "loss" and name:
             values[key] = total / sums["response_tokens"]
     return {f"train/{name}": value for name, value in values.items()}

@@ -3,9 +3,10 @@
 import ast
 import contextlib
 import functools
-import importlib.util
+import importlib
 import inspect
 import math
+import os
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from typing import Any
 
 from trainer.core.errors import UserError
 from trainer.core.schema import suggest
+from trainer.rewards import faults
 from trainer.rewards.maths import math_format_reward, math_reward
 
 Reward = Callable[..., Any]
@@ -21,6 +23,8 @@ BUILT_IN: dict[str, Reward] = {"math": math_reward, "math_format": math_format_r
 ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 DEFAULT_FUNCTION = "compute_score"
 MAX_DETAIL_CHARACTERS = 1000
+MODULE, MODULE_FOLDER = "slurm_rl_reward", Path(__file__).with_name("importable")  # every reward file is imported so
+COMPLETE = ".complete"  # marks a snapshot that also has the data files beside the reward
 
 
 @dataclass(frozen=True)
@@ -82,26 +86,31 @@ def locate(spec: str) -> tuple[Path, str] | None:
     return Path(file), function
 
 
+def source_of(spec: str, snapshot: Path | None) -> Path | None:
+    """Return the file from which the reward's code is read, or None for a built-in reward."""
+    location = locate(spec)
+    return location and (snapshot / location[0].name if snapshot else location[0]).absolute()
+
+
 def load(spec: str, snapshot: Path | None = None) -> Reward:
     """Return the reward function for any value of the `reward` setting.
 
-    With a `snapshot` folder, the code and its local imports are loaded from there. `__file__` is still the original
-    file's path, so that data files next to it are found.
+    With a `snapshot` folder, the code and its local imports are loaded from there. Unless the snapshot is complete,
+    `__file__` is still the original file's path, so that data files next to it are found.
     """
-    location = locate(spec)
-    if location is None:
+    location, source = locate(spec), source_of(spec, snapshot)
+    if not (location and source):
         return BUILT_IN[spec]
     file, name = location
-    source = snapshot / file.name if snapshot else file
-    module_spec = importlib.util.spec_from_file_location("slurm_rl_reward", source)
-    assert module_spec and module_spec.loader
-    module = sys.modules[module_spec.name] = importlib.util.module_from_spec(module_spec)
-    module.__file__ = str(file.absolute())
-    sys.path[:0] = [str(source.absolute().parent), str(file.absolute().parent)]
+    seen_at = source if snapshot and (snapshot / COMPLETE).exists() else file.absolute()
+    os.environ.update(RL_REWARD_SOURCE=str(source), RL_REWARD_FILE=str(seen_at))
+    sys.path[:0] = map(str, dict.fromkeys([source.parent, seen_at.parent, MODULE_FOLDER]))
+    sys.modules.pop(MODULE, None)
     try:
-        module_spec.loader.exec_module(module)
-    except (Exception, SystemExit) as error:
-        raise UserError(f"reward={spec}: does not import ({type(error).__name__}: {error}); fix the file") from error
+        module = importlib.import_module(MODULE)
+    except BaseException as error:
+        problem = faults.describe(error, source.parent)
+        raise UserError(f"reward={spec}: does not import ({problem}); fix the file") from error
     function = getattr(module, name, None)
     if not callable(function):
         raise UserError(f"reward={spec}: {file.name} has no function `{name}`; name one that it defines")

@@ -10,31 +10,42 @@ import threading
 from concurrent.futures import Future
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import psutil
 
 import trainer
 from trainer.core.errors import UserError
 from trainer.core.signals import STOP_SIGNALS
-from trainer.rewards import Score
+from trainer.rewards import MODULE_FOLDER, Score, keeper
+from trainer.rewards.faults import Cause, Fault
 
-Outcome = Score | str  # text is the message of a reward fault
+Outcome = Score | Fault
+TIMED_OUT = "no result within scoring.timeout_seconds"
+IMPORT_TIMEOUTS, LEAST_IMPORT_SECONDS = 10, 30  # importing the reward may take this many times as long as a call
+MAX_OUTPUT_BYTES = 2**20  # of all of a rank's workers, in one attempt
+CLEAN_UP_SECONDS = 10
+# With `-m`, every child that multiprocessing spawns would import the worker's module again.
+WORKER = "from trainer.rewards.worker import main; main()"
 
 
 class RewardPool:
     """Worker processes that run the reward, each driven by a thread. A call that exceeds `timeout` is killed."""
 
     def __init__(self, spec: str, snapshot: Path | None, workers: int, timeout: float) -> None:
-        self._arguments = [spec, *([str(snapshot)] if snapshot else [])]
-        self._timeout = timeout
         self._requests: queue.SimpleQueue[tuple[Future[Outcome], Any] | None] = queue.SimpleQueue()
         self._started: list[Future[None]] = [Future() for _ in range(workers)]
+        self._threads, output = [], _Output()
         for started in self._started:
-            threading.Thread(target=self._serve, args=(started,), daemon=True, name="reward").start()
+            worker = _Worker(spec, snapshot, timeout, output)
+            self._threads.append(threading.Thread(target=self._serve, args=(worker, started), daemon=True))
+            self._threads[-1].start()
 
     def wait_until_ready(self) -> None:
-        """Wait until every worker has loaded the reward. Raises UserError if it does not import."""
+        """Wait until every worker has loaded the reward. Raises UserError if it does not import.
+
+        If the import fails because a service is away, every call tries it again, and is a fault until it succeeds.
+        """
         for started in self._started:
             started.result()
 
@@ -44,18 +55,20 @@ class RewardPool:
         self._requests.put((future, (arguments, seed)))
         return future
 
-    def close(self) -> None:
-        """Stop the workers once the queued calls are done. This does not wait for them."""
-        for _ in self._started:
+    def close(self, wait: bool = False) -> None:
+        """Stop the workers once the queued calls are done."""
+        for _ in self._threads:
             self._requests.put(None)
+        for thread in self._threads if wait else ():
+            thread.join()
 
-    def _serve(self, started: Future[None]) -> None:
+    def _serve(self, worker: "_Worker", started: Future[None]) -> None:
         # Slurm signals every process of the job step. Workers inherit this signal mask, so they survive that even while
         # they are starting.
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-        worker = _Worker(self._arguments)
         try:
-            worker.start()
+            if (fault := worker.start()) and fault.cause is not Cause.OUTAGE:
+                raise UserError(str(fault))
         except Exception as error:
             started.set_exception(error)
             return
@@ -63,64 +76,121 @@ class RewardPool:
         while item := self._requests.get():
             future, request = item
             try:
-                future.set_result(worker.call(request, self._timeout))
+                future.set_result(worker.call(request))
             except Exception as error:
                 future.set_exception(error)
         worker.kill()
 
 
-class _Worker:
-    """One worker process, which is restarted after it dies or times out."""
+class _Output:
+    """Copies what the workers print to this process's standard output, until the limit is reached."""
 
-    def __init__(self, arguments: list[str]) -> None:
-        self._arguments = arguments
+    def __init__(self) -> None:
+        self._left, self._lock = MAX_OUTPUT_BYTES, threading.Lock()
+
+    def copy(self, stream: IO[bytes]) -> None:
+        with stream:
+            while self._left > 0 and (line := stream.readline(2**16)):
+                with self._lock, contextlib.suppress(OSError):
+                    self._write(line.removesuffix(b"\n") + b"\n")
+            while stream.read(2**16):
+                pass
+
+    def _write(self, line: bytes) -> None:
+        if self._left > 0:
+            self._left -= len(line)
+            last = f"the reward has printed {MAX_OUTPUT_BYTES // 2**20} MiB, and the rest of its output is left out\n"
+            os.write(1, line if self._left > 0 else last.encode())
+
+
+class _Worker:
+    """One worker process with its keeper, which are restarted after the worker dies or times out."""
+
+    def __init__(self, spec: str, snapshot: Path | None, timeout: float, output: _Output) -> None:
+        self._spec, self._snapshot, self._timeout, self._output = spec, snapshot, timeout, output
         self._process: subprocess.Popen[bytes] | None = None
         self._connection: Connection
+        self._copier: threading.Thread
 
-    def start(self) -> None:
+    def start(self) -> Fault | None:
+        """Start the process, and return the fault if it does not load the reward."""
         self._connection, theirs = Pipe()
-        path = [str(Path(trainer.__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
+        path = [Path(trainer.__file__).parents[1], os.environ.get("PYTHONPATH"), MODULE_FOLDER]
+        variables = {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(str(each) for each in path if each)}
         with theirs:
+            arguments = [str(theirs.fileno()), self._spec, *([str(self._snapshot)] if self._snapshot else [])]
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "trainer.rewards.worker", str(theirs.fileno()), *self._arguments],
+                [sys.executable, "-P", "-u", "-c", WORKER, *arguments],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
-                env=os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(path)},
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                env=os.environ | variables,
+                start_new_session=True,  # so that the keeper outlives a kill of the rank's process group
             )
+        self._copier = threading.Thread(target=self._output.copy, args=(self._process.stdout,), daemon=True)
+        self._copier.start()
+        limit = max(IMPORT_TIMEOUTS * self._timeout, LEAST_IMPORT_SECONDS)
+        late = f"reward={self._spec}: did not import within {limit:g} s; fix the file, or raise scoring.timeout_seconds"
         try:
-            problem = self._connection.recv()
+            fault = self._connection.recv() if self._connection.poll(limit) else Fault(late)
         except (EOFError, ConnectionError):
-            problem = f"reward={self._arguments[0]}: its process died while importing it; fix the file"
-        if problem:
+            return Fault(f"reward={self._spec}: its process {self.kill()} while importing it; fix the file")
+        if fault:
             self.kill()
-            raise UserError(problem)
+        return fault
 
-    def call(self, request: Any, timeout: float) -> Outcome:
+    def call(self, request: Any) -> Outcome:
         # A worker may be killed from outside, so its death counts as a reward fault only if it happens twice.
         deaths = 0
         for _ in range(5):  # each of Slurm's signals may cost one more call
-            if self._process is None:
-                self.start()
+            if self._process is None and (fault := self.start()):
+                return fault
             try:
                 self._connection.send(request)
-                if not self._connection.poll(timeout):
-                    self.kill()
-                    return f"no result within scoring.timeout_seconds={timeout:g}"
-                if (outcome := self._connection.recv()) is not None:
+                if (outcome := self._receive()) is not None:
                     return outcome
+                self.kill()
             except (EOFError, ConnectionError):
-                deaths += 1
-            self.kill()
-            if deaths == 2:
-                break
-        return "the reward's process died"
+                ending, deaths = self.kill(), deaths + 1
+                if deaths == 2:
+                    return Fault(f"the reward's process {ending}")
+        return Fault("every call was interrupted by SIGTERM or SIGUSR2")
 
-    def kill(self) -> None:
-        if self._process:
-            worker = psutil.Process(self._process.pid)
-            for process in (worker, *worker.children(recursive=True)):
-                with contextlib.suppress(psutil.Error):
-                    process.kill()
-            self._process.wait()
-            self._connection.close()
-        self._process = None
+    def _receive(self) -> Outcome | None:
+        """Return the worker's reply. If it takes too long, kill the worker and return a fault."""
+        if not self._connection.poll(self._timeout / 2):
+            earlier, _ = self._activity()
+            if not self._connection.poll(self._timeout / 2):
+                seconds, connected = self._activity()
+                self.kill()
+                local = Cause.COMPUTING if seconds - earlier > self._timeout / 4 else Cause.UNKNOWN
+                return Fault(f"{TIMED_OUT}={self._timeout:g}", Cause.SERVICE if connected else local)
+        return self._connection.recv()
+
+    def _activity(self) -> tuple[float, bool]:
+        """Return the CPU seconds of the reward's processes, and whether any of them has a network connection."""
+        assert self._process
+        seconds, connected = 0.0, False
+        for process in psutil.Process(self._process.pid).children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                seconds += sum(process.cpu_times()[:4])
+                connected |= any(each.raddr for each in process.net_connections())
+        return seconds, connected
+
+    def kill(self) -> str:
+        """Kill the worker and every process that it has started. Return how it ended, in words."""
+        if not (process := self._process):
+            return "was not running"
+        process.send_signal(keeper.END)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(CLEAN_UP_SECONDS)
+        with contextlib.suppress(ProcessLookupError):  # something is left only if the keeper was killed, or is stuck
+            os.killpg(process.pid, signal.SIGKILL)
+        code, self._process = process.wait(), None
+        self._copier.join(CLEAN_UP_SECONDS)
+        self._connection.close()
+        if code >= 0:
+            return f"exited with status {code}"
+        name = signal.Signals(-code).name if -code in signal.Signals else f"signal {-code}"
+        return f"was killed by {name} ({signal.strsignal(-code)})"

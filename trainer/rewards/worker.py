@@ -1,10 +1,13 @@
-"""A reward worker: `python -m trainer.rewards.worker SOCKET SPEC [SNAPSHOT]`."""
+"""A reward worker. `main` takes the arguments `SOCKET SPEC [SNAPSHOT]` from the command line."""
 
+import contextlib
+import faulthandler
 import os
 import random
 import signal
 import sys
 import traceback
+from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -13,7 +16,9 @@ import psutil
 
 from trainer import rewards
 from trainer.core.errors import UserError
-from trainer.core.signals import STOP_SIGNALS, die_with_parent
+from trainer.core.signals import STOP_SIGNALS
+from trainer.rewards import faults, keeper
+from trainer.rewards.faults import Fault
 
 
 def score(reward: rewards.Reward, arguments: dict[str, Any], seed: int) -> rewards.Score:
@@ -46,38 +51,70 @@ class Interruptions:
         self.interrupted |= self.calling or bool(psutil.Process().children())
 
 
-def serve(connection: Connection, spec: str, snapshot: Path | None) -> None:
-    """Load the reward, send None when ready, and then reply to each request.
+class NetworkUse:
+    """Notices when the reward opens a network connection, whichever library it uses."""
 
-    A reply is a score, or the text of an error, or None to ask that the call be repeated in a new worker.
+    def __init__(self) -> None:
+        self.connected = False
+        sys.addaudithook(self._note)
+
+    def _note(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "socket.connect" and isinstance(arguments[1], tuple):
+            self.connected = True
+
+
+@contextlib.contextmanager
+def no_fork_returns() -> Iterator[None]:
+    """End a forked child that leaves the reward's code as a script would end. It must not become a second worker."""
+    worker, status = os.getpid(), 0
+    try:
+        yield
+    except BaseException as error:
+        if os.getpid() == worker:
+            raise
+        if isinstance(error, SystemExit):
+            status = error.code % 256 if isinstance(error.code, int) else int(error.code is not None)
+        else:
+            status = 1
+            traceback.print_exception(error)
+    finally:
+        with contextlib.suppress(OSError, ValueError):  # the reward may have closed it
+            sys.stdout.flush()
+        if os.getpid() != worker:
+            os._exit(status)
+
+
+def serve(connection: Connection, spec: str, snapshot: Path | None) -> None:
+    """Load the reward, send None when ready or else a fault, and then reply to each request.
+
+    A reply is a score, or a fault, or None to ask that the call be repeated in a new worker.
     """
     try:
-        reward = rewards.load(spec, snapshot)
+        with no_fork_returns():
+            reward = rewards.load(spec, snapshot)
     except UserError as error:
-        traceback.print_exception(error.__cause__ or error)
-        connection.send(str(error))
+        connection.send(Fault(str(error), faults.cause_of(error)))
         return
-    interruptions = Interruptions()
+    interruptions, network, source = Interruptions(), NetworkUse(), rewards.source_of(spec, snapshot)
     connection.send(None)
-    seen: set[type] = set()
     while True:
         arguments, seed = connection.recv()
-        interruptions.calling = True
-        outcome: rewards.Score | str
+        interruptions.calling, network.connected = True, False
+        outcome: rewards.Score | Fault
         try:
-            outcome = score(reward, arguments, seed)
-        except Exception as error:
-            if type(error) not in seen:
-                seen.add(type(error))
-                traceback.print_exc()
-            outcome = f"{type(error).__name__}: {error}"
+            with no_fork_returns():
+                outcome = score(reward, arguments, seed)
+        except BaseException as error:
+            cause = faults.cause_of(error, network.connected, str(arguments))
+            outcome = Fault(faults.describe(error, source and source.parent), cause)
         interruptions.calling = False
         connection.send(None if interruptions.interrupted else outcome)
 
 
-if __name__ == "__main__":
-    die_with_parent()
-    try:
-        serve(Connection(int(sys.argv[1])), sys.argv[2], Path(sys.argv[3]) if sys.argv[3:] else None)
-    except (EOFError, ConnectionError):
-        sys.exit()
+def main() -> None:
+    descriptor = int(sys.argv[1])
+    keeper.fork_worker(descriptor)
+    os.set_inheritable(descriptor, False)
+    faulthandler.enable()
+    with contextlib.suppress(EOFError, ConnectionError):  # the rank has ended
+        serve(Connection(descriptor), sys.argv[2], Path(sys.argv[3]) if sys.argv[3:] else None)

@@ -4,7 +4,8 @@ A round draws prompts, generates and scores their responses, and keeps the group
 sampling, one round is the whole batch.
 """
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -63,22 +64,28 @@ class RolloutCollector:
         settings, batch = self.config.algorithm, state.batch
         partition = batch.round_partition(settings, self.world.size)
         episodes = self._generate(state, partition, host)
-        zero_variance, sums = set[int](), dict[str, float]()
+        zero_variance, sums, uncompared = set[int](), dict[str, float](), Counter[int]()
         if self.algorithm.advantages:
             if not settings.dynamic_sampling:  # no round follows, so the trainer can return while rewards are computed
                 host.release_engine()
             with self.monitor.phase("score"):
                 self.runner.score(episodes)
-            zero_variance, sums = groups.assign_advantages(episodes, self.algorithm.advantages, partition, self.world)
+            zero_variance, sums, uncompared = groups.assign_advantages(
+                episodes, self.algorithm.advantages, partition, self.world
+            )
             sums |= groups.reward_sums(episodes, self.config)
         if not batch.rounds:
             host.log_samples(state.step + 1, self.runner.records(episodes, self.config.log.samples))
         batch.add_sums(self.world.sum_by_name(sums | {"generated_flops": self._generation_flops(episodes)}))
         batch.rounds, batch.has_unscored_round = batch.rounds + 1, False
+        kept: Collection[int] = partition.groups
         if settings.dynamic_sampling:
-            self._filter(batch, partition, zero_variance)
+            kept = self._filter(batch, partition, zero_variance)
         else:
             batch.groups, batch.full = settings.prompts_per_step, True
+        if batch.sums.get("reward_faults"):
+            own = sum(count for group, count in uncompared.items() if group in kept)
+            batch.add_sums({"uncompared_samples": self.world.sum([own])[0]})
 
     def _generate(self, state: TrainState, partition: Partition, host: RolloutHost) -> list[Episode]:
         """Return the episodes of the next round, or of the unscored one that a checkpoint has brought."""
@@ -100,8 +107,11 @@ class RolloutCollector:
         batch.has_unscored_round = True
         return episodes
 
-    def _filter(self, batch: RolloutBatch, partition: Partition, zero_variance: set[int]) -> None:
-        """Keep as many of the round's groups with unequal rewards as the batch needs, and close the gaps in the ids."""
+    def _filter(self, batch: RolloutBatch, partition: Partition, zero_variance: set[int]) -> Collection[int]:
+        """Keep as many of the round's groups with unequal rewards as the batch needs, and close the gaps in the ids.
+
+        Return the numbers that the kept groups had in the round.
+        """
         settings, world, first = self.config.algorithm, self.world, partition.groups.start
         useless = set(world.flagged([group - first for group in zero_variance], len(partition.groups)))
         wanted = [group for group in partition.groups if group - first not in useless]
@@ -118,6 +128,7 @@ class RolloutCollector:
         if batch.groups == settings.prompts_per_step or (batch.groups and self._out_of_rounds(batch)):
             received = world.exchange(batch.by_owner(batch.partition(settings, world.size), world.size))
             batch.samples, batch.full = sorted(received, key=lambda sample: sample.id), True
+        return renumbered.keys()
 
     def _out_of_rounds(self, batch: RolloutBatch) -> bool:
         return batch.rounds - batch.fruitless_rounds >= self.config.algorithm.max_rounds

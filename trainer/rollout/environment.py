@@ -7,7 +7,9 @@ from typing import Any, Protocol
 
 from trainer.prompts.stream import Prompt
 from trainer.rewards import Score
-from trainer.rewards.pool import RewardPool
+from trainer.rewards.faults import Cause, Fault
+from trainer.rewards.pool import Outcome, RewardPool
+from trainer.rewards.text import RewardText
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,7 @@ class StepResult:
 
     score: Score | None  # None if the reply could not be scored
     error: str = ""  # then the reason
+    cause: Cause = Cause.UNKNOWN  # and what that says about an outage
 
 
 class Environment(Protocol):
@@ -25,7 +28,10 @@ class Environment(Protocol):
         """Begin the episode, and return what the policy is asked."""
 
     def step(self, reply: str) -> Future[StepResult]:
-        """Take the policy's reply. It must not block, because the engine goes on generating for other episodes."""
+        """Take the policy's reply. It must not block, because the engine goes on generating for other episodes.
+
+        After a failure, new environments with the same prompts and seeds are given this reply and earlier ones again.
+        """
 
 
 # Makes the environment of one episode, from a drawn prompt and a seed of the episode's own.
@@ -38,6 +44,7 @@ class SingleTurn:
 
     pool: RewardPool
     reward_kwargs: Mapping[str, Any]
+    text: RewardText
     prompt: Prompt
     seed: int
 
@@ -48,17 +55,17 @@ class SingleTurn:
         row = self.prompt.row
         arguments = {
             "data_source": row.data_source,
-            "solution_str": reply,
+            "solution_str": self.text.opening(self.prompt.tokens, row.messages) + reply,
             "ground_truth": row.ground_truth,
             "extra_info": {"num_turns": None, "rollout_reward_scores": {}} | row.extra_info,  # as verl passes them
         }
         result: Future[StepResult] = Future()
 
-        def finish(call: Future[Score | str]) -> None:
+        def finish(call: Future[Outcome]) -> None:
             if error := call.exception():
                 result.set_exception(error)
-            elif isinstance(outcome := call.result(), str):
-                result.set_result(StepResult(None, outcome))
+            elif isinstance(outcome := call.result(), Fault):
+                result.set_result(StepResult(None, str(outcome), outcome.cause))
             else:
                 result.set_result(StepResult(outcome))
 

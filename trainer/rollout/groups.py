@@ -1,7 +1,7 @@
 """Compares the responses to each prompt. A rank talks only to the ranks that own other responses to its prompts."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -25,32 +25,38 @@ class _Result(NamedTuple):
         return Outcome(None if math.isnan(self.reward) else self.reward, int(self.length), bool(self.truncated))
 
 
+class Comparison(NamedTuple):
+    """What one rank has found in comparing a round's responses."""
+
+    zero_variance: set[int]  # its groups whose rewards are all equal
+    counts: dict[str, float]  # of all-correct and all-wrong groups
+    uncompared: Counter[int]  # by group, its samples whose reward failed, or whose group has no other reward
+
+
 def assign_advantages(
     episodes: Sequence[Episode],
     advantages: Callable[[Sequence[Outcome]], list[float]],
     partition: Partition,
     world: ControlGroup,
-) -> tuple[set[int], dict[str, float]]:
-    """Set the advantage of each episode's sample. This is collective.
-
-    Return this rank's groups whose rewards are all equal, and its counts of all-correct and all-wrong groups.
-    """
+) -> Comparison:
+    """Set the advantage of each episode's sample. This is collective."""
     own = {episode.sample.id: _result(episode) for episode in episodes}
     results = own | _results_of_other_ranks(episodes, own, partition, world)
     zero_variance, counts = set(), {"all_right_prompts": 0.0, "all_wrong_prompts": 0.0}
-    by_group = {}
+    by_group, uncompared = {}, Counter[int]()
     for group in dict.fromkeys(episode.sample.group for episode in episodes):
         ids = partition.members(group)
         by_group[group] = advantages([results[id].outcome for id in ids])
         scored = [results[id] for id in ids if not math.isnan(results[id].reward)]
         if len({result.reward for result in scored}) < 2:
             zero_variance.add(group)
+        uncompared[group] = sum(len(scored) < 2 or math.isnan(own[id].reward) for id in ids if id in own)
         # The owner of a group's first sample counts it.
         if ids[0] in own and len(verdicts := {result.correct for result in scored}) == 1:
             counts["all_right_prompts" if verdicts.pop() else "all_wrong_prompts"] += 1
     for episode in episodes:
         episode.sample.advantage = by_group[episode.sample.group][episode.sample.index]
-    return zero_variance, counts
+    return Comparison(zero_variance, counts, uncompared)
 
 
 def reward_sums(episodes: Sequence[Episode], config: Config) -> dict[str, float]:
@@ -62,6 +68,7 @@ def reward_sums(episodes: Sequence[Episode], config: Config) -> dict[str, float]
     for episode in episodes:
         if not (score := episode.score):
             sums["reward_faults"] += 1
+            sums[f"faults/{episode.prompt.row.data_source}"] += 1
             continue
         # Each of the two parts adds up without rounding, so the mean does not depend on the number of ranks.
         fine = math.remainder(score.reward, 2.0**-26)

@@ -1,9 +1,11 @@
 """Tuning advice from a run's own metrics. Each item gives a measurement, then the settings that affect it."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from launcher.commands.report.facts import Facts
 from launcher.config.settings import Training
+from launcher.runs import gates
 from trainer.config.budgets import GPU_TOKENS
 
 
@@ -13,7 +15,13 @@ def advise(facts: Facts) -> list[str]:
         return []
     out_of_memory = facts.status.failure and facts.status.failure.cause == "out_of_memory"
     memory = [_out_of_memory(config)] if out_of_memory else _memory(facts, config)
-    return [*memory, *_attempts(facts, config), *_learning(facts, config), *_time(facts, config)]
+    return [
+        *memory,
+        *_attempts(facts, config),
+        *_reward_faults(facts),
+        *_learning(facts, config),
+        *_time(facts, config),
+    ]
 
 
 def _out_of_memory(config: Training) -> str:
@@ -38,6 +46,22 @@ def _attempts(facts: Facts, config: Training) -> Iterator[str]:
             + ("A longer time= needs fewer start-ups. " if timed_out else "")
             + f"A lower checkpoint.every_steps (now {config.checkpoint.every_steps}) loses less after a crash."
         )
+
+
+def _reward_faults(facts: Facts) -> Iterator[str]:
+    counts = Counter[str]()
+    for row in facts.rows.values():
+        for name, value in row.items():
+            if name.endswith("/reward_faults") and "/reward/" not in name and gates.is_number(value):
+                counts[name] += round(value)
+    for section, where in {"train": "training", "eval": "evaluation"}.items():
+        if total := counts.pop(f"{section}/reward_faults", 0):
+            named = [(name, count) for name, count in counts.most_common() if count and name.startswith(section)]
+            sources = ", ".join(f"{count} of {name.partition('/')[2].rpartition('/')[0]}" for name, count in named[:5])
+            yield (
+                f"{total} reward call(s) failed in {where}{f' (by data source: {sources})' if sources else ''}. "
+                "`status` shows their errors. Fix the reward, or if they were slow, raise scoring.timeout_seconds."
+            )
 
 
 def _learning(facts: Facts, config: Training) -> Iterator[str]:
@@ -72,7 +96,6 @@ def _learning(facts: Facts, config: Training) -> Iterator[str]:
     limit = "data.max_prompt_tokens" if config.generates else "data.max_tokens"
     counted = {
         "skipped_updates": "update(s) had a gradient that was not finite. Lower train.lr, or raise train.warmup_steps.",
-        "reward_faults": "reward call(s) failed. See the log; if they were slow, raise scoring.timeout_seconds.",
         "skipped_prompts": f"row(s) were too long and were skipped. To keep them, raise {limit}.",
     }
     for name, text in counted.items():

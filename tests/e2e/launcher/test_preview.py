@@ -41,6 +41,15 @@ def test_the_users_reward_scores_the_users_answer_and_cannot_drive_the_terminal(
     assert "--- reward: 3.0, source='data'" in shown and "\\x1b[2J" in shown and "\x1b" not in shown
 
 
+def test_reasoning_that_the_template_opens_counts_for_the_format(user, capsys):
+    user.write("opens.jinja", tiny.TEMPLATE.replace("={% endif %}", "=<think>\n{% endif %}"))
+    tokenizer = tiny.make_tokenizer()
+    tokenizer.add_tokens(["<think>", "</think>"], special_tokens=True)
+    tokenizer.save_pretrained(user.folder / "model")
+    print_preview(["recipe=r.yaml", "data.chat_template=opens.jinja", "reward=math_format"], 1, r"so</think>\boxed{2}")
+    assert "--- reward: 1.0, acc=1.0, format=1.0" in capsys.readouterr().out
+
+
 def test_a_reward_that_hangs_is_ended():
     with pytest.raises(UserError, match=r"took over 0\.2 s"):
         print_preview([*OWN, "scoring.timeout_seconds=0.2"], 1, "hang")

@@ -27,7 +27,7 @@ def test_faults_are_told_apart_from_scores_and_a_stuck_worker_is_replaced(tmp_pa
     try:
         assert call("spin") == "no result within scoring.timeout_seconds=2"
         assert call("1 / 0").startswith("ZeroDivisionError")
-        assert call("os._exit(0)") == "the reward's process died"
+        assert call("os._exit(0)") == "the reward's process exited with status 0"
         for text in ("float('nan')", "'1'", "{'points': 1}"):
             assert "not a finite number" in call(text)
         assert [call(text) for text in ("True", "{'score': 0.5, 'why': ''}", "later()")] == [

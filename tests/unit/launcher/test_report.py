@@ -86,6 +86,7 @@ def test_the_page_is_whole_and_shows_text_as_text(user):
         ((), {"metrics": {"train/zero_advantage_share": 0.9, "train/all_right_prompts": 50}}, "Use harder data"),
         ((), {"metrics": {"train/clipped_share": 0.3}}, "Lower train.lr (now 1e-06)"),
         ((), {"metrics": {"train/reward_faults": 2}}, "6 reward call(s) failed"),
+        ((), {"metrics": {"train/reward_faults": 2, "train/a/b/reward_faults": 2}}, "(by data source: 6 of a/b)"),
         (("rollout.tp=2",), {"metrics": {"time/generate": 80}}, "lower rollout.tp (now 2)"),
         (("rollout.gpus=4",), {"metrics": {"time/wait": 30}}, "Raise rollout.gpus (now 4)"),
         (("rollout.gpus=4",), {"metrics": {"time/generate": 9}}, "Lower rollout.gpus (now 4)"),
