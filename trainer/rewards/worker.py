@@ -2,11 +2,11 @@
 
 import contextlib
 import faulthandler
+import mmap
 import os
 import random
 import signal
 import sys
-import traceback
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -64,11 +64,14 @@ class NetworkUse:
 
 
 @contextlib.contextmanager
-def no_fork_returns() -> Iterator[None]:
-    """End a forked child that leaves the reward's code as a script would end. It must not become a second worker."""
-    worker, status = os.getpid(), 0
+def no_fork_returns(folder: Path | None) -> Iterator[mmap.mmap]:
+    """End a forked child that leaves the reward's code as a script would end. It must not become a second worker.
+
+    Yields shared memory, into which a child that leaves with an exception writes its description.
+    """
+    worker, status, raised = os.getpid(), 0, mmap.mmap(-1, faults.MAX_CHARACTERS)
     try:
-        yield
+        yield raised
     except BaseException as error:
         if os.getpid() == worker:
             raise
@@ -76,7 +79,7 @@ def no_fork_returns() -> Iterator[None]:
             status = error.code % 256 if isinstance(error.code, int) else int(error.code is not None)
         else:
             status = 1
-            traceback.print_exception(error)
+            raised.write(faults.describe(error, folder).encode(errors="replace")[: len(raised)])
     finally:
         with contextlib.suppress(OSError, ValueError):  # the reward may have closed it
             sys.stdout.flush()
@@ -89,24 +92,28 @@ def serve(connection: Connection, spec: str, snapshot: Path | None) -> None:
 
     A reply is a score, or a fault, or None to ask that the call be repeated in a new worker.
     """
+    source = rewards.source_of(spec, snapshot)
+    folder = source and source.parent
     try:
-        with no_fork_returns():
+        with no_fork_returns(folder):
             reward = rewards.load(spec, snapshot)
     except UserError as error:
         connection.send(Fault(str(error), faults.cause_of(error)))
         return
-    interruptions, network, source = Interruptions(), NetworkUse(), rewards.source_of(spec, snapshot)
+    interruptions, network = Interruptions(), NetworkUse()
     connection.send(None)
     while True:
         arguments, seed = connection.recv()
         interruptions.calling, network.connected = True, False
         outcome: rewards.Score | Fault
         try:
-            with no_fork_returns():
+            with no_fork_returns(folder) as raised:
                 outcome = score(reward, arguments, seed)
+            if in_child := raised.read().rstrip(b"\0").decode(errors="replace"):
+                outcome = Fault(f"a forked child raised {in_child}")
         except BaseException as error:
             cause = faults.cause_of(error, network.connected, str(arguments))
-            outcome = Fault(faults.describe(error, source and source.parent), cause)
+            outcome = Fault(faults.describe(error, folder), cause)
         interruptions.calling = False
         connection.send(None if interruptions.interrupted else outcome)
 

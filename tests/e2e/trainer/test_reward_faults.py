@@ -86,8 +86,8 @@ def has_ended(mark):
 
 
 def test_a_forked_child_that_raises_exits_or_returns_never_answers_a_request(call):
-    programs = {"1 / 0": 1, "sys.exit(3)": 3, "7": 0, "throw(EOFError())": 1}
-    assert [call(f"forked({program!r})") for program in programs] == list(map(Score, programs.values()))
+    assert call("forked('1 / 0')").startswith("a forked child raised ZeroDivisionError")
+    assert [call("forked('sys.exit(3)')"), call("forked('7')")] == [Score(3), Score(0)]
     assert call("2") == Score(2)
 
 
