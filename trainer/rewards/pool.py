@@ -162,21 +162,22 @@ class _Worker:
         if not self._connection.poll(self._timeout / 2):
             earlier, _ = self._activity()
             if not self._connection.poll(self._timeout / 2):
-                seconds, connected = self._activity()
+                running, connected = self._activity()
                 self.kill()
-                local = Cause.COMPUTING if seconds - earlier > self._timeout / 4 else Cause.UNKNOWN
+                local = Cause.COMPUTING if running & earlier else Cause.UNKNOWN  # one has not slept in between
                 return Fault(f"{TIMED_OUT}={self._timeout:g}", Cause.SERVICE if connected else local)
         return self._connection.recv()
 
-    def _activity(self) -> tuple[float, bool]:
-        """Return the CPU seconds of the reward's processes, and whether any of them has a network connection."""
+    def _activity(self) -> tuple[set[tuple[int, int]], bool]:
+        """Return the id of each running process with how often it has slept, and whether any process is connected."""
         assert self._process
-        seconds, connected = 0.0, False
+        running, connected = set(), False
         for process in psutil.Process(self._process.pid).children(recursive=True):
             with contextlib.suppress(psutil.Error):
-                seconds += sum(process.cpu_times()[:4])
+                if process.status() == psutil.STATUS_RUNNING:
+                    running.add((process.pid, process.num_ctx_switches().voluntary))
                 connected |= any(each.raddr for each in process.net_connections())
-        return seconds, connected
+        return running, connected
 
     def kill(self) -> str:
         """Kill the worker and every process that it has started. Return how it ended, in words."""

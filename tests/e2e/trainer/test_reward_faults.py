@@ -143,15 +143,11 @@ def test_a_status_in_a_message_counts_unless_it_comes_from_the_response(call):
         assert call(program).cause is Cause.UNKNOWN
 
 
-def test_a_call_that_waits_for_a_service_is_told_from_one_that_sleeps(spec):
+def test_a_call_that_waits_for_a_service_is_told_from_one_that_sleeps_or_computes(spec):
     with serving(spec, timeout=1) as call, socket.create_server(("127.0.0.1", 0)) as mute:
         assert call(f"urllib.request.urlopen('http://127.0.0.1:{mute.getsockname()[1]}')").cause is Cause.SERVICE
         assert call("time.sleep(9)").cause is Cause.UNKNOWN
-
-
-@pytest.mark.full  # it needs a free CPU
-def test_a_call_that_computes_for_too_long_is_no_outage(spec):
-    with serving(spec, timeout=2) as call:
+        assert call("[time.sleep(0.001) for _ in range(10**5)]").cause is Cause.UNKNOWN
         assert call("spin()").cause is Cause.COMPUTING
 
 
