@@ -139,7 +139,7 @@ def trainer_of_one_rank(ranks: int) -> Trainer:
     return Trainer(config, state, placement, learner, idle, tracker, nothing, idle, world, monitor)
 
 
-def measure(ranks: int) -> tuple[float, int, collections.Counter[str]]:
+def measure(ranks: int, steps: int = STEPS) -> tuple[float, int, collections.Counter[str]]:
     """Return a step's median seconds, the peak of Python's memory in it, and its collectives."""
 
     def step() -> float:
@@ -152,7 +152,7 @@ def measure(ranks: int) -> tuple[float, int, collections.Counter[str]]:
     try:
         with mock.patch("trainer.runtime.distributed.BACKEND", "fake"), contextlib.redirect_stdout(io.StringIO()):
             trainer = trainer_of_one_rank(ranks)
-            seconds = statistics.median(step() for _ in range(STEPS))
+            seconds = statistics.median(step() for _ in range(steps))
             with Collectives() as collectives:
                 step()
             tracemalloc.start()

@@ -19,6 +19,7 @@ LAYOUTS = {1: [[[0, 1, 2, 3]]], 2: [[[0, 3], [1, 2]], [[1, 2, 3], [0]], [[], [0,
 SETTINGS = {"rollout.temperature": TEMPERATURE, "algorithm.clip": CLIP, "algorithm.kl_coef": KL}
 # With no momentum and no clipping, Adam's first moment is the gradient that reached the optimizer.
 BARE = SETTINGS | {"train.betas": [0, 0.9], "train.max_grad_norm": 0, "train.micro_batch_tokens": None}
+BARE["train.chunk_logits"] = 64 * len(tiny.VOCABULARY)  # several chunks, as with a real vocabulary
 
 
 def make_samples():
@@ -35,10 +36,8 @@ def own(job, samples, layout):
 
 def gradients_after_an_update(job):
     """The update moves the policy away from the old and the reference one, so that clipping and KL both act."""
-    from trainer.backends.ops import head
     from trainer.learner import Learner
 
-    head.CHUNK_LOGITS = 64 * len(tiny.VOCABULARY)  # several chunks, as with a real vocabulary
     samples, layouts = make_samples(), LAYOUTS[job.world.size]
     job.learner.compute_old_logprobs(own(job, samples, layouts[0]))
     for logprobs in job.world.all_gather({s.id: s.old_logprobs for s in samples if s.old_logprobs}):

@@ -48,7 +48,7 @@ def test_a_merge_keeps_an_update_of_any_size_and_stays_beside_the_exact_sum(size
 
 
 @pytest.mark.parametrize("experts", [(), (3,)])
-def test_a_merge_does_not_depend_on_how_the_tensor_is_cut_and_an_empty_adapter_changes_nothing(experts, monkeypatch):
+def test_a_merge_does_not_depend_on_how_the_tensor_is_cut_and_an_empty_adapter_changes_nothing(experts):
     from trainer.weights import merging
 
     weight, up, down = factors(1e-4, *experts)
@@ -57,8 +57,7 @@ def test_a_merge_does_not_depend_on_how_the_tensor_is_cut_and_an_empty_adapter_c
     whole = merging.merge(weight, up, down, 1.0, region)
     part = region.narrow(0, 1, 300).narrow(weight.ndim - 1, 700, 1500)
     index = part.index()
-    monkeypatch.setattr(merging, "CHUNK_ELEMENTS", 10_000)
-    cut = merging.merge(weight[index], up[index[:-1]], down[*index[:-2], :, index[-1]], 1.0, part)
+    cut = merging.merge(weight[index], up[index[:-1]], down[*index[:-2], :, index[-1]], 1.0, part, chunk=10_000)
     assert cut.equal(whole[index]) and not cut.equal(weight[index])
     assert merging.merge(weight, 0 * up, down, 1.0, region).equal(weight)
 

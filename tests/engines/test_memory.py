@@ -16,6 +16,7 @@ from tests.support.hooks import (
 from trainer.core.attempt import EXIT_STOPPED
 
 HALF = {"model.dtype": "bfloat16", "train.steps": 5, "data.eval": None, "eval": {}}
+AS_ON_A_GPU = {"RL_CPU_OFFLOAD_COPIES": "1"}
 
 
 def bytes_of(tensors):
@@ -24,12 +25,10 @@ def bytes_of(tensors):
 
 def watch_memory():
     """Reads the storages themselves, not the trainer's own account of them."""
-    from trainer.devices.cpu import Cpu
-
-    Cpu.on_host = False  # copy and free, as on a GPU
 
     @when_built
     def _(job):
+        record("on host", job.device.on_host)
         parameters = list(job.policy._model.parameters())
         state = [tensor for shard in job.policy.optimizer.shards for tensor in shard.state.values()]
 
@@ -61,10 +60,13 @@ def test_turns_keep_their_order_and_nothing_grows_over_steps_and_a_resume(new_ru
     run = new_run(
         HALF | changes | {"model.path": tiny_model("qwen3_moe", dtype="bfloat16"), "checkpoint.every_steps": 0}
     )
-    first = run.go(2, hook=together(watch_memory, at("score", 4, signal_self)), ends=EXIT_STOPPED)
-    second = run.go(2, hook=watch_memory)
+    first = run.go(
+        2, hook=together(watch_memory, at("score", 4, signal_self)), variables=AS_ON_A_GPU, ends=EXIT_STOPPED
+    )
+    second = run.go(2, hook=watch_memory, variables=AS_ON_A_GPU)
 
     events = first.recorded("held") + second.recorded("held")
+    assert first.recorded("on host") == [False]
     weights, _, state = events[0][1]
     assert weights > 200_000 and (state > 0) == ("train.optimizer_on_host" in changes)
     turn = [("weights", weights), ("load", weights), ("kv_cache", 0), ("sleep", 0)]

@@ -4,6 +4,7 @@ import concurrent.futures
 import gzip
 import json
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests.support import reference
-from tests.support.harness import fork_server, rank, record, wrap
+from tests.support.harness import fork_server, rank, record
 from tests.support.hooks import (
     at,
     signal_self,
@@ -57,12 +58,13 @@ def test_each_step_logs_its_speed_and_chosen_steps_are_profiled(new_run, unbroke
 
 
 def count_reads():
-    from trainer.weights.reader import Plain
+    """Record each time that Python maps the base model's weights into memory."""
 
-    @wrap(Plain, "read")
-    def _(read, *arguments):
-        record("read", 1)
-        return read(*arguments)
+    def observe(event, arguments):
+        if event == "mmap.__new__" and Path(f"/proc/self/fd/{arguments[0]}").resolve().name == "model.safetensors":
+            record("read", 1)
+
+    sys.addaudithook(observe)
 
 
 def compile_something(job):
@@ -102,8 +104,7 @@ def test_a_damaged_archive_of_compiled_kernels_costs_only_the_compiling(tmp_path
 def collectives(ranks):
     from benchmarks import scaling
 
-    scaling.STEPS = 1
-    return scaling.measure(ranks)[2]
+    return scaling.measure(ranks, steps=1)[2]
 
 
 def test_a_ranks_collectives_do_not_grow_with_the_cluster():

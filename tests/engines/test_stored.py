@@ -110,10 +110,10 @@ def test_every_box_of_sharded_files_equals_transformers(published, family, kind,
 def test_only_the_blocks_of_a_box_are_read_and_no_header(published, monkeypatch, family, kind, region, size):
     folder, _ = published(family, kind)
     reader, _ = open_stored(folder)
-    before, parts, read = reader.read(region), [], stored.Plain.read
+    before, parts, convert = reader.read(region), [], torch.from_numpy
     with (folder / "model.safetensors").open("r+b") as file:
         file.write(bytes(100))
-    monkeypatch.setattr(stored.Plain, "read", lambda *arguments: parts.append(read(*arguments)) or parts[-1])
+    monkeypatch.setattr(torch, "from_numpy", lambda copied: parts.append(copied) or convert(copied))
     assert reader.read(region).equal(before)
     assert sum(part.nbytes for part in parts) == size
 

@@ -23,6 +23,7 @@ SETTINGS = {
     "train.betas": [0, 0.9],
     "train.max_grad_norm": 0,
     "train.micro_batch_tokens": 45,
+    "train.chunk_logits": 16 * len(tiny.VOCABULARY),  # several chunks, as with a real vocabulary
 }
 DENSE, ROUTED = ["llama", "qwen2", "qwen3", "gemma3"], ["qwen3_moe", "deepseek_v3", "gpt_oss"]
 WORDS = {
@@ -63,10 +64,8 @@ def make_samples():
 
 def gradients_after_an_update(bare):
     """The update moves the policy away from the old and the reference one, and the adapters away from zero."""
-    from trainer.backends.ops import head
     from trainer.export import peft
 
-    head.CHUNK_LOGITS = 16 * len(tiny.VOCABULARY)  # several chunks, as with a real vocabulary
     samples = make_samples()[bare.world.rank :: bare.world.size]
     bare.learner.compute_old_logprobs(samples)
     bare.learner.update(samples, 2e-3 if bare.policy.adapters else 1e-4)

@@ -16,6 +16,7 @@ from trainer.backends.offload import Offloadable
 from trainer.backends.ops import head
 from trainer.batch.packed import PackedBatch, TokenStats
 from trainer.config import Config
+from trainer.config.budgets import CHUNK_LOGITS
 from trainer.devices import Device
 from trainer.models.adapters import Adapter, for_engine
 from trainer.models.flops import Flops
@@ -47,6 +48,7 @@ class Network(ABC):
         self.architecture, self.adapters, self.layout = base.architecture, adapters, layout
         self.source: Source = layout
         self._device, self._heartbeat, self._temperature = device, heartbeat, config.rollout.temperature
+        self._chunk = config.train.chunk_logits or CHUNK_LOGITS
         self._flops, self._spent = Flops(base.architecture), 0.0
         sent = for_engine(base.architecture, config, device.dtype.itemsize) if adapters else []
         self._unmerged = {weight.name for adapter in sent for weight in adapter.weights}
@@ -74,7 +76,7 @@ class Network(ABC):
         The rank that reports for its replica gets one tensor of [targets, 2, count] per batch.
         """
         readout = functools.partial(
-            head.top_k_logits, count=count, temperature=self._temperature, vocabulary=vocabulary
+            head.top_k_logits, count=count, temperature=self._temperature, vocabulary=vocabulary, chunk=self._chunk
         )
         return self._schedule(batches, readout, lambda rows, _: (rows.sum(), rows.unflatten(1, (2, -1)).cpu()), False)
 
@@ -158,7 +160,9 @@ class Policy(Network):
     @property
     def _readout(self) -> head.HeadFn:
         vocabulary = self.architecture.vocabulary
-        return functools.partial(head.token_stats, temperature=self._temperature, vocabulary=vocabulary)
+        return functools.partial(
+            head.token_stats, temperature=self._temperature, vocabulary=vocabulary, chunk=self._chunk
+        )
 
     def _keep_reference(self, config: Config) -> None:
         """Copy the weights for the KL term. Call it before a checkpoint is loaded, while they are the base model's."""

@@ -104,6 +104,11 @@ class Train(Section):
         description="The same limit for forward passes without gradients, which compute log-probs. Default: twice "
         "`train.micro_batch_tokens`.",
     )
+    chunk_logits: PositiveInt | None = Field(
+        None,
+        description="The most logits that the output head computes at a time on one rank. Each takes 12 bytes. "
+        "Default: 64M.",
+    )
     recompute: bool = Field(
         False,
         description="Activation (gradient) checkpointing: save memory by recomputing each layer's activations in the "

@@ -17,16 +17,19 @@ LONGEST_AXIS = 1 << 18
 DROPPED_BITS = 16  # of a float32, when it becomes a bfloat16
 
 
-def merge(values: Tensor, left: Tensor, right: Tensor, scale: float, region: TensorSlice) -> Tensor:
+def merge(
+    values: Tensor, left: Tensor, right: Tensor, scale: float, region: TensorSlice, chunk: int = CHUNK_ELEMENTS
+) -> Tensor:
     """Return `values + scale * left @ right`, in the precision of `values`. All three may have an axis of experts.
 
     `region` is the slice that `values` hold. The rounding depends only on the name and on each position,
-    so every replica, layout, attempt and export gets the same weights from the same adapter.
+    so every replica, layout, attempt and export gets the same weights from the same adapter, whatever the
+    number of elements that are merged at a time, `chunk`.
     """
     add_product = torch.baddbmm if values.ndim == 3 else torch.addmm
     if values.dtype != torch.bfloat16:
         return add_product(values, left, right, alpha=scale)
-    merged, rows = torch.empty_like(values), max(CHUNK_ELEMENTS * len(values) // values.numel(), 1)
+    merged, rows = torch.empty_like(values), max(chunk * len(values) // values.numel(), 1)
     for start in range(0, len(values), rows):
         part = slice(start, start + rows)
         rights = right[part] if values.ndim == 3 else right

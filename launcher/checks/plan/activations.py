@@ -157,7 +157,7 @@ class _Bytes:
 
     def head(self, training: bool) -> float:
         """Return the head's peak. A chunk of logits exists three times in float32, and its gradient once."""
-        chunk = min(self.tokens * self.vocabulary, CHUNK_LOGITS)
+        chunk = min(self.tokens * self.vocabulary, self.config.train.chunk_logits or CHUNK_LOGITS)
         targets = self.tokens * self.model.hidden * self.itemsize
         backward = self.table_gradient + chunk * self.itemsize + targets
         return self.hidden + targets + max(12 * chunk, training * backward)

@@ -15,23 +15,38 @@ HeadFn = Callable[[Tensor, Tensor | None, Tensor, Any], Tensor]
 
 
 def token_stats(
-    hidden: Tensor, weight: Tensor | None, asked: Tensor, group: Any, *, temperature: float, vocabulary: int
+    hidden: Tensor,
+    weight: Tensor | None,
+    asked: Tensor,
+    group: Any,
+    *,
+    temperature: float,
+    vocabulary: int,
+    chunk: int = CHUNK_LOGITS,
 ) -> Tensor:
     """Return [targets, 1 + k]: the entropy, then the log-probs of the k token ids in `asked` [targets, k].
 
     `hidden` is [targets, hidden size], and `weight` is this rank's shard of the head, including padding. Collective
     over `group`, whose ranks exchange 2 + k numbers per target, once. The entropy has no gradient. The gradient of
-    `hidden` is partial, and must still be summed over the group.
+    `hidden` is partial, and must still be summed over the group. At most `chunk` logits exist at a time.
     """
     if weight is None:
         logprobs = (hidden.float() / temperature).log_softmax(-1)
         return torch.cat([-(logprobs.exp() * logprobs).sum(-1, keepdim=True).detach(), logprobs.gather(1, asked)], 1)
     first = group.rank() * len(weight) if group else 0
-    return _Head.apply(hidden, weight, asked - first, temperature, vocabulary - first, group)
+    return _Head.apply(hidden, weight, asked - first, temperature, vocabulary - first, group, chunk)
 
 
 def top_k_logits(
-    hidden: Tensor, weight: Tensor | None, _: Tensor, group: Any, *, count: int, temperature: float, vocabulary: int
+    hidden: Tensor,
+    weight: Tensor | None,
+    _: Tensor,
+    group: Any,
+    *,
+    count: int,
+    temperature: float,
+    vocabulary: int,
+    chunk: int = CHUNK_LOGITS,
 ) -> Tensor:
     """Return [targets, 2 * count]: the most likely token ids, then their logits. Collective over `group`.
 
@@ -43,7 +58,7 @@ def top_k_logits(
     first = group.rank() * len(weight) if group else 0
     held, count = weight[: max(vocabulary - first, 0)], min(count, vocabulary)
     own = hidden.new_full((2, len(hidden), count), -torch.inf, dtype=torch.float32)
-    for rows in _chunks(hidden, weight):
+    for rows in _chunks(hidden, weight, chunk):
         logits, tokens = _logits(hidden[rows], held, temperature).topk(min(count, len(held)))
         own[:, rows, : logits.shape[1]] = torch.stack([tokens + first, logits])
     tokens, logits = torch.cat(_gathered(own, group), -1)
@@ -80,8 +95,8 @@ def _gathered(own: Tensor, group: Any) -> list[Tensor]:
     return every
 
 
-def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
-    rows = max(1, CHUNK_LOGITS // len(weight))
+def _chunks(hidden: Tensor, weight: Tensor, chunk: int) -> list[slice]:
+    rows = max(1, chunk // len(weight))
     return [slice(start, start + rows) for start in range(0, len(hidden), rows)]
 
 
@@ -96,14 +111,21 @@ class _Head(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        context: Any, hidden: Tensor, padded: Tensor, targets: Tensor, temperature: float, tokens: int, group: Any
+        context: Any,
+        hidden: Tensor,
+        padded: Tensor,
+        targets: Tensor,
+        temperature: float,
+        tokens: int,
+        group: Any,
+        chunk: int,
     ) -> Any:
         weight = padded[:tokens]
         held = (targets >= 0) & (targets < len(weight))
         targets = targets.where(held, 0)
         # Over this rank's tokens alone: the log of the softmax's denominator, its entropy, and the targets' log-probs.
         own = hidden.new_empty(len(hidden), 2 + targets.shape[1], dtype=torch.float32)
-        for rows in _chunks(hidden, weight):
+        for rows in _chunks(hidden, weight, chunk):
             logits = _logits(hidden[rows], weight, temperature)
             highest = logits.amax(-1)
             odds = logits.sub_(highest[:, None]).exp()
@@ -117,7 +139,8 @@ class _Head(torch.autograd.Function):
         shares = masses - total
         entropy = (shares.exp() * (entropies - shares)).sum(0)
         context.save_for_backward(hidden, padded, targets, held, total)
-        context.temperature, context.tokens, context.main_grad = temperature, tokens, getattr(padded, "main_grad", None)
+        context.temperature, context.tokens, context.chunk = temperature, tokens, chunk
+        context.main_grad = getattr(padded, "main_grad", None)
         return torch.cat([entropy, (logprobs + shares).amax(0)], 1)
 
     @staticmethod
@@ -128,7 +151,7 @@ class _Head(torch.autograd.Function):
         d_hidden, d_weight = torch.empty_like(hidden), context.main_grad
         if trained and d_weight is None:
             d_weight = torch.zeros_like(padded, dtype=torch.float32)
-        for rows in _chunks(hidden, weight):
+        for rows in _chunks(hidden, weight, context.chunk):
             d_logits = _logits(hidden[rows], weight, context.temperature).sub_(total[rows]).exp_()
             d_logits.mul_(-scale[rows].sum(1, keepdim=True)).scatter_add_(1, targets[rows], scale[rows] * held[rows])
             d_logits = d_logits.to(hidden.dtype)
@@ -139,4 +162,4 @@ class _Head(torch.autograd.Function):
         if trained and context.main_grad is not None:
             # DDP's hook, which starts the reduction, runs only for a parameter that gets a gradient.
             d_weight = padded.new_zeros(()).expand_as(padded)
-        return d_hidden, d_weight if trained else None, None, None, None, None
+        return d_hidden, d_weight if trained else None, None, None, None, None, None

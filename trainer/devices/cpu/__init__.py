@@ -19,11 +19,11 @@ class Cpu(Device):
 
     backend = "gloo"
     micro_batch_tokens = CPU_TOKENS
-    on_host = True
 
     def __init__(self, dtype: str, generates: bool) -> None:
         os.environ.update(VLLM_TARGET_DEVICE="cpu", TORCHDYNAMO_DISABLE="1")
         self.torch_device = torch.device("cpu")
+        self.on_host = not os.environ.get("RL_CPU_OFFLOAD_COPIES")  # with it, an offload copies and frees, as on a GPU
         self.dtype = torch.bfloat16 if dtype == "bfloat16" else torch.float32
         self.description = f"CPU, {torch.get_num_threads()} thread(s)"
         attention.install()
