@@ -1,11 +1,15 @@
 """Reading a Hugging Face folder, and refusing what cannot be honoured."""
 
 import json
+import runpy
 import shutil
 
 import pytest
 
+from tests.support import tiny
+from tests.support.harness import ROOT
 from trainer.core.errors import UserError
+from trainer.models.families import generic
 from trainer.weights.pretrained import Pretrained
 
 
@@ -24,6 +28,10 @@ def folder(inputs, tmp_path):
         ({"layer_types": ["full_attention", "sliding_attention"]}, "layer_types="),
         ({"num_attention_heads": "four"}, "a malformed field"),
         ({"quantization_config": {"quant_method": "fp8"}}, "quantization_config="),
+        ({"is_causal": False}, "is_causal=False"),
+        ({"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, "per_layer_config="),
+        ({"transformers_weights": "other.safetensors"}, "transformers_weights=other.safetensors"),
+        ({"rope_parameters": tiny.YARN, "original_max_position_embeddings": 9}, "original_max_position_embeddings=9"),
         ({"attention_bias": True}, "attention_bias=True"),
         ({"hidden_size": None}, "has no `hidden_size`"),
         ({"intermediate_size": 128}, "but its config.json implies"),
@@ -43,3 +51,8 @@ def test_a_cut_off_download_is_named(folder):
     weights.write_bytes(weights.read_bytes()[:-9])
     with pytest.raises(UserError, match=r"model.safetensors is damaged"):
         Pretrained(folder, "mine")
+
+
+@pytest.mark.full
+def test_the_list_of_model_types_matches_the_installed_transformers():
+    assert runpy.run_path(str(ROOT / "scripts/model_types.py"))["model_types"]() == generic.model_types()

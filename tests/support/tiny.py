@@ -310,6 +310,16 @@ def add_predictor(folder):
     return folder
 
 
+def edit(folder, tensors=None, without=(), **fields):
+    """Set fields of a model's config.json and some of its tensors, and remove those that `without` names."""
+    with _rewritten(folder) as (config, stored):
+        config |= fields
+        stored |= tensors or {}
+        for name in without:
+            del (stored if name in stored else config)[name]
+    return folder
+
+
 def narrow(folder, *but):
     """Round a model to bfloat16, but for the tensors whose names end so."""
     with _rewritten(folder) as (_, tensors):

@@ -3,6 +3,7 @@
 It runs in one process without a GPU, and holds one tensor in memory at a time.
 """
 
+import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -10,7 +11,7 @@ from pathlib import Path
 import torch
 
 from trainer import settings
-from trainer.checkpoints import shards
+from trainer.checkpoints import contents, shards
 from trainer.checkpoints.trained import CheckpointWeights
 from trainer.config import Config
 from trainer.core.errors import FatalError, StorageError
@@ -39,10 +40,8 @@ class FromCheckpoint(Writer):
             manifest, index = shards.verified(checkpoint, 0, 1)
         except catalog.DamagedError as error:
             raise StorageError(f"checkpoint {checkpoint.name} is damaged: {error}; choose another step") from None
-        base, dtype = (
-            Pretrained(hub.fetch(config.model), config.model.path, backend=config.train.backend),
-            getattr(torch, manifest["dtype"]),
-        )
+        dtype, trained = getattr(torch, manifest["dtype"]), functools.partial(contents.trained_weights, [checkpoint])
+        base = Pretrained(hub.fetch(config.model), config.model.path, backend=config.train.backend, trained=trained)
         base.stop_also(Chat(base.tokenizer, config.data).stop_tokens)
         super().__init__(config, base, dtype, SingleRank(), lambda: None)
         self._trained = CheckpointWeights(config, base, shards.Reader(checkpoint, index), dtype)

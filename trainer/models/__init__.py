@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.core.errors import UserError
-from trainer.models import families
+from trainer.models import families, hub
 from trainer.models.architecture import Architecture
 from trainer.models.families import generic
 from trainer.models.hub_config import HubConfig
@@ -44,6 +44,8 @@ def of_config(values: dict[str, Any], setting: str, backend: str = "megatron") -
 
 def _described(config: HubConfig, setting: str, backend: str) -> Architecture:
     name = (config.values.get("architectures") or [config.values.get("model_type")])[0]
+    if config.get("transformers_weights", hub.WEIGHTS) not in (hub.WEIGHTS, hub.INDEX):
+        raise config.refuse("transformers_weights", config["transformers_weights"], hub.WEIGHTS)
     try:
         if name not in FAMILIES:
             raise UserError(
@@ -53,4 +55,6 @@ def _described(config: HubConfig, setting: str, backend: str) -> Architecture:
     except UserError as error:
         if backend == "fsdp":
             return generic.describe(config, setting)
-        raise (UserError(f"{error}; or set train.backend=fsdp") if generic.takes(config, name) else error) from None
+        if generic.takes(config, name) and not generic.obstacle(config):
+            raise UserError(f"{error}; or set train.backend=fsdp") from None
+        raise

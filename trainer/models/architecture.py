@@ -2,7 +2,7 @@
 
 import functools
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from trainer.models.weights import ParamMapping, Weight
@@ -135,9 +135,14 @@ class Architecture:
     zero_centred_norms: bool = False  # a norm's gain is 1 + weight
     post_norms: bool = False  # the outputs of attention and of the MLP are normalised too
     embedding_scale: float = 1.0
+    padding_token: int | None = None  # looking it up gives its row of the embedding no gradient
     quantization: dict[str, Any] | None = None  # config.json's `quantization_config`
     prefix: str = ""  # of the text model's tensor names in the checkpoint
     carried: tuple[str, ...] = ()  # prefixes of stored tensors that are not trained, and are exported unchanged
+    embedding: str = "model.embed_tokens.weight"
+    head: str = "lm_head.weight"  # a tied model has no such weight, but its checkpoint may store one
+    # What `max_positions` determines, if anything: the number of learned position embeddings, or RoPE's angles.
+    length_sets: Literal["embeddings", "angles"] | None = None
     has_family: bool = True  # if False, only transformers knows its tensors, and only FSDP2 can train it
 
     @property
@@ -183,6 +188,11 @@ class Architecture:
     def tensors(self) -> dict[str, tuple[int, ...]]:
         """Return the shape of each of `weights`, by name."""
         return {weight.name: weight.shape for weight in self.weights}
+
+    def untied(self) -> "Architecture":
+        """Return this model of a family with a head of its own."""
+        head = replace(self.mappings[0].parts[0], name=self.head, layer=self.num_layers - 1)
+        return replace(self, tied=False, mappings=(*self.mappings, ParamMapping("output_layer.weight", (head,))))
 
     def published(self, name: str) -> str:
         """Return the name under which the checkpoint stores one of `weights`."""

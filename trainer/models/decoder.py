@@ -108,28 +108,27 @@ def describe(
     `layer_mappings` yields the parameter mappings of one layer. `traits` are further fields of `Architecture`.
     """
     hidden, vocabulary, last = config["hidden_size"], config["vocab_size"], len(layers) - 1
-    tied = config.get("tie_word_embeddings", False)
-
-    def table(name: str, layer: int) -> tuple[Weight]:
-        return (Weight(name, (vocabulary, hidden), layer, axis=0, vocabulary=True),)
-
-    return Architecture(
+    padding = config.get("pad_token_id", None)
+    embedding = Weight("model.embed_tokens.weight", (vocabulary, hidden), 0, axis=0, vocabulary=True)
+    config.require(is_causal=True, per_layer_config={})
+    model = Architecture(
         name=config["architectures"][0],
         hidden=hidden,
         vocabulary=vocabulary,
         max_positions=config["max_position_embeddings"],
-        tied=tied,
+        tied=True,
+        padding_token=padding + vocabulary if padding is not None and padding < 0 else padding,
         norm_epsilon=config.get("rms_norm_eps", 1e-6),
         layers=tuple(layers),
         quantization=config.quantization(),
         mappings=(
-            ParamMapping("embedding.word_embeddings.weight", table("model.embed_tokens.weight", 0)),
+            ParamMapping("embedding.word_embeddings.weight", (embedding,)),
             *(each for index, layer in enumerate(layers) for each in layer_mappings(LayerMapper(index, hidden, layer))),
             ParamMapping("decoder.final_layernorm.weight", (Weight("model.norm.weight", (hidden,), last),)),
-            *([] if tied else [ParamMapping("output_layer.weight", table("lm_head.weight", last))]),
         ),
         **traits,
     )
+    return model if config.get("tie_word_embeddings", False) else model.untied()
 
 
 def plain(config: HubConfig, attention: Attention, experts: Experts | None = None) -> Architecture:

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -15,6 +16,8 @@ from trainer.core.files import read_json
 FILES = ["*.json", "model*.safetensors", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 TOKENIZER_FILES = ["config.json", "tokenizer*", "special_tokens_map.json", "added_tokens.json", "chat_template.*"]
 TOKENIZER_FILES += ["vocab.json", "merges.txt"]
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 # The errors of flock on file systems without it. 524 is the kernel's ENOTSUPP, which Cray's DVS lets through.
 NO_LOCKS = (errno.ENOLCK, errno.EOPNOTSUPP, 524)
 
@@ -163,9 +166,49 @@ def fetch(model: Model, key: str = "model.path", cache: Cache = DEFAULT, pattern
 
 def weight_files(folder: Path, source: str, key: str = "model.path") -> list[Path]:
     """Return the model's safetensors files, and check that they all exist."""
-    index = read_json(folder / "model.safetensors.index.json")
-    files = [folder / name for name in sorted(set(index.get("weight_map", {"": "model.safetensors"}).values()))]
+    index = read_json(folder / INDEX)
+    files = [folder / name for name in sorted(set(index.get("weight_map", {"": WEIGHTS}).values()))]
     for file in files:
         if not file.is_file():
             raise UserError(f"{key}={source}: has no {file.name}; give a folder with the weights as safetensors")
     return files
+
+
+def ignored_files(folder: Path, setting: str) -> list[str]:
+    """Return a notice for each file that would make transformers load another model than the one that is trained."""
+    notices = []
+    if (folder / "adapter_config.json").exists():
+        notices.append(
+            f"{setting}: has an adapter_config.json, but only the weights without that adapter are used; "
+            "to start from the adapted model, merge it first with PEFT's `merge_and_unload`"
+        )
+    if (folder / WEIGHTS).exists() and WEIGHTS not in read_json(folder / INDEX).get(
+        "weight_map", {"": WEIGHTS}
+    ).values():
+        notices.append(
+            f"{setting}: has both {WEIGHTS} and the files of {INDEX}. Those files are used, as in vLLM, whereas "
+            f"transformers loads {WEIGHTS}; remove whichever is stale"
+        )
+    return notices
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    """Where a tensor is in a safetensors file."""
+
+    path: Path
+    start: int
+    shape: tuple[int, ...]
+    dtype: str  # as safetensors spells it
+
+
+def header(path: Path) -> dict[str, Stored]:
+    """Return the tensors of a safetensors file, by name. Raise ValueError if it has no header."""
+    with path.open("rb") as file:
+        size = int.from_bytes(file.read(8), "little")
+        entries = dict(json.loads(file.read(min(size, MAX_HEADER_BYTES))))
+    entries.pop("__metadata__", None)
+    return {
+        name: Stored(path, 8 + size + entry["data_offsets"][0], tuple(entry["shape"]), entry["dtype"])
+        for name, entry in entries.items()
+    }

@@ -83,6 +83,8 @@ class HubConfig:
         fields.require(**dict.fromkeys(options.keys() - f"{needed} {optional} {also}".split()))
         for key in needed.split():
             fields[key]
+        if (key := "original_max_position_embeddings") in options:  # transformers prefers the one at the top level
+            self.require(**{key: options[key]})
         return Rope(kind, theta, size, False, yarn_gain(options["factor"]) if kind == "yarn" else 1.0, options)
 
     def quantization(self) -> dict[str, Any] | None:

@@ -1,7 +1,6 @@
 """Reads a published checkpoint one slice at a time."""
 
 import contextlib
-import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +26,7 @@ DTYPES = {
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
+COMPARED_ROWS = 4096  # at a time
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +43,27 @@ class Plain:
         mapped = numpy.memmap(self.path, numpy.uint8, "r", self.start, (*self.shape, self.dtype.itemsize))
         return torch.from_numpy(numpy.array(mapped[index])).view(self.dtype)[..., 0]
 
+    def equals(self, other: "Plain") -> bool:
+        """Return whether two matrices have the same values, in whatever precisions they are stored."""
+        rows = [(slice(start, start + COMPARED_ROWS),) for start in range(0, self.shape[0], COMPARED_ROWS)]
+        return self.shape == other.shape and all(self.read(at).float().equal(other.read(at).float()) for at in rows)
+
+
+def headers(folder: Path, source: str, key: str = "model.path") -> dict[str, Plain]:
+    """Return every tensor in a model's files, by its stored name."""
+    found = {}
+    for path in hub.weight_files(folder, source, key):
+        try:
+            with safe_open(path, "pt"):  # safetensors checks the offsets but keeps them private
+                entries = hub.header(path)
+        except SafetensorError as error:
+            raise UserError(f"{key}={source}: {path.name} is damaged ({error}); fetch it again") from None
+        for name, entry in entries.items():
+            if entry.dtype not in DTYPES:
+                raise UserError(f"{key}={source}: has {name} as {entry.dtype}; use a model in BF16")
+            found[name] = Plain(path, entry.start, entry.shape, DTYPES[entry.dtype])
+    return found
+
 
 def _never(name: str) -> bool:
     return False
@@ -53,9 +74,9 @@ class SafetensorsReader:
 
     def __init__(self, folder: Path, source: str, architecture: Architecture, key: str = "model.path") -> None:
         self._setting = f"{key}={source}"
-        found: dict[str, Plain] = {}
-        for path in hub.weight_files(folder, source, key):
-            found |= self._header(path)
+        found = headers(folder, source, key)
+        if architecture.tied and (head := found.pop(architecture.published(architecture.head), None)):
+            found.setdefault(architecture.published(architecture.embedding), head)  # either name may be the stored one
         try:
             stored = quantized.join(found, architecture.quantization)
         except ValueError as error:
@@ -70,10 +91,8 @@ class SafetensorsReader:
 
         ours = {architecture.published(name): name for name in architecture.tensors}
         expected = dict(zip(ours, architecture.tensors.values(), strict=True))
-        head = architecture.published("lm_head.weight")
         for name, tensor in stored.items():
-            derived = name.endswith("rotary_emb.inv_freq") or (name == head and architecture.tied)
-            if derived or name in self.carried:
+            if name.endswith("rotary_emb.inv_freq") or name in self.carried:  # transformers computes the former too
                 continue
             if tensor.shape != expected.get(name):
                 raise self._disagrees(f"{name} as {tensor.shape}", expected.get(name, "no such tensor"))
@@ -101,25 +120,6 @@ class SafetensorsReader:
         return (
             tensor.read(region.index()) if region.size else torch.empty(region.shape, dtype=tensor.dtype, device="cpu")
         )
-
-    def _header(self, path: Path) -> dict[str, Plain]:
-        try:
-            with (
-                safe_open(path, "pt"),
-                path.open("rb") as file,
-            ):  # safetensors checks the offsets but keeps them private
-                size = int.from_bytes(file.read(8), "little")
-                entries = json.loads(file.read(size))
-        except SafetensorError as error:
-            raise UserError(f"{self._setting}: {path.name} is damaged ({error}); fetch it again") from None
-        entries.pop("__metadata__", None)
-        for name, entry in entries.items():
-            if entry["dtype"] not in DTYPES:
-                raise UserError(f"{self._setting}: has {name} as {entry['dtype']}; use a model in BF16")
-        return {
-            name: Plain(path, 8 + size + entry["data_offsets"][0], tuple(entry["shape"]), DTYPES[entry["dtype"]])
-            for name, entry in entries.items()
-        }
 
     def _disagrees(self, found: str, expected: object) -> UserError:
         return UserError(f"{self._setting}: has {found}, but its config.json implies {expected}; fix one of them")

@@ -22,10 +22,10 @@ from trainer.models.weights import Group, ParamMapping, Weight
 Parts = list[tuple[str, tuple[int, ...]]]  # names and shapes, in the order in which the parameter holds them
 
 
-def build(folder: Path, setting: str, dtype: torch.dtype, tied: bool = False) -> Any:
+def build(folder: Path, setting: str, dtype: torch.dtype, tied: bool | None = None) -> Any:
     """Return the text model, with its parameters on the meta device.
 
-    Its buffers are real, because most of them are computed and never stored.
+    Its buffers are real, because most of them are computed and never stored. `tied` overrides config.json.
     """
 
     def on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
@@ -36,8 +36,10 @@ def build(folder: Path, setting: str, dtype: torch.dtype, tied: bool = False) ->
         outer = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         config = outer.get_text_config()
         vars(config).pop("quantization_config", None)
-        if config is not outer:  # either of the two may hold only a default value
-            config.tie_word_embeddings = tied or all(getattr(c, "tie_word_embeddings", True) for c in (outer, config))
+        if tied is not None:
+            config.tie_word_embeddings = tied
+        elif config is not outer:  # either of the two may hold only a default value
+            config.tie_word_embeddings = all(getattr(c, "tie_word_embeddings", True) for c in (outer, config))
         model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False).eval()
     except (OSError, ValueError) as error:
         raise UserError(
@@ -70,15 +72,22 @@ def parts(model: Any, setting: str) -> dict[str, Parts]:
     names = dict(model.named_parameters()).keys() | (dict(model.named_buffers()).keys() & model.state_dict().keys())
     own = {name: torch.empty(t.shape, device="meta") for name, t in model.state_dict().items() if name in names}
     owners = {tensor.untyped_storage()._cdata: name for name, tensor in own.items()}
-    with _Uncopied():
-        stored: dict[str, Tensor] = revert_weight_conversion(model, own)
+
+    def rearranged(what: str) -> UserError:
+        return UserError(
+            f"{setting}: transformers rearranges its {what} while loading, so it cannot be loaded in shards; "
+            "use another model"
+        )
+
+    try:
+        with _Uncopied():
+            stored: dict[str, Tensor] = revert_weight_conversion(model, own)
+    except RuntimeError as error:  # a conversion needed the copy that it did not get
+        raise rearranged("tensors") from error
     found: dict[str, Parts] = defaultdict(list)
     for name, view in sorted(stored.items(), key=lambda item: item[1].storage_offset()):
         if view.untyped_storage()._cdata not in owners or not view.is_contiguous():
-            raise UserError(
-                f"{setting}: transformers rearranges its {name} while loading, so it cannot be loaded in shards; "
-                "use another model"
-            )
+            raise rearranged(name)
         found[owners[view.untyped_storage()._cdata]].append((name, tuple(view.shape)))
     return {name: found[name] for name in own}
 
@@ -93,10 +102,11 @@ def linked(model: Any, architecture: Architecture, setting: str) -> dict[str, li
     return {name: [weight for weight in its if weight] for name, its in found.items() if any(its)}
 
 
-def completed(architecture: Architecture, folder: Path, setting: str) -> Architecture:
+def completed(architecture: Architecture, folder: Path, setting: str, tied: bool | None = None) -> Architecture:
     """Return an architecture without a family, with its tensors filled in from transformers.
 
-    Stored tensors that transformers would not load are carried: they are exported unchanged.
+    Stored tensors that transformers would not load are carried: they are exported unchanged. `tied` overrides
+    config.json.
     """
     stored: dict[str, str] = {}  # the precision of each
     for file in hub.weight_files(folder, setting.partition("=")[2]):
@@ -105,18 +115,29 @@ def completed(architecture: Architecture, folder: Path, setting: str) -> Archite
     if wrapped := bool(architecture.prefix):
         prefix = next((each for each in (PREFIX, NESTED) if any(name.startswith(each) for name in stored)), "")
         architecture = replace(architecture, prefix=prefix)
-    model = build(folder, setting, torch.bfloat16, wrapped and architecture.published("lm_head.weight") not in stored)
+    if wrapped and architecture.published(architecture.head) not in stored and tied is None:
+        tied = True
+    model = build(folder, setting, torch.bfloat16, tied)
+    head = _stored_name(model, model.get_output_embeddings())
     mappings = tuple(_mappings(model, lambda name: stored.get(architecture.published(name)), setting))
     used = {architecture.published(weight.name) for mapping in mappings for weight in mapping.parts}
     if tied := model.get_output_embeddings().weight is model.get_input_embeddings().weight:
-        used.add(architecture.published("lm_head.weight"))  # carrying a stored copy would untie the export
+        used.add(architecture.published(head))  # carrying a stored copy would untie the export
     return replace(
         architecture,
         name=type(model).__name__ if wrapped else architecture.name,
         mappings=mappings,
         tied=tied,
+        embedding=next(weight.name for mapping in mappings for weight in mapping.parts if weight.vocabulary),
+        head=head,
         carried=tuple(sorted(name for name in stored if name.removesuffix("_scale_inv") not in used)),
     )
+
+
+def _stored_name(model: Any, module: nn.Module) -> str:
+    """Return the name under which a checkpoint stores the weight of one of the model's modules."""
+    name = next(f"{name}.weight" for name, each in model.named_modules() if each is module)
+    return next(iter(revert_weight_conversion(model, {name: model.get_parameter(name)})))
 
 
 def _mappings(model: Any, stored: Callable[[str], str | None], setting: str) -> Iterator[ParamMapping]:
@@ -128,7 +149,7 @@ def _mappings(model: Any, stored: Callable[[str], str | None], setting: str) -> 
         for name, its in parts(model, setting).items()
     }
     # A tensor stored in float32 must stay in float32 only if the rest of the checkpoint has a lower precision.
-    narrow = any(stored(its[0][0]) != "F32" for name, its in found.items() if own[name] is tables[0])
+    narrow = any(stored(its[0][0]) not in ("F32", None) for name, its in found.items() if own[name] is tables[0])
     for name, its in found.items():
         table = any(own[name] is each for each in tables)
         float32 = not table and (own[name].dtype == torch.float32 or (narrow and stored(its[0][0]) == "F32"))

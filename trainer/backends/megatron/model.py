@@ -80,6 +80,12 @@ class LanguageModel(GPTModel):
 
     def _preprocess(self, **arguments: Any) -> tuple[Any, ...]:
         embedded, *rest = super()._preprocess(**arguments)
+        if embedded is not None and embedded.requires_grad and self.architecture.padding_token is not None:
+            # This is torch's `padding_idx`, which Megatron's embedding lacks. A tied head still trains the row.
+            padding = arguments["input_ids"].T[..., None] == self.architecture.padding_token
+            if self.config.sequence_parallel:
+                padding = padding.chunk(self.tp.group.size())[self.tp.group.rank()]
+            embedded = embedded.detach().where(padding, embedded)
         if embedded is not None and self.architecture.embedding_scale != 1:
             # Rounded to the model's precision first, as in transformers and vLLM.
             embedded = embedded * torch.tensor(self.architecture.embedding_scale, dtype=embedded.dtype).item()

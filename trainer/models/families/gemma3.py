@@ -18,6 +18,7 @@ DEFAULTS = {
     "query_pre_attn_scalar": 256,
     "sliding_window": 4096,
     "tie_word_embeddings": True,
+    "pad_token_id": 0,
 }
 
 
@@ -26,7 +27,8 @@ def describe(config: HubConfig) -> Architecture:
     config.require(hidden_activation="gelu_pytorch_tanh", attention_bias=False, use_bidirectional_attention=False)
     config.require(attn_logit_softcapping=None, final_logit_softcapping=None)
     ropes = config.get("rope_parameters", {})
-    full_values = config.values | {"rope_parameters": ropes.get("full_attention")}
+    scaling = (ropes.get("full_attention") or {}) | config.get("rope_scaling", {})  # as transformers joins the two
+    full_values = config.values | {"rope_scaling": None, "rope_parameters": scaling}
     local = {"rope_parameters": ropes.get("sliding_attention"), "rope_theta": config.get("rope_local_base_freq", None)}
     full = decoder.attention(config.inner(full_values), theta=1e6, qk_norm=True)
     full = replace(full, scale=config["query_pre_attn_scalar"] ** -0.5)

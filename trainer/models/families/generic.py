@@ -3,14 +3,18 @@
 Its tensors are known only after transformers has built it, which happens in the job.
 """
 
-from typing import Any
+import functools
+from pathlib import Path
+from typing import Any, Literal
 
 from trainer.core.errors import UserError
+from trainer.core.files import read_json
 from trainer.models.architecture import PREFIX, Architecture, Attention, DenseMlp, Experts, Layer, Rope
 from trainer.models.hub_config import HubConfig
 
 CAUSAL = ("ForCausalLM", "LMHeadModel")
 UNLIMITED = 1 << 20
+LEARNED_POSITIONS = ("opt", "gpt_neo", "biogpt")  # beside the types that count their positions in `n_positions`
 ARCHITECTURES: dict[str, Any] = {}  # it claims no name: it is the fallback of train.backend=fsdp
 
 
@@ -32,8 +36,10 @@ def describe(config: HubConfig, setting: str) -> Architecture:
             f"{setting}: its architecture {name} is not a causal text model; "
             f"use one that ends in {CAUSAL[0]}, or has one as its `text_config`"
         )
-    text = config["text_config"] if wraps(config) else config.values
-    fields = config.inner(config.get("ffn_config", {}) | config.get("attn_config", {}) | text)
+    if problem := obstacle(config):
+        raise UserError(f"{setting}: {problem}, so train.backend=fsdp cannot load it; use another model")
+    fields = config.inner(config.get("ffn_config", {}) | config.get("attn_config", {}) | _text(config))
+    fields.require(is_causal=True)
 
     def first(names: str, default: Any = None) -> int:
         """Return the first of these fields that is set. If its value differs between layers, return the largest."""
@@ -64,18 +70,54 @@ def describe(config: HubConfig, setting: str) -> Architecture:
         norm_epsilon=0.0,
         layers=(Layer(attention, mlp),) * first("num_hidden_layers n_layer n_layers"),
         mappings=(),
+        length_sets=_length_sets(fields),
         has_family=False,
         quantization=config.quantization() or fields.quantization(),
         prefix=PREFIX if wraps(config) else "",
     )
 
 
+@functools.cache
+def model_types() -> dict[str, list[str]]:
+    """Return the model types of the locked transformers, by whether FSDP2 can load them, and if not, why."""
+    return read_json(Path(__file__).parents[1] / "model_types.json")
+
+
+def obstacle(config: HubConfig) -> str | None:
+    """Return why FSDP2 is known not to load the model, or None."""
+    kind = _text(config).get("model_type")
+    if kind in model_types()["not_causal"]:
+        return f"transformers has no causal text model for its model_type={kind}"
+    if kind in model_types()["rearranged"]:
+        return f"transformers splits or transposes the stored tensors of its model_type={kind}"
+    return None
+
+
 def doubts(config: HubConfig) -> list[str]:
-    """Return warnings about what cannot be checked without transformers, which only the job has."""
-    text = config["text_config"] if wraps(config) else config.values
-    unless = f"the job will fail unless transformers has a causal class for model_type={text.get('model_type')}"
+    """Return notices about what is not trained or run, and about a type that only a newer transformers could know."""
+    kind = _text(config).get("model_type")
+    unknown = f"the job will fail unless the nodes' transformers has a causal class for model_type={kind}"
     reasons = {
         "only its text model is trained": wraps(config),
         "its remote code is not run": "auto_map" in config.values,
+        unknown: kind not in model_types()["loadable"],
     }
-    return [f"{config.setting}: {reason}, so {unless}" for reason, given in reasons.items() if given]
+    return [f"{config.setting}: {reason}" for reason, given in reasons.items() if given]
+
+
+def _text(config: HubConfig) -> dict[str, Any]:
+    return config["text_config"] if wraps(config) else config.values
+
+
+def _length_sets(text: HubConfig) -> Literal["embeddings", "angles"] | None:
+    """Return the part of the model that its context length determines, if any."""
+    if text.get("n_positions", None) or text.get("model_type", None) in LEARNED_POSITIONS:
+        return "embeddings"
+    given = text.get("rope_scaling", None) or text.get("rope_parameters", {})
+    for rope in (each for each in (given, *given.values()) if isinstance(each, dict)):
+        kind = rope.get("rope_type", rope.get("type"))
+        # transformers takes YaRN's two numbers from the context length, unless both are given.
+        implied = kind == "yarn" and not (rope.get("factor") and rope.get("original_max_position_embeddings"))
+        if implied or kind in ("dynamic", "longrope", "su"):
+            return "angles"
+    return None

@@ -18,6 +18,7 @@ def describe(config: HubConfig) -> Architecture:
     sections = tuple(options.pop("mrope_section", (16, 24, 24)))
     tied = config.get("tie_word_embeddings", False) or text.get("tie_word_embeddings", False)
     plain = {"rope_scaling": None, "rope_parameters": options, "tie_word_embeddings": tied}
+    plain["pad_token_id"] = config.get("text_config", config.values).get("pad_token_id")
     text = text.inner(text.values | plain | {"architectures": config["architectures"]})
     attention = decoder.attention(text, theta=1e6, qkv_bias=True)
     if len(sections) != 3 or 2 * sum(sections) != attention.head_size:
