@@ -1,11 +1,13 @@
 """The arguments with which vLLM builds the model that is trained, in the run's precision and without its weights."""
 
 import functools
+import math
+from collections.abc import Sequence
 from typing import Any
 
 from trainer.config import Config
 from trainer.devices import Device
-from trainer.models import adapters
+from trainer.models import Architecture, adapters, positions
 from trainer.models.architecture import Tower
 from trainer.models.parallel import RolloutLayout
 from trainer.runtime.distributed import TIMEOUT
@@ -13,6 +15,11 @@ from trainer.weights.pretrained import Pretrained
 
 SPARE_TOKENS = 64  # a sequence's last block is partly empty, and a window may straddle one more
 LOGITS_DTYPE = "float32"  # as in the trainer. In bfloat16, a logit near 27 would be off by up to 0.06
+# vLLM obeys these fields in any config.json. transformers and the trainer ignore them unless the family has them.
+VLLM_ONLY = (
+    *("sliding_window", "logit_scale", "n_positions", "seq_length", "seq_len", "max_seq_len", "max_seq_length"),
+    *("max_sequence_length", "model_max_length"),
+)
 
 
 def engine_arguments(config: Config, base: Pretrained, device: Device, layout: RolloutLayout) -> dict[str, Any]:
@@ -21,9 +28,10 @@ def engine_arguments(config: Config, base: Pretrained, device: Device, layout: R
     length = config.longest(model.max_positions)
     kv_bytes = model.cached_numbers(layout.tp) * device.dtype.itemsize * (length + SPARE_TOKENS)
     sequences = -(-config.algorithm.samples_per_step // layout.replicas)
+    overrides = (model.tied, _positions(config, model), VLLM_ONLY if model.has_family else ())
     ours = {
         "model": str(base.folder),
-        "hf_overrides": functools.partial(_text_config, model.name, model.tied, config.model.max_positions),
+        "hf_overrides": functools.partial(_text_config, model.name, *overrides),
         "dtype": str(device.dtype).removeprefix("torch."),
         "max_model_len": length,
         # vLLM's own data parallelism would spread the experts over all replicas, and make them step together.
@@ -43,7 +51,7 @@ def engine_arguments(config: Config, base: Pretrained, device: Device, layout: R
     }
     if model.tower:
         ours |= _image_arguments(model.tower, length)
-        ours["hf_overrides"] = functools.partial(_whole_config, model.tied, config.model.max_positions)
+        ours["hf_overrides"] = functools.partial(_whole_config, *overrides)
     if sent := adapters.for_engine(model, config, device.dtype.itemsize):
         kinds = sorted({adapter.kind for adapter in sent})
         ours |= {"enable_lora": True, "max_lora_rank": adapters.engine_rank(config.lora), "lora_target_modules": kinds}
@@ -67,22 +75,30 @@ def _image_arguments(tower: Tower, length: int) -> dict[str, Any]:
     }
 
 
-def _whole_config(tied: bool, positions: int | None, config: Any) -> Any:
-    for each in (config, config.get_text_config()):
+def _positions(config: Config, model: Architecture) -> int | None:
+    """Return the `max_position_embeddings` that vLLM needs, or None if that of config.json will do."""
+    wanted = positions.override(config, model)
+    # vLLM multiplies it by the factor of a linear RoPE, even by one below 1.
+    factor = min((each.rope.options["factor"] for each in model.attention if each.rope.kind == "linear"), default=1)
+    return math.ceil((wanted or model.max_positions) / factor) if factor < 1 else wanted
+
+
+def _whole_config(tied: bool, length: int | None, ignored: Sequence[str], config: Any) -> Any:
+    text = config.get_text_config()
+    for each in (config, text):
         vars(each).pop("quantization_config", None)
         each.tie_word_embeddings = tied
         each.head_dtype = LOGITS_DTYPE
-    if positions:
-        config.get_text_config().max_position_embeddings = positions
+    for field in ignored:
+        if not hasattr(type(text), field):
+            vars(text).pop(field, None)
+    if length:
+        text.max_position_embeddings = length
     return config
 
 
-def _text_config(name: str, tied: bool, positions: int | None, config: Any) -> Any:
-    text = config.get_text_config()
-    vars(text).pop("quantization_config", None)
+def _text_config(name: str, tied: bool, length: int | None, ignored: Sequence[str], config: Any) -> Any:
+    text = _whole_config(tied, length, ignored, config.get_text_config())
     # DeepSeek's router would otherwise round its scores to bfloat16, and choose other experts than the trainer's.
-    text.update({"architectures": [name], "tie_word_embeddings": tied, "moe_router_dtype": "float32"})
-    text.head_dtype = LOGITS_DTYPE
-    if positions:
-        text.max_position_embeddings = positions
+    text.update({"architectures": [name], "moe_router_dtype": "float32"})
     return text

@@ -17,6 +17,7 @@ from trainer.devices import Device
 from trainer.models.adapters import for_engine
 from trainer.models.parallel import RolloutLayout
 from trainer.rollout.engine import Completion, Request
+from trainer.rollout.vllm import rope
 from trainer.rollout.vllm.arguments import engine_arguments
 from trainer.rollout.vllm.inputs import Inputs
 from trainer.rollout.vllm.lora import EngineAdapters
@@ -38,7 +39,8 @@ def register(name: str) -> None:
 def _start(arguments: dict[str, Any], user_options: dict[str, Any]) -> LLM:
     """Start vLLM. If it refuses one of the user's own options, raise `UserError`, so that the job is not retried."""
     try:
-        return LLM(**arguments)
+        with rope.covering(arguments["max_model_len"]):
+            return LLM(**arguments)
     except (AssertionError, TypeError, ValueError) as error:
         frames = traceback.extract_tb(error.__traceback__)
         if user_options and any(frame.filename.endswith("vllm/engine/arg_utils.py") for frame in frames):
