@@ -5,15 +5,16 @@ import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from trainer.config import Config
 from trainer.core import files
-from trainer.export import peft
+from trainer.export import configs, peft, tokenizer
 from trainer.export.files import Entry, TensorFile, shard
+from trainer.models import positions
 from trainer.models.adapters import describe, factors
 from trainer.models.slices import TensorSlice
 from trainer.models.weights import Weight
@@ -38,6 +39,7 @@ class Writer(ABC):
         self, config: Config, base: Pretrained, dtype: torch.dtype, world: Ranks, heartbeat: Callable[[], None]
     ) -> None:
         self.config, self.base, self.dtype, self.world, self.heartbeat = config, base, dtype, world, heartbeat
+        self._positions = positions.override(config, base.architecture)
 
     @abstractmethod
     def _stream(self, weights: Sequence[Weight], writer: Callable[[str], int]) -> Iterator[tuple[str, Tensor]]:
@@ -80,18 +82,17 @@ class Writer(ABC):
             if self.world.rank == 0:
                 files.sync(file.path)
                 files.write_json(draft / "adapter_config.json", peft.settings(self.config, model, adapters))
+                self._write_tokenizer(draft)
+
+    def _write_tokenizer(self, draft: Path) -> None:
+        """Write the tokenizer, the chat template and the stop tokens with which the model was trained."""
+        tokenizer.write(self.base, draft, self._positions)
+        files.write_json(draft / "generation_config.json", configs.generation(self.base))
 
     def _write_metadata(self, draft: Path, shards: dict[str, dict[str, Entry]]) -> None:
         """Write the files beside the weights: the tokenizer, the configs and the index."""
-        folder = self.base.folder
-        self.base.tokenizer.save_pretrained(draft)
-        files.write_json(draft / "config.json", _plain(files.read_json(folder / "config.json"), self.dtype))
-        for name in ("generation_config.json", "preprocessor_config.json", "processor_config.json"):
-            if (folder / name).exists():
-                shutil.copyfile(folder / name, draft / name)
-        if self.base.further_stop_tokens:
-            generation = files.read_json(draft / "generation_config.json") | {"eos_token_id": self.base.stop_tokens}
-            files.write_json(draft / "generation_config.json", generation)
+        files.write_json(draft / "config.json", configs.model(self.base, self.dtype, self._positions))
+        self._write_tokenizer(draft)
         if len(shards) > 1:
             total = sum(entry.nbytes for part in shards.values() for entry in part.values())
             weight_map = {name: file for file, part in shards.items() for name in part}
@@ -115,11 +116,3 @@ class Writer(ABC):
                 target.rename(old)
             draft.rename(target)
             shutil.rmtree(old, ignore_errors=True)
-
-
-def _plain(config: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
-    """Return the content of config.json for unquantised weights of this precision."""
-    kept = {key: value for key, value in config.items() if key not in ("torch_dtype", "quantization_config")}
-    if kept.get("text_config"):
-        kept["text_config"] = _plain(kept["text_config"], dtype)
-    return kept | {"dtype": str(dtype).removeprefix("torch.")}
