@@ -4,13 +4,13 @@ import contextlib
 from pathlib import Path
 
 from launcher import console
-from launcher.checks import fetch, hub_cache
+from launcher.checks import fetch, hub_cache, stop_token
 from launcher.config.settings import Training
 from trainer import models
 from trainer.config import Model
 from trainer.core.errors import UserError
 from trainer.data import template
-from trainer.models import hub, teacher, vision
+from trainer.models import hub, positions, teacher, vision
 from trainer.models.families import generic
 from trainer.models.hub_config import HubConfig
 
@@ -23,6 +23,7 @@ def check(settings: Training, *, dry: bool) -> Training:
     with hub_cache.unless_uncached(settings):
         student = architecture(settings.model, "model", cache, settings.train.backend)
         settings.longest(student.max_positions)
+        positions.check(settings, student)
         vision.check_settings(settings, student)
         for name, source in hub_cache.models(settings).items():
             if settings.cluster.offline or not hub.looks_like_id(source.path):
@@ -34,6 +35,7 @@ def check(settings: Training, *, dry: bool) -> Training:
         if not student.mappings:
             _print_generic_notices(settings.model, "model.path", cache)
         _check_chat_template(settings, cache)
+        stop_token.check(settings, cache)
         if teacher_model := settings.teacher_model:
             teacher_architecture = architecture(teacher_model, "teacher", cache, settings.train.backend)
             if not teacher_architecture.mappings:
@@ -82,6 +84,8 @@ def _check_weights(source: Model, section: str, cache: hub.Cache) -> None:
     folder = hub.fetch(source, key, cache)
     if not hub.looks_like_id(source.path):
         hub.weight_files(folder, source.path, key)
+        for notice in hub.ignored_files(folder, f"{key}={source.path}"):
+            console.notice(notice)
         return
     # A cache that was filled by an older hub client has no file listing, so look for the files themselves.
     with contextlib.suppress(UserError):

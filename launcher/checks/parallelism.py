@@ -19,12 +19,16 @@ def check(settings: Training, layout: Layout) -> None:
     adapters.for_backend(student, settings)
     rollout = RolloutLayout.of(settings, student, ranks) if settings.generates else None
     if settings.eval.only:
+        if layout.device == "cuda":
+            Fit(settings, layout, student, None).check_weights()
         return
     training = TrainLayout.of(settings, student, ranks, teacher_architecture)
     if teacher_architecture:
         TrainLayout.of_teacher(settings, teacher_architecture, ranks)
     if layout.device == "cuda":
-        for problem in Fit(settings, layout, student, teacher_architecture).problems().values():
+        fit = Fit(settings, layout, student, teacher_architecture)
+        fit.check_weights()
+        for problem in fit.problems().values():
             console.notice(
                 f"the run may not fit in memory: by estimate, {problem}; run `plan` with these settings to get a "
                 "proposed change"

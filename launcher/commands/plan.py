@@ -9,7 +9,7 @@ from launcher.checks import fetch, shapes
 from launcher.checks.plan.fit import Fit, as_arguments
 from launcher.checks.plan.memory import GIB
 from launcher.jobs import layout
-from trainer.models import adapters, vision
+from trainer.models import adapters, positions, vision
 
 
 def print_plan(arguments: Sequence[str], as_json: bool) -> None:
@@ -17,6 +17,7 @@ def print_plan(arguments: Sequence[str], as_json: bool) -> None:
     settings = fetch.training_settings(arguments)
     model, teacher = shapes.architectures(settings)
     adapters.for_backend(model, settings)
+    positions.check(settings, model)
     vision.check_settings(settings, model)
     fit = Fit(
         settings, layout.choose(settings, "local" if settings.cluster.scheduler == "local" else "batch"), model, teacher

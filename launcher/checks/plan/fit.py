@@ -16,6 +16,9 @@ from trainer.core.errors import UserError
 from trainer.models import Architecture
 
 MOST_GPUS = 4096
+# A model without a family is counted as if every layer had attention and a gated MLP. That overcounts a hybrid model,
+# whose layers have only one of the two, by up to these factors.
+DENSE_OVERCOUNT, MOE_OVERCOUNT = 2, 4
 Changes = dict[str, Any]
 
 
@@ -50,6 +53,25 @@ class Fit:
                 f"a rank needs {found.host / GIB:.0f} GiB on the host, but has only {self.host_capacity / GIB:.0f}"
             )
         return problems
+
+    def check_weights(self) -> None:
+        """Check that a rank's weights alone fit its GPU. Unlike the rest of the estimate, they are simply counted."""
+        for holder, size in self.memory.weights.items():
+            teacher = self._teacher if holder == "the teacher" else None
+            model = (teacher or self.sizes).model
+            doubt = 1 if model.has_family else MOE_OVERCOUNT if model.experts else DENSE_OVERCOUNT
+            if 0 < doubt * self.capacity < size:
+                setting = (
+                    f"teacher.path={self.settings.teacher.path}"
+                    if teacher
+                    else f"model.path={self.settings.model.path}"
+                )
+                changes = self.proposal()
+                remedy = f"add {' '.join(as_arguments(changes))}" if changes else "use more GPUs or a smaller model"
+                raise UserError(
+                    f"{setting}: in {holder}, its weights alone take {size / GIB:.1f} GiB of a GPU that has "
+                    f"{self.capacity / GIB:.1f} (cluster.gpu_memory_gib); {remedy}"
+                )
 
     def proposal(self) -> Changes | None:
         """Return the cheapest change of settings with which the run fits, or None if none was found.

@@ -26,6 +26,7 @@ class Memory:
     sequences: int | None  # the number of full-length sequences that one vLLM replica's KV cache holds
     training: TrainLayout | None
     rollout: RolloutLayout | None
+    weights: Parts  # the weights alone that the fullest rank holds: the trainer's, vLLM's and the teacher's
 
     @property
     def peak(self) -> int:
@@ -67,9 +68,11 @@ def estimate(
     fixed, longest = {"fixed": FIXED * on_gpu}, settings.longest(model.max_positions)
     rollout = RolloutLayout.of(settings, model, ranks) if settings.generates else None
     phases: dict[str, Parts] = {}
+    alone: Parts = {}
     sequences, engine = None, 0
     if rollout:
         engine, sequence = itemsize * sizes.engine(rollout), itemsize * longest * model.cached_numbers(rollout.tp)
+        alone["vLLM"] = engine
         engine += vllm.adapter_bytes(settings, model, rollout.tp, itemsize)
         engine_work = vllm.work(settings, model, rollout) if on_gpu else 0
         available = (
@@ -78,12 +81,13 @@ def estimate(
         sequences = max(available, 0) // sequence
         phases["generate"] = {"vLLM": engine + engine_work, "cache": max(available, sequence)} | fixed
     if settings.eval.only:
-        return Memory(phases, 0, 0, sequences, None, rollout)
+        return Memory(phases, 0, 0, sequences, None, rollout, alone)
 
     layout = TrainLayout.of(settings, model, ranks, teacher.model if teacher else None)
     budget = train.micro_batch_tokens or (GPU_TOKENS if on_gpu else CPU_TOKENS) * train.cp
     tokens, forward_tokens = max(budget, longest), max(train.logprob_batch_tokens or 2 * budget, longest)
     stages = [state(settings, sizes, layout, stage, itemsize) for stage in range(layout.pp)]
+    alone["the trainer"] = max(parts["weights"] for parts in stages)
     trains = []
     for stage, parts in enumerate(stages):
         passing = work(settings, sizes, layout, stage, tokens, itemsize)
@@ -111,8 +115,9 @@ def estimate(
             for stage in range(teacher_layout.pp)
         )
         held = itemsize * held // (teacher_layout.replicas if train.backend == "fsdp" else 1)
+        alone["the teacher"] = held
         passing = activations.forward_peak(
             settings, teacher.model, teacher_layout, teacher_layout.pp - 1, forward_tokens, itemsize
         )
         phases["teach"], host = {"teacher": held, "activations": passing} | fixed, host + held
-    return Memory(phases, host, checkpoint, sequences, layout, rollout)
+    return Memory(phases, host, checkpoint, sequences, layout, rollout, alone)
