@@ -35,8 +35,8 @@ def check(settings: Training, cache: hub.Cache) -> None:
 def _stop_token(settings: Training, folder: Path, text: str | None) -> dict[int, str]:
     """Return the first special token after an assistant's reply, by its id. Without a template, that is EOS."""
     saved = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
-    names = {key: value.get("content") if isinstance(value, dict) else value for key, value in saved.items()}
-    names = {key: value for key, value in names.items() if key.endswith("_token") and isinstance(value, str)}
+    contents = {key: value.get("content") if isinstance(value, dict) else value for key, value in saved.items()}
+    names = {key: value for key, value in contents.items() if key.endswith("_token") and isinstance(value, str)}
     after = names.get("eos_token", "")
     if text:
         plain = re.sub(r"(\{%-?\s*(?:end)?)generation(?=\s*-?%\})", r"\1with", text)  # a tag of transformers' own

@@ -12,16 +12,14 @@ LENGTHS = ("max_position_embeddings", "max_seq_len")
 # The types whose RoPE differs between layers, and for which transformers 5 still reads the older fields.
 TWO_ROPES = ("gemma3_text", "gemma3n_text", "olmo3")
 # By type, further fields that transformers 4 reads, and the name of each in transformers 5.
-RENAMED = {
-    "qwen3_moe": {"num_experts": "num_local_experts"},
-    "gpt_neox": {"rotary_emb_base": "rope_theta", "rotary_pct": "partial_rotary_factor"},
-}
+NEOX = {"rotary_emb_base": "rope_theta", "rotary_pct": "partial_rotary_factor"}
+RENAMED = {"qwen3_moe": {"num_experts": "num_local_experts"}, "gpt_neox": NEOX, "gpt_neox_japanese": NEOX}
 
 
 def model(base: Pretrained, dtype: torch.dtype, positions: int | None) -> Values:
     """Return config.json for unquantised weights of this precision, and for a context of `positions` if given."""
     name = str(dtype).removeprefix("torch.")
-    changes = {"dtype": name, "torch_dtype": name, "tie_word_embeddings": base.architecture.tied}
+    changes: Values = {"dtype": name, "torch_dtype": name, "tie_word_embeddings": base.architecture.tied}
     dropped = {"quantization_config", "transformers_weights"}
     if not any(base.folder.glob("*.py")):  # it names remote code, which is not downloaded from the hub
         dropped.add("auto_map")

@@ -121,13 +121,13 @@ def completed(architecture: Architecture, folder: Path, setting: str, tied: bool
     head = _stored_name(model, model.get_output_embeddings())
     mappings = tuple(_mappings(model, lambda name: stored.get(architecture.published(name)), setting))
     used = {architecture.published(weight.name) for mapping in mappings for weight in mapping.parts}
-    if tied := model.get_output_embeddings().weight is model.get_input_embeddings().weight:
+    if shared := model.get_output_embeddings().weight is model.get_input_embeddings().weight:
         used.add(architecture.published(head))  # carrying a stored copy would untie the export
     return replace(
         architecture,
         name=type(model).__name__ if wrapped else architecture.name,
         mappings=mappings,
-        tied=tied,
+        tied=shared,
         embedding=next(weight.name for mapping in mappings for weight in mapping.parts if weight.vocabulary),
         head=head,
         carried=tuple(sorted(name for name in stored if name.removesuffix("_scale_inv") not in used)),

@@ -27,10 +27,14 @@ def arguments(user, model, words):
     [
         (
             QWEN3_235B,
-            "train.tp=2 train.pp=4 train.cp=2 train.ep=16",
+            "train.tp=2 train.pp=4 train.cp=2 train.ep=16 rollout.tp=8",
             "DP 4, TP 2, CP 2, EP 16, PP 4 with 23 + 24 + 24 + 23",
         ),
-        (QWEN3_235B, "train.pp=4 train.first_stage_layers=26 train.last_stage_layers=16", "26 + 26 + 26 + 16 layers"),
+        (
+            QWEN3_235B,
+            "train.pp=4 train.first_stage_layers=26 train.last_stage_layers=16 rollout.tp=8 train.ep=16",
+            "26 + 26 + 26 + 16 layers",
+        ),
         (QWEN3_235B, "train.pp=4 train.last_stage_layers=22 rollout.tp=8", "24 + 24 + 24 + 22 layers"),
         (DEEPSEEK_V3, "train.pp=8 rollout.tp=32 rollout.ep=32", "7 + 8 + 8 + 8 + 8 + 8 + 8 + 6 layers"),
         (GEMMA_27B, "train.tp=4 rollout.tp=2 lora.rank=8 lora.targets=[q_proj,mlp]", "generating with DP 32, TP 2"),
