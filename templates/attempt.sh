@@ -12,6 +12,9 @@ record_progress() {
     [[ -z $new ]] || record "$1" progress=yes
 }
 
+# If the script holds a secret, make this shell's new files private too: the ranks' output may quote the secret.
+match_privacy() { [[ $(stat -c %a "$rl_run/job.sbatch") != 600 ]] || umask 077; }
+
 # Create the attempt's folder and log. If two jobs begin at once, only one can move its folder into place.
 open_attempt() {
     local number draft=$rl_run/attempts/.$rl_job
@@ -22,6 +25,7 @@ open_attempt() {
     mkdir -p "$draft" "$rl_run/logs" "$rl_run/checkpoints" &&
         find "$rl_run/checkpoints/" -mindepth 1 -maxdepth 1 -printf '%f\n' >"$draft/began" &&
         record "$draft" "job=$rl_job" "start=$rl_started" "ranks=$WORLD_SIZE" "$@" && mv -T "$draft" "$rl_attempt" || exit 1
+    (match_privacy && true >>"$rl_log")
     exec >>"$rl_log" 2>&1
     hold_folder
     export RL_RUN_DIR=$rl_run RL_ATTEMPT_DIR=$rl_attempt RL_ATTEMPT=$((10#$number))
@@ -75,7 +79,7 @@ conclude() {
         true >"$rl_run/completed"
     else
         [[ $rl_cause ]] || find_interruption
-        [[ $rl_cause ]] || rl_cause=$(own_cause "$status")
+        [[ $rl_cause ]] || rl_cause=$(match_privacy && own_cause "$status")
     fi
     record_progress "$rl_attempt"
     record "$rl_attempt" "cause=$rl_cause" "end=$(now)"

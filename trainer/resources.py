@@ -3,10 +3,12 @@
 Only `build.py` and the entry points see this object. Each part of the trainer is given just the pieces that it uses.
 """
 
+import functools
 import os
 from typing import TYPE_CHECKING, Any
 
 from trainer import data, devices, rewards
+from trainer.checkpoints import contents
 from trainer.config import Config, Model
 from trainer.data import Dataset, Split, open_split, used_splits
 from trainer.models import hub
@@ -73,6 +75,8 @@ class Resources:
         if config.generates:
             self._agree_on_kernels()
         self.prompts = self._prompt_streams(datasets)
+        for notice in self.base.notices(config):
+            attempt.notice(notice)
 
     def pretrained(self, model: Model, key: str) -> "Pretrained":
         """Open the model that the setting `key` names. Rank 0 downloads it, and the others find it in the cache."""
@@ -82,7 +86,8 @@ class Resources:
         cache = hub.Cache(on_progress=self.monitor.heartbeat)
         fetched = hub.fetch(model, key, cache) if self.all_ranks.rank == 0 else None
         self.all_ranks.barrier()
-        return Pretrained(fetched or hub.fetch(model, key), model.path, key, self.config.train.backend)
+        trained = functools.partial(contents.of_run, self.config.run_dir) if key == "model.path" else set
+        return Pretrained(fetched or hub.fetch(model, key), model.path, key, self.config.train.backend, trained)
 
     def close(self) -> None:
         """Wait until all ranks have finished writing, because the first one to exit ends the others."""

@@ -28,6 +28,8 @@ def pin(settings: Training, inputs: Inputs) -> None:
         if key in ("data.train", "data.eval"):
             files = sources.local(value, key.removeprefix("data."))
             Pinned.take(folder, Path(os.path.commonpath([file.parent for file in files])), files, copy_bytes=COPY_BYTES)
+        elif not path.exists():  # the doctor's job makes its own model
+            continue
         elif key != "data.chat_template":
             Pinned.take(folder, path, [], patterns=MODEL_FILES)
         elif path.is_dir():

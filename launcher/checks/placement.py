@@ -64,7 +64,7 @@ def _notice_unexpanded_variables(settings: Settings) -> None:
             )
 
 
-def _shares_this_environment(settings: Settings) -> bool:
+def shares_this_environment(settings: Settings) -> bool:
     """Return whether the ranks will see the same programs as this shell."""
     cluster = settings.cluster
     return not (cluster.container.image or cluster.modules or cluster.setup or cluster.wrapper or cluster.template)
@@ -75,7 +75,7 @@ def _check_program(settings: Command, mode: Mode) -> None:
     program = os.path.join(settings.workdir, word) if "/" in word else word  # noqa: PTH118 - keeps a leading ./
     if (
         mode == "local"
-        and _shares_this_environment(settings)
+        and shares_this_environment(settings)
         and not shutil.which(program, path=settings.cluster.env.get("PATH"))
     ):
         raise UserError(f"command={word}: is not a program that can be run; check its name and permissions")
@@ -105,7 +105,7 @@ def _check_python(settings: Training, mode: Mode) -> None:
                 f"{cluster.arch} nodes cannot run this Python, and {sys.prefix}-{cluster.arch} does not exist; "
                 "run `make setup-arm` before the job starts, or set cluster.python or cluster.container.image"
             )
-    elif _shares_this_environment(settings) and importlib.util.find_spec("vllm") is None:
+    elif shares_this_environment(settings) and importlib.util.find_spec("vllm") is None:
         raise UserError(
             f"cluster.python={sys.executable}: has no vLLM; install slurm-rl's `train` extra, or choose another Python"
         )

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from launcher import console
-from launcher.checks.placement import _shares_this_environment
+from launcher.checks.placement import shares_this_environment
 from launcher.config.settings import Training
 from trainer.core.errors import UserError
 
@@ -51,7 +51,7 @@ def _nodes_use_this_python(settings: Training) -> bool:
     cluster = settings.cluster
     foreign = cluster.arch not in (None, platform.machine())
     return (
-        _shares_this_environment(settings)
+        shares_this_environment(settings)
         and cluster.python in (None, sys.executable)
         and not (foreign and (cluster.device == "cuda" or Path(f"{sys.prefix}-{cluster.arch}").is_dir()))
         and find_spec("vllm") is not None  # otherwise this is only the launcher's environment

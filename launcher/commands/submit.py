@@ -1,6 +1,7 @@
 """`submit`, `eval` and `resume`: check a run, write its directory, and start its job."""
 
 import contextlib
+import datetime
 import os
 import shutil
 from collections.abc import Sequence
@@ -8,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from launcher import console
-from launcher.checks import advice, hub_cache, inputs, model, parallelism, placement, reward, rows
+from launcher.checks import advice, hub_cache, inputs, model, parallelism, placement, reward, rows, scheduler
 from launcher.config import overrides, paths
 from launcher.config.overrides import Layer
 from launcher.config.settings import Command, Settings, Training, compose, dump, load
@@ -64,13 +65,19 @@ def prepare(
         if settings.fork:
             fork = fork or Fork.find(settings.fork)
             settings = fork.apply(settings)
+        if not settings.data.date:
+            today = settings.data.model_copy(update={"date": datetime.date.today().isoformat()})
+            settings = settings.model_copy(update={"data": today})
         reward.check(settings)
         advice.check(settings)
         _check_gates(settings)
         settings = model.check(settings, dry=dry)
         rows.check(settings, dry=dry)
     job = _make_job(settings, Path.cwd(), 1, dry=dry, here=here)
-    return Prepared(arguments, settings, fork, job, script.render(job))
+    text = script.render(job)
+    if dry:
+        scheduler.check_dry_run(job, text)
+    return Prepared(arguments, settings, fork, job, text)
 
 
 def launch(prepared: Prepared) -> Started:
@@ -154,6 +161,7 @@ def resume_run(run: Run, arguments: Sequence[str], *, refresh: bool, dry: bool, 
         job = _make_job(settings, Path(record["workdir"]), code, dry=dry, here=here, pinned=pinned)
         text = script.render(job)
         if dry:
+            scheduler.check_dry_run(job, text)
             print(text, end="")
             return None
 

@@ -5,7 +5,7 @@ import os
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from launcher import console
 from launcher.config.settings import Training, load
@@ -88,8 +88,12 @@ class Fork:
 
     def copy_metrics(self, run: Run) -> None:
         """Copy the source run's metrics up to this step into `run`."""
-        rows = [row for row in files.read_rows(self.source.folder / "metrics.jsonl") if row["step"] <= self.step]
+        rows = [row for row in _metrics(self.source) if row["step"] <= self.step]
         files.write_atomic(run.folder / "metrics.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
+
+
+def _metrics(run: Run) -> list[dict[str, Any]]:
+    return list(files.with_steps(files.read_rows(run.folder / "metrics.jsonl")))
 
 
 def _best(run: Run) -> Path | None:
@@ -100,7 +104,7 @@ def _best(run: Run) -> Path | None:
 
 def _notice_better_step(run: Run, spec: str, step: int, best: bool) -> None:
     """Say so if the newest step, or the `best` one, is not the one chosen because it has no checkpoint."""
-    rows = files.read_rows(run.folder / "metrics.jsonl")
+    rows = _metrics(run)
     if not best:
         if rows and (last := rows[-1]["step"]) > step:
             console.notice(f"{spec}: takes step {step}, the newest with a checkpoint; the run has reached step {last}")

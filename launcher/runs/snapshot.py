@@ -58,4 +58,4 @@ def _pin_reward_data(target: Path, file: Path, settings: Training) -> None:
             wanted = original.name != "__pycache__" and not target.is_relative_to(original)
             if wanted and not (folder / original.name).exists():
                 (folder / original.name).symlink_to(original)
-    (pinned.copies / ".complete").touch()
+    (pinned.copies / rewards.COMPLETE).touch()

@@ -46,6 +46,7 @@ OPERATIONAL = (
     "rollout.merge_lora",
     "rollout.tp",
     "rollout.vllm.",
+    "train.chunk_logits",
     "train.cp",
     "train.dispatcher",
     "train.ep",

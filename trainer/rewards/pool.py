@@ -15,6 +15,7 @@ from typing import IO, Any
 import psutil
 
 import trainer
+from trainer.core import secrets
 from trainer.core.errors import UserError
 from trainer.core.signals import STOP_SIGNALS
 from trainer.rewards import MODULE_FOLDER, Score, keeper
@@ -92,7 +93,7 @@ class _Output:
         with stream:
             while self._left > 0 and (line := stream.readline(2**16)):
                 with self._lock, contextlib.suppress(OSError):
-                    self._write(line.removesuffix(b"\n") + b"\n")
+                    self._write(os.fsencode(secrets.mask(os.fsdecode(line))).removesuffix(b"\n") + b"\n")
             while stream.read(2**16):
                 pass
 

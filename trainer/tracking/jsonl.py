@@ -16,7 +16,7 @@ SAMPLE_FILE = re.compile(r"(train|eval)-(\d+)\.jsonl")
 
 def read_history(config: Config, last_step: int) -> list[tuple[int, Mapping[str, float]]]:
     """Return each step that the run has logged, up to `last_step`, with its metrics."""
-    rows = (row for row in files.read_rows(config.run_dir / METRICS_FILE) if row["step"] <= last_step)
+    rows = (row for row in files.with_steps(files.read_rows(config.run_dir / METRICS_FILE)) if row["step"] <= last_step)
     return [
         (row.pop("step"), {name: math.nan if value is None else value for name, value in row.items()}) for row in rows
     ]

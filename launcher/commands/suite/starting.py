@@ -1,6 +1,5 @@
 """Checks all runs of a suite, estimates their cost, and submits them."""
 
-import os
 from collections.abc import Sequence
 
 from launcher import console, slurm

@@ -66,7 +66,6 @@ def test_a_long_outage_ends_the_attempt_where_it_can_be_saved(tmp_path, whole, s
         trainer = run.trainer()
         with pytest.raises(RewardOutageError, match=r"outage_minutes=0.002 \(data source b: KeyError\)"):
             trainer.run()
-        trainer.save(wait=True)
         trainer.close(None)
         assert (run.dir / "checkpoints" / checkpoint).exists()
     assert "service seems to be away (data source b: KeyError)" in notices(run)

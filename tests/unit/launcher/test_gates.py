@@ -19,7 +19,7 @@ ROWS = [
 
 def verdict(folder, gate, state="completed", steps=4):
     run = Run(folder)
-    run.write_record({"gates": [gate], "steps": steps})
+    run.write_record({"cluster": "a", "history": [{"time": 0}], "gates": [gate], "steps": steps})
     (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ROWS))
     return gates.judge(run, state)[0]
 
@@ -74,7 +74,7 @@ def test_no_value_is_a_failure(tmp_path, gate, options, reason):
 )
 def test_metrics_as_a_command_may_write_them(tmp_path, text, finding):
     run = Run(tmp_path)
-    run.write_record({"gates": ["loss@last < 1"], "steps": None})
+    run.write_record({"cluster": "a", "history": [{"time": 0}], "gates": ["loss@last < 1"], "steps": None})
     (tmp_path / "metrics.jsonl").write_text(text)
     assert [(one.passed, one.finding) for one in gates.judge(run, "completed")] == [(False, finding)]
 

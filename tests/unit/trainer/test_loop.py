@@ -6,24 +6,16 @@ import re
 from dataclasses import replace
 
 import pytest
-import torch.distributed as dist
 
 from tests.support.harness import ROOT
-from tests.support.scripted import ScriptedRun, share_of_threes
+from tests.support.scripted import ScriptedRun, one_rank, share_of_threes
 from trainer import tracking
 from trainer.core.errors import MismatchError, NoSignalError, UserError
 from trainer.records import metrics
 
+__all__ = ["one_rank"]  # importing the fixture applies it to every test here
+
 DYNAMIC = {"algorithm.dynamic_sampling": True}
-
-
-@pytest.fixture(scope="module", autouse=True)
-def one_rank():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
-        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-        yield
-        dist.destroy_process_group()
 
 
 def every_third_row_varies(row, reply):
