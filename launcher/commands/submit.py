@@ -220,7 +220,7 @@ def _check_training(run: Run, settings: Training, pinned: Inputs, *, refresh: bo
     settings = model.check(settings, dry=dry, inputs=pinned)
     advice.check(settings)
     _check_gates(settings)
-    fingerprint = rows.check(settings, dry=dry, inputs=pinned)
+    fingerprint = rows.check(settings, dry=dry, render=refresh, inputs=pinned)
     for checkpoint in catalog.listed(run.folder / "checkpoints"):
         with contextlib.suppress(catalog.DamagedError):  # the job reports it, and uses the previous checkpoint
             catalog.check_continues(catalog.read_manifest(checkpoint), settings, fingerprint)

@@ -94,7 +94,7 @@ TRAIN = (
     ),
     Metric("response_tokens", "Tokens of the batch that are trained on"),
     Metric("prompt_tokens", "Tokens of the batch that are not trained on"),
-    Metric("skipped_prompts", "Rows that were skipped because they are too long"),
+    Metric("skipped_prompts", "Rows that were skipped because they are too long, or have a damaged image"),
 )
 EVAL = (
     Metric("accuracy", "The share of responses that are correct", GENERATING),
@@ -114,7 +114,7 @@ EVAL = (
     ),
     Metric("truncated_share", "The share of responses that reached the length limit", GENERATING),
     Metric("loss", "The training loss on the held-out conversations", SFT),
-    Metric("skipped_prompts", "Rows that were too long. It is not given for each source"),
+    Metric("skipped_prompts", "Rows that were too long or have a damaged image. It is not given for each source"),
 )
 # A step has the key of a phase only if it went through that phase, so these have no conditions.
 PHASES = {

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 from launcher.commands.report.facts import Facts
 from launcher.config.settings import Training
-from launcher.runs import gates
 from trainer.config.budgets import GPU_TOKENS
 
 
@@ -49,11 +48,8 @@ def _attempts(facts: Facts, config: Training) -> Iterator[str]:
 
 
 def _reward_faults(facts: Facts) -> Iterator[str]:
-    counts = Counter[str]()
-    for row in facts.rows.values():
-        for name, value in row.items():
-            if name.endswith("/reward_faults") and "/reward/" not in name and gates.is_number(value):
-                counts[name] += round(value)
+    names = (name for name in sorted(facts.history.names) if name.endswith("/reward_faults") and "/reward/" not in name)
+    counts = Counter({name: round(sum(value for _, value in facts.history.points(name))) for name in names})
     for section, where in {"train": "training", "eval": "evaluation"}.items():
         if total := counts.pop(f"{section}/reward_faults", 0):
             named = [(name, count) for name, count in counts.most_common() if count and name.startswith(section)]
