@@ -49,13 +49,17 @@ def _damaged(path: str) -> UserError:
 
 
 def _is_sound(record: dict[str, Any]) -> bool:
-    match record:
-        case {"cluster": str(), "steps": int() | None, "history": [{"time": int() | float()}, *_]}:
-            gates, workdir = record.get("gates", []), record.get("workdir", "")
-            texts = [record["cluster"], workdir, *gates] if isinstance(gates, list) else [None]
-            return isinstance(record.get("code", 1), int) and all(
-                isinstance(text, str) and "\0" not in text for text in texts
-            )
+    """Return whether the keys that the record has hold values of the right types."""
+    match {"cluster": "", "steps": None, "history": [{"time": 0}], "workdir": "", "code": 1, "gates": []} | record:
+        case {
+            "cluster": str(),
+            "steps": int() | None,
+            "history": [{"time": int() | float()}, *_],
+            "workdir": str(workdir),
+            "code": int(),
+            "gates": [*gates],
+        }:
+            return "\0" not in workdir and all(isinstance(gate, str) for gate in gates)
     return False
 
 

@@ -141,8 +141,9 @@ def _status(run: Run, jobs: Jobs) -> Status:
     submissions, queue, accounts, notices = jobs.submissions, jobs.queue, jobs.accounts, []
     try:
         record = run.record()
+        cluster, steps, created = record["cluster"], record["steps"], record["history"][0]["time"]
     except UserError as error:
-        record = {"cluster": "unknown", "steps": None, "history": [{"time": 0}]}
+        cluster, steps, created = "unknown", None, 0
         notices.append(str(error))
     attempts = [_Notes.of(attempt) for attempt in run.attempts()]
     notices += [
@@ -158,7 +159,7 @@ def _status(run: Run, jobs: Jobs) -> Status:
     if not any((entry.job_id, entry.pid) == (last.get("job"), last.get("pid", "")) for entry in current):
         last = {}  # it is from before the run was resumed
 
-    status = Status(run.name, str(run.folder), record["cluster"], steps=record["steps"], notices=notices)
+    status = Status(run.name, str(run.folder), cluster, steps=steps, notices=notices)
     status.job_id = live[0].job_id if live else last.get("job") or (current[-1].job_id if current else None)
     status.live_jobs = [row.job_id for row in live]
     if current and current[0].kind == "process":
@@ -182,7 +183,7 @@ def _status(run: Run, jobs: Jobs) -> Status:
         status.attempts.append(_attempt(run, attempt, accounts, running_now))
     if not status.state:
         _conclude(run, status, current, last, rows)
-    _add_progress(run, status, attempts, record["history"][0]["time"])
+    _add_progress(run, status, attempts, created)
     return status
 
 
