@@ -46,7 +46,7 @@ class Survey:
                 self.source = "the runs' own records" if self._queue is None else "squeue and the runs' own records"
         self._by_id: dict[str, list[slurm.Row]] = defaultdict(list)
         self._by_name: dict[str, list[slurm.Row]] = defaultdict(list)
-        for row in self._queue or []:
+        for row in self._queue or ():
             self._by_id[row.job_id].append(row)
             self._by_name[row.name].append(row)
 

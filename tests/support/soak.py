@@ -14,6 +14,7 @@ from pathlib import Path
 
 import psutil
 
+from launcher.config import settings
 from tests.support import chaos, tiny
 from tests.support.cluster import Cluster, User, causes
 from trainer.core import files
@@ -112,7 +113,7 @@ class Faults:
             self._until((self.run.folder / f"attempts/{self.attempt:04}/failure").exists)
 
     def controller_outage(self):
-        with self.slurm.controller_away():
+        with self.slurm.controller_away(paused=self.chance.random() < 0.5):
             time.sleep(self.chance.uniform(1, 5))
 
     def reward_outage(self):
@@ -213,19 +214,23 @@ def draw(events, chance):
     return chance.sample(drawn, events)
 
 
-def soak(folder, slurm, events, seed):
-    chance, user = random.Random(seed), User(folder, slurm)
-    faults, model = draw(events, chance), Path(tiny.make_model(folder / "model"))
-    doubled = sum(fault in ("error_on_one_rank", "long_reward_outage", "killed_reward_worker") for fault in faults)
-    settings = [
-        *chaos.settings(folder, model, STEPS_PER_EVENT * (events + doubled) + 2),
-        "data.chat_template=chat.jinja",
-    ]
+def write_task(folder, model, steps):
+    """Write the run's inputs into `folder`, and return its settings."""
+    folder.mkdir()
+    common = chaos.settings(folder, model, steps)
     rows = [{"prompt": f"{n} + {n * n}?", "answer": "1", "padding": "x" * 30_000} for n in range(10)]
     tiny.make_data(folder / "train.jsonl", rows)  # large enough for the row cache
     (folder / "chat.jinja").write_text("{{ strftime_now('%d') }}" + tiny.TEMPLATE)
     (folder / "reward.py").write_text(REWARD)
     (folder / "weight.txt").write_text("2")
+    return [*common, "data.chat_template=chat.jinja"]
+
+
+def soak(folder, slurm, events, seed):
+    chance, user, other = random.Random(seed), User(folder / "hit", slurm), User(folder / "unbroken", slurm)
+    faults, model = draw(events, chance), Path(tiny.make_model(folder / "model"))
+    doubled = sum(fault in ("error_on_one_rank", "long_reward_outage", "killed_reward_worker") for fault in faults)
+    steps = STEPS_PER_EVENT * (events + doubled) + 2
     # Slower scoring and frequent timed saves make faults land in the middle of steps and saves.
     timing = ("cluster.env.REWARD_SECONDS=0.02", "checkpoint.every_minutes=0.002", "checkpoint.keep=4")
     limits = (
@@ -234,10 +239,8 @@ def soak(folder, slurm, events, seed):
         "retry.crashes=100",
         "retry.preemptions=100",
     )
-    settings.append("data.date=2026-01-01")  # the test may run over midnight
-    unbroken = user.submit(*settings, "name=unbroken")
-    unbroken.end()
-    run = user.submit(*settings, *timing, *limits, "name=hit")
+    run = user.submit(*write_task(user.folder, model, steps), *timing, *limits, "name=hit")
+    date = settings.load(run.folder / "config.yaml").data.date  # the test may run over midnight
     (run.folder / "hold-at-0").touch()  # long before the ranks have started
 
     striker = Faults(user, slurm, run, model, chance)
@@ -247,6 +250,8 @@ def soak(folder, slurm, events, seed):
     (run.folder / f"hold-at-{striker.allowed_steps}").unlink()
     status = run.end()
     assert len(status["attempts"]) == 1 + sum(fault in Faults.ENDING for fault in faults), causes(status)
+    unbroken = other.submit(*write_task(other.folder, model, steps), f"data.date={date}")
+    unbroken.end()
     chaos.assert_same(run, unbroken)
     print(f"{events} faults, {status['step']} steps: the same metrics, and the same weights bit for bit")
     print(dict(collections.Counter(causes(status))))

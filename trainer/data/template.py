@@ -87,6 +87,7 @@ def read_tokenizer(folder: Path, data: Data, cache: hub.Cache) -> Tokenizer | No
     try:
         settings = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
         added, templates = _added_tokens(folder), _templates(folder)
+        ids = {token["content"]: token["id"] for token in added}
     except (ValueError, KeyError, TypeError, AttributeError):  # transformers will say what is wrong with the files
         return None
     given = {
@@ -98,7 +99,7 @@ def read_tokenizer(folder: Path, data: Data, cache: hub.Cache) -> Tokenizer | No
     special = {token["content"] for token in added if token.get("special")} | set(named.values())
     for key in ("additional_special_tokens", "extra_special_tokens"):
         special |= {token for token in settings.get(key) or () if isinstance(token, str)}
-    tokenizer = Tokenizer(templates, named, {token["content"]: token["id"] for token in added}, special)
+    tokenizer = Tokenizer(templates, named, ids, special)
     if not added:
         return None
     tokenizer = with_chosen(tokenizer, data, cache)
