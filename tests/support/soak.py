@@ -190,7 +190,7 @@ class Faults:
         found = []
         for process in psutil.process_iter(["cmdline"]):
             with contextlib.suppress(psutil.Error):
-                is_worker = "trainer.rewards.worker" in (process.info["cmdline"] or [])
+                is_worker = "trainer.rewards.worker" in " ".join(process.info["cmdline"] or [])
                 if is_worker and process.environ().get("RL_RUN_DIR") == str(self.run.folder):
                     found.append(process)
         return found
