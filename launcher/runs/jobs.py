@@ -35,11 +35,10 @@ class Survey:
         self._batch = {entry.job_id for entries in listed for entry in entries if entry.kind != "process"}
         self.outage: slurm.OutageError | None = None
         self.source: str | None = None
-        self._queue: list[slurm.Row] | None = None
         self._accounts: dict[str, list[slurm.Row]] | None = None
         # A run may have a job that is not on its list, if `submit` was killed while sbatch ran.
-        if any(not entries or any(entry.job_id.isdigit() for entry in entries) for entries in listed):
-            self._ask_controller(runs)
+        in_slurm = any(not entries or any(entry.job_id.isdigit() for entry in entries) for entries in listed)
+        self._queue = self._ask_controller(runs) if in_slurm else None
         if self._batch:
             self._accounts = slurm.accounts(self._batch) if accounting or self._queue is None else {}
             if self._accounts is None:
@@ -50,11 +49,12 @@ class Survey:
             self._by_id[row.job_id].append(row)
             self._by_name[row.name].append(row)
 
-    def _ask_controller(self, runs: Sequence[Run]) -> None:
+    def _ask_controller(self, runs: Sequence[Run]) -> list[slurm.Row] | None:
         paths = (f"{run.folder}/{name}" for run in runs for name in ("jobs", "."))
         owners = {str(os.stat(path).st_uid) for path in paths if os.path.exists(path)}  # noqa: PTH110, PTH116
+        queue = None
         try:
-            self._queue = slurm.jobs("--user=" + ",".join(owners))
+            queue = slurm.jobs("--user=" + ",".join(owners))
         except slurm.OutageError as error:
             self.outage = error
             if not Survey._was_away:
@@ -62,6 +62,7 @@ class Survey:
         except slurm.CommandError:
             pass
         Survey._was_away = self.outage is not None
+        return queue
 
     def of(self, run: Run) -> Jobs:
         """Return one run's share of the answers."""
