@@ -3,11 +3,12 @@
 import copy
 import glob
 import os
+import re
 from pathlib import Path
 from typing import Any
 
-from trainer import rewards
 from trainer.config import BUILTIN, Config
+from trainer.config.types import as_list
 from trainer.core import schema, secrets, yamlio
 from trainer.core.errors import UserError
 from trainer.data import hosted, template
@@ -15,7 +16,8 @@ from trainer.models import hub
 
 # The keys that the launcher adds to a run's config.yaml, and that are not part of `Config`.
 LAUNCHER_KEYS = ("gpus", "nodes", "time", "retry", "gates", "cluster")
-PATHS = ("runs_dir", "reward", "model.path", "teacher.path", "data.train", "data.eval", "data.chat_template")
+CODE = ("reward", "environment", "tools")
+PATHS = ("runs_dir", *CODE, "model.path", "teacher.path", "data.train", "data.eval", "data.chat_template")
 
 
 def absolute(path: str, base: Path) -> str:
@@ -39,8 +41,10 @@ def _anchored(key: str, value: Any, base: Path) -> Any:
     if not isinstance(value, str) or not value:
         return value
     path = absolute(value, base)
-    if key == "reward":
-        return value if value in rewards.BUILT_IN or ".py" not in value else path
+    if key == "tools" and len(specs := as_list(value)) > 1:
+        return [_anchored(key, spec, base) for spec in specs]
+    if key in CODE:
+        return path if re.search(r"\.(py|ya?ml)", value) else value
     # os.path.exists returns False, instead of raising, if the name is too long.
     if key == "runs_dir" or os.path.exists(path):  # noqa: PTH110
         return path

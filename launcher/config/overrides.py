@@ -15,7 +15,7 @@ from trainer.core.errors import UserError
 Layer = dict[str, Any]
 
 # The values of these keys are text, even when they look like a YAML list or mapping.
-TEXT_KEYS = ("name", "runs_dir", "from", "recipe", "reward", "model.path", "teacher.path")
+TEXT_KEYS = ("name", "runs_dir", "from", "recipe", "reward", "environment", "model.path", "teacher.path")
 TEXT_KEYS_OF_DATA = re.compile(r"data\.(\w+_column|\w+_template|system_prompt)")
 TEXT_SECTIONS = ("cluster.env.", "cluster.sbatch.", "cluster.srun.")
 

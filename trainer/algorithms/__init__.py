@@ -25,7 +25,7 @@ def _policy_gradient(config: Config) -> Algorithm:
     settings = config.algorithm
     return Algorithm(
         loss=functools.partial(losses.policy_gradient, settings=settings),
-        advantages=functools.partial(penalised_advantages, settings=settings, limit=config.rollout.max_new_tokens),
+        advantages=functools.partial(penalised_advantages, settings=settings, limit=config.response_tokens("train")),
         needs_reference=settings.kl_coef > 0,
         skip_zero_advantage=settings.kl_coef == 0,
     )

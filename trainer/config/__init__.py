@@ -1,7 +1,7 @@
 """The typed settings of a training run."""
 
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -9,8 +9,11 @@ from pydantic import (
     Field,
     NonNegativeFloat,
     NonNegativeInt,
+    PlainValidator,
     PositiveFloat,
     PositiveInt,
+    TypeAdapter,
+    ValidationError,
     model_validator,
 )
 
@@ -22,9 +25,24 @@ from trainer.config.types import Arguments, Text, as_list, only
 from trainer.core.errors import UserError
 from trainer.core.schema import Section, flatten
 
-__all__ = ["BUILTIN", "AlgorithmConfig", "Base", "Config", "Data", "Lora", "Model", "Rollout", "Text", "Train", "only"]
+__all__ = [
+    "BUILTIN",
+    "NO_REWARD",
+    "AlgorithmConfig",
+    "Base",
+    "Config",
+    "Data",
+    "Lora",
+    "Model",
+    "Rollout",
+    "Text",
+    "Train",
+    "only",
+]
 
 FORMAT = 1
+NO_REWARD = "none"  # the value of `reward` when only the environment gives rewards
+TEMPLATE_TOKENS = 64  # an allowance for what a chat template writes around an observation
 
 # Settings that decide how the work is parallelised, monitored and stored, but not what is learned. They may change when
 # a run is resumed. An entry that ends in a dot covers a whole section.
@@ -41,8 +59,10 @@ OPERATIONAL = (
     "scoring.",
     "watchdog.",
     "rollout.bucket_mib",
+    "rollout.concurrent_episodes",
     "rollout.ep",
     "rollout.gpu_memory_utilization",
+    "rollout.lock_step",
     "rollout.merge_lora",
     "rollout.tp",
     "rollout.vllm.",
@@ -70,16 +90,23 @@ def _folder_name(name: str) -> str:
     return name
 
 
+def _count_or_all(value: Any) -> Any:
+    try:
+        return "all" if str(value).lower() == "all" else TypeAdapter(NonNegativeInt).validate_python(value)
+    except ValidationError:
+        raise ValueError("must be a whole number from 0 up, or `all`") from None
+
+
 class Scoring(Section):
-    """`scoring.*`: the processes that run the reward function."""
+    """`scoring.*`: the processes that run the reward function, the tools and the environment."""
 
     workers: PositiveInt | None = Field(
         None, description="Reward worker processes per rank. Default: the rank's number of CPUs, at most 8."
     )
     timeout_seconds: PositiveFloat = Field(
         60,
-        description="A reward call that takes longer is killed and counted as a reward fault. Importing the reward may "
-        "take ten times as long, and at least 30 s.",
+        description="A call of the reward, a tool or the environment that takes longer is killed. Importing their "
+        "files may take ten times as long, and at least 30 s.",
     )
     outage_minutes: NonNegativeFloat = Field(
         10,
@@ -150,8 +177,10 @@ class Eval(Section):
 class Log(Section):
     """`log.*`: what is recorded besides the metrics."""
 
-    samples: NonNegativeInt = Field(
-        16, description="How many responses are written to `samples/` for each step and each evaluation."
+    samples: Annotated[int | Literal["all"], PlainValidator(_count_or_all)] = Field(
+        16,
+        description="How many responses are written to `samples/` for each step and each evaluation. With `all`, each "
+        "rank writes all of its own.",
     )
     profile_steps: Annotated[list[PositiveInt], BeforeValidator(as_list)] = Field(
         [], description="The steps for which rank 0 writes a torch profiler trace to `profiles/`."
@@ -197,13 +226,22 @@ class Config(Base):
     reward: Text = Field(
         "math",
         description="The reward function: the built-in `math` or `math_format`, or your own as `FILE.py:function`, "
-        "with the signature of verl's `compute_score`.",
+        "with the signature of verl's `compute_score`. With an environment, the default is `none`.",
     )
     reward_kwargs: Arguments = Field({}, description="Extra keyword arguments for the reward function.")
     reward_special_tokens: bool = Field(
         False,
         description="Keep every special token but the stop token in the response that the reward reads. Otherwise only "
         "tags such as `<think>` and `</think>` are kept.",
+    )
+    environment: Text | None = Field(
+        None, description="`FILE.py:Class`: the environment, of which each episode gets an instance."
+    )
+    environment_kwargs: Arguments = Field({}, description="Keyword arguments for the environment's constructor.")
+    tools: Annotated[list[Text], BeforeValidator(as_list)] = Field(
+        [],
+        description="The tools that the policy can call: functions or verl's tool classes as `FILE.py:NAME`, or verl's "
+        "tool configuration as `FILE.yaml`.",
     )
     scoring: Scoring = Field(default_factory=Scoring)
     algorithm: AlgorithmConfig = Field(default_factory=AlgorithmConfig)
@@ -226,9 +264,16 @@ class Config(Base):
             return values | {"algorithm": algorithm | {"importance_cap": 2.0}}
         return values
 
+    @model_validator(mode="before")
+    @classmethod
+    def _default_reward(cls, values: Any) -> Any:
+        return values | {"reward": NO_REWARD} if values.get("environment") and not values.get("reward") else values
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         algorithm, evaluation = self.algorithm, self.eval
+        if self.reward == NO_REWARD and not self.environment:
+            raise ValueError(f"reward={NO_REWARD}: needs an environment to give the rewards; name a reward function")
         if algorithm.updates_per_step > algorithm.samples_per_step:
             raise ValueError(
                 f"algorithm.updates_per_step={algorithm.updates_per_step}: a step has only "
@@ -247,10 +292,10 @@ class Config(Base):
             )
         if algorithm.name == "distillation" and not self.teacher.path:
             raise ValueError("teacher.path: is required for algorithm.name=distillation; add teacher.path=MODEL")
-        if (algorithm.overlong_tokens or 0) > self.rollout.max_new_tokens:
+        if (algorithm.overlong_tokens or 0) > (limit := self.response_tokens("train")):
+            key = "max_episode_tokens" if self.multi_turn else "max_new_tokens"
             raise ValueError(
-                f"algorithm.overlong_tokens={algorithm.overlong_tokens}: is above rollout.max_new_tokens="
-                f"{self.rollout.max_new_tokens}; lower it"
+                f"algorithm.overlong_tokens={algorithm.overlong_tokens}: is above rollout.{key}={limit}; lower it"
             )
         if max(self.log.profile_steps, default=0) > self.train.steps:
             raise ValueError(
@@ -299,8 +344,18 @@ class Config(Base):
 
     @property
     def scores(self) -> bool:
-        """Whether the run calls the reward function, in training or in evaluation."""
+        """Whether the run needs rewards, in training or in evaluation."""
         return self.algorithm.rewarded or (self.generates and self.evaluates)
+
+    @property
+    def calls_reward(self) -> bool:
+        """Whether the run has a reward function to call. An environment's rewards may be all that it needs."""
+        return self.scores and self.reward != NO_REWARD
+
+    @property
+    def multi_turn(self) -> bool:
+        """Whether the policy plays episodes of several turns, with tools or an environment."""
+        return self.generates and bool(self.environment or self.tools)
 
     @property
     def eval_temperature(self) -> float:
@@ -309,8 +364,16 @@ class Config(Base):
         return self.rollout.temperature if self.eval.samples_per_prompt > 1 else 0.0
 
     def new_tokens(self, split: str) -> int:
-        """Return the maximum response length for the split `train` or `eval`."""
+        """Return the maximum length of a response or a turn, for the split `train` or `eval`."""
         return (split == "eval" and self.eval.max_new_tokens) or self.rollout.max_new_tokens
+
+    def response_tokens(self, split: str) -> int:
+        """Return the most tokens that may follow a prompt. In an episode, they include the observations."""
+        rollout, turn = self.rollout, self.new_tokens(split)
+        if not self.multi_turn:
+            return turn
+        observation = rollout.max_observation_tokens + TEMPLATE_TOKENS
+        return rollout.max_episode_tokens or rollout.max_turns * (turn + observation)
 
     def max_prompt_length(self, positions: int, split: str) -> int:
         """Return the most tokens that a usable row of `split` may have, for a model with `positions` of context."""
@@ -328,9 +391,8 @@ class Config(Base):
     def longest(self, positions: int) -> int:
         """Return the most tokens that a prompt and its response can have together."""
         splits = ["train"] * (not self.eval.only) + ["eval"] * self.evaluates
-        return max(
-            self.max_prompt_length(positions, split) + self.new_tokens(split) * self.generates for split in splits
-        )
+        lengths = (self.max_prompt_length(positions, s) + self.response_tokens(s) * self.generates for s in splits)
+        return min(max(lengths), self.model.max_positions or positions)
 
     @property
     def best_metric(self) -> str:

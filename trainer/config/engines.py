@@ -2,7 +2,15 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
 
 from trainer.config import passthrough
 from trainer.config.types import Fraction, Names, Text, only
@@ -26,7 +34,39 @@ class Rollout(Section):
     """`rollout.*`: generation with vLLM."""
 
     max_new_tokens: PositiveInt = Field(
-        1024, description="The maximum response length, in tokens. In verl: `max_response_length`."
+        1024,
+        description="The maximum length of a response, or of each turn of an episode, in tokens. In verl: "
+        "`max_response_length`.",
+    )
+    stop: Annotated[list[Text], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)] = Field(
+        [], description="Strings that end a response or a turn. The string stays in the response, and is trained on."
+    )
+    max_turns: PositiveInt = Field(
+        8, description="The most turns of the policy in an episode. In verl: `multi_turn.max_assistant_turns`."
+    )
+    max_episode_tokens: PositiveInt | None = Field(
+        None,
+        description="The most tokens that an episode adds to its prompt, observations included. Default: enough for "
+        "`rollout.max_turns` turns and observations of full length, as far as the model's context allows.",
+    )
+    max_observation_tokens: int = Field(
+        1024,
+        ge=16,
+        description="A tool's result or an environment's message that has more tokens loses its middle. In verl: "
+        "`multi_turn.max_tool_response_length`.",
+    )
+    tool_parser: Text | None = Field(
+        None,
+        description="The name of vLLM's parser for tool calls, such as `hermes`. Default: the one for the format that "
+        "the chat template writes. In verl: `multi_turn.format`.",
+    )
+    concurrent_episodes: PositiveInt = Field(
+        256, description="The most episodes that a rank plays at a time. Each has a process for its environment."
+    )
+    lock_step: bool = Field(
+        False,
+        description="Generate each turn of a replica's episodes as one batch, without the prefix cache of earlier "
+        "turns. It is slower, but the timing of the environments then cannot affect the engine's rounding.",
     )
     temperature: float = Field(
         1.0, ge=0.01, description="The sampling temperature. The trainer applies it to its log-probs too."

@@ -14,8 +14,9 @@ ADVANTAGES = "algorithm.baseline algorithm.divide_by_std algorithm.overlong_* al
 CLIPPED_LOSS = "algorithm.*clip* algorithm.kl_coef algorithm.importance_cap rollout.gpus"
 GENERATION = (
     "rollout.[!b]* algorithm.samples_per_prompt algorithm.mask_truncated data.max_prompt_tokens train.max_prob_error "
-    "eval.samples_per_prompt eval.temperature eval.top_* eval.max_new_tokens log.samples"
+    "eval.samples_per_prompt eval.temperature eval.top_* eval.max_new_tokens log.samples environment* tools"
 )
+EPISODES = "rollout.max_turns rollout.max_[eo]* rollout.tool_parser rollout.concurrent_episodes rollout.lock_step"
 MEGATRON = (
     "train.[cep]p train.*_stage_layers train.sequence_parallel train.dispatcher train.freeze_router "
     "train.optimizer_on_host train.megatron.*"
@@ -57,6 +58,9 @@ def _conditions(config: "Config") -> Iterator[tuple[str, bool, str]]:
     remedy = "set data.eval" if config.data.held_out is None else "raise eval.every_steps from 0"
     yield "eval.* checkpoint.keep_best", config.evaluates, f"nothing is evaluated; {remedy}, or remove this setting"
     yield "eval.top_*", config.eval_temperature > 0, _unless("eval.temperature is above 0")
+    yield "environment_kwargs.*", bool(config.environment), _unless("environment is set")
+    yield EPISODES, config.multi_turn or not config.generates, _unless("tools or environment is set")
+    yield "reward_* scoring.workers", config.reward != "none", _unless("reward names a function")
     if evaluation.only:
         yield "lora.*", bool(config.fork), "has no effect without a checkpoint; name a run to evaluate, or remove it"
         return
@@ -71,7 +75,9 @@ def _conditions(config: "Config") -> Iterator[tuple[str, bool, str]]:
     yield "data.answer_column", config.generates, not_in
     yield "data.max_tokens data.response_column", not config.generates, not_in
     yield "teacher.*", algorithm.name == "distillation", not_in
-    yield "reward reward_* scoring.*", config.scores, not_in + (", or set data.eval" * config.generates)
+    unscored = not_in + (", or set data.eval" * config.generates)
+    yield "reward reward_* scoring.workers", config.scores or config.reward == "none", unscored
+    yield "scoring.*", config.scores or config.multi_turn, unscored
     yield "algorithm.overlong_tokens", algorithm.overlong_penalty > 0, _unless("algorithm.overlong_penalty is above 0")
     yield "algorithm.*_round*", algorithm.dynamic_sampling, _unless("algorithm.dynamic_sampling is true")
     yield "checkpoint.best_metric", config.checkpoint.keep_best > 0, _unless("checkpoint.keep_best is above 0")

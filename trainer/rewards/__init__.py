@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from trainer.config import NO_REWARD
 from trainer.core.errors import UserError
 from trainer.core.schema import suggest
 from trainer.rewards import faults
@@ -77,8 +78,8 @@ def _detail(value: Any) -> float | str:
 
 
 def locate(spec: str) -> tuple[Path, str] | None:
-    """Return the file and the function name that `spec` gives, or None for a built-in reward."""
-    if spec in BUILT_IN:
+    """Return the file and the function name that `spec` gives, or None if the reward is built in or absent."""
+    if spec in BUILT_IN or spec == NO_REWARD:
         return None
     file, _, function = (spec, "", DEFAULT_FUNCTION) if spec.endswith(".py") else spec.rpartition(":")
     if not file.endswith(".py") or not function.isidentifier():

@@ -76,7 +76,7 @@ def reward_sums(episodes: Sequence[Episode], config: Config) -> dict[str, float]
         sums["reward"] += score.reward - fine
         sums["fine_reward"] += fine
         length = len(episode.sample.response)
-        sums["overlong_penalty"] += overlong_penalty(length, config.rollout.max_new_tokens, config.algorithm)
+        sums["overlong_penalty"] += overlong_penalty(length, config.response_tokens("train"), config.algorithm)
         for name, value in score.numbers.items():
             sums[f"sum/{name}"] += value
             sums[f"count/{name}"] += 1

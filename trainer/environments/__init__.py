@@ -1,0 +1,1 @@
+"""Users' tools and environments, and the worker processes that run them. This package does not import torch."""
