@@ -36,12 +36,13 @@ from trainer.loop import Trainer
 from trainer.models.flops import Flops
 from trainer.models.parallel import TrainLayout
 from trainer.placement.colocated import Colocated
-from trainer.prompts.stream import Prompt, PromptStream
+from trainer.prompts.stream import PromptStream
 from trainer.rewards import Score
 from trainer.rollout.collector import RolloutCollector
 from trainer.rollout.engine import Completion, Request
-from trainer.rollout.environment import StepResult
+from trainer.rollout.player import SingleTurn
 from trainer.rollout.runner import RolloutRunner
+from trainer.rollout.scoring import Call, Verdict
 from trainer.runtime.distributed import ControlGroup
 from trainer.runtime.monitor import Monitor
 from trainer.tracking import Tracker
@@ -101,17 +102,10 @@ class InstantEngine:
             yield Completion(request.id, [1] * length, [0.0] * length, False)
 
 
-class InstantEnvironment:
-    def __init__(self, prompt: Prompt, seed: int) -> None:
-        self._prompt, self._seed = prompt, seed
-
-    def reset(self) -> Prompt:
-        return self._prompt
-
-    def step(self, reply: str) -> Future[StepResult]:
-        result: Future[StepResult] = Future()
-        result.set_result(StepResult(Score(self._seed % 100)))
-        return result
+def instant_reward(call: Call) -> Future[Verdict]:
+    result: Future[Verdict] = Future()
+    result.set_result(Verdict(Score(call.seed % 100)))
+    return result
 
 
 def trainer_of_one_rank(ranks: int) -> Trainer:
@@ -130,7 +124,7 @@ def trainer_of_one_rank(ranks: int) -> Trainer:
     idle.weights = idle.gradients = idle.optimizer_state = idle.route = idle.read_for_engine = idle
     idle.layout, idle.packs, idle.stream, idle.wanted = TrainLayout.of(config, model, ranks), True, nothing, ()
     idle.flops_per_second, idle.used_bytes, idle.prompt = 1, int, lambda row: [row.ground_truth] * PROMPT_TOKENS
-    runner = RolloutRunner(config, InstantEnvironment, lambda tokens: "", world, monitor)
+    runner = RolloutRunner(config, SingleTurn(lambda tokens: "", world, monitor), instant_reward, world, monitor)
     prompts = PromptStream(rows, idle, PROMPT_TOKENS, 0)
     collector = RolloutCollector(config, algorithm, prompts, runner, Flops(model), world, monitor)
     learner, tracker = Learner(config, algorithm, idle, world, 16384), Tracker(config, state, world, monitor)

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import gc
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -15,7 +15,9 @@ from trainer.batch.state import TrainState
 from trainer.checkpoints import restore, shards
 from trainer.checkpoints.checkpointer import Checkpointer
 from trainer.checkpoints.trained import CheckpointWeights
+from trainer.core import seeds
 from trainer.core.errors import CollectiveError
+from trainer.environments.protocol import Environments
 from trainer.eval_only import EvalOnly
 from trainer.evaluation import Evaluator
 from trainer.export.gathered import Exporter
@@ -31,13 +33,19 @@ from trainer.placement.channel import Channel
 from trainer.placement.colocated import Colocated
 from trainer.placement.one_step_off import OneStepOff
 from trainer.placement.rollout_server import RolloutServer
+from trainer.prompts.seams import Seams
 from trainer.resources import Resources
 from trainer.rewards import text as reward_text
 from trainer.rollout.collector import RolloutCollector
 from trainer.rollout.engine import InferenceEngine
-from trainer.rollout.environment import SingleTurn
 from trainer.rollout.fault_notices import speaker
+from trainer.rollout.multi_turn import saved
+from trainer.rollout.multi_turn.player import MultiTurn
+from trainer.rollout.multi_turn.rules import Rules
+from trainer.rollout.multi_turn.saved import SavedEpisodes
+from trainer.rollout.player import SingleTurn, decode_reply
 from trainer.rollout.runner import RolloutRunner
+from trainer.rollout.scoring import RewardScorer
 from trainer.tracking import Tracker
 from trainer.weights.pretrained import Pretrained
 from trainer.weights.route import Source
@@ -215,8 +223,35 @@ def _runner(resources: Resources) -> RolloutRunner:
     text = reward_text.RewardText(config, resources.base.tokenizer)
     if notice := reward_text.notice(config, text.special, monitor.attempt.reward_snapshot):
         speaker(world, monitor).notice(notice)
-    make_environment = functools.partial(SingleTurn, resources.reward_pool, config.reward_kwargs, text)
-    return RolloutRunner(config, make_environment, text.decode, world, monitor)
+    decode = functools.partial(decode_reply, text.decode, resources.base.stop_tokens)
+    scorer = RewardScorer(resources.reward_pool, config.reward_kwargs, text) if config.calls_reward else None
+    if not resources.environments:
+        return RolloutRunner(config, SingleTurn(decode, world, monitor), scorer, world, monitor)
+    player = MultiTurn(_rules(resources, resources.environments, decode), world, monitor)
+    return RolloutRunner(config, player, scorer, world, monitor, _saved_episodes(resources))
+
+
+def _rules(resources: Resources, environments: Environments, decode: Callable[[list[int]], str]) -> Rules:
+    from trainer.rollout.vllm.tool_calls import ToolCallParser  # which imports vLLM
+
+    config, base, description = resources.config, resources.base, environments.description
+    seams = Seams(resources.chat, base.tokenizer, config.rollout.max_observation_tokens)
+    for notice in seams.check(bool(description.tools), description.takes_text):
+        speaker(resources.world, resources.monitor).notice(notice)
+    parse = ToolCallParser(config, resources.chat, base.tokenizer).parse if description.tools else None
+    encode = next(iter(resources.prompts.values())).with_messages
+    return Rules(config, environments, seams, parse, encode, decode, config.longest(base.architecture.max_positions))
+
+
+def _saved_episodes(resources: Resources) -> SavedEpisodes:
+    config, inputs = resources.config, resources.inputs
+    data = [stream.dataset.fingerprint for stream in resources.prompts.values()]
+    model = inputs.get("model.path", config.model.path)
+    # Without a checkpoint, nothing else keeps these from changing between two attempts.
+    origin = (config.identity(), config.eval, data, model and model.record["files"], inputs.code and inputs.code.name)
+    fingerprint = f"{seeds.derive(config.seed, origin):x}"
+    versions = 2 if config.generators else 1
+    return SavedEpisodes(config.run_dir / saved.FOLDER, fingerprint, versions, resources.world, resources.monitor)
 
 
 def _collector(resources: Resources) -> RolloutCollector:

@@ -23,6 +23,7 @@ class EvalOnly:
     monitor: Monitor
 
     def run(self) -> None:
+        self.runner.use_weights(self.step)
         values, records = self.evaluator.generate(self.runner, self.engine, self.step)
         self.tracker.log_samples("eval", self.step, records)
         self.tracker.log(self.step, values | metrics.of_time(self.monitor.seconds, self.monitor.attempt.ranks))
@@ -33,4 +34,5 @@ class EvalOnly:
         """An evaluation has nothing to save."""
 
     def close(self, error: CollectiveError | None) -> None:
+        self.runner.close(completed=error is None)
         self.tracker.close()

@@ -4,7 +4,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from trainer.batch.partition import Partition
 from trainer.config import Config
@@ -13,8 +13,10 @@ from trainer.core.schema import suggest
 from trainer.learner import Learner
 from trainer.prompts.stream import Prompt, PromptStream
 from trainer.rewards import Score
+from trainer.rollout import logged
 from trainer.rollout.engine import InferenceEngine, Sampling
-from trainer.rollout.runner import RolloutRunner, choose_records
+from trainer.rollout.episode import Episode
+from trainer.rollout.runner import RolloutRunner
 from trainer.runtime.distributed import ControlGroup
 from trainer.runtime.monitor import Monitor
 
@@ -27,6 +29,12 @@ class Response(NamedTuple):
     length: int
     truncated: bool
     score: Score | None
+    turns: int | None = None  # only with tools or an environment
+
+    @classmethod
+    def of(cls, episode: Episode) -> Self:
+        sample, turns = episode.sample, len(episode.transcript.turns) if episode.transcript else None
+        return cls(episode.prompt.row.data_source, sample.row, episode.length, sample.truncated, episode.score, turns)
 
 
 class Evaluation(NamedTuple):
@@ -52,15 +60,14 @@ class Evaluator:
             episodes = runner.start(("eval", step), prompts, partition)
             runner.generate(engine, episodes, sampling, scored=True)
             runner.score(episodes)
-        own = [
-            Response(e.prompt.row.data_source, e.sample.row, len(e.sample.response), e.sample.truncated, e.score)
-            for e in episodes
-        ]
-        gathered = world.gather((own, runner.records(episodes, -(-config.log.samples // world.size) + 1)))
+        logged.write_all(config, episodes, runner.player, world.rank)
+        most = logged.count(config)
+        own = [Response.of(episode) for episode in episodes]
+        gathered = world.gather((own, logged.some(episodes, runner.player, -(-most // world.size) + 1)))
         responses = [response for some, _ in gathered for response in some]
         # Every row's first response comes before any row's second.
         offered = sorted((r for _, some in gathered for r in some), key=lambda r: partition.locate(r["id"])[1])
-        records = sorted(choose_records(offered, config.log.samples), key=lambda record: record["row"])
+        records = sorted(logged.choose(offered, most), key=lambda record: record["row"])
         metrics = world.broadcast(response_metrics(responses, count) if responses else {})
         return Evaluation(metrics | {"eval/skipped_prompts": skipped}, records)
 
@@ -110,6 +117,7 @@ def _of(responses: Sequence[Response], count: int) -> dict[str, float]:
         "response_length_right": [response.length for response in correct],
         "response_length_wrong": [response.length for response, score in scored if not score.correct],
         "truncated_share": [response.truncated for response in responses],
+        "turns": [response.turns for response in responses if response.turns is not None],
     }
     for name, value in (item for _, score in scored for item in score.numbers.items()):
         means.setdefault(f"reward/{name}", []).append(value)

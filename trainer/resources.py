@@ -11,9 +11,9 @@ from trainer import data, devices, rewards
 from trainer.checkpoints import contents
 from trainer.config import Config, Model
 from trainer.data import Dataset, Split, open_split, used_splits
+from trainer.environments.pool import EnvironmentPool
 from trainer.models import hub
 from trainer.prompts import splits
-from trainer.prompts.stream import PromptStream
 from trainer.records.inputs import Inputs
 from trainer.rewards.pool import RewardPool
 from trainer.runtime import communicators, distributed, lock
@@ -51,14 +51,18 @@ class Resources:
         self.generates = config.generates and not (config.generators and self.trains)
 
         workers = config.scoring.workers or min(allocated_cpus(), MAX_REWARD_WORKERS)
-        workers *= config.scores and self.generates
+        workers *= config.calls_reward and self.generates
         self.reward_pool = RewardPool(
             config.reward, self.inputs.reward_folder(config), workers, config.scoring.timeout_seconds
         )
+        plays = config.multi_turn and self.generates
+        self.environments = EnvironmentPool(config) if plays else None
         datasets = {
             split: open_split(config, split, pinned=self.inputs.data_files(config)) for split in used_splits(config)
         }
         self.reward_pool.wait_until_ready()
+        if self.environments:
+            self.environments.wait_until_ready()
 
         self.device = devices.select(
             device_kind, config.model.dtype, attempt.local_rank, allocated_cpus(), self.generates
@@ -74,7 +78,7 @@ class Resources:
         self.base = self.pretrained(config.model, "model.path")
         if config.generates:
             self._agree_on_kernels()
-        self.prompts = self._prompt_streams(datasets)
+        self.prompts, self.chat, _ = self._prepare(datasets)
         for notice in self.base.notices(config):
             attempt.notice(notice)
 
@@ -92,6 +96,8 @@ class Resources:
     def close(self) -> None:
         """Wait until all ranks have finished writing, because the first one to exit ends the others."""
         self.reward_pool.close()
+        if self.environments:
+            self.environments.close()
         self.all_ranks.barrier()  # until here, the watchdog of a waiting rank hears that the others advance
         self.monitor.disconnect()
         self.all_ranks.barrier()
@@ -122,15 +128,16 @@ class Resources:
         if notice := self.all_ranks.broadcast(notice, self.all_ranks.size - 1):  # the last rank always generates
             self.monitor.attempt.notice(notice)
 
-    def _prompt_streams(self, datasets: dict[Split, Dataset]) -> dict[Split, PromptStream]:
+    def _prepare(self, datasets: dict[Split, Dataset]) -> splits.Splits:
         base, attempt = self.base, self.monitor.attempt
 
         def report(notice: str) -> None:  # only the rank that draws a row learns that it is skipped
             attempt.say(f"notice: {notice}", on_this_rank=True) if attempt.rank else attempt.notice(notice)
 
         config = self.inputs.with_template(self.config)
-        prepared = splits.prepare(config, datasets, base.folder, base.architecture, base.tokenizer, report)
-        base.stop_also(prepared.stop_tokens)
+        tools = self.environments.description.tools if self.environments else None
+        prepared = splits.prepare(config, datasets, base.folder, base.architecture, base.tokenizer, report, tools)
+        base.stop_also(prepared.chat.stop_tokens)
         for notice in prepared.notices:
             attempt.say(notice)
-        return prepared.streams
+        return prepared

@@ -36,6 +36,9 @@ def test_a_run_gives_the_recorded_results(folder, case):
     found, recorded = goldens.run(folder, case), json.loads((goldens.FOLDER / f"{case}.json").read_text())
     assert [list(row) for row in found["metrics"]] == [list(row) for row in recorded["metrics"]]
     assert found["samples"].keys() == recorded["samples"].keys()
+    for name, records in recorded["samples"].items():  # later releases add fields
+        pairs = zip(found["samples"][name], records, strict=True)
+        found["samples"][name] = [{key: new[key] for key in old} for new, old in pairs]
     assert found["samples"].get("train-000001.jsonl") == recorded["samples"].get("train-000001.jsonl")
     for row, expected in zip(found["metrics"][:2], recorded["metrics"], strict=False):
         assert measured(row) == pytest.approx(measured(expected), rel=1e-3, abs=1e-5)

@@ -124,12 +124,8 @@ def _withhold_scores(job):
 
 
 def _gate():
-    def make(original, prompt, seed):
-        environment = original(prompt, seed)
-        return Around(environment, step=lambda step, reply: Future()) if _withholding else environment
-
     def gated(runner):
-        return replace(runner, make_environment=functools.partial(make, runner.make_environment))
+        return replace(runner, scorer=lambda call: Future() if _withholding else runner.scorer(call))
 
     when_built(lambda job: change_runner(job, gated))
 
@@ -147,7 +143,7 @@ def count_work():
     def _(job):
         def generate(original, engine, episodes, *arguments, **options):
             original(engine, episodes, *arguments, **options)
-            record("work", ("generate", episodes[0].seed))
+            record("work", ("generate", episodes[0].seed("sample")))
 
         def update(original, samples, lr):
             sums = original(samples, lr)

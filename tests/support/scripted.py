@@ -3,7 +3,6 @@
 The loop, the collector, the learner, checkpoints and loggers are the real ones.
 """
 
-import contextlib
 import functools
 import random
 from concurrent.futures import Future
@@ -22,7 +21,7 @@ from trainer.checkpoints.checkpointer import Checkpointer
 from trainer.config import Config
 from trainer.core import files, schema
 from trainer.core.attempt import Attempt
-from trainer.core.errors import Stop
+from trainer.core.errors import CollectiveError, Stop
 from trainer.data import Row
 from trainer.evaluation import Evaluator
 from trainer.learner import Learner
@@ -33,8 +32,9 @@ from trainer.prompts.stream import PromptStream
 from trainer.rewards import Score, faults
 from trainer.rollout.collector import RolloutCollector
 from trainer.rollout.engine import Completion
-from trainer.rollout.environment import StepResult
+from trainer.rollout.player import SingleTurn, decode_reply
 from trainer.rollout.runner import RolloutRunner
+from trainer.rollout.scoring import Verdict
 from trainer.runtime.compile_cache import CompileCache
 from trainer.runtime.distributed import ControlGroup
 from trainer.runtime.monitor import Monitor
@@ -113,6 +113,9 @@ class ScriptedEngine:
         while self.running and keep_going():
             yield
 
+    def any(self, *flags):
+        return list(flags)
+
     def step(self):
         finished = []
         for id, (request, generator, tokens, logprobs) in list(self.running.items()):
@@ -142,23 +145,19 @@ class ScriptedEngine:
         pass
 
 
-class ScriptedEnvironment:
-    """Scores a reply with `reward(row, reply)`. An exception or a result of None is a failure."""
+def score(reward, call):
+    """Score a reply with `reward(row, reply)`. An exception or a result of None is a failure."""
+    result = Future()
+    try:
+        value = reward(call.prompt.index, call.reply)
+        result.set_result(Verdict(None, "no value") if value is None else Verdict(Score(value)))
+    except Exception as error:
+        result.set_result(Verdict(None, faults.describe(error, None), faults.cause_of(error)))
+    return result
 
-    def __init__(self, reward, prompt, seed):
-        self.reward, self.prompt = reward, prompt
 
-    def reset(self):
-        return self.prompt
-
-    def step(self, reply):
-        result = Future()
-        try:
-            value = self.reward(self.prompt.index, reply)
-            result.set_result(StepResult(None, "no value") if value is None else StepResult(Score(value)))
-        except Exception as error:
-            result.set_result(StepResult(None, faults.describe(error, None), faults.cause_of(error)))
-        return result
+def decode(tokens):
+    return decode_reply(lambda text: "".join(map(str, text)), [STOP_TOKEN], tokens)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -193,8 +192,7 @@ class ScriptedRun:
         rows = Rows(Row([], row, self.sources[row % len(self.sources)], {}) for row in range(ROWS))
         prompts = PromptStream(rows, SimpleNamespace(prompt=lambda row: [1, 1 + row.ground_truth % 4]), 9, None)
         algorithm = algorithms.from_config(config)
-        make_environment = functools.partial(ScriptedEnvironment, self.reward)
-        runner = RolloutRunner(config, make_environment, lambda tokens: "".join(map(str, tokens)), world, monitor)
+        runner = self.runner(prompts, world, monitor)
         flops = SimpleNamespace(forward=lambda segments, targets: 1.0)
         collector = RolloutCollector(config, algorithm, prompts, runner, flops, world, monitor)
         learner = Learner(config, algorithm, policy, world, 12)
@@ -209,16 +207,22 @@ class ScriptedRun:
         cache = CompileCache(self.dir, monitor.attempt)
         return Trainer(config, state, placement, learner, checkpoints, tracker, export, cache, world, monitor)
 
+    def runner(self, prompts, world, monitor):
+        player = SingleTurn(decode, world, monitor)
+        return RolloutRunner(self.config, player, functools.partial(score, self.reward), world, monitor)
+
     def attempt(self, trainer=None):
         """Run one attempt, and return whether it completed the run."""
         trainer = trainer or self.trainer()
+        ended_by = None
         try:
-            with contextlib.suppress(Stop):
-                trainer.run()
-                return True
-            return False
+            trainer.run()
+        except CollectiveError as error:
+            if not isinstance(ended_by := error, Stop):
+                raise
         finally:
-            trainer.close(None)
+            trainer.close(ended_by)
+        return not ended_by
 
     def metrics(self):
         rows = files.read_rows(self.dir / "metrics.jsonl")

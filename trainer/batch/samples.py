@@ -1,6 +1,7 @@
 """A sample: one prompt with one response, and the values that belong to each token of the response."""
 
-from dataclasses import dataclass, field, fields
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -47,7 +48,7 @@ class Sample:
 
     id: int  # its position in the step's batch, which decides the update that trains on it and the rank that owns it
     prompt: list[int]
-    response: list[int]  # ends with the stop token, unless it was truncated
+    response: list[int]  # in an episode, all turns and the observations between them
     rollout_logprobs: list[float] | None = field(default=None, metadata=column(stored_as="rollout_logprobs"))
     truncated: bool = False
     # The inference engine gives the rollout log-probs. The trainer gives the old ones, before the step's first update.
@@ -84,6 +85,11 @@ class Sample:
         values = np.zeros((len(self.response), *target_values.shape[1:]), target_values.dtype)
         values[self.target_positions] = target_values
         return values
+
+    def take_pixels(self, originals: Sequence[Image]) -> None:
+        """Give the images of a stored sample their pixels, from those of its row."""
+        pixels = {image.digest: image.pixels for image in originals}
+        self.images = tuple(replace(image, pixels=pixels[image.digest]) for image in self.images)
 
     def to_record(self) -> dict[str, Any]:
         """Return the sample as a checkpoint stores it. The keys are a released format, and must not be renamed.

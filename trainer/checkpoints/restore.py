@@ -3,7 +3,7 @@
 import functools
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -88,13 +88,13 @@ def reload_images(samples: Sequence[Sample], prompts: PromptStream) -> None:
     by_row = {row: prompts[row] for row in {sample.row for sample in with_images}}
     for sample in with_images:
         prompt = by_row[sample.row]
-        images = prompt.images[: len(sample.images)]
-        if images != sample.images:
+        # An environment may have changed the text before an image, and so its position.
+        if not {replace(each, start=0) for each in sample.images} <= {replace(each, start=0) for each in prompt.images}:
             raise UserError(
                 f"{prompt.row.images[0].where} has another image than when it was drawn "
                 f"({', '.join(map(str, prompt.row.images))}); restore the original file"
             )
-        sample.images = images
+        sample.take_pixels(prompt.images)
 
 
 def _verified(path: Path, forked: bool, world: ControlGroup) -> StoredCheckpoint:

@@ -66,6 +66,7 @@ class Learner:
         self, samples: Sequence[Sample], has_gradient: Callable[[Sample], bool] | None
     ) -> dict[str, float]:
         """Return the sums of all samples, and leave in the policy the gradient of those that `has_gradient` selects."""
+        samples = _with_tokens(samples)
         backward = [sample for sample in samples if has_gradient and has_gradient(sample)]
         forward = [sample for sample in samples if not (has_gradient and has_gradient(sample))]
         counts = self._world.sum_by_name(self._counts(samples) | {"forward_only": len(forward)})
@@ -94,6 +95,7 @@ class Learner:
         self, network: Callable[[list[PackedBatch]], list[Tensor]], samples: Sequence[Sample], packs: bool = True
     ) -> list[tuple[Sample, np.ndarray]]:
         """Run a pass without gradients, and return each sample with its results, aligned with its response."""
+        samples = _with_tokens(samples)
         micro_batches = self._balancer.balance(samples, self._forward_tokens if packs else 1)
         batches = [collate(batch, lambda _: 0.0) for batch in micro_batches.batches]
         results = {
@@ -129,3 +131,8 @@ class Learner:
         if self._settings.average == "sequence":
             return 1 / (counts["counted_samples"] * len(sample.target_positions))
         return 1 / counts["counted_tokens"]
+
+
+def _with_tokens(samples: Sequence[Sample]) -> list[Sample]:
+    """Leave out the samples of episodes that failed before their first turn."""
+    return [sample for sample in samples if sample.response]

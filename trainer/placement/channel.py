@@ -12,7 +12,7 @@ from trainer.runtime.monitor import Monitor
 
 @dataclass(frozen=True)
 class SyncWeights:
-    pass
+    optimizer_updates: int  # that the weights have had
 
 
 @dataclass(frozen=True)

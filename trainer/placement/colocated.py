@@ -29,9 +29,11 @@ class Colocated(Placement):
     _holder: Literal["trainer", "engine", "teacher"] = field(default="trainer", init=False)
 
     def collect(self, state: TrainState) -> Iterator[None]:
+        self.collector.runner.use_weights(state.optimizer_updates)
         return self.collector.collect(state, self)
 
     def evaluate(self, state: TrainState, step: int) -> dict[str, float]:
+        self.collector.runner.use_weights(state.optimizer_updates)
         metrics, records = self.evaluator.generate(self.collector.runner, self.acquire_engine(), step)
         self.tracker.log_samples("eval", step, records)
         return metrics
@@ -44,7 +46,7 @@ class Colocated(Placement):
             yield
 
     def close(self, error: CollectiveError | None) -> None:
-        self.collector.runner.close()
+        self.collector.runner.close(completed=error is None)
 
     def acquire_engine(self) -> InferenceEngine:
         """Sync the weights to the engine, and give it the GPU.

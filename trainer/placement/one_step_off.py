@@ -80,7 +80,7 @@ class OneStepOff(Placement):
     def _sync_weights(self, state: TrainState) -> None:
         if state.optimizer_updates == self._synced_updates:
             return
-        self.channel.command(SyncWeights())
+        self.channel.command(SyncWeights(state.optimizer_updates))
         with self.monitor.phase("handover"):
             tensors = self.transfer.stream(self.learner.policy.read_for_engine, self.monitor.heartbeat)
             next(complete(tensors, self.transfer.route.wanted), None)  # a trainer receives none, so this sends them all

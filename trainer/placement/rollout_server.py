@@ -21,7 +21,7 @@ from trainer.weights.transfer import Transfer, complete
 
 @dataclass
 class RolloutServer:
-    """Obeys the commands of `OneStepOff`. It keeps nothing between them that a checkpoint would need."""
+    """Obeys the commands of `OneStepOff`. A checkpoint needs nothing that it keeps between them."""
 
     config: Config
     channel: Channel
@@ -44,6 +44,7 @@ class RolloutServer:
             match command:
                 case SyncWeights():
                     self._sync_weights()
+                    self.collector.runner.use_weights(command.optimizer_updates)
                 case Generate():
                     self._generate(command)
                 case Evaluate():
@@ -58,7 +59,7 @@ class RolloutServer:
         return lambda: None
 
     def close(self, error: CollectiveError | None) -> None:
-        self.collector.runner.close()
+        self.collector.runner.close(completed=error is None)
 
     def acquire_engine(self) -> InferenceEngine:
         return self.engine

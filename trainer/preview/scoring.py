@@ -9,7 +9,7 @@ from trainer.core.errors import UserError
 from trainer.prompts.stream import Prompt
 from trainer.rewards.pool import TIMED_OUT, RewardPool
 from trainer.rewards.text import REASONING, RewardText
-from trainer.rollout.environment import SingleTurn
+from trainer.rollout.scoring import Call, RewardScorer
 
 
 class Scorer:
@@ -29,7 +29,7 @@ class Scorer:
             answer = REASONING.get(opening, "") + _correct_response(prompt.row)
         reply = self._text.as_decoded(answer)
         print(f"--- answer: {reply!r}{' (special tokens removed)' * (reply != answer)}", flush=True)
-        result = SingleTurn(self._pool, config.reward_kwargs, self._text, prompt, config.seed).step(reply).result()
+        result = RewardScorer(self._pool, config.reward_kwargs, self._text)(Call(prompt, config.seed, reply)).result()
         if result.error.startswith(TIMED_OUT):
             raise UserError(
                 f"reward={config.reward}: took over {config.scoring.timeout_seconds:g} s; make it faster, or raise "

@@ -18,7 +18,7 @@ class Splits(NamedTuple):
     """The rows of a run, ready to be drawn."""
 
     streams: dict[Split, PromptStream]
-    stop_tokens: list[int]
+    chat: Chat
     notices: list[str]  # from the row check
 
 
@@ -29,8 +29,12 @@ def prepare(
     model: Architecture,
     tokenizer: Any,
     report: Callable[[str], None],
+    tools: list[dict[str, Any]] | None = None,
 ) -> Splits:
-    """Check the rows, and return their streams. `report` is told of each row that a stream has to skip later."""
+    """Check the rows, and return their streams.
+
+    `report` is told of each row that a stream has to skip later. `tools` are the schemas of the run's tools.
+    """
     limits = {split: config.max_prompt_length(model.max_positions, split) for split in datasets}
     chat, conversations = Chat(tokenizer, config.data, model.vocabulary, max(limits.values())), not config.generates
     for dataset in datasets.values():
@@ -41,12 +45,12 @@ def prepare(
     seeds = {"train": config.seed if config.data.shuffle else None, "eval": 0}
     streams, notices = {}, []
     for split, dataset in datasets.items():
-        streams[split] = PromptStream(dataset, chat, limits[split], seeds[split], conversations, images, report)
+        streams[split] = PromptStream(dataset, chat, limits[split], seeds[split], conversations, images, report, tools)
         encode = functools.partial(_encode, streams[split])
         notices += row_check.check(dataset, split, chat.renderer, conversations, encode)
-    return Splits(streams, chat.stop_tokens, notices)
+    return Splits(streams, chat, notices)
 
 
 def _encode(stream: PromptStream, index: int) -> None:
     with contextlib.suppress(TooLongError):
-        stream.text_tokens(index)
+        stream.text_tokens(stream.row(index))

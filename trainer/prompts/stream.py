@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from trainer.batch.samples import Image, Sample
 from trainer.core import seeds
 from trainer.core.errors import UserError
 from trainer.data.dataset import Dataset
+from trainer.data.messages import Message
 from trainer.data.rendering import RowError
 from trainer.data.rows import Row
 from trainer.prompts.chat import Chat, TooLongError
@@ -52,26 +54,34 @@ class PromptStream:
         conversations: bool = False,
         image_processor: ImageProcessor | None = None,
         report: Callable[[str], None] = print,
+        tools: list[dict[str, Any]] | None = None,
     ) -> None:
         """With `seed=None`, rows come in file order. With `conversations`, they include the assistant's turns.
 
-        `report` is given a notice for each row that is skipped for another reason than its length.
+        `report` is given a notice for each row that is skipped for another reason than its length. `tools` are the
+        schemas for the rows that have none of their own.
         """
         self.dataset, self._chat, self._max_tokens, self._seed = dataset, chat, max_tokens, seed
-        self._conversations, self._image_processor = conversations, image_processor
+        self._conversations, self._image_processor, self._tools = conversations, image_processor, tools
         self._report, self._reported = report, set[int]()
         self._order = functools.lru_cache(2)(self._shuffle)
 
     def __getitem__(self, index: int) -> Prompt:
-        row, (tokens, mask) = self.dataset[index], self.text_tokens(index)
-        if not (self._image_processor and row.images):
-            return Prompt(index, row, tokens, mask)
-        indices, images = self._image_processor.expand(row, tokens)
-        return Prompt(index, row, [tokens[at] for at in indices], mask and [mask[at] for at in indices], images)
+        return self._encoded(index, self.row(index))
 
-    def text_tokens(self, index: int) -> tuple[list[int], list[bool] | None]:
-        """Return a row's tokens, with only one for each image, and its loss mask. No image is read."""
+    def row(self, index: int) -> Row:
         row = self.dataset[index]
+        return row._replace(tools=self._tools) if self._tools and not row.tools else row
+
+    def with_messages(self, prompt: Prompt, messages: list[Message]) -> Prompt:
+        """Return a prompt with other messages than those of its row. Raises RowError if they cannot be used."""
+        try:
+            return self._encoded(prompt.index, prompt.row._replace(messages=messages))
+        except TooLongError:
+            raise RowError("it is far too long; shorten it, or raise data.max_prompt_tokens") from None
+
+    def text_tokens(self, row: Row) -> tuple[list[int], list[bool] | None]:
+        """Return a row's tokens, with only one for each image, and its loss mask. No image is read."""
         # Without a vision encoder, a data set with images has already been refused.
         images = self._image_processor if self._image_processor and row.images else None
         row = images.marked(row) if images else row
@@ -126,6 +136,13 @@ class PromptStream:
         what, remedy = ("conversation", "data.max_tokens") if self._conversations else ("prompt", remedy)
         remedy += ", or mend the rows that the log names as skipped" * bool(self._reported)
         return UserError(f"data.{split}: no {what} fits in {self._max_tokens} tokens; raise {remedy}")
+
+    def _encoded(self, index: int, row: Row) -> Prompt:
+        tokens, mask = self.text_tokens(row)
+        if not (self._image_processor and row.images):
+            return Prompt(index, row, tokens, mask)
+        indices, images = self._image_processor.expand(row, tokens)
+        return Prompt(index, row, [tokens[at] for at in indices], mask and [mask[at] for at in indices], images)
 
     def _shuffle(self, epoch: int) -> np.ndarray:
         # RandomState's stream is frozen across NumPy releases; Generator's is not.

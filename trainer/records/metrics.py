@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from trainer.config import Config
+from trainer.records.samples import End
 
 
 class Condition(NamedTuple):
@@ -22,6 +23,7 @@ GENERATING = Condition("generation (not `sft`)", lambda config: config.generates
 REWARDED = Condition("`grpo`, `dapo`", lambda config: config.algorithm.rewarded)
 CLIPPED = Condition("`grpo`, `dapo`", lambda config: config.algorithm.clipped)
 SFT = Condition("`sft`", lambda config: not config.generates)
+MULTI_TURN = Condition("`tools`, `environment`", lambda config: config.multi_turn)
 ONE_STEP_OFF = Condition("`rollout.gpus`", lambda config: config.generators)
 
 
@@ -43,6 +45,8 @@ class Metric:
 # What each denominator counts.
 DENOMINATORS = {
     "scored": "scored responses, discarded ones included",
+    "episodes": "episodes, discarded and failed ones included",
+    "turns": "turns of the policy in those episodes",
     "samples": "samples of the batch",
     "compared_samples": "samples of the batch that have a reward, and another in their group to compare it with",
     "response_tokens": "trained tokens",
@@ -54,14 +58,20 @@ TRAIN = (
     Metric("reward", "The reward, before any length penalty", REWARDED, "scored"),
     Metric(
         "reward_faults",
-        "Responses on which the reward failed. A data source that has any also gets `train/SOURCE/reward_faults`",
+        "Responses on which the reward or the environment failed. A data source that has any also gets "
+        "`train/SOURCE/reward_faults`",
         REWARDED,
     ),
     Metric("all_right_prompts", "Prompts whose responses were all correct", REWARDED),
     Metric("all_wrong_prompts", "Prompts whose responses were all incorrect", REWARDED),
     Metric("overlong_penalty", "The penalty for length", _with("overlong_penalty"), "scored"),
     Metric("zero_advantage_share", "Samples with advantage 0", REWARDED, "compared_samples", "zero_advantage"),
-    Metric("truncated_share", "Responses that reached `rollout.max_new_tokens`", GENERATING, "samples", "truncated"),
+    Metric("truncated_share", "Responses or episodes that a limit on tokens ended", GENERATING, "samples", "truncated"),
+    Metric("turns", "Turns of the policy", MULTI_TURN, "episodes"),
+    Metric("tool_calls", "Tool calls, malformed ones included", MULTI_TURN, "episodes"),
+    Metric("cut_off_turn_share", "Turns that reached a limit on tokens", MULTI_TURN, "turns", "cut_off_turns"),
+    *(Metric(f"ended/{end}", f"Episodes whose end reason is `{end}`", MULTI_TURN, "episodes") for end in End),
+    Metric("restarted_episodes", "Episodes that started again, because they could not be replayed", MULTI_TURN),
     Metric("rounds", "Rounds of generation", _with("dynamic_sampling")),
     Metric("prompts", "Prompts that were kept", _with("dynamic_sampling")),
     Metric("discarded_prompts", "Prompts that were not kept", _with("dynamic_sampling")),
@@ -102,7 +112,7 @@ EVAL = (
     Metric("pass@K", "The share of rows with at least one correct response", GENERATING),
     Metric("reward", "The mean reward of the responses that could be scored", GENERATING),
     Metric("reward_faults", "Calls of the reward function that failed. Those responses count as incorrect", GENERATING),
-    Metric("response_length", "The mean number of tokens in a response", GENERATING),
+    Metric("response_length", "The mean number of sampled tokens in a response or an episode", GENERATING),
     Metric("response_length_min", "Tokens in the shortest response", GENERATING),
     Metric("response_length_max", "Tokens in the longest response", GENERATING),
     Metric("response_length_std", "The population standard deviation of the lengths", GENERATING),
@@ -113,6 +123,7 @@ EVAL = (
         GENERATING,
     ),
     Metric("truncated_share", "The share of responses that reached the length limit", GENERATING),
+    Metric("turns", "The mean number of the policy's turns in an episode", MULTI_TURN),
     Metric("loss", "The training loss on the held-out conversations", SFT),
     Metric("skipped_prompts", "Rows that were too long or have a damaged image. It is not given for each source"),
 )
@@ -153,17 +164,17 @@ def of_loss(config: Config) -> list[str]:
 def of_training(config: Config, sums: Mapping[str, float], lr: float, **counts: int) -> dict[str, float]:
     """Return a step's `train/` metrics from its sums, and from the `counts` of its rounds, prompts and updates."""
     totals = {"checked_error": sums["prob_error"], "checked_tokens": sums["response_tokens"], **sums, **counts}
-    totals["applied_updates"] = max(totals["updates"] - totals["skipped_updates"], 1)
+    totals["applied_updates"] = totals["updates"] - totals["skipped_updates"]
     totals["reward"] = sums.get("reward", 0) + sums.get("fine_reward", 0)
     uncompared = sums.get("uncompared_samples", 0)  # their advantage is 0 because of reward faults
     totals["zero_advantage"] -= uncompared
-    totals["compared_samples"] = max(totals["samples"] - uncompared, 1)
+    totals["compared_samples"] = totals["samples"] - uncompared
     values = {"lr": lr}
     for metric in TRAIN:
         if metric.name not in values and metric.when.holds(config):
             total = totals[metric.total or metric.name]
             count = int(total) if total % 1 == 0 else total
-            values[metric.name] = total / totals[metric.per] if metric.per else count
+            values[metric.name] = total / max(totals[metric.per], 1) if metric.per else count
     for key, total in sums.items():
         kind, _, name = key.partition("/")
         if kind == "sum":  # another number in a reward's dict

@@ -15,9 +15,10 @@ from trainer.batch.state import RolloutBatch, TrainState
 from trainer.config import Config
 from trainer.models.flops import Flops
 from trainer.prompts.stream import Prompt, PromptStream
-from trainer.rollout import groups
+from trainer.rollout import groups, logged
 from trainer.rollout.engine import InferenceEngine, Sampling
-from trainer.rollout.runner import Episode, RolloutRunner
+from trainer.rollout.episode import Episode, Label
+from trainer.rollout.runner import RolloutRunner
 from trainer.runtime.distributed import ControlGroup
 from trainer.runtime.monitor import Monitor
 
@@ -63,7 +64,13 @@ class RolloutCollector:
     def _round(self, state: TrainState, host: RolloutHost) -> None:
         settings, batch = self.config.algorithm, state.batch
         partition = batch.round_partition(settings, self.world.size)
-        episodes = self._generate(state, partition, host)
+        label = ("train", state.step + 1, *([batch.rounds] if batch.rounds else []))
+        if batch.has_unscored_round:
+            episodes, position = self._unscored(label, batch, partition), state.data_position
+        else:
+            episodes, position = self._generate(label, state, partition, host)
+        if not self.runner.saved:  # a stop during the scoring would otherwise lose the responses
+            _add_round(state, partition, episodes, position)
         zero_variance, sums, uncompared = set[int](), dict[str, float](), Counter[int]()
         if self.algorithm.advantages:
             if not settings.dynamic_sampling:  # no round follows, so the trainer can return while rewards are computed
@@ -74,8 +81,11 @@ class RolloutCollector:
                 episodes, self.algorithm.advantages, partition, self.world
             )
             sums |= groups.reward_sums(episodes, self.config)
+        _add_round(state, partition, episodes, position)
+        logged.write_all(self.config, episodes, self.runner.player, self.world.rank)
         if not batch.rounds:
-            host.log_samples(state.step + 1, self.runner.records(episodes, self.config.log.samples))
+            host.log_samples(state.step + 1, logged.some(episodes, self.runner.player, logged.count(self.config)))
+        sums |= groups.episode_sums(episodes) if self.config.multi_turn else {}
         batch.add_sums(self.world.sum_by_name(sums | {"generated_flops": self._generation_flops(episodes)}))
         batch.rounds, batch.has_unscored_round = batch.rounds + 1, False
         kept: Collection[int] = partition.groups
@@ -87,25 +97,23 @@ class RolloutCollector:
             own = sum(count for group, count in uncompared.items() if group in kept)
             batch.add_sums({"uncompared_samples": self.world.sum([own])[0]})
 
-    def _generate(self, state: TrainState, partition: Partition, host: RolloutHost) -> list[Episode]:
-        """Return the episodes of the next round, or of the unscored one that a checkpoint has brought."""
-        batch, rollout = state.batch, self.config.rollout
-        label = ("train", state.step + 1, *([batch.rounds] if batch.rounds else []))
-        if batch.has_unscored_round:
-            unscored = [sample for sample in batch.samples if sample.group in partition.groups]
-            prompts = {row: self.prompts[row] for row in {sample.row for sample in unscored}}
-            return [self.runner.resume(label, prompts[sample.row], sample) for sample in unscored]
-
-        engine = host.acquire_engine()
+    def _generate(
+        self, label: Label, state: TrainState, partition: Partition, host: RolloutHost
+    ) -> tuple[list[Episode], int]:
+        """Return the episodes of the next round, and the position in the stream that follows its prompts."""
+        engine, rollout = host.acquire_engine(), self.config.rollout
         with self.monitor.phase("generate"):
             prompts, position = _draw(self.prompts, state, partition, self.world)
             episodes = self.runner.start(label, prompts, partition)
             sampling = Sampling(rollout.temperature, rollout.max_new_tokens)
             self.runner.generate(engine, episodes, sampling, scored=self.algorithm.advantages is not None)
-        _advance(state, partition, position)
-        batch.samples += [episode.sample for episode in episodes]
-        batch.has_unscored_round = True
-        return episodes
+        return episodes, position
+
+    def _unscored(self, label: Label, batch: RolloutBatch, partition: Partition) -> list[Episode]:
+        """Return the episodes of the unscored round that a checkpoint has brought."""
+        unscored = [sample for sample in batch.samples if sample.group in partition.groups]
+        prompts = {row: self.prompts[row] for row in {sample.row for sample in unscored}}
+        return [self.runner.resume(label, prompts[sample.row], sample) for sample in unscored]
 
     def _filter(self, batch: RolloutBatch, partition: Partition, zero_variance: set[int]) -> Collection[int]:
         """Keep as many of the round's groups with unequal rewards as the batch needs, and close the gaps in the ids.
@@ -135,9 +143,9 @@ class RolloutCollector:
 
     def _generation_flops(self, episodes: Sequence[Episode]) -> float:
         """Return the FLOPs that generating these episodes took, with each group's prompt counted once."""
-        samples = [episode.sample for episode in episodes]
+        samples = [episode.sample for episode in episodes if episode.length]
         segments = [(len(sample.response) - 1 if sample.index else len(sample), len(sample)) for sample in samples]
-        return self.flops.forward(segments, sum(len(sample.response) for sample in samples))
+        return self.flops.forward(segments, sum(episode.length for episode in episodes))
 
 
 def read_conversations(config: Config, prompts: PromptStream, state: TrainState, world: ControlGroup) -> None:
@@ -158,6 +166,14 @@ def _draw(
     own = dict.fromkeys(group - first for group in partition.groups_of(world.rank))
     drawn, position = prompts.draw(state.data_position, len(partition.groups), own, world.flagged)
     return {first + offset: prompt for offset, prompt in drawn.items()}, position
+
+
+def _add_round(state: TrainState, partition: Partition, episodes: Sequence[Episode], position: int) -> None:
+    """Put a generated round into the state, unless it is there already."""
+    if not state.batch.has_unscored_round:
+        _advance(state, partition, position)
+        state.batch.samples += [episode.sample for episode in episodes]
+        state.batch.has_unscored_round = True
 
 
 def _advance(state: TrainState, partition: Partition, position: int) -> None:

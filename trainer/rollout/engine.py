@@ -15,6 +15,7 @@ class Sampling:
     max_new_tokens: int
     top_p: float = 1.0
     top_k: int | None = None
+    stop: tuple[str, ...] = ()  # the token that completes one of these strings is the last
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Request:
 @dataclass(frozen=True)
 class Completion:
     id: int  # of its request
-    tokens: list[int]  # ends with the stop token, unless it is truncated
+    tokens: list[int]  # ends with a stop token or a stop string, unless it is truncated
     logprobs: list[float]
     truncated: bool
 
@@ -49,6 +50,9 @@ class InferenceEngine(Protocol):
 
         It ends when no request is unfinished, or shortly after `keep_going()` was false on any of the ranks.
         """
+
+    def any(self, *flags: bool) -> list[bool]:
+        """Return, for each flag, whether it is set on any rank of the replica."""
 
     def step(self) -> list[Completion]:
         """Run one forward pass, and return the requests that it finished."""

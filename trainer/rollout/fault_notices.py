@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from trainer.core.attempt import Attempt
-from trainer.rollout.environment import StepResult
+from trainer.rollout.scoring import Verdict
 from trainer.runtime.distributed import ControlGroup
 from trainer.runtime.monitor import Monitor
 
@@ -25,7 +25,7 @@ class FaultNotices:
     _faults: Counter[str] = field(default_factory=Counter)
     _examples: dict[str, str] = field(default_factory=dict)  # the first error of each source, on the first rank
 
-    def count(self, sources: Sequence[str], results: Sequence[StepResult]) -> None:
+    def count(self, sources: Sequence[str], results: Sequence[Verdict]) -> None:
         self._calls.update(sources)
         self._faults.update(source for source, result in zip(sources, results, strict=True) if not result.score)
 

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from trainer.algorithms.advantages import Outcome, overlong_penalty
 from trainer.batch.partition import Partition
 from trainer.config import Config
-from trainer.rollout.runner import Episode
+from trainer.records.samples import End
+from trainer.rollout.episode import Episode
 from trainer.runtime.distributed import ControlGroup
 
 
@@ -50,7 +51,8 @@ def assign_advantages(
         scored = [results[id] for id in ids if not math.isnan(results[id].reward)]
         if len({result.reward for result in scored}) < 2:
             zero_variance.add(group)
-        uncompared[group] = sum(len(scored) < 2 or math.isnan(own[id].reward) for id in ids if id in own)
+        trained = [own[id] for id in ids if id in own and own[id].length]
+        uncompared[group] = sum(len(scored) < 2 or math.isnan(result.reward) for result in trained)
         # The owner of a group's first sample counts it.
         if ids[0] in own and len(verdicts := {result.correct for result in scored}) == 1:
             counts["all_right_prompts" if verdicts.pop() else "all_wrong_prompts"] += 1
@@ -64,7 +66,7 @@ def reward_sums(episodes: Sequence[Episode], config: Config) -> dict[str, float]
     sums = defaultdict(
         float, dict.fromkeys(("scored", "reward", "fine_reward", "reward_faults", "overlong_penalty"), 0.0)
     )
-    sums["generated_tokens"] = sum(len(episode.sample.response) for episode in episodes)
+    sums["generated_tokens"] = sum(episode.length for episode in episodes)
     for episode in episodes:
         if not (score := episode.score):
             sums["reward_faults"] += 1
@@ -81,6 +83,19 @@ def reward_sums(episodes: Sequence[Episode], config: Config) -> dict[str, float]
             sums[f"sum/{name}"] += value
             sums[f"count/{name}"] += 1
     return dict(sums)
+
+
+def episode_sums(episodes: Sequence[Episode]) -> dict[str, float]:
+    """Return this rank's sums for the metrics of episodes with tools or an environment."""
+    transcripts = [episode.transcript for episode in episodes if episode.transcript]
+    turns = [turn for transcript in transcripts for turn in transcript.turns]
+    return {f"ended/{end}": sum(transcript.end == end for transcript in transcripts) for end in End} | {
+        "episodes": len(transcripts),
+        "turns": len(turns),
+        "cut_off_turns": sum(turn.cut_off for turn in turns),
+        "tool_calls": sum(len(turn.calls) for turn in turns),
+        "restarted_episodes": sum(transcript.restarted for transcript in transcripts),
+    }
 
 
 def _result(episode: Episode) -> _Result:

@@ -11,15 +11,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
 from trainer.config import Config
 from trainer.core import files
 from trainer.core.errors import RewardOutageError, Stop
-from trainer.prompts.stream import Prompt
 from trainer.rewards.faults import Cause
-from trainer.rollout.environment import EnvironmentFactory, StepResult
 from trainer.rollout.fault_notices import speaker
+from trainer.rollout.scoring import Call, Scorer, Verdict
 from trainer.runtime.distributed import ControlGroup
 from trainer.runtime.monitor import Monitor
 
@@ -29,18 +27,6 @@ POLL_SECONDS, FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.1, 0.5, 15
 RETRY_SECONDS = {Cause.UNKNOWN: 1, Cause.SERVICE: 5}
 UNPROBED_RETRY_SECONDS = 20  # the same, once for each source, when there is no probe and nothing points to a service
 OUTAGES_FILE = "reward_outages.json"  # tells later attempts, which begin without probes, which sources use a service
-
-
-class Call(NamedTuple):
-    """All that is needed to score a reply again."""
-
-    prompt: Prompt
-    seed: int
-    reply: str
-
-    @property
-    def source(self) -> str:
-        return self.prompt.row.data_source
 
 
 Probe = tuple[Call, float]  # a call that has succeeded, with its reward
@@ -55,12 +41,12 @@ class ScoringHistory:
     never_scored: set[str] = field(default_factory=set)  # sources that have had their `UNPROBED_RETRY_SECONDS`
     outage_noticed: bool = False
 
-    def add(self, calls: Sequence[Call], results: Sequence[StepResult]) -> None:
+    def add(self, calls: Sequence[Call], results: Sequence[Verdict]) -> None:
         for source, probes in _successes(calls, results).items():
             self.probes[source] = _varied(probes + self.probes[source])
 
 
-def wait_for(futures: Sequence[Future[StepResult]], world: ControlGroup, monitor: Monitor) -> list[StepResult]:
+def wait_for(futures: Sequence[Future[Verdict]], world: ControlGroup, monitor: Monitor) -> list[Verdict]:
     """Return the results once every rank has its own. This is collective, and raises `Stop` on all ranks or on none."""
     waiting = set(futures)
     while waiting:
@@ -74,34 +60,43 @@ def wait_for(futures: Sequence[Future[StepResult]], world: ControlGroup, monitor
     return [future.result() for future in futures]
 
 
+def pause(seconds: float, world: ControlGroup, monitor: Monitor) -> None:
+    """Wait, unless a stop is requested. This is collective, and raises `Stop` on all ranks or on none."""
+    end = time.monotonic() + seconds
+    while monitor.keep_going() and (left := end - time.monotonic()) > 0:
+        time.sleep(min(left, POLL_SECONDS))
+    if world.any(monitor.should_stop())[0]:
+        raise Stop
+
+
 @dataclass
 class Retries:
     """The retries of one round's or one evaluation's calls. It replaces the entries of `results` as they change."""
 
     config: Config
-    make_environment: EnvironmentFactory
+    scorer: Scorer
     world: ControlGroup
     monitor: Monitor
     history: ScoringHistory
     calls: Sequence[Call]
-    results: list[StepResult]
+    results: list[Verdict]
     _unsettled: list[int] = field(init=False)  # the failed calls that do not count as faults yet
     _healthy_since: dict[str, float] = field(default_factory=dict, init=False)  # by source: no sign of an outage since
     _last_recovery: float = field(default_factory=time.monotonic, init=False)
 
     def run(self) -> None:
         """Retry until each call has a score or counts as a fault. This is collective, and so are its errors."""
-        patience, pause, waited = 60 * self.config.scoring.outage_minutes, 0.0, False
+        patience, seconds, waited = 60 * self.config.scoring.outage_minutes, 0.0, False
         self._unsettled = [index for index, result in enumerate(self.results) if _may_recover(result)]
         while patience and self.world.any(bool(self._unsettled))[0]:
-            self._pause(pause)
+            pause(seconds, self.world, self.monitor)
             own = self._try(patience)
             expired = bool(own) and time.monotonic() - self._last_recovery >= patience
             reports = self.world.all_gather((own, expired))
             if away := {source: error for some, _ in reports for source, error in some.items()}:
                 self._announce(away, give_up=any(expired for _, expired in reports))
                 waited = True
-            pause = min(2 * pause or FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS, patience / 4)
+            seconds = min(2 * seconds or FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS, patience / 4)
         if waited:
             speaker(self.world, self.monitor).say("the reward's service answers again")
 
@@ -135,7 +130,7 @@ class Retries:
         self._unsettled = [index for index in self._unsettled if calls[index].source not in settled]
         return {source: error for source, error in away.items() if source in failing}
 
-    def _retry_seconds(self, source: str, failures: Sequence[StepResult], probed: bool) -> float | None:
+    def _retry_seconds(self, source: str, failures: Sequence[Verdict], probed: bool) -> float | None:
         """Return how long to repeat a source's calls if no probe fails, or None if they point to an outage anyway."""
         history, causes = self.history, {failure.cause for failure in failures}
         if Cause.OUTAGE in causes:
@@ -171,20 +166,8 @@ class Retries:
         errors = {call.source: result.error for call, result in results if _may_recover(result)}
         return errors, errors.keys() - {call.source for call, result in results if result.score}
 
-    def _score(self, calls: Iterable[Call]) -> list[StepResult]:
-        futures = []
-        for call in calls:
-            environment = self.make_environment(call.prompt, call.seed)
-            environment.reset()
-            futures.append(environment.step(call.reply))
-        return wait_for(futures, self.world, self.monitor)
-
-    def _pause(self, seconds: float) -> None:
-        end = time.monotonic() + seconds
-        while self.monitor.keep_going() and (left := end - time.monotonic()) > 0:
-            time.sleep(min(left, POLL_SECONDS))
-        if self.world.any(self.monitor.should_stop())[0]:
-            raise Stop
+    def _score(self, calls: Iterable[Call]) -> list[Verdict]:
+        return wait_for([self.scorer(call) for call in calls], self.world, self.monitor)
 
     def _announce(self, away: dict[str, str], give_up: bool) -> None:
         config, attempt = self.config, speaker(self.world, self.monitor)
@@ -208,11 +191,11 @@ class Retries:
         return set()
 
 
-def _may_recover(result: StepResult) -> bool:
+def _may_recover(result: Verdict) -> bool:
     return result.score is None and result.cause is not Cause.COMPUTING
 
 
-def _successes(calls: Sequence[Call], results: Sequence[StepResult]) -> dict[str, list[Probe]]:
+def _successes(calls: Sequence[Call], results: Sequence[Verdict]) -> dict[str, list[Probe]]:
     by_source = defaultdict(list)
     for call, result in zip(calls, results, strict=True):
         if result.score:

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from trainer.batch.state import TrainState
 from trainer.config import Config
 from trainer.records import metrics
+from trainer.records.samples import Record
 from trainer.runtime.distributed import ControlGroup
 from trainer.runtime.monitor import Monitor
-from trainer.tracking.base import Logger, Record, Start
+from trainer.tracking.base import Logger, Start
 from trainer.tracking.jsonl import read_history
 
 # To add a logger, write a subclass of `Logger` and list it here. Only rank 0 imports it.
@@ -39,7 +40,7 @@ class Tracker:
         self._loggers: list[Logger] = []
         if monitor.attempt.rank == 0:
             last = state.step if state.has_begun else -1
-            start = Start(config, monitor.attempt, read_history(config, last), last, last + (state.batch.rounds > 0))
+            start = Start(config, monitor.attempt, read_history(config, last), last, state.batch.rounds)
             self._loggers = [pkgutil.resolve_name(logger)(start) for logger in LOGGERS]
 
     def log(self, step: int, values: Mapping[str, float]) -> None:

@@ -2,12 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from trainer.config import Config
 from trainer.core.attempt import Attempt
-
-Record = dict[str, Any]  # a line of a file in `samples/`
+from trainer.records.samples import Record
 
 
 @dataclass(frozen=True)
@@ -22,7 +20,7 @@ class Start:
     attempt: Attempt
     history: Sequence[tuple[int, Mapping[str, float]]]  # the steps that still count, as `log` would be given them
     last_step: int  # the last step that will not be logged again, or -1 in a new run
-    last_sampled_step: int  # the same for training samples, which are logged before their step ends
+    finished_rounds: int  # of generation in the step after that. Their samples will not be logged again either
 
 
 class Logger:

@@ -3,15 +3,15 @@
 import json
 import math
 import os
-import re
 from collections.abc import Mapping, Sequence
 
 from trainer.config import Config
-from trainer.core import files, secrets
-from trainer.tracking.base import Logger, Record, Start
+from trainer.core import files
+from trainer.records import samples
+from trainer.records.samples import Record
+from trainer.tracking.base import Logger, Start
 
 METRICS_FILE = "metrics.jsonl"
-SAMPLE_FILE = re.compile(r"(train|eval)-(\d+)\.jsonl")
 
 
 def read_history(config: Config, last_step: int) -> list[tuple[int, Mapping[str, float]]]:
@@ -30,12 +30,13 @@ def _line(step: int, metrics: Mapping[str, float]) -> str:
 
 class JsonlLogger(Logger):
     def __init__(self, start: Start) -> None:
-        self._metrics, self._samples = start.config.run_dir / METRICS_FILE, start.config.run_dir / "samples"
+        self._config, self._metrics = start.config, start.config.run_dir / METRICS_FILE
         files.write_atomic(self._metrics, "".join(_line(step, metrics) for step, metrics in start.history))
-        self._samples.mkdir(exist_ok=True)
-        last = {"train": start.last_sampled_step, "eval": start.last_step}
-        for path in self._samples.iterdir():
-            if (match := SAMPLE_FILE.fullmatch(path.name)) and int(match[2]) > last[match[1]]:
+        (folder := start.config.run_dir / samples.FOLDER).mkdir(exist_ok=True)
+        first_lost = {"train": (start.last_step + 1, start.finished_rounds), "eval": (start.last_step + 1, 0)}
+        for path in folder.iterdir():
+            name = samples.FILE_NAME.fullmatch(path.name)
+            if name and (int(name["step"]), int(name["round"] or 0)) >= first_lost[name["kind"]]:
                 path.unlink()
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
@@ -45,5 +46,5 @@ class JsonlLogger(Logger):
             os.fsync(stream.fileno())
 
     def log_samples(self, kind: str, step: int, records: Sequence[Record]) -> None:
-        lines = (json.dumps(record, ensure_ascii=False, default=str) + "\n" for record in records)
-        files.write_atomic(self._samples / f"{kind}-{step:06}.jsonl", secrets.mask("".join(lines)))
+        if self._config.log.samples != "all":  # otherwise each rank has written its own
+            samples.write(samples.path(self._config.run_dir, kind, step), records)

@@ -42,7 +42,7 @@ def engine_arguments(config: Config, base: Pretrained, device: Device, layout: R
         "cpu_distributed_timeout_seconds": int(TIMEOUT.total_seconds()),
         # The weights are read once, by the trainer; the engine gets them in each weight sync.
         "load_format": "dummy",
-        "skip_tokenizer_init": True,
+        "skip_tokenizer_init": not config.rollout.stop,
         # The model's own sampling defaults (top-k, penalties) would change the distribution behind the loss's back.
         "generation_config": "vllm",
         "logprobs_mode": "processed_logprobs",

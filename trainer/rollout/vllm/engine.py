@@ -48,6 +48,15 @@ def _start(arguments: dict[str, Any], user_options: dict[str, Any]) -> LLM:
         raise
 
 
+def _abort_in_order(core: Any) -> None:
+    """Make vLLM abort requests one by one, both ours and those that it ends at a stop string.
+
+    Given several at once, it would free their blocks in the order of a set, which differs between the ranks.
+    """
+    abort = core.abort_requests
+    core.abort_requests = lambda ids: [abort([id]) for id in ids]
+
+
 class VllmEngine:
     """An `InferenceEngine`. All generating ranks must build it together, and it starts asleep."""
 
@@ -56,6 +65,7 @@ class VllmEngine:
         self._adapters = EngineAdapters(for_engine(base.architecture, config, device.dtype.itemsize), config.lora)
         self.llm = _start(engine_arguments(config, base, device, layout), config.rollout.vllm)
         self._adapters.prepare(self.llm)
+        _abort_in_order(self.llm.llm_engine.engine_core)
         self._replica = Replica(get_tp_group().cpu_group)
         self._stop_tokens, self._tower = base.stop_tokens, base.architecture.tower
         self._unfinished: dict[str, Request] = {}  # of the whole replica, by vLLM's request id
@@ -79,6 +89,9 @@ class VllmEngine:
             if not self._unfinished:
                 return
 
+    def any(self, *flags: bool) -> list[bool]:
+        return self._replica.any(*flags)
+
     def step(self) -> list[Completion]:
         finished = [(self._unfinished.pop(each.request_id).id, each.outputs[0]) for each in self.llm.llm_engine.step()]
         completions = [_completion(id, output) for id, output in finished if id in self._own]
@@ -86,9 +99,7 @@ class VllmEngine:
         return completions
 
     def abort(self) -> list[Request]:
-        # Given several at once, vLLM would free their blocks in the order of a set, which differs between the ranks.
-        for name in self._unfinished:
-            self.llm.llm_engine.abort_request([name])
+        self.llm.llm_engine.abort_request(list(self._unfinished))
         aborted = [request for request in self._unfinished.values() if request.id in self._own]
         self._unfinished, self._own = {}, set()
         return aborted
@@ -121,7 +132,10 @@ class VllmEngine:
             max_tokens=sampling.max_new_tokens,
             stop_token_ids=self._stop_tokens,
             logprobs=0,
-            detokenize=False,
+            stop=list(sampling.stop),
+            detokenize=bool(sampling.stop),  # the text is only searched for the stop strings
+            skip_special_tokens=False,
+            spaces_between_special_tokens=False,
             output_kind=RequestOutputKind.FINAL_ONLY,
         )
 

@@ -25,6 +25,14 @@ class Replica:
         dist.all_gather_object(parts, own, group=self._group)
         return [item for part in parts for item in part]
 
+    def any(self, *flags: bool) -> list[bool]:
+        """Return, for each flag, whether it is set on any rank."""
+        if self._size == 1:
+            return list(flags)
+        tensor = torch.tensor(flags, dtype=torch.uint8, device="cpu")
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self._group)
+        return tensor.bool().tolist()
+
     def steps(self, keep_going: Callable[[], bool]) -> Iterator[None]:
         """Yield equally often on every rank, until shortly after `keep_going()` was false on any.
 

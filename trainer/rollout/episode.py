@@ -1,0 +1,118 @@
+"""An episode: one sample in the making, with its seeds, what was said in it, and its score."""
+
+from concurrent.futures import Future
+from dataclasses import asdict, dataclass, field
+from typing import Any, Self
+
+from trainer.batch.samples import Sample
+from trainer.core import seeds
+from trainer.data.messages import Message
+from trainer.environments.protocol import StepResult, ToolCall
+from trainer.prompts.stream import Prompt
+from trainer.records.samples import End
+from trainer.rewards import Score
+from trainer.rewards.faults import Fault
+from trainer.rollout.scoring import Verdict
+
+# The split of some episodes and when they are played, such as ("train", 3). It is a part of their seeds.
+Label = tuple[Any, ...]
+
+
+@dataclass
+class Turn:
+    """One reply of the policy, and the environment's answer to it."""
+
+    reply: str
+    calls: list[ToolCall]
+    start: int  # of its tokens in the sample's response
+    cut_off: bool  # by a limit on tokens
+    result: StepResult | None = None
+
+
+@dataclass
+class Transcript:
+    """The course of an episode with tools or an environment. With the sample, it is enough to continue the episode."""
+
+    opening: list[Message] = field(default_factory=list)  # the prompt's messages, as the environment has made them
+    turns: list[Turn] = field(default_factory=list)
+    end: End | None = None
+    final_score: Score = field(default_factory=lambda: Score(0.0))  # the environment's, beside its steps' rewards
+    restarted: bool = False
+    fault: Fault | None = None  # if it has failed
+
+    @property
+    def results(self) -> list[StepResult]:
+        return [turn.result for turn in self.turns if turn.result]
+
+    @property
+    def score(self) -> Score:
+        """Return the sum of the environment's rewards."""
+        reward = sum(result.reward for result in self.results) + self.final_score.reward
+        return Score(reward, self.final_score.details)
+
+    @property
+    def conversation(self) -> list[Message]:
+        """Return the messages that follow the prompt. The policy has not read the last turn's observation."""
+        messages: list[Message] = []
+        for turn in self.turns:
+            messages.append({"role": "assistant", "content": turn.reply, "reward": turn.result and turn.result.reward})
+            messages += turn.result.observation if turn.result else []
+        return messages
+
+    def to_record(self) -> dict[str, Any]:
+        """Return the transcript as JSON. A failed episode counts as unfinished, so the next attempt tries it again."""
+        return asdict(self) | {"end": None if self.fault else self.end, "fault": None}
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> Self:
+        turns = [
+            Turn(**turn | {"calls": [ToolCall(**call) for call in turn["calls"]], "result": _result(turn["result"])})
+            for turn in record["turns"]
+        ]
+        end, score = record["end"] and End(record["end"]), Score(**record["final_score"])
+        return cls(record["opening"], turns, end, score, record["restarted"])
+
+
+def _result(record: dict[str, Any] | None) -> StepResult | None:
+    return StepResult(**record) if record else None
+
+
+@dataclass
+class Episode:
+    run_seed: int
+    label: Label
+    prompt: Prompt  # as it was drawn
+    sample: Sample  # its response is empty until it has been generated
+    transcript: Transcript | None = None  # only with tools or an environment
+    pending: Future[Verdict] | None = None  # the call of the reward function
+    verdict: Verdict | None = None
+
+    def seed(self, purpose: str, *within: int) -> int:
+        """Return a seed that depends only on the run's seed and on this episode's place in the run."""
+        return seeds.derive(self.run_seed, purpose, *self.label, self.sample.group, self.sample.index, *within)
+
+    @property
+    def environment_seed(self) -> int:
+        """Return the seed that a group's environments share. Every evaluation plays the same games."""
+        when = self.label[:1] if self.split == "eval" else self.label
+        return seeds.derive(self.run_seed, "environment", *when, self.sample.group) % 2**31
+
+    @property
+    def split(self) -> str:
+        return str(self.label[0])
+
+    @property
+    def score(self) -> Score | None:
+        """Return the score, which is None if the episode was not scored, or its reward or environment failed."""
+        return self.verdict.score if self.verdict else None
+
+    @property
+    def end(self) -> End | None:
+        if self.transcript:
+            return self.transcript.end
+        return End.LENGTH if self.sample.truncated else End.STOP
+
+    @property
+    def length(self) -> int:
+        """Return the number of tokens that were sampled."""
+        return len(self.sample.target_positions)

@@ -1,0 +1,1 @@
+"""Plays episodes of several turns, with tools or an environment."""

@@ -1,0 +1,120 @@
+"""The player for episodes of several turns. It outlasts an outage of the environment, and reports its failures."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+from trainer import rewards
+from trainer.core.errors import BrokenRewardError, RewardOutageError, Stop
+from trainer.rewards.faults import Cause
+from trainer.rollout import outages
+from trainer.rollout.engine import InferenceEngine, Sampling
+from trainer.rollout.episode import Episode, Transcript
+from trainer.rollout.fault_notices import speaker
+from trainer.rollout.multi_turn.rules import Rules, Steps
+from trainer.rollout.multi_turn.scheduler import Scheduler
+from trainer.rollout.scoring import Call
+from trainer.runtime.distributed import ControlGroup
+from trainer.runtime.monitor import Monitor
+
+
+@dataclass(frozen=True)
+class MultiTurn:
+    """A `Player` for runs with tools or an environment."""
+
+    rules: Rules
+    world: ControlGroup
+    monitor: Monitor
+    _noticed: set[str] = field(default_factory=set, init=False)  # the kinds of notice that this attempt has given
+
+    def play(
+        self, engine: InferenceEngine, episodes: Sequence[Episode], sampling: Sampling, ended: Callable[[Episode], None]
+    ) -> None:
+        """After a stop, every episode holds the turns that were complete."""
+
+        def steps(episode: Episode) -> Steps[None]:
+            if _transcript(episode).fault or not episode.end:
+                yield from self.rules.steps(episode, sampling)
+            if not _transcript(episode).fault:
+                ended(episode)
+
+        def play_all(some: Sequence[Episode]) -> None:
+            scheduler = Scheduler(engine, map(steps, some), self.rules.config.rollout, self.monitor.keep_going)
+            if self.world.any(not scheduler.run())[0]:
+                raise Stop
+
+        play_all(episodes)
+        self._outlast_outage(episodes, play_all)
+        self._report_failures(episodes)
+
+    def reward_call(self, episode: Episode) -> Call:
+        """As in verl, a user's reward reads the whole response. A built-in one reads only the last turn."""
+        transcript, sample = _transcript(episode), episode.sample
+        start = transcript.turns[-1].start if self.rules.config.reward in rewards.BUILT_IN else 0
+        prompt = replace(episode.prompt, tokens=sample.prompt + sample.response[:start])
+        info = {
+            "num_turns": 2 * len(transcript.turns),  # verl counts the prompt and the observations too
+            "tool_rewards": [reward for result in transcript.results for reward in result.tool_rewards],
+            "conversation": transcript.conversation,
+        }
+        return Call(prompt, episode.seed("reward"), self.rules.decode(sample.response[start:]), info)
+
+    def response_text(self, episode: Episode) -> str:
+        return "\n".join(turn.reply for turn in _transcript(episode).turns)
+
+    def _outlast_outage(self, episodes: Sequence[Episode], play_all: Callable[[Sequence[Episode]], None]) -> None:
+        """Continue the episodes that could not reach a service, for as long as most of those that need one cannot.
+
+        A failure that only some episodes have may never pass, so those are left out instead.
+        """
+        minutes, began, pause = self.rules.config.scoring.outage_minutes, time.monotonic(), outages.FIRST_PAUSE_SECONDS
+        while minutes:
+            away = [e for e in episodes if (fault := _transcript(e).fault) and fault.cause is Cause.OUTAGE]
+            served = [e for e in episodes if _transcript(e).results and not _transcript(e).fault]
+            failed, others, late = self.world.sum([len(away), len(served), time.monotonic() - began > 60 * minutes])
+            if failed <= others:
+                return
+            error, limit = self._first_error(away), f"scoring.outage_minutes={minutes:g}"
+            if late:
+                raise RewardOutageError(f"{self._setting}: its service has been away for {limit} ({error}). Restore it")
+            self._tell("outage", f"{self._setting}: its service seems to be away ({error}); retrying for up to {limit}")
+            outages.pause(pause, self.world, self.monitor)
+            pause = min(2 * pause, outages.LONGEST_PAUSE_SECONDS)
+            play_all(away)
+
+    def _report_failures(self, episodes: Sequence[Episode]) -> None:
+        transcripts = [_transcript(episode) for episode in episodes]
+        counts = [sum(bool(t.fault) for t in transcripts), sum(t.restarted for t in transcripts), len(episodes)]
+        failed, restarted, total = map(int, self.world.sum(counts))
+        if restarted:
+            replay = self.rules.environments.description.replay
+            why = "answered their recorded replies differently" if replay else "has `replay = False`"
+            self._tell("restarted", f"{restarted} episode(s) started again, because {self._setting} {why}")
+        if not failed:
+            return
+        error = self._first_error(episodes)
+        if failed == total:
+            raise BrokenRewardError(
+                f"{self._setting}: failed in every episode ({error}); fix it, then resume with --refresh-code"
+            )
+        self._tell("failed", f"{self._setting}: failed in {failed} of {total} episodes, which are left out ({error})")
+
+    def _first_error(self, episodes: Sequence[Episode]) -> str:
+        own = next((str(fault) for episode in episodes if (fault := _transcript(episode).fault)), "")
+        return self.world.broadcast(next(filter(None, self.world.gather(own)), ""))
+
+    def _tell(self, kind: str, text: str) -> None:
+        """Give a notice the first time in this attempt, and afterwards only a line in the log."""
+        attempt = speaker(self.world, self.monitor)
+        (attempt.say if kind in self._noticed else attempt.notice)(text)
+        self._noticed.add(kind)
+
+    @property
+    def _setting(self) -> str:
+        config = self.rules.config
+        return f"environment={config.environment}" if config.environment else f"tools={','.join(config.tools)}"
+
+
+def _transcript(episode: Episode) -> Transcript:
+    episode.transcript = episode.transcript or Transcript()
+    return episode.transcript
