@@ -3,8 +3,10 @@ BIN := .venv/bin
 NODE_PYTHON ?= /usr/bin/python3.12
 PYTEST := $(BIN)/python -m pytest
 MARKS ?= not full and not gpu and not new_slurm
+TRL_VERSION := 1.20.0
+TRL := .tools/trl-$(TRL_VERSION)
 
-.PHONY: setup setup-launcher setup-arm apptainer lock run lint test test-full test-unit test-engines test-jobs test-gpu test-trainer test-launcher test-slurm-new soak gpu-kit
+.PHONY: setup setup-launcher setup-arm apptainer chat-templates lock run lint test test-full test-unit test-engines test-jobs test-gpu test-trainer test-launcher test-slurm-new soak gpu-kit
 
 setup: .venv/.ready
 
@@ -24,6 +26,13 @@ apptainer: .tools/apptainer/bin/apptainer
 
 .tools/apptainer/bin/apptainer:
 	micromamba create --yes --quiet --prefix '$(CURDIR)/.tools/apptainer' --override-channels --channel conda-forge 'apptainer>=1.4'
+
+# The tests of episodes use the models' real chat templates, which TRL's wheel ships.
+chat-templates: $(TRL)
+
+$(TRL): | .venv/.ready
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --link-mode copy --target $@.partial trl==$(TRL_VERSION)
+	mv $@.partial $@
 
 lock:
 	scripts/environment.sh lock
@@ -49,7 +58,7 @@ test-full: lint
 test-unit: setup
 	$(PYTEST) tests/unit -m '$(MARKS)' --numprocesses 2 --dist loadfile
 
-test-engines: setup
+test-engines: setup chat-templates
 	$(PYTEST) tests/engines -m '$(MARKS)'
 
 # Each worker of the Slurm tests has a cluster of its own.

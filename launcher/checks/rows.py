@@ -47,5 +47,5 @@ def _renderer(settings: Training, cache: hub.Cache) -> Renderer | None:
         folder = hub.fetch(settings.model, cache=cache, patterns=hub.TOKENIZER_FILES)
         if tokenizer := template.read_tokenizer(folder, settings.data, cache):
             vocabulary = model.architecture(settings.model, "model", cache, settings.train.backend).vocabulary
-            return Renderer(tokenizer, settings.data, vocabulary)
+            return Renderer(tokenizer, settings.data, vocabulary, settings.multi_turn)
     return None

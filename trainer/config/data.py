@@ -82,6 +82,11 @@ class Data(Section):
     chat_template_kwargs: Arguments = Field(
         {}, description="Variables for the chat template, such as `enable_thinking`."
     )
+    tools_in_prompt: bool | None = Field(
+        None,
+        description="Describe the tools in the system message, and write calls and results as plain text if the chat "
+        "template cannot. Default: true if the run has `tools` or `environment` and the template never reads `tools`.",
+    )
     date: Annotated[str, PlainValidator(_date)] | None = Field(
         None,
         description="The date that a chat template prints with `strftime_now`, as YYYY-MM-DD. Default: the day of "

@@ -6,16 +6,18 @@ import functools
 import json
 import re
 from collections.abc import Callable
+from os.path import commonprefix
 from typing import Any
 
 from trainer.config import Data
 from trainer.core.errors import UserError
-from trainer.data import jinja, template
+from trainer.data import jinja, template, tool_prompt
 from trainer.data.messages import ARGUMENT_TEXTS, OWN_KEYS, REASONING_KEYS, Message
 from trainer.data.rows import Row
 
 MARK = "zq7Mark4qz"  # only letters and digits, so that no filter of a template changes it
 ASK, REPLY = {"role": "user", "content": MARK}, {"role": "assistant", "content": MARK}
+REASONING_TAG = r"<[^<>]*think[^<>]*>|\s"
 
 
 class RowError(UserError):
@@ -25,10 +27,15 @@ class RowError(UserError):
 class Renderer:
     """A tokenizer's chat template, checked against the data settings. Without a template, the contents are joined."""
 
-    def __init__(self, tokenizer: template.Tokenizer, data: Data, vocabulary: int | None = None) -> None:
-        """`vocabulary` is the number of rows in the model's embedding."""
+    def __init__(
+        self, tokenizer: template.Tokenizer, data: Data, vocabulary: int | None = None, episodes: bool = False
+    ) -> None:
+        """`vocabulary` is the number of rows in the model's embedding. `episodes` is `Config.multi_turn`."""
         self.tokenizer, self.source = tokenizer, "".join(tokenizer.templates.values()) or None
         template.check(self.source, data)
+        self.data, self.reads_tools = data, "tools" in template.names(self.source or "")
+        needed = episodes and bool(self.source) and not self.reads_tools
+        self.tools_in_prompt = needed if data.tools_in_prompt is None else data.tools_in_prompt
         if self.source and "default" not in tokenizer.templates:
             raise UserError("model.path: its tokenizer has no default chat template; set data.chat_template")
         self._templates = {
@@ -40,7 +47,8 @@ class Renderer:
         self._vocabulary = vocabulary
         # Everything that rendering depends on, in an order that is the same in every process.
         tokens = [sorted(each.items()) for each in (tokenizer.templates, tokenizer.named, tokenizer.added)]
-        self.identity = (tokens, sorted(tokenizer.special), data.chat_template_kwargs, data.date, vocabulary)
+        settings = (data.chat_template_kwargs, data.date, self.tools_in_prompt)
+        self.identity = (tokens, sorted(tokenizer.special), *settings, vocabulary)
         self._beyond = [token for token, id in tokenizer.added.items() if vocabulary and id >= vocabulary]
         if data.system_prompt and not self._writes("system"):
             raise UserError("data.system_prompt: the chat template leaves it out; put it in data.prompt_template")
@@ -80,6 +88,59 @@ class Renderer:
                     "text instead of messages"
                 )
             return "".join(message["content"] for message in messages)
+        if self.tools_in_prompt:
+            messages, tools = self._with_tools_in_prompt(messages, tools), None
+        return self._apply(messages, tools, prompt)
+
+    def render_adapted(self, messages: list[Message], tools: Any = None, prompt: bool = False) -> str:
+        """Render messages that are not yet in the form that this template writes."""
+        return self.render(self.adapted(Row(messages, None, "", {}, tools)), tools, prompt)
+
+    @functools.cached_property
+    def closing(self) -> str:
+        """What the template writes after the text of a conversation's last turn."""
+        return self._apply([ASK, REPLY]).rpartition(MARK)[2]
+
+    def without_closing(self, text: str) -> str:
+        """Return text that ends with a conversation's last turn, without what closes that turn."""
+        if text.endswith(self.closing):
+            return text.removesuffix(self.closing)
+        return next((text.rpartition(token)[0] for token in self.specials(text)[-1:]), text)
+
+    def written_call(self, name: str, arguments: dict[str, Any], tools: Any = None) -> str | None:
+        """Return what the model writes in a turn that only makes this call, or None if the template has no calls."""
+        if self.tools_in_prompt and not self._call_example:
+            return tool_prompt.hermes_call(name, arguments)
+        return self._own_call(name, arguments, None if self.tools_in_prompt else tools)
+
+    def _own_call(self, name: str, arguments: dict[str, Any], tools: Any) -> str | None:
+        turn = calling([(name, arguments)])
+        for form in (turn, _with_arguments_as_text(turn)) if self._templates else ():
+            with contextlib.suppress(RowError):
+                opening = re.sub(rf"(?:{REASONING_TAG})+\Z", "", self._apply([ASK], tools, True).rpartition(MARK)[2])
+                text = self.without_closing(self._apply([ASK, form], tools).rpartition(MARK)[2])
+                text = text[len(commonprefix([opening, text])) :]  # noqa: RUF071 - these are not paths
+                if name in text and str(arguments) not in text:
+                    return text
+        return None
+
+    @functools.cached_property
+    def _call_example(self) -> str | None:
+        """A call in the template's own format, or None if it has none."""
+        text = self._own_call("NAME", {"KEY": "VALUE"}, None)
+        return text and re.sub(rf"\A(?:{REASONING_TAG})+", "", text)
+
+    def _with_tools_in_prompt(self, messages: list[Message], tools: Any) -> list[Message]:
+        if not self._call_example:
+            messages = tool_prompt.with_calls_as_text(messages)
+        example = self._call_example or tool_prompt.hermes_call("NAME", {"KEY": "VALUE"})
+        return tool_prompt.with_tools(messages, tools, example, self._writes_system) if tools else messages
+
+    @functools.cached_property
+    def _writes_system(self) -> bool:
+        return self._writes("system")
+
+    def _apply(self, messages: list[Message], tools: Any = None, prompt: bool = False) -> str:
         chosen = self._templates.get("default" if tools is None else "tool_use", self._templates["default"])
         visible = [message if len(message) == 2 else _visible(message) for message in messages]
         try:
@@ -133,6 +194,24 @@ class Renderer:
             self.render([_with_arguments_as_text(message) for message in probe], tools)
             return True
         return False
+
+
+def calling(calls: list[tuple[str, dict[str, Any]]]) -> Message:
+    """Return a turn of the assistant that makes calls, given the name and the arguments of each."""
+    entries = [
+        {"id": _call_id(number), "type": "function", "function": {"name": name, "arguments": arguments}}
+        for number, (name, arguments) in enumerate(calls)
+    ]
+    return {"role": "assistant", "content": "", "tool_calls": entries}
+
+
+def result(number: int, name: str, content: str) -> Message:
+    """Return the message with the result of a turn's call, counted from 0."""
+    return {"role": "tool", "content": content, "name": name, "tool_call_id": _call_id(number)}
+
+
+def _call_id(number: int) -> str:
+    return f"call{number:05}"  # Mistral's templates demand nine letters or digits
 
 
 def _visible(message: Message) -> Message:

@@ -44,8 +44,11 @@ def check(renderer: Renderer, row: Row, conversation: bool) -> dict[str, str]:
     """Raise RowError if the template leaves out a part that the row needs, and describe the other losses by kind."""
     calls = any("tool_calls" in message for message in row.messages)
     for name, used in {"tools": row.tools, "tool_calls": calls}.items():
-        if used and name not in (renderer.source or ""):
-            raise RowError(f"the chat template never reads `{name}`; set data.chat_template to a template that does")
+        if used and name not in (renderer.source or "") and not renderer.tools_in_prompt:
+            remedy = "set data.tools_in_prompt=true, or " if renderer.source else "set "
+            raise RowError(
+                f"the chat template never reads `{name}`; {remedy}data.chat_template to a template that does"
+            )
 
     def render(row: Row) -> str:
         return renderer.render(renderer.adapted(row), row.tools) if conversation else renderer.prompt(row)

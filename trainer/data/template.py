@@ -150,6 +150,8 @@ def check(text: str | None, data: Data) -> None:
     """Check that the template uses `data.system_prompt` and each of `data.chat_template_kwargs`."""
     if text is None and data.system_prompt:
         raise UserError("data.system_prompt: the model has no chat template; set data.chat_template, or remove it")
+    if text is None and data.tools_in_prompt:
+        raise UserError("data.tools_in_prompt: the model has no chat template; set data.chat_template, or remove it")
     for name, value in data.chat_template_kwargs.items():
         setting = f"data.chat_template_kwargs.{name}={value}"
         if text is None:

@@ -6,10 +6,8 @@ import re
 from os.path import commonprefix
 
 from trainer.data.messages import GIVEN, Message, trained_turns
-from trainer.data.rendering import ASK, MARK, REPLY, Renderer, RowError
+from trainer.data.rendering import ASK, MARK, REASONING_TAG, REPLY, Renderer, RowError
 from trainer.data.rows import Row
-
-REASONING_TAG = r"<[^<>]*think[^<>]*>|\s"
 
 Span = tuple[int, int]
 

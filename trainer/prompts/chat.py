@@ -19,16 +19,24 @@ class TooLongError(Exception):
 class Chat:
     """A tokenizer and its chat template, checked against the data settings."""
 
-    def __init__(self, tokenizer: Any, data: Data, vocabulary: int | None = None, max_tokens: int = 1 << 20) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        data: Data,
+        vocabulary: int | None = None,
+        max_tokens: int = 1 << 20,
+        episodes: bool = False,
+    ) -> None:
         """If `data.chat_template` is given, set it on `tokenizer`, so that it is saved with the tokenizer.
 
         `vocabulary` is the number of rows in the model's embedding. No usable row has more than `max_tokens`.
+        `episodes` is `Config.multi_turn`, on which the default of `data.tools_in_prompt` depends.
         """
         self._tokenizer, self._vocabulary, self._max_tokens = tokenizer, vocabulary, max_tokens
         special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
         templates = template.by_name(tokenizer.chat_template)
         own = template.Tokenizer(templates, tokenizer.special_tokens_map, tokenizer.get_added_vocab(), special)
-        self.renderer = Renderer(template.with_chosen(own, data), data, vocabulary)
+        self.renderer = Renderer(template.with_chosen(own, data), data, vocabulary, episodes)
         self._turns = Turns(self.renderer)
         if data.chat_template:
             tokenizer.chat_template = self.renderer.source

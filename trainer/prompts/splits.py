@@ -32,7 +32,8 @@ def prepare(
 ) -> Splits:
     """Check the rows, and return their streams. `report` is told of each row that a stream has to skip later."""
     limits = {split: config.max_prompt_length(model.max_positions, split) for split in datasets}
-    chat, conversations = Chat(tokenizer, config.data, model.vocabulary, max(limits.values())), not config.generates
+    chat = Chat(tokenizer, config.data, model.vocabulary, max(limits.values()), config.multi_turn)
+    conversations = not config.generates
     for dataset in datasets.values():
         if dataset.first_with_images:
             vision.check_rows(config, dataset.first_with_images, model)
