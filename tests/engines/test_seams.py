@@ -257,6 +257,11 @@ def test_a_chosen_parser_must_recover_the_call_of_the_template():
     assert model.parser().parse([], model.encode('[add(a=1, note="7")]<|im_end|>'), TOOLS) == [FIRST]
 
 
+def test_the_probe_call_is_whole_when_the_prompt_ends_with_a_similar_tag():
+    template = HERMES.replace("assistant:{% endif %}", "assistant:<topic>{% endif %}")
+    assert call_formats.probe(Model(tiny.make_tokenizer(), template=template).chat.renderer).startswith("<tool_call>{")
+
+
 def test_the_names_of_the_parsers_are_those_of_vllm():
     assert call_formats.PARSERS.split() == sorted(ToolParserManager.list_registered())
 

@@ -119,7 +119,8 @@ class Renderer:
             with contextlib.suppress(RowError):
                 opening = re.sub(rf"(?:{REASONING_TAG})+\Z", "", self._apply([ASK], tools, True).rpartition(MARK)[2])
                 text = self.without_closing(self._apply([ASK, form], tools).rpartition(MARK)[2])
-                text = text[len(commonprefix([opening, text])) :]  # noqa: RUF071 - these are not paths
+                header = commonprefix([opening, text])  # noqa: RUF071 - these are not paths
+                text = text.removeprefix(re.sub(r"<[^<>\s]*\Z", "", header))  # different tags may begin alike
                 if name in text and str(arguments) not in text:
                     return text
         return None

@@ -36,7 +36,7 @@ class Seams:
 
     @functools.cached_property
     def stop_tokens(self) -> list[int]:
-        """The id of the token that ends a turn with calls, such as gpt-oss's `<|call|>`, as a list that may be empty."""
+        """The id of the token that ends a turn with calls, such as `<|call|>`, as a list that may be empty."""
         return [self._tokenizer.convert_tokens_to_ids(token) for token in self._writer.call_stop]
 
     def shortened(self, observation: list[Message]) -> list[Message]:
