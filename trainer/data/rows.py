@@ -36,6 +36,7 @@ class Row(NamedTuple):
     extra_info: dict[str, Any]
     tools: list[dict[str, Any]] | None = None
     images: Sequence[Any] = ()  # bytes and paths from a Parser, and ImageFiles from a Dataset
+    columns: dict[str, Any] | None = None  # the record as it is written in the file, for an environment
 
     @property
     def answered(self) -> bool:

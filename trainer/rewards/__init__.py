@@ -141,12 +141,13 @@ def check(spec: str, extra: Mapping[str, Any] = {}) -> None:
     if name in functions:
         if not functions[name].decorator_list:
             _check_arguments(spec, functions[name].args, (*ARGUMENTS, *extra))
-    elif not any(_may_bind(node, name) for node in ast.walk(tree)):
+    elif not any(may_bind(node, name) for node in ast.walk(tree)):
         remedy = suggest(name, functions) or f"it defines {', '.join(functions) or 'none'}"
         raise UserError(f"reward={spec}: {file.name} has no function `{name}`; {remedy}")
 
 
-def _may_bind(node: ast.AST, name: str) -> bool:
+def may_bind(node: ast.AST, name: str) -> bool:
+    """Whether a node of a parsed file may define `name`."""
     if isinstance(node, ast.alias):
         return (node.asname or node.name) in (name, "*")
     if isinstance(node, ast.Name):

@@ -35,12 +35,12 @@ class Fault(str):
         return fault
 
 
-def describe(error: BaseException, folder: Path | None) -> str:
+def describe(error: BaseException, folder: Path | None, who: str = "the reward") -> str:
     """Return an exception's type and message, with the last line that it passed in the reward's `folder`."""
     name = type(error).__name__
     text = f"{name}: {error}" if str(error) else name
     if isinstance(error, SystemExit):
-        text = f"{name}: the reward called sys.exit({error.code!r})"
+        text = f"{name}: {who} called sys.exit({error.code!r})"
     frames = traceback.extract_tb(error.__traceback__)
     own = [each for each in frames if folder and Path(each.filename).is_relative_to(folder) and not _library(each)]
     return text[: MAX_CHARACTERS - 200] + (f", at {Path(own[-1].filename).name}:{own[-1].lineno}" if own else "")

@@ -32,13 +32,22 @@ def fork_worker(private_descriptor: int) -> None:
     codes: dict[int, int] = {}
     while worker not in codes and signal.sigwait(awaited) != END:
         codes = _reap()
-    while descendants := psutil.Process().children(recursive=True):
+    while _has_children() and (descendants := psutil.Process().children(recursive=True)):
         for process in descendants:
             with contextlib.suppress(psutil.Error):
                 process.kill()
         signal.sigtimedwait({signal.SIGCHLD}, 0.1)
         codes |= _reap()
     _end_with(codes[worker])
+
+
+def _has_children() -> bool:
+    """Ask the kernel, which is much quicker than listing the descendants when the node has many processes."""
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True
 
 
 def _reap() -> dict[int, int]:

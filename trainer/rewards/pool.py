@@ -1,31 +1,24 @@
 """Scores responses in worker processes that can be killed, while generation goes on."""
 
 import contextlib
-import os
 import queue
 import signal
-import subprocess
-import sys
 import threading
 from concurrent.futures import Future
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import psutil
 
-import trainer
-from trainer.core import secrets
 from trainer.core.errors import UserError
 from trainer.core.signals import STOP_SIGNALS
-from trainer.rewards import MODULE_FOLDER, Score, keeper
+from trainer.rewards import Score
 from trainer.rewards.faults import Cause, Fault
+from trainer.rewards.processes import KeptProcess, Output, ending, import_seconds
 
 Outcome = Score | Fault
 TIMED_OUT = "no result within scoring.timeout_seconds"
-IMPORT_TIMEOUTS, LEAST_IMPORT_SECONDS = 10, 30  # importing the reward may take this many times as long as a call
-MAX_OUTPUT_BYTES = 2**20  # of all of a rank's workers, in one attempt
-CLEAN_UP_SECONDS = 10
 # With `-m`, every child that multiprocessing spawns would import the worker's module again.
 WORKER = "from trainer.rewards.worker import main; main()"
 
@@ -36,7 +29,7 @@ class RewardPool:
     def __init__(self, spec: str, snapshot: Path | None, workers: int, timeout: float) -> None:
         self._requests: queue.SimpleQueue[tuple[Future[Outcome], Any] | None] = queue.SimpleQueue()
         self._started: list[Future[None]] = [Future() for _ in range(workers)]
-        self._threads, output = [], _Output()
+        self._threads, output = [], Output("the reward")
         for started in self._started:
             worker = _Worker(spec, snapshot, timeout, output)
             self._threads.append(threading.Thread(target=self._serve, args=(worker, started), daemon=True))
@@ -83,55 +76,21 @@ class RewardPool:
         worker.kill()
 
 
-class _Output:
-    """Copies what the workers print to this process's standard output, until the limit is reached."""
-
-    def __init__(self) -> None:
-        self._left, self._lock = MAX_OUTPUT_BYTES, threading.Lock()
-
-    def copy(self, stream: IO[bytes]) -> None:
-        with stream:
-            while self._left > 0 and (line := stream.readline(2**16)):
-                with self._lock, contextlib.suppress(OSError):
-                    self._write(os.fsencode(secrets.mask(os.fsdecode(line))).removesuffix(b"\n") + b"\n")
-            while stream.read(2**16):
-                pass
-
-    def _write(self, line: bytes) -> None:
-        if self._left > 0:
-            self._left -= len(line)
-            last = f"the reward has printed {MAX_OUTPUT_BYTES // 2**20} MiB, and the rest of its output is left out\n"
-            os.write(1, line if self._left > 0 else last.encode())
-
-
 class _Worker:
     """One worker process with its keeper, which are restarted after the worker dies or times out."""
 
-    def __init__(self, spec: str, snapshot: Path | None, timeout: float, output: _Output) -> None:
+    def __init__(self, spec: str, snapshot: Path | None, timeout: float, output: Output) -> None:
         self._spec, self._snapshot, self._timeout, self._output = spec, snapshot, timeout, output
-        self._process: subprocess.Popen[bytes] | None = None
+        self._process: KeptProcess | None = None
         self._connection: Connection
-        self._copier: threading.Thread
 
     def start(self) -> Fault | None:
         """Start the process, and return the fault if it does not load the reward."""
         self._connection, theirs = Pipe()
-        path = [Path(trainer.__file__).parents[1], os.environ.get("PYTHONPATH"), MODULE_FOLDER]
-        variables = {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(str(each) for each in path if each)}
         with theirs:
             arguments = [str(theirs.fileno()), self._spec, *([str(self._snapshot)] if self._snapshot else [])]
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-c", WORKER, *arguments],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                env=os.environ | variables,
-                start_new_session=True,  # so that the keeper outlives a kill of the rank's process group
-            )
-        self._copier = threading.Thread(target=self._output.copy, args=(self._process.stdout,), daemon=True)
-        self._copier.start()
-        limit = max(IMPORT_TIMEOUTS * self._timeout, LEAST_IMPORT_SECONDS)
+            self._process = KeptProcess(WORKER, arguments, theirs.fileno(), self._output)
+        limit = import_seconds(self._timeout)
         late = f"reward={self._spec}: did not import within {limit:g} s; fix the file, or raise scoring.timeout_seconds"
         try:
             fault = self._connection.recv() if self._connection.poll(limit) else Fault(late)
@@ -184,15 +143,6 @@ class _Worker:
         """Kill the worker and every process that it has started. Return how it ended, in words."""
         if not (process := self._process):
             return "was not running"
-        process.send_signal(keeper.END)
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(CLEAN_UP_SECONDS)
-        with contextlib.suppress(ProcessLookupError):  # something is left only if the keeper was killed, or is stuck
-            os.killpg(process.pid, signal.SIGKILL)
-        code, self._process = process.wait(), None
-        self._copier.join(CLEAN_UP_SECONDS)
+        code, self._process = process.kill(), None
         self._connection.close()
-        if code >= 0:
-            return f"exited with status {code}"
-        name = signal.Signals(-code).name if -code in signal.Signals else f"signal {-code}"
-        return f"was killed by {name} ({signal.strsignal(-code)})"
+        return ending(code)

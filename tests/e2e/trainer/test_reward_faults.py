@@ -16,7 +16,8 @@ from tests.support.harness import environment, until
 from trainer.core.errors import UserError
 from trainer.rewards import Score
 from trainer.rewards.faults import Cause
-from trainer.rewards.pool import MAX_OUTPUT_BYTES, RewardPool
+from trainer.rewards.pool import RewardPool
+from trainer.rewards.processes import MAX_OUTPUT_BYTES
 
 SOURCE = """
 import asyncio, ctypes, json, multiprocessing, os, pickle, subprocess, sys, time, urllib.request
