@@ -1,12 +1,17 @@
 """Helps to test tools and environments."""
 
+import contextlib
 import textwrap
+from collections.abc import Iterator
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
 from trainer.config import Config
 from trainer.data.rows import Row
-from trainer.environments.protocol import Environment, ToolCall
+from trainer.environments.pool import EnvironmentPool
+from trainer.environments.protocol import Environment, EnvironmentFaultError, ToolCall
+from trainer.rewards.faults import Fault
 
 WAIT_SECONDS = 120
 
@@ -30,3 +35,23 @@ def use(environment: Environment, name: str, /, **arguments: Any) -> str:
     (message,) = environment.step("", [ToolCall(name, arguments)]).result(WAIT_SECONDS).observation
     assert (message["role"], message["name"]) == ("tool", name)
     return message["content"]
+
+
+@contextlib.contextmanager
+def running(**values: Any) -> Iterator[EnvironmentPool]:
+    with contextlib.closing(EnvironmentPool(settings(**values))) as pool:
+        pool.wait_until_ready()
+        yield pool
+
+
+def begin(pool: EnvironmentPool, seed: int = 0, **columns: Any) -> Environment:
+    """Open an episode and reset it."""
+    environment = pool.open(row(**columns), seed)
+    environment.reset().result(WAIT_SECONDS)
+    return environment
+
+
+def fault_of(future: Future[Any]) -> Fault:
+    error = future.exception(WAIT_SECONDS)
+    assert isinstance(error, EnvironmentFaultError), error or future.result()
+    return error.fault

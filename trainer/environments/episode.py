@@ -83,7 +83,7 @@ class Episode:
 
     def _outcome(self, request: Request) -> Any:
         owner = self._code.tools.get(request.value.name) if request.action == "tool" else self._code.environment
-        folder, self._network.connected, start = owner and owner.folder, False, time.process_time()
+        folder, self._network.connected, start = owner.folder if owner else None, False, time.process_time()
         try:
             if folder:
                 self._code.modules.enter(folder)
