@@ -355,6 +355,33 @@ def logs(run: str, rank: int | None, attempt: int | None, follow: bool, tail: in
 
 
 @main.command()
+@click.argument("run")
+@click.option("--step", type=click.IntRange(0), metavar="N", help="Only this step. Default: the latest.")
+@click.option("--eval", "evaluation", is_flag=True, help="The samples of evaluation, not those of training.")
+@click.option("--worst", is_flag=True, help="The lowest rewards first.")
+@click.option("--best", is_flag=True, help="The highest rewards first.")
+@click.option("--failed", is_flag=True, help="Only those that failed, of all steps unless --step is given.")
+@click.option(
+    "--end",
+    type=click.Choice(["stop", "length", "done", "truncated", "max_turns", "max_episode_tokens", "failed"]),
+    help="Only those that ended for this reason.",
+)
+@click.option("--source", metavar="NAME", help="Only those of this data source.")
+@click.option("--count", "-n", type=click.IntRange(1), metavar="COUNT", help="How many. Default: 3.")
+@click.option("--all", "everything", is_flag=True, help="Print every sample that matches.")
+@click.option(
+    "--json", "as_json", is_flag=True, help="One JSON object per line, by default for all samples of all steps."
+)
+def samples(run: str, **options: Any) -> None:
+    """Print the responses and episodes that a run has logged."""
+    from launcher.commands.samples import Query, print_samples
+    from launcher.runs import registry
+
+    query = Query(**options)
+    print_samples(registry.find(run), query)
+
+
+@main.command()
 @click.argument("settings", nargs=-1, metavar="[KEY=VALUE]...")
 def doctor(settings: tuple[str, ...]) -> None:
     """Check a cluster, from the login node to one training step.

@@ -1,27 +1,22 @@
 """The data that a report shows about one run, read from its directory."""
 
-import json
-import os
 import re
 import statistics
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
-from typing import Any
 
+from launcher.commands.report.responses import Response, choose
 from launcher.config.settings import Settings, Training
-from launcher.runs import Run, gates, history, lines
+from launcher.runs import Run, gates, lines
 from launcher.runs.history import History
+from launcher.runs.samples import as_text
 from launcher.runs.status import Status
 from trainer.core import schema, secrets
 from trainer.records import metrics
 
 MEMORY = re.compile(r"\b(\w+) [\d.]+ s (\d+\.\d+) GiB")
 RESPONSE_LENGTH = "train/response_length"
-RESPONSES = 4  # shown from each file of samples
-MAX_TEXT_LENGTH = 6000
 MAX_PHASES_LINE_BYTES = 4096
-MAX_SAMPLE_BYTES = 128 << 20
 
 Points = list[tuple[int, float]]
 
@@ -49,7 +44,7 @@ class Facts:
     @cached_property
     def flat_settings(self) -> dict[str, str]:
         flat = schema.flatten(secrets.masked(self.settings.model_dump(mode="json")))
-        return {key: _text(value) for key, value in flat.items()}
+        return {key: as_text(value) for key, value in flat.items()}
 
     @cached_property
     def history(self) -> History:
@@ -126,52 +121,5 @@ class Facts:
         ]
 
     @cached_property
-    def responses(self) -> dict[str, list[dict[str, str]]]:
-        """Sample responses, from best to worst, of the first and the last training step and evaluation."""
-        shown, folder = {}, self.run.folder / "samples"
-        names = os.listdir(folder) if folder.is_dir() else []  # noqa: PTH208 - a path for each would be slow
-        for kind, title in (("train", "Training"), ("eval", "Evaluation")):
-            steps = {int(match[1]): name for name in names if (match := re.fullmatch(rf"{kind}-(\d+)\.jsonl", name))}
-            for step in dict.fromkeys((max(steps), min(steps)) if steps else ()):
-                if responses := _best_to_worst(folder / steps[step]):
-                    shown[f"{title}, step {step}"] = responses
-        return shown
-
-
-def _best_to_worst(path: Path) -> list[dict[str, str]]:
-    """Return `RESPONSES` of a file's responses, evenly spaced by reward. The file is never held in memory."""
-    with path.open("rb") as stream:
-        ranked, start = [], 0
-        for line in lines.read(stream, MAX_SAMPLE_BYTES):
-            if row := history.parse(line):
-                ranked.append((-row["reward"] if gates.is_number(row.get("reward")) else float("inf"), start))
-            start = stream.tell()
-        ranked.sort()
-        responses = []
-        for index in dict.fromkeys((len(ranked) - 1) * part // (RESPONSES - 1) for part in range(RESPONSES) if ranked):
-            stream.seek(ranked[index][1])
-            responses.append(_response(history.parse(next(lines.read(stream, MAX_SAMPLE_BYTES)))))
-        return responses
-
-
-def _text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-def _shorten(text: str) -> str:
-    """Remove the middle of a long text. The end is kept, because it holds the final answer."""
-    half, excess = MAX_TEXT_LENGTH // 2, len(text) - MAX_TEXT_LENGTH
-    return f"{text[:half]}\n[{excess:,} characters left out]\n{text[-half:]}" if excess > 0 else text
-
-
-def _response(row: dict[str, Any]) -> dict[str, str]:
-    prompt, reward = row.get("prompt", ""), row.get("reward")
-    if isinstance(prompt, list) and all(isinstance(message, dict) for message in prompt):
-        prompt = "\n".join(f"{message.get('role')}: {_text(message.get('content'))}" for message in prompt)
-    return {
-        "prompt": _shorten(_text(prompt)),
-        "response": _shorten(_text(row.get("response", ""))),
-        "truth": _shorten(_text(row.get("ground_truth"))),
-        "reward": f"{reward:.3g}" if gates.is_number(reward) else "none",
-        "note": "truncated at the length limit" if row.get("truncated") else "",
-    }
+    def responses(self) -> dict[str, list[Response]]:
+        return choose(self.run)

@@ -18,6 +18,7 @@ def advise(facts: Facts) -> list[str]:
         *memory,
         *_attempts(facts, config),
         *_reward_faults(facts),
+        *_episodes(facts, config),
         *_learning(facts, config),
         *_time(facts, config),
     ]
@@ -58,6 +59,30 @@ def _reward_faults(facts: Facts) -> Iterator[str]:
                 f"{total} reward call(s) failed in {where}{f' (by data source: {sources})' if sources else ''}. "
                 "`status` shows their errors. Fix the reward, or if they were slow, raise scoring.timeout_seconds."
             )
+
+
+def _episodes(facts: Facts, config: Training) -> Iterator[str]:
+    rollout = config.rollout
+    if (share := facts.recent("train/ended/max_turns") or 0) > 0.2:
+        yield (
+            f"{share:.0%} of the episodes are cut off at rollout.max_turns={rollout.max_turns}. Raise it if the task "
+            "needs more turns. `samples RUN --end max_turns` shows whether the policy only repeats itself."
+        )
+    if (share := facts.recent("train/ended/max_episode_tokens") or 0) > 0.1:
+        limit = rollout.max_episode_tokens
+        remedy = f"Raise rollout.max_episode_tokens (now {limit})" if limit else "Use a model with a longer context"
+        yield (
+            f"{share:.0%} of the episodes run out of tokens"
+            f"{'' if limit else ', though rollout.max_episode_tokens sets no limit'}. {remedy}, or lower "
+            f"rollout.max_observation_tokens (now {rollout.max_observation_tokens})."
+        )
+    if (share := facts.recent("train/ended/failed") or 0) > 0.02:
+        yield (
+            f"{share:.0%} of the episodes fail and are not trained on. `samples RUN --failed` shows their errors. Fix "
+            f"the environment or the tool. If it was slow, raise scoring.timeout_seconds (now "
+            f"{config.scoring.timeout_seconds:g}), or lower rollout.concurrent_episodes (now "
+            f"{rollout.concurrent_episodes})."
+        )
 
 
 def _learning(facts: Facts, config: Training) -> Iterator[str]:

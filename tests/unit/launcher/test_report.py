@@ -76,6 +76,32 @@ def test_the_page_is_whole_and_shows_text_as_text(user):
     assert "train/lr@3 > 1 failed 1e-06" in page.section("Gates")
 
 
+def test_episodes_of_every_rank_are_shown_as_escaped_conversations(user):
+    make(user, "run")
+    conversation = [
+        {"role": "assistant", "content": "<tool_call>add</tool_call>", "reward": 0.5},
+        {"role": "tool", "name": MARKUP, "content": MARKUP},
+        {"role": MARKUP, "content": "\x1b[2J"},
+    ]
+    episode = {"prompt": [{"role": "user", "content": "Add."}], "response": "joined", "conversation": conversation}
+    for rank, more in enumerate([{"end": "failed", "error": MARKUP}, {"reward": 2, "turns": 1, "end": "max_turns"}]):
+        user.write(f"runs/run/samples/train-000004.round-00.rank-{rank:05}.jsonl", json.dumps(episode | more) + "\n")
+    page = Page(user, "run")
+    messages = f"user Add. assistant (reward 0.5) <tool_call>add</tool_call> tool {MARKUP} {MARKUP} {MARKUP} \\x1b[2J"
+    expected = f"Reward 2 turns 1; end max_turns {messages} Reward none end failed {MARKUP} {messages}"
+    assert page.section("Training, step 4", "Training, step 3") == expected
+    assert not page.tags & {"script", "img", "tool_call"}
+
+
+def test_a_long_episode_keeps_its_ends_and_its_short_messages_on_a_small_page(user):
+    make(user, "run")
+    conversation = [{"role": "user", "content": f"<{turn}" + "x" * 9000 * (turn % 2) + ">"} for turn in range(300)]
+    user.write("runs/run/samples/train-000003.jsonl", json.dumps({"conversation": conversation}) + "\n")
+    text = Page(user, "run").section("Responses", "Tuning")
+    assert "user <0> user <1xxx" in text and "[260 message(s) left out] user <280>" in text and text.endswith("xxx>")
+    assert 11_000 < len(text) < 14_000
+
+
 @pytest.mark.parametrize(
     ("arguments", "options", "advice"),
     [
@@ -87,6 +113,15 @@ def test_the_page_is_whole_and_shows_text_as_text(user):
             "40% of the responses are truncated at rollout.max_new_tokens=1024",
         ),
         ((), {"metrics": {"train/zero_advantage_share": 0.9, "train/all_right_prompts": 50}}, "Use harder data"),
+        ((), {"metrics": {"train/ended/max_turns": 0.1, "train/ended/failed": 0.01}}, "Nothing in the metrics"),
+        ((), {"metrics": {"train/ended/max_turns": 0.5}}, "50% of the episodes are cut off at rollout.max_turns=8"),
+        ((), {"metrics": {"train/ended/max_episode_tokens": 0.3}}, "longer context, or lower rollout.max_observation"),
+        (
+            ("environment=game.py:Game", "rollout.max_episode_tokens=2000"),
+            {"metrics": {"train/ended/max_episode_tokens": 0.3}},
+            "Raise rollout.max_episode_tokens (now 2000)",
+        ),
+        ((), {"metrics": {"train/ended/failed": 0.05}}, "raise scoring.timeout_seconds (now 60)"),
         ((), {"metrics": {"train/clipped_share": 0.3}}, "Lower train.lr (now 1e-06)"),
         ((), {"metrics": {"train/reward_faults": 2}}, "6 reward call(s) failed"),
         ((), {"metrics": {"train/reward_faults": 2, "train/a/b/reward_faults": 2}}, "(by data source: 6 of a/b)"),
