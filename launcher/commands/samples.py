@@ -76,8 +76,8 @@ class Query:
 class Search:
     """Finds the samples that a query selects, and counts those that it has read and those that matched."""
 
-    def __init__(self, samples: Samples, steps: Sequence[int], query: Query) -> None:
-        self._samples, self._steps, self._query = samples, steps, query
+    def __init__(self, samples: Samples, steps: Sequence[int], query: Query, per_pass: int = SORTED_PER_PASS) -> None:
+        self._samples, self._steps, self._query, self._per_pass = samples, steps, query, per_pass
         self.read = self.matched = 0
         self.sources: set[str] = set()
 
@@ -107,9 +107,9 @@ class Search:
         last = (float("-inf"), Place(0, "", 0))
         while left:
             keys = ((sign * (sample.reward or 0.0), sample.place) for sample in self._matching())
-            chosen = heapq.nsmallest(min(left, SORTED_PER_PASS), filter(last.__lt__, keys))
+            chosen = heapq.nsmallest(min(left, self._per_pass), filter(last.__lt__, keys))
             yield from (place for _, place in chosen)
-            if len(chosen) < SORTED_PER_PASS:
+            if len(chosen) < self._per_pass:
                 return
             last, left = chosen[-1], left - len(chosen)
 
@@ -129,6 +129,7 @@ def print_samples(run: Run, query: Query) -> None:
     for sample in search.results():
         _write(_as_json(sample) if query.as_json else _for_a_person(sample, evaluation))
         shown += 1
+    sys.stdout.flush()
     if samples.damaged:
         console.notice(f"{samples.first_damaged}: is not a JSON object; {samples.damaged:,} such line(s) are left out")
     if not search.read:
@@ -149,6 +150,7 @@ def print_samples(run: Run, query: Query) -> None:
         more = ["-n COUNT or --all shows more"] * (shown < search.matched)
         more += [f"--step chooses among {_steps(samples.steps)}"] * (len(samples.steps) > 1)
         _write("; ".join([f"Showing {shown:,} of the {among}{population}", *more]) + ".")
+        sys.stdout.flush()  # a closed pipe must fail here, where click handles it, and not at exit
 
 
 def _choose_steps(logged: list[int], query: Query) -> list[int]:
@@ -204,4 +206,4 @@ def _for_a_person(sample: Sample, evaluation: bool) -> str:
 def _write(text: str) -> None:
     """Print text whatever it holds: a model can write characters that the terminal's encoding lacks."""
     encoding = sys.stdout.encoding
-    print(console.plain(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    print(console.plain(text).encode(encoding, "backslashreplace").decode(encoding))

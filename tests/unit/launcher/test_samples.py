@@ -8,8 +8,10 @@ import tracemalloc
 
 import pytest
 
+from launcher.commands.samples import Query, Search
 from launcher.config import settings
 from launcher.runs import Run
+from launcher.runs.samples import Samples
 
 PROMPT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "What is\n6 x 7?"}]
 OLD = {"id": 0, "row": 5, "data_source": "math", "prompt": PROMPT, "response": "42", "truncated": False, "reward": 1.0}
@@ -185,6 +187,15 @@ def test_a_search_takes_much_less_memory_than_the_samples(user):
         assert tracemalloc.get_traced_memory()[1] < path.stat().st_size / 5
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("count", [None, 6, 7])
+def test_sorting_in_several_passes_gives_each_sample_once(user, count):
+    log(user, "train-000001", *({"row": row, "reward": row % 2} for row in range(9)))
+    flags = dict.fromkeys(("evaluation", "best", "failed", "everything"), False)
+    query = Query(step=None, worst=True, end=None, source=None, count=count, as_json=True, **flags)
+    search = Search(Samples(Run(user.folder / "runs/run"), "train"), [1], query, per_pass=3)
+    assert [sample.record["row"] for sample in search.results()] == [0, 2, 4, 6, 8, 1, 3, 5, 7][:count]
 
 
 def test_a_closed_pipe_ends_the_command_quietly(user):
