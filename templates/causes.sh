@@ -28,12 +28,14 @@ killed_for_memory() {
         grep -a -q -E 'error: Detected [0-9]+ oom[-_]kill event'
 }
 
+# Succeed if a node's slurmd could not launch its tasks. srun then aborts the step on the healthy nodes too.
+launch_failed_on_node() { grep -a -q -E '^srun: error: Task launch for .* failed on node' "$rl_log"; }
+
 # Succeed if the container or wrapper starts on none of the nodes. The first rank to fail has ended the others, perhaps
 # before they could start, so all are tried once more, without their program and without ending each other.
 starts_nowhere() {
     [[ $rl_check_start && ! -e $rl_attempt/started ]] || return 1
-    # If one node's slurmd cannot launch its tasks, srun aborts the step on the healthy nodes too.
-    ! grep -a -q -E '^srun: error: Task launch for .* failed on node' "$rl_log" || return 1
+    ! launch_failed_on_node || return 1
     say "no rank reached its program; checking whether one can start on any node"
     ! (rl_step_options+=(--kill-on-bad-exit=0 --wait=600) && RL_START_ONLY=yes launch) </dev/null &&
         [[ ! -e $rl_attempt/started ]] && ! missed_controller
@@ -41,7 +43,7 @@ starts_nowhere() {
 
 # Succeed if the latest srun started no rank because the controller did not respond.
 missed_controller() {
-    [[ ! -e $rl_attempt/started ]] &&
+    [[ ! -e $rl_attempt/started ]] && ! launch_failed_on_node &&
         log_end | tac | sed '/^slurm-rl: /q' | grep -a -q -E "^(srun: .*)?($rl_outage)"
 }
 

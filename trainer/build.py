@@ -215,7 +215,9 @@ def _runner(resources: Resources) -> RolloutRunner:
     text = reward_text.RewardText(config, resources.base.tokenizer)
     if notice := reward_text.notice(config, text.special, monitor.attempt.reward_snapshot):
         speaker(world, monitor).notice(notice)
-    make_environment = functools.partial(SingleTurn, resources.reward_pool, config.reward_kwargs, text)
+    make_environment = functools.partial(
+        SingleTurn, resources.reward_pool, resources.inputs.reward_kwargs(config), text
+    )
     return RolloutRunner(config, make_environment, text.decode, world, monitor)
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from trainer.batch.state import TrainState
 from trainer.checkpoints.checkpointer import Checkpointer
 from trainer.config import Config
-from trainer.core.errors import CollectiveError, NoSignalError, ProbabilityMismatchError, Stop
+from trainer.core.errors import BrokenRewardError, CollectiveError, NoSignalError, ProbabilityMismatchError, Stop
 from trainer.evaluation import check_best_metric
 from trainer.learner import Learner
 from trainer.learner.objective import learning_rate
@@ -57,7 +57,8 @@ class Trainer:
         except CollectiveError as error:
             if isinstance(error, Stop):
                 self.monitor.attempt.say(f"asked to stop in {self.monitor.current}")
-            self.save(wait=True)
+            if not isinstance(error, BrokenRewardError) or self._has_learned():
+                self.save(wait=True)
             raise
         self.save(wait=True)
         if self.checkpoints.newest != catalog.name_of(self.state.step, 0):
@@ -120,7 +121,7 @@ class Trainer:
     def prepare_last_save(self) -> Save | None:
         """After an error, return the function that saves the last safe point, if that is possible and needed."""
         snapshot = self.checkpoints.last_safe(self.learner.optimizer_steps_begun)
-        if not snapshot or self.monitor.interrupted & MOVING_WEIGHTS:
+        if not snapshot or self.monitor.interrupted & MOVING_WEIGHTS or not self._has_learned():
             return None
 
         def save() -> None:
@@ -133,6 +134,14 @@ class Trainer:
         self.checkpoints.wait()
         self.tracker.close()
         self.placement.close(error)
+
+    def _has_learned(self) -> bool:
+        """Return whether the run has made an update, or has a checkpoint already.
+
+        Until then an error is not followed by a save, which would keep `resume` from taking mended settings or data.
+        """
+        self.checkpoints.wait()
+        return bool(self.learner.optimizer_steps_begun or self.checkpoints.newest)
 
     def _mark(self) -> None:
         """Remember the state as it is now, for a save after an error."""

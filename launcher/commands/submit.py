@@ -86,7 +86,7 @@ def launch(prepared: Prepared) -> Started:
     _create(run)
     try:
         if isinstance(settings, Training):
-            snapshot.take(_code(run, 1), settings)
+            snapshot.take(_code(run, 1), settings, Path.cwd())
             inputs.pin(settings, Inputs(run.folder))
             if fork:
                 fork.link_into(run.folder / "fork")
@@ -95,7 +95,7 @@ def launch(prepared: Prepared) -> Started:
         history = [event("submit", arguments=secrets.masked(prepared.arguments))]
         run.write_record(_summary(settings) | {"workdir": str(Path.cwd()), "code": 1, "history": history})
         return _start(run, settings, prepared.job, prepared.text, new_code=True)
-    except (UserError, OSError):
+    except BaseException:
         if not run.submissions():
             shutil.rmtree(run.folder, ignore_errors=True)
         raise
@@ -140,6 +140,7 @@ def resume_run(run: Run, arguments: Sequence[str], *, refresh: bool, dry: bool, 
             refresh = refresh or settings.reward != before.reward
             pinned = Inputs(run.folder, _code(run, record["code"]), _renewed(run, arguments, refresh=refresh))
             settings = _check_training(run, settings, pinned, refresh=refresh, dry=dry)
+            _check_possible_secrets(run, before, settings)
             if settings.eval.only != before.eval.only or (now.state == "completed" and before.eval.only):
                 raise UserError(
                     f"{run.name}: an evaluation is a separate run that is made once; start a new one with `eval`"
@@ -168,7 +169,7 @@ def resume_run(run: Run, arguments: Sequence[str], *, refresh: bool, dry: bool, 
         kept = {path: path.read_text() for path in (run.config, run.script, run.completed) if path.exists()}
         try:
             if refresh and isinstance(settings, Training):
-                snapshot.take(_code(run, code), settings)
+                snapshot.take(_code(run, code), settings, Path(record["workdir"]))
             # An older copy of the trainer reads the original files.
             if isinstance(settings, Training) and (_code(run, code) / "trainer/records/inputs.py").exists():
                 inputs.pin(settings, pinned)
@@ -226,6 +227,17 @@ def _check_training(run: Run, settings: Training, pinned: Inputs, *, refresh: bo
             catalog.check_continues(catalog.read_manifest(checkpoint), settings, fingerprint)
             break
     return settings
+
+
+def _check_possible_secrets(run: Run, before: Training, settings: Training) -> None:
+    """Refuse a change to a value that only may be a secret. A checkpoint has it masked, and so cannot tell."""
+    old, new = (secrets.masked(each.identity(), surely=True) for each in (before, settings))
+    for key in sorted(old.keys() & new.keys()) if catalog.listed(run.folder / "checkpoints") else ():
+        if old[key] != new[key] and secrets.find({key: old[key]}):
+            raise UserError(
+                f"{key}: the run has trained with another value, and only a secret with a name such as api_key, token "
+                f"or password may change; restore it, or fork the run with `submit from={run.name}`"
+            )
 
 
 def _check_gates(settings: Training) -> None:

@@ -1,89 +1,139 @@
-"""Finds the files that a reward depends on, by parsing its code: the modules that it imports, and the data it names."""
+"""Finds the files that a reward depends on, and pins them in a stand-in for their folders."""
 
-import ast
 import contextlib
+import dataclasses
 import glob
-import itertools
 import os
-from collections.abc import Iterable, Iterator
+import shutil
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
-PATH_CALLS = {"Path", "join", "joinpath", "with_name", "open", "listdir", "scandir"}
-MAX_FILES = 10_000  # for one name or pattern
+from launcher.runs.reward_code import Module, looks_like_path, modules
+from trainer import rewards
+from trainer.core.pinned import Pinned
+from trainer.records.inputs import REWARD_FILES
+from trainer.records.reward_files import Names, covers
 
-
-def modules(file: Path) -> set[Path]:
-    """Return `file` and the modules and packages beside it that it imports, directly or indirectly."""
-    found, waiting = {file}, [file]
-    while waiting:
-        for name in _imported(waiting.pop()) - {"trainer"}:
-            new = {*file.parent.glob(f"{name}.py"), *(file.parent / name).rglob("*.py")} - found
-            found |= new
-            waiting += new
-    return found
+GUESS_BYTES = 16 << 20  # a larger file is not copied on a guess
 
 
-def data(file: Path, arguments: Iterable[object], runs_dir: Path) -> list[Path]:
-    """Return the files under the reward's folder that a text in its code or in its `arguments` could name.
+class Text(NamedTuple):
+    """A text that may be a path."""
 
-    A text may name a file, a folder, a glob or a suffix, and an f-string counts as a glob.
-    """
-    code = modules(file)
-    names = {(module.parent, name) for module in code for name in _names(module)}
-    names |= {(file.parent, text) for text in arguments if isinstance(text, str) and _looks_like_path(text)}
-    found: set[Path] = set()
-    for folder, name in names:
-        found.update(itertools.islice(_files(folder, name, runs_dir), MAX_FILES))
-    return sorted(path for path in found - code if path.is_relative_to(file.parent) and path.suffix != ".pyc")
+    folder: Path  # of the module that has it
+    value: str
+    in_full: bool  # it has no variable parts
+    in_code: bool  # and not in `reward_kwargs`
 
 
-def _nodes(file: Path) -> Iterator[ast.AST]:
-    with contextlib.suppress(SyntaxError, ValueError):  # the job reports a file that cannot be imported
-        yield from ast.walk(ast.parse(file.read_bytes()))
-
-
-def _imported(file: Path) -> set[str]:
-    names = set()
-    for node in _nodes(file):
-        if isinstance(node, ast.Import):
-            names |= {alias.name for alias in node.names}
-        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-            names.add(node.module)
-    return {name.partition(".")[0] for name in names}
-
-
-def _names(file: Path) -> Iterator[str]:
-    """Yield the texts that look like paths or are used as such. A plain word elsewhere is more likely a dict's key."""
-    for node in _nodes(file):
-        used: list[ast.expr] = []
-        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Div):
-            used = [node.right]
-        elif isinstance(node, ast.Call) and getattr(node.func, "attr", getattr(node.func, "id", "")) in PATH_CALLS:
-            used = node.args
-        yield from map(_text, used)
-        if _looks_like_path(text := _text(node)):
-            yield text
-
-
-def _text(node: ast.AST) -> str:
-    if isinstance(node, ast.JoinedStr):
-        return "".join(_text(part) if isinstance(part, ast.Constant) else "*" for part in node.values)
-    return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else ""
-
-
-def _looks_like_path(text: str) -> bool:
-    return "." in text or "/" in text
-
-
-def _files(folder: Path, name: str, runs_dir: Path) -> Iterator[Path]:
-    if not (name.isprintable() and any(map(str.isalnum, name))) or len(name) > 255 or ".." in name:
+def pin(code: Path, file: Path, names: Names, workdir: Path, copy_bytes: int) -> None:
+    """Make the stand-in beside the copy of the reward's code, which is in `code`."""
+    if not (names.certain or names.guessed):
         return
-    relative = name.removeprefix(f"{folder}/").removeprefix("*/").lstrip("/")  # as in f"{HERE}/a" and HERE + "/a"
-    suffix = [f"*{relative}"] if relative.startswith(".") and relative[1:].isalnum() else []
-    for pattern in (relative, *suffix):
-        for match in glob.iglob(pattern, root_dir=folder):  # noqa: PTH207 - pathlib rejects some patterns
-            path = folder / match
-            if path.is_relative_to(runs_dir) or runs_dir.is_relative_to(path):
+    paths = sorted({path for pattern in names.certain + names.guessed for path in names.matches(pattern)})
+    sizes = {path: path.stat().st_size for path in paths if not covers(names.absolute, path)}
+    certain = {path for path in sizes if covers(names.certain, path)}
+    wanted = sorted(sizes, key=lambda path: (path not in certain, sizes[path]))
+    pinned = Pinned.take(
+        code / REWARD_FILES,
+        Path(os.path.commonpath(names.folders)),
+        paths,
+        copy_bytes=copy_bytes,
+        copy_only=[path for path in wanted if path in certain or sizes[path] <= GUESS_BYTES],
+        notes={"names": dataclasses.asdict(names)},
+    )
+    pinned.folder.chmod(0o700)  # its record has texts from the code, and hashes of files that may hold a short secret
+    home = pinned.copy_of(file.parent)
+    shutil.copytree(code / "reward", home, dirs_exist_ok=True)
+    # A link would show files that are added to a folder later, and one to a folder above the run would make a loop.
+    for folder in [workdir, *code.parents[3:], *(Path(pattern).parent for pattern in names.certain)]:
+        if _is_inside(folder, names.folders) and folder.is_dir():
+            pinned.copy_of(folder).mkdir(parents=True, exist_ok=True)
+    for copy in [parent for parent, _, _ in pinned.copies.walk()]:
+        if _is_inside(folder := pinned.root / copy.relative_to(pinned.copies), names.folders):
+            _link_the_rest(folder, copy, code)
+    moves = _is_inside(workdir, names.folders)
+    (home / rewards.COMPLETE).write_bytes(os.fsencode(os.path.relpath(workdir, file.parent)) * moves)
+
+
+def _link_the_rest(folder: Path, copy: Path, code: Path) -> None:
+    with contextlib.suppress(PermissionError):  # a folder above the reward may not be listable
+        for original in folder.iterdir():
+            wanted = original.name != "__pycache__" and not code.is_relative_to(original)
+            if wanted and not (copy / original.name).exists():
+                (copy / original.name).symlink_to(original)
+
+
+def find(file: Path, arguments: Mapping[str, object], workdir: Path, runs_dir: Path) -> Names:
+    """Return what the reward's code and its `arguments` name under its own folder or the working directory."""
+    code = {path: Module(path) for path in modules(file)}
+    texts = {Text(path.parent, *each, in_code=True) for path, module in code.items() for each in module.named()}
+    texts |= {Text(file.parent, text, True, in_code=False) for text in _texts(arguments) if looks_like_path(text)}
+    written = {
+        pattern
+        for path, module in code.items()
+        for text in module.written(arguments)
+        for base in (path.parent, workdir)
+        for pattern in _patterns(base, text)
+        if not covers([pattern], base)
+    }
+    never = [glob.escape(str(path)) for path in (runs_dir, *code)]
+    names, scope = (
+        Names(ignored=sorted({*written, *never})),
+        [glob.escape(str(each)) for each in (file.parent, workdir)],
+    )
+    for text in sorted(texts):
+        for pattern, certain in _readings(text, workdir):
+            path = Path(pattern)
+            if not _is_inside(path, scope) or pattern in written or covers(never, path):
                 continue
-            below = (parent / each for parent, _, names in path.walk() for each in names)
-            yield from (each for each in itertools.chain([path], below) if each.is_file() and os.access(each, os.R_OK))
+            if os.path.isdir(path):  # noqa: PTH112 - it raises no error for a strange name
+                if runs_dir.is_relative_to(path) or file.is_relative_to(path):
+                    continue
+                path /= "*"
+            may_fill = "*" in path.name and path.parent not in (text.folder, workdir) and os.path.isdir(path.parent)  # noqa: PTH112
+            kinds = [names.certain if certain else names.guessed]
+            kinds += [names.absolute] * (text.in_code and pattern == os.path.normpath(text.value))
+            for kind in kinds if may_fill or names.matches(str(path)) else ():
+                kind += [str(path)] * (str(path) not in kind)
+    levels = max(len(file.parents) - len(path.parents) + module.levels() for path, module in code.items())
+    names.folders.append(str(_above(file.parent, levels - 1)))
+    in_workdir = any(_is_inside(Path(pattern), scope[1:]) for pattern in names.certain + names.guessed)
+    if in_workdir or _is_inside(workdir, names.folders):
+        levels = max((text.value.split("/").count("..") for text in texts if text.value.startswith("../")), default=0)
+        names.folders.append(str(_above(workdir, levels)))
+    return names
+
+
+def _readings(text: Text, workdir: Path) -> Iterator[tuple[str, bool]]:
+    """Yield each pattern that a text may stand for, and whether it is more than a guess."""
+    yield from ((pattern, text.in_full) for pattern in _patterns(text.folder, text.value))
+    if text.value.startswith(".") and text.value[1:].isalnum():
+        yield from ((pattern, False) for pattern in _patterns(text.folder, f"*{text.value}"))
+    if workdir != text.folder and not text.value.startswith(("*", "/")):
+        yield from ((pattern, os.path.isfile(pattern)) for pattern in _patterns(workdir, text.value))  # noqa: PTH113
+
+
+def _patterns(folder: Path, text: str) -> list[str]:
+    """Return what a text may stand for, as absolute patterns. It may also follow a folder, as in `HERE + "/a"`."""
+    if not (text.isprintable() and any(map(str.isalnum, text))) or len(text) > 255:
+        return []
+    relative = f"{glob.escape(str(folder))}/{text.removeprefix('*/')}"
+    return [os.path.normpath(each) for each in [relative, *[text] * text.startswith("/")]]
+
+
+def _texts(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | list):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _texts(item)
+
+
+def _above(folder: Path, levels: int) -> Path:
+    return Path(os.path.normpath(folder.joinpath(*[".."] * levels)))
+
+
+def _is_inside(path: Path, folders: list[str]) -> bool:
+    return any(map(path.is_relative_to, folders))

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -55,13 +55,15 @@ class Pinned:
         paths: Iterable[Path],
         *,
         copy_bytes: int = 0,
+        copy_only: Sequence[Path] | None = None,
         patterns: Sequence[str] = (),
         sampling: Sampling = Sampling(),
+        notes: Mapping[str, Any] = {},
     ) -> Self:
         """Pin `paths` and the files in `root` that match `patterns`, replacing what `folder` held.
 
-        The smallest files are copied, up to `copy_bytes` in all, and must lie under `root`. A file that matches the
-        patterns only later counts as a change.
+        Files are copied up to `copy_bytes` in all, and must lie under `root`: those of `copy_only` in their order, or
+        else the smallest. A file that matches the patterns only later counts as a change. `notes` join the record.
         """
         draft = folder.with_name(f".{folder.name}.draft")
         shutil.rmtree(draft, ignore_errors=True)
@@ -70,13 +72,16 @@ class Pinned:
         with ThreadPoolExecutor(THREADS) as pool:
             entries = dict(zip(map(str, every), pool.map(lambda path: _entry(path, sampling), every), strict=True))
         left = copy_bytes
-        for name in sorted(entries, key=lambda name: entries[name]["size"]) if copy_bytes else ():
-            if (left := left - entries[name]["size"]) >= 0:
+        order = sorted(entries, key=lambda name: entries[name]["size"]) if copy_only is None else map(str, copy_only)
+        (draft / "files").mkdir(0o700)  # a file may hold a secret that only the original's folder protects
+        for name in order if copy_bytes else ():
+            if entries[name]["size"] <= left:
+                left -= entries[name]["size"]
                 entries[name]["copied"] = True
                 (copy := draft / "files" / Path(name).relative_to(root)).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy(name, copy)  # with its permissions, since it may hold a secret
+                shutil.copy(name, copy)
         record = {"version": FORMAT, "root": str(root), "patterns": list(patterns), "files": entries}
-        record |= {"whole_bytes": sampling.whole_bytes, "blocks": sampling.blocks}
+        record |= {"whole_bytes": sampling.whole_bytes, "blocks": sampling.blocks, **notes}
         files.write_json(draft / "record.json", record)
         shutil.rmtree(folder, ignore_errors=True)
         return cls(draft.rename(folder), record)
@@ -109,9 +114,13 @@ class Pinned:
     def locations(self) -> dict[Path, Path]:
         """For each file in its original order, where to read it: at its copy if it has one."""
         return {
-            Path(name): self.copies / Path(name).relative_to(self.root) if "copied" in entry else Path(name)
+            Path(name): self.copy_of(Path(name)) if "copied" in entry else Path(name)
             for name, entry in self.record["files"].items()
         }
+
+    def copy_of(self, path: Path) -> Path:
+        """Return the place among the copies that stands for a path under the root."""
+        return self.copies / path.relative_to(self.root)
 
     def is_copied(self, path: Path) -> bool:
         return "copied" in self.record["files"].get(str(path), {})

@@ -18,16 +18,19 @@ STRONG = re.compile(
 # One like this may also be `stop_token` or `answer_key`, so its value decides, unless it is a variable's name.
 WEAK = re.compile(r"(^|_)(keys?|token|pass|pat)_?\d*$")
 ORDINARY = re.compile(r"[a-z_. ]+|[A-Z]?[a-z]+|-?[\d.]{1,7}|[<\[].*[>\]]|\W*", re.DOTALL)
-NOT_A_SECRET = re.compile(r"\$|`|(true|false|none|null|bearer|basic)$", re.IGNORECASE)  # as in $(cat FILE)
+IDENTIFIER = re.compile(r"[a-z]+\d{0,2}(_[a-z]*\d{0,2})+")  # as in answer_v1
+NOT_A_SECRET = re.compile(r"\$|`|(true|false|none|null|empty|bearer|basic)$", re.IGNORECASE)  # as in $(cat FILE)
 
 OPTION = re.compile(r"--[\w-]+")
 OVERRIDE = re.compile(r"(\w+(?:\.[\w-]+)+)=(.*)", re.DOTALL)
-WORD = r"""(?:'([^']*)'|"([^"]*)"|([^\s'";&,\]}]+))"""
-NAMED = re.compile(rf"(?<![\w-])(?=--([\w-]+) +{WORD}|([\w-]+)(?:=|: +){WORD})")
-UNMISTAKABLE = re.compile(
-    r"://[^/\s:@]*:([^/\s@]+)@|\bBearer +([\w.~+/=-]{8,})"
-    r"|\b((?:hf_|ghp_|github_pat_)\w{20,}|(?:sk|xoxb|nvapi|glpat)-[\w-]{16,}|AKIA[A-Z0-9]{16})"
+NAME = re.compile(r"(?<![\w-])(?:--([\w-]+) +|([\w-]+)(=|: +))")
+# Its length is bounded, because a long text may have a name every few characters.
+WORD = re.compile(r"""'([^']{0,8192})'|"([^"]{0,8192})"|([^\s'";&,\]}]{1,8192})""")
+TOKEN_SHAPES = (
+    r"(?:hf|ghp)_[A-Za-z0-9]{30,}|github_pat_\w{60,}|AKIA[A-Z0-9]{16}|xoxb-\d{8,}-[\w-]{16,}|nvapi-[\w-]{60,}"
+    r"|glpat-[\w-]{20,}|sk-(?:or-v1-)?[A-Za-z0-9]{20,}|sk-(?:proj|ant|svcacct|admin)-(?=[a-z0-9_-]*[A-Z])[\w-]{40,}"
 )
+UNMISTAKABLE = re.compile(rf"://[^/\s:@]*:([^/\s@]+)@|\bBearer +([\w.~+/=-]{{8,}})|(?<![\w/-])({TOKEN_SHAPES})")
 
 _known: set[str] = set()
 _plain_words: set[str] = set()  # secrets such as `test`, which are masked only beside their names
@@ -40,11 +43,16 @@ def find(values: Any) -> set[str]:
     return found
 
 
-def masked(values: Any) -> Any:
-    """Return a copy of some settings or arguments in which each secret is replaced by the mask."""
-    return _map(
-        values, lambda name, value: _without(own, str(value)) if (own := set(_in_value(name, value))) else value
-    )
+def masked(values: Any, *, surely: bool = False) -> Any:
+    """Return a copy of some settings or arguments in which each secret is replaced by the mask.
+
+    With `surely`, a value is left as it is if only a weak name makes it a secret.
+    """
+
+    def change(name: str, value: Any) -> Any:
+        return _without(own, str(value)) if (own := set(_in_value(name, value, surely))) else value
+
+    return _map(values, change)
 
 
 def learn(values: Any) -> None:
@@ -63,24 +71,33 @@ def mask(text: str) -> str:
     return _without(_known, text)
 
 
-def _is_secret(name: str, value: str) -> bool:
-    snake = re.sub(r"(?<=[a-z])(?=[A-Z])|[-.]", "_", name).lower()
+def _snake(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|[-.]", "_", name).lower()
+
+
+def _is_secret(name: str, value: str, surely: bool) -> bool:
     if len(value) < MIN_CHARACTERS or value.startswith("--") or NOT_A_SECRET.match(value):
         return False
-    return bool(STRONG.search(snake) or (WEAK.search(snake) and (name.isupper() or not ORDINARY.fullmatch(value))))
+    if STRONG.search(snake := _snake(name)):
+        return True
+    if not WEAK.search(snake) or (surely and name.rpartition(".")[2].lower() != "token"):
+        return False
+    return name.isupper() or not (ORDINARY.fullmatch(value) or IDENTIFIER.fullmatch(value))
 
 
-def _in_value(name: str, value: Any) -> Iterator[str]:
-    if isinstance(value, str | int) and _is_secret(name, str(value)):
+def _in_value(name: str, value: Any, surely: bool = False) -> Iterator[str]:
+    if isinstance(value, str | int) and _is_secret(name, str(value), surely):
         yield str(value)
     elif isinstance(value, str) and (override := OVERRIDE.fullmatch(value)):
-        yield from _in_value(*override.groups())
+        yield from _in_value(override[1], override[2], surely)
     elif isinstance(value, str):
-        for match in NAMED.finditer(value):
-            key, *text = filter(None, match.groups())
-            is_prose = f"{key}: " in value and key.isalpha() and not STRONG.search(key.lower())  # as in `the key: 12ab`
-            if text and _is_secret(key, text[0]) and not is_prose:
-                yield text[0]
+        for match in NAME.finditer(value):
+            key = match[1] or match[2]
+            is_prose = (match[3] or "").startswith(":") and key.isalpha()  # as in `the key: 12ab`
+            may_be = STRONG.search(snake := _snake(key)) or (WEAK.search(snake) and not is_prose)
+            word = may_be and WORD.match(value, match.end())
+            if word and _is_secret(key, text := "".join(word.groups("")), surely):
+                yield text
         for match in UNMISTAKABLE.finditer(value):
             yield from (text for text in match.groups() if text and not NOT_A_SECRET.match(text))
 

@@ -7,14 +7,16 @@ import hashlib
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
+from trainer import rewards
 from trainer.config import Config
 from trainer.core.attempt import Attempt
 from trainer.core.errors import UserError
 from trainer.core.pinned import Pinned
 from trainer.data import sources, used_splits
 from trainer.records import catalog
+from trainer.records.reward_files import RewardFiles
 
 NAMED_FILES = 3  # in a message
 REWARD_FILES = "reward-files"  # a folder beside the copy of the reward's code
@@ -68,22 +70,40 @@ class Inputs:
         copy = pinned.locations.get(Path(data.chat_template), pinned.copies)  # a file, or a tokenizer's folder
         return config.model_copy(update={"data": data.model_copy(update={"chat_template": str(copy)})})
 
-    def reward_folder(self, config: Config) -> Path | None:
-        """Return the folder to load the reward from: with the files beside it, if the originals have changed."""
+    def reward_files(self, config: Config) -> RewardFiles | None:
         pinned = self.get("reward", config.reward)
-        return pinned.copies if pinned and pinned.changes().changed else self.code and self.code / "reward"
+        return RewardFiles(pinned) if pinned else None
+
+    def reward_folder(self, config: Config) -> Path | None:
+        """Return the folder to load the reward from: the stand-in for its own, if the original files have changed."""
+        pinned, location = self.get("reward", config.reward), rewards.locate(config.reward)
+        if pinned and location and RewardFiles(pinned).in_use():
+            return pinned.copy_of(location[0].parent)
+        return self.code and self.code / "reward"
+
+    def reward_kwargs(self, config: Config) -> dict[str, Any]:
+        """Return `reward_kwargs`, with paths that lead to the run's copies if the original files have changed."""
+        files = self.reward_files(config)
+        return dict(files.redirected(config.reward_kwargs) if files and files.in_use() else config.reward_kwargs)
 
     def verify(self, config: Config) -> list[str]:
-        """Refuse every changed file of which the run has no copy, and return a notice for each other change."""
+        """Refuse every change that the run would see, unless it may not read the file. Return a notice for the rest."""
         problems, notices = [], []
         for key, value in [*named(config), ("reward", config.reward)]:
             for pinned in filter(None, [self.get(key, value), self.get(key, value, images=True)]):
-                changes = pinned.changes()
-                if lost := [path for path in changes.changed if not pinned.is_copied(path)]:
+                reward = RewardFiles(pinned) if key == "reward" else None
+                changes, is_hidden = (reward or pinned).changes(), reward.hides if reward else pinned.is_copied
+                seen = [path for path in changes.changed if not is_hidden(path)]
+                if lost := [path for path in seen if not (reward and reward.is_guess(path))]:
                     problems.append(
                         f"{key}: {listed(lost)} changed since the run was submitted; {_remedy(config, key)}"
                     )
-                if kept := [path for path in changes.changed if pinned.is_copied(path)]:
+                if guessed := [path for path in seen if reward and reward.is_guess(path)]:
+                    notices.append(
+                        f"{key}: {listed(guessed)} changed since the run was submitted; the reward may not read such "
+                        "a file, so the run goes on, but if it does then it sees the change"
+                    )
+                if kept := [path for path in changes.changed if is_hidden(path)]:
                     notices.append(
                         f"{key}: {listed(kept)} changed since the run was submitted, so the run uses its copy in "
                         f"{pinned.copies}{RENEWAL.get(key, '')}"

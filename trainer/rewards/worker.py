@@ -87,6 +87,12 @@ def no_fork_returns(folder: Path | None) -> Iterator[mmap.mmap]:
             os._exit(status)
 
 
+def enter_stand_in(snapshot: Path | None) -> None:
+    """Make relative paths lead to the run's copies. The snapshot's mark holds the way to its working directory."""
+    if snapshot and (mark := snapshot / rewards.COMPLETE).exists() and (way := mark.read_bytes()):
+        os.chdir(snapshot / os.fsdecode(way))
+
+
 def serve(connection: Connection, spec: str, snapshot: Path | None) -> None:
     """Load the reward, send None when ready or else a fault, and then reply to each request.
 
@@ -94,6 +100,7 @@ def serve(connection: Connection, spec: str, snapshot: Path | None) -> None:
     """
     source = rewards.source_of(spec, snapshot)
     folder = source and source.parent
+    enter_stand_in(snapshot)
     try:
         with no_fork_returns(folder):
             reward = rewards.load(spec, snapshot)

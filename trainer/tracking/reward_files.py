@@ -11,13 +11,15 @@ class RewardFilesLogger(Logger):
 
     def __init__(self, start: Start) -> None:
         self._attempt = start.attempt
-        pinned = Inputs.of(start.config, start.attempt).get("reward", start.config.reward)
-        self._in_use = pinned if pinned and not pinned.changes().changed else None
+        files = Inputs.of(start.config, start.attempt).reward_files(start.config)
+        self._originals = files if files and not files.in_use() else None
+        self._known = set(self._originals.changes().changed if self._originals else ())
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
-        if self._in_use and (changed := self._in_use.changes().changed):
-            self._in_use = None
+        if (files := self._originals) and (changed := sorted(set(files.changes().changed) - self._known)):
+            self._originals = None
+            later = ", and later attempts will use the run's copy" * all(map(files.hides, changed))
             self._attempt.notice(
                 f"reward: {listed(changed)} changed by step {step}; a reward that reads its files at each call now "
-                "sees the change, and later attempts will use the run's copy"
+                f"sees the change{later}"
             )

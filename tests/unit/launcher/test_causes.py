@@ -1,6 +1,9 @@
 """The batch script, `status` and the trainer use the same names for the causes for which an attempt ends."""
 
 import re
+import subprocess
+
+import pytest
 
 from launcher import slurm
 from launcher.config import paths
@@ -21,6 +24,20 @@ def causes_of(error):
 def test_the_script_and_the_launcher_know_an_outage_by_the_same_words():
     parts = re.findall(r"(?m)^rl_outage\+?='(.*)'$", (paths.shipped("templates") / "causes.sh").read_text())
     assert "".join(parts) == slurm.OUTAGE.pattern
+
+
+@pytest.mark.parametrize(
+    ("first_line", "missed"),
+    [
+        ("", True),
+        ("srun: error: Task launch for StepId=1.0 failed on node n1: Communication connection failure", False),
+    ],
+)
+def test_a_node_that_does_not_answer_is_not_taken_for_the_controller(tmp_path, first_line, missed):
+    (tmp_path / "log").write_text(f"{first_line}\nsrun: error: Communication connection failure\n")
+    script = 'source "$0"; rl_log=log rl_attempt=.; missed_controller'
+    ended = subprocess.run(["bash", "-c", script, paths.shipped("templates") / "causes.sh"], cwd=tmp_path)
+    assert ended.returncode == (0 if missed else 1)
 
 
 def test_the_cause_names_agree():

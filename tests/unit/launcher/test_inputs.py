@@ -4,6 +4,7 @@ import json
 import os
 import random
 import shutil
+import signal
 
 import pytest
 
@@ -16,6 +17,7 @@ from trainer.core.pinned import Pinned, Sampling
 from trainer.data import open_split
 from trainer.records import catalog
 from trainer.records.inputs import Inputs
+from trainer.rewards.pool import RewardPool
 
 TEMPLATE = "{% for m in messages %}{{ m.content }}{% endfor %}"
 REWARD = "import pathlib\nW = (pathlib.Path(__file__).parent / 'weights.json').read_text()\ndef score(**k): return 0"
@@ -38,6 +40,18 @@ class Stopped:
     def rows(self, split="train"):
         dataset = open_split(self.config, split, pinned=self.inputs.data_files(self.config))
         return [(dataset[index].data_source, dataset[index].ground_truth) for index in range(len(dataset))]
+
+    def score(self):
+        """Return what the reward gives in an attempt that starts now."""
+        config = self.config
+        pool = RewardPool(config.reward, self.inputs.reward_folder(config), 1, 30)
+        try:
+            pool.wait_until_ready()
+            outcome = pool.submit(self.inputs.reward_kwargs(config), 0).result()
+            assert hasattr(outcome, "details"), outcome
+            return outcome.details
+        finally:
+            pool.close(wait=True)
 
     def save(self, step, **evaluation):
         (folder := self.folder / "checkpoints" / catalog.name_of(step, 0)).mkdir(parents=True)
@@ -149,10 +163,111 @@ Path(__file__).with_suffix(".toml"), "a sentence. With / marks", "", "/", ".", "
     for name in [*wanted, "data/big", "runs/old/log", "other.txt"]:
         user.write(name, "")
     user.write("helper.py", "open('lists/stop.txt')")
-    found = reward_files.data(
-        user.write("reward.py", source), [str(user.folder / "given.txt"), 3], user.folder / "runs"
+    arguments = {"lists": [str(user.folder / "given.txt")], "count": 3}
+    names = reward_files.find(user.write("reward.py", source), arguments, user.folder, user.folder / "runs")
+    found = {path for pattern in names.certain + names.guessed for path in names.matches(pattern)}
+    assert sorted(found) == [user.folder / name for name in wanted]
+
+
+READER = """
+import pathlib, sys
+HERE = pathlib.Path(__file__).resolve().parent
+sys.path.insert(0, str(HERE.parent))
+from shared import VALUE
+LOG = HERE / "calls.log"
+def compute_score(given, nested, trace, **_):
+    with LOG.open("a") as log, open(trace, "w"):
+        log.write("called")
+    (HERE / "cache").mkdir(exist_ok=True)
+    (HERE / "cache" / f"{len(LOG.read_text())}.json").write_text("{}")
+    paths = [HERE / "beside.txt", "lists/relative.txt", given, nested["all"][0], *sorted((HERE / "rubrics").glob("*"))]
+    return {"score": 0, "read": " ".join([VALUE, *(open(path).read() for path in paths)])}
+"""
+
+
+def test_a_reward_reads_the_copies_by_any_kind_of_path_and_what_it_writes_is_no_change(user):
+    read = ["task/in/beside.txt", "lists/relative.txt", "task/in/given.txt", "nested.txt", "task/in/rubrics/a.md"]
+    for name in [*read, "task/in/calls.log", "task/in/cache/0.json", "trace.txt"]:
+        user.write(name, "old")
+    user.write("task/shared.py", "VALUE = 'imported'")
+    user.write("task/in/reward.py", READER)
+    arguments = {"given": str(user.folder / read[2]), "nested": {"all": [str(user.folder / read[3])]}}
+    given = f"reward_kwargs={json.dumps(arguments | {'trace': 'trace.txt'})}"
+    run = Stopped(user, "reward=task/in/reward.py", given).save(2)
+    original = {"read": "imported old old old old old"}
+    assert run.score() == original and "changed" not in user("resume", "a").stderr
+
+    user.write("task/in/rubrics/b.md", "added")
+    assert "b.md has changed since the run was submitted, so the run uses its copy" in user("resume", "a").stderr
+    assert run.score() == original
+    for name in read:
+        user.write(name, "new")
+    assert run.score() == original
+    assert (user.folder / "task/in/calls.log").read_text() == "old" + 3 * "called"
+
+
+@pytest.mark.parametrize("path", ["'{}/w.txt'", "pathlib.Path('{}') / 'w.txt'"])
+def test_a_changed_file_that_the_code_names_by_an_absolute_path_is_refused(user, path):
+    user.write(
+        "reward.py", f"import pathlib\ndef compute_score(**_): return len(open({path.format(user.folder)}).read())"
     )
-    assert found == [user.folder / name for name in wanted]
+    user.write("w.txt", "old")
+    Stopped(user, "reward=reward.py").save(2)
+    file = user.write("w.txt", "new")
+    said = user("resume", "a", code=2).stderr
+    assert f"{file} has changed since the run was submitted; restore" in said and "uses its copy" not in said
+
+
+def sparse(path, size):
+    with path.open("wb") as stream:
+        stream.truncate(size)
+    return path
+
+
+def test_a_large_file_that_is_only_guessed_is_not_copied_and_its_change_is_a_notice(user):
+    user.write("reward.py", "def compute_score(data_source, **_): return data_source.endswith('.bin')")
+    file = sparse(user.folder / "other.bin", reward_files.GUESS_BYTES + 1)
+    run = Stopped(user, "reward=reward.py").save(2)
+    assert (run.folder / "code/1/reward-files/files/other.bin").is_symlink()
+    file.write_text("new")
+    assert f"{file} has changed since the run was submitted; the reward may not read" in user("resume", "a").stderr
+
+
+def test_a_copied_reward_file_whose_edit_the_sample_misses_is_read_from_its_copy(user):
+    source = "def compute_score(**_): return {'score': 0, 'byte': open('table.bin', 'rb').read(5001)[-1]}"
+    user.write("reward.py", source)
+    file = sparse(user.folder / "table.bin", Sampling().whole_bytes + 1)
+    run = Stopped(user, "reward=reward.py")
+    with file.open("r+b") as stream:
+        os.pwrite(stream.fileno(), b"!", 5000)
+    assert run.score() == {"byte": 0}
+
+
+def test_a_submission_that_is_interrupted_while_it_pins_leaves_no_run(user):
+    def interrupt(number, frame):
+        if (user.folder / "runs/a/code").exists():
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+            raise KeyboardInterrupt
+
+    user.write("reward.py", "def compute_score(**_): return len(open('table.bin').read())")
+    sparse(user.folder / "table.bin", 32 << 20)
+    user.on_path("sbatch", "echo Submitted batch job 1")
+    before = signal.signal(signal.SIGVTALRM, interrupt)
+    signal.setitimer(signal.ITIMER_VIRTUAL, 0.001, 0.001)
+    try:
+        user("submit", "recipe=r.yaml", "cluster=h100", "name=a", "reward=reward.py", code=1)
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, before)
+    assert not list(user.folder.glob("runs/*"))
+
+
+def test_only_a_sure_secret_may_change_once_the_run_has_trained(user):
+    user.write("reward.py", "def compute_score(**_): return 0")
+    Stopped(user, "reward=reward.py", "reward_kwargs={api_key: k1k1k1, token: t1t1t1, answer_key: Col7x}").save(2)
+    user("resume", "a", "reward_kwargs.api_key=k2k2k2", "reward_kwargs.token=t2t2t2")
+    said = user("resume", "a", "reward_kwargs.answer_key=Col8x", code=2).stderr
+    assert "reward_kwargs.answer_key: the run has trained with another value" in said
 
 
 def test_resume_refuses_to_train_steps_again_whose_checkpoints_are_lost(user):

@@ -1,6 +1,7 @@
 """Secrets in the settings keep working, and only their owner can read them."""
 
 import json
+import time
 
 import pytest
 
@@ -26,6 +27,9 @@ from trainer.core import secrets
         ({"url": "https://me:pa55@host/v1?api_key=k3y1&n=2"}, {"pa55", "k3y1"}),
         (["reward_kwargs={api_key: abcd, n: 1}", "reward_kwargs.api_key=a,b;c d"], {"abcd", "a,b;c d"}),
         ({"note": "hf_" + "a" * 30}, {"hf_" + "a" * 30}),
+        ({"a": "sk-" + "aB3" * 16, "b": "sk-proj-" + "a_B-" * 12}, {"sk-" + "aB3" * 16, "sk-proj-" + "a_B-" * 12}),
+        (["name=hf_finetuning_experiments_with_a_long_name", "sk-qwen-7b-baseline-seed-1", "/x/hf_" + "a" * 34], set()),
+        ({"answer_key": "answer_v1", "api_key": "EMPTY", "OPENAI_API_KEY": "EMPTY"}, set()),
         ({"eos_token": "<|im_end|>", "answer_key": "final_answer", "max_tokens": 4096, "pass_rate": "0.125"}, set()),
         ({"MAX_TOKENS": "4096", "HF_TOKEN_PATH": "/a/token", "AUTH_USER": "root", "hf_token": True}, set()),
         (["export HF_TOKEN=$(cat ~/token)", 'export A_KEY="$B"', "Find the key: A1B2. Then stop."], set()),
@@ -40,6 +44,16 @@ def test_secrets_are_known_by_name_or_form(values, found):
 def test_a_secret_that_is_an_ordinary_word_is_masked_only_beside_its_name():
     secrets.learn({"password": "parsnip"})
     assert secrets.mask("runs/parsnip-1\nexport DB_PASSWORD=parsnip\n") == "runs/parsnip-1\nexport DB_PASSWORD=***\n"
+
+
+@pytest.mark.parametrize("piece", ["a=", "a: ", "password=", "key='"])
+def test_the_time_to_search_a_long_line_is_linear(piece):
+    def seconds(count):
+        start = time.process_time()
+        secrets.find(piece * (count // len(piece)))
+        return time.process_time() - start
+
+    assert seconds(120_000) < 10 * seconds(24_000) + 0.1
 
 
 def given(tag):
@@ -91,3 +105,16 @@ def test_a_run_without_secrets_stays_readable_and_a_private_reward_stays_private
     assert {(user.folder / "runs/a" / name).stat().st_mode for name in ("config.yaml", "job.sbatch")} == {usual}
     assert (user.folder / "runs/a/code/1/reward-files/files/key.txt").exists()
     assert not readable_with_secrets(user.folder)
+
+
+def test_copies_are_private_because_only_a_folder_may_protect_the_originals(queueing):
+    user = queueing
+    user.write("private/kw.py", "KEY = 'FAKE'\ndef score(**arguments): return len(open('private/key.txt').read())")
+    user.write("private/key.txt", "FAKE")
+    user.write("private/rows.jsonl", '{"prompt": "FAKE", "answer": "1"}\n').parent.chmod(0o700)
+    user("submit", *given("a")[:2], "name=a", "reward=private/kw.py:score", "data.train=private/rows.jsonl")
+    run = user.folder / "runs/a"
+    copies = [path for name in ("kw.py", "key.txt", "rows.jsonl") for path in run.rglob(name)]
+    assert len({path.name for path in copies}) == 3
+    for path in copies:
+        assert any(not folder.stat().st_mode & 0o077 for folder in path.parents if folder.is_relative_to(run))

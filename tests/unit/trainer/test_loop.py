@@ -94,9 +94,24 @@ def test_an_error_in_any_phase_saves_the_last_safe_point_unless_weights_were_mov
     assert saved == [*second_step, ("handover",), ("evaluate", "1+4")]
 
 
+def test_nothing_is_saved_after_an_error_before_the_first_update(tmp_path):
+    watch_phases(trainer := ScriptedRun(tmp_path / "crash").trainer(), lambda phase: 1 / (phase != "train"))
+    with pytest.raises(ZeroDivisionError):
+        trainer.run()
+    assert trainer.state.has_begun and trainer.prepare_last_save() is None
+
+    run = ScriptedRun(tmp_path / "reward", reward=lambda row, reply: None)
+    trainer = run.trainer()
+    trainer.placement.evaluate = lambda state, step: {"eval/reward": 0.0}  # the first failure comes in the step
+    with pytest.raises(UserError, match="failed on every response"):
+        run.attempt(trainer)
+    assert trainer.state.has_begun and not list(run.dir.glob("checkpoints/*"))
+
+
 def test_nothing_is_saved_after_an_error_inside_the_optimizer(tmp_path):
     trainer = ScriptedRun(tmp_path / "run").trainer()
-    trainer.learner.policy.step = lambda lr: 1 / 0
+    step, left = trainer.learner.policy.step, itertools.count(1, -1)
+    trainer.learner.policy.step = lambda lr: 1 / next(left) and step(lr)
     with pytest.raises(ZeroDivisionError):
         trainer.run()
     assert trainer.prepare_last_save() is None
