@@ -224,7 +224,8 @@ def _runner(resources: Resources) -> RolloutRunner:
     if notice := reward_text.notice(config, text.special, monitor.attempt.reward_snapshot):
         speaker(world, monitor).notice(notice)
     decode = functools.partial(decode_reply, text.decode, resources.base.stop_tokens)
-    scorer = RewardScorer(resources.reward_pool, config.reward_kwargs, text) if config.calls_reward else None
+    reward_kwargs = resources.inputs.reward_kwargs(config)
+    scorer = RewardScorer(resources.reward_pool, reward_kwargs, text) if config.calls_reward else None
     if not resources.environments:
         return RolloutRunner(config, SingleTurn(decode, world, monitor), scorer, world, monitor)
     player = MultiTurn(_rules(resources, resources.environments, decode), world, monitor)
