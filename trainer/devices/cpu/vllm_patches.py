@@ -73,6 +73,7 @@ def install() -> torch.library.Library:
     library.impl("init_cpu_memory_env", lambda nodes: None, "CompositeExplicitAutograd")
     library.define("gelu_new(Tensor(a!) out, Tensor x) -> ()")
     library.impl("gelu_new", _gelu_new, "CPU")
+    vars(torch.cpu)["_is_amx_tile_supported"] = lambda: False  # vLLM would choose compiled kernels for bfloat16
 
     from vllm.platforms.cpu import CpuPlatform
     from vllm.platforms.interface import CpuArchEnum
@@ -103,7 +104,6 @@ def install() -> torch.library.Library:
     CPUUnquantizedExperts.output_alignment = 1
     CPUUnquantizedExperts.process_weights_after_loading = lambda experts, layer: None
     layer_utils.cpu_unquantized_gemm, worker_utils._allocate_kv_cache_buffer = _linear, _cache
-    layer_utils.check_cpu_sgl_kernel = lambda *_: False  # on a CPU with AMX, bfloat16 would need a compiled kernel
     PunicaWrapperCPU.add_lora_linear = _add_lora
     CPUWorker.sleep, CPUWorker.wake_up = _sleep, _wake_up
     return library
