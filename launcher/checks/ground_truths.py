@@ -18,6 +18,8 @@ from trainer.rewards.final_answer import FORMULA, MAX_CHARACTERS, PIECE, Answer
 MAX_ROWS, MAX_FORMS, MAX_PARSED = 1_000_000, 10_000, 200
 DIGITS = str.maketrans("023456789", "111111111")
 PLAIN_NUMBER = re.compile(rf"-?{spelling.VALUE}", re.ASCII)
+LABELLED = re.compile(r"\(?[A-E][):.](?: +\S|\d)")  # an option's letter with its value
+WITH_LETTERS = re.compile(rf"-?{spelling.VALUE} (?![a-dxyz]+\b)[^\W\d_]{{2,}}")
 
 MONTH = "(?:jan|feb|m[aä]r|apr|ma[iy]|jun|jul|aug|sep|o[ck]t|nov|de[cz])"
 # Patterns of damaged text. Each has what is wrong with the ground truth, and the remedy.
@@ -30,7 +32,9 @@ DAMAGE = {
         "looks like a date, which a spreadsheet makes of a fraction such as 1/2; export the column as text"
     ),
     r"^-?\d[.,]\d{5}E\+\d\d$": "looks like a long number that a spreadsheet has rounded; export the column as text",
-    r"^-?\d\d?(?:,\d\d)+,\d{3}$|^-?\d+(?:_\d{3})+$": "is not read as one number; write it without separators",
+    r"^-?\d\d?(?:,\d\d)+,\d{3}$|^-?\d+(?:[_'\u2019]\d{3})+(?:\.\d+)?$|^-?\d+(?:\.\d{3}){2,}(?:\s\D*)?$": (
+        "is not read as one number; write it without separators"
+    ),
     r"(?i)^(?:#[a-z/0]+[!?]?|#+|nan|null|n/a|[-?]+)$": "stands for a missing value; give the answer, or remove the row",
 }
 AMBIGUOUS = "may be a decimal or a list, so both earn the reward; write a decimal as 2.5 and a list as 2, 5"
@@ -39,6 +43,7 @@ EMPTY = "has no final answer; give one, or remove the row"
 WORDY = r"is earned only by the same words; give just the value, or put it in \boxed{}"
 PROSE = r"is a sentence with several numbers, of which math-verify picks one; put the answer in \boxed{}"
 UNPARSED = "cannot be parsed by math-verify, so only the same spelling earns the reward; write it in plain LaTeX"
+LETTERS = r"ends in letters that may be read as variables; if they are a unit, remove it or put it in \text{}"
 UNCHECKED = "was not parsed"
 
 _checked: dict[tuple[str, Split, str], list[str]] = {}  # the notices of each data set, which a sweep's runs share
@@ -119,8 +124,10 @@ class Inspector:
             return UNPARSED
         latex = spelling.readings(formula)[0]
         words = re.findall(r"(?<![^\s(])(?!and\b|[a-dxyz]+\b)[^\W\d_]{3,}(?=[\s.,:]|$)", re.sub(r"\{.*\}", "", latex))
-        if len(words) > 4 or (words and re.search(r"\d", latex)) or re.match(r"\([A-E]\) \w", latex):
+        if len(words) > 4 or (words and re.search(r"\d", latex)) or LABELLED.match(latex):
             return WORDY
+        if WITH_LETTERS.fullmatch(latex):
+            return LETTERS
         return None if PLAIN_NUMBER.fullmatch(latex) or latex.replace(" ", "").isalpha() else self._parse(answer)
 
     def _parse(self, answer: Answer) -> str | None:

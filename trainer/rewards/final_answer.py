@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from trainer.rewards.spelling import DECIMAL_COMMA, NO_UNIT, NUMBER, VALUE, as_latex, with_decimal_point
+from trainer.rewards.spelling import DECIMAL_COMMA, NO_UNIT, NUMBER, VALUE, as_latex, unit_symbols, with_decimal_point
 
 MAX_CHARACTERS = 1000  # of one answer, since math-verify's patterns are slow on long texts
 MAX_BOXES = 32
@@ -33,11 +33,17 @@ WORD = re.compile(rf"(?:^|\s)\(?(?!{NO_UNIT})[a-zA-Z]{{2,}}[.,:;!)]?(?:\s|$)")
 # What may stand between the boxes of one answer: no words, or a short clause that neither corrects nor concludes.
 LAYOUT = re.compile(r"\\(?:q?quad|text\w*|(?:begin|end)\{\w+\*?\})|\b(?:and|or)\b|\b[a-zA-Z][\w{}()]*\s*&?=")
 SEPARATOR = re.compile(r"\b(?:and|or)\b|[,;]")
-NEW_ANSWER = re.compile(
-    r"[.!?]\s|\b(?:no|not|wait|wrong|sorry|oops|actually|rather|instead|mean[st]?|mistake|(?:in)?correct\w*|but|should"
-    r"|then|so|thus|hence|therefore|final\w*|answer|which|giv\w+|implies|Rightarrow)\b",
+CORRECTION = re.compile(
+    r"[.!?]\s|\b(?:no|not|wait|wrong|sorry|oops|actually|rather|instead|mean[st]?|mistake|(?:in)?correct\w*|should)\b",
     re.IGNORECASE,
 )
+CONCLUSION = re.compile(
+    r"\b(?:but|then|so|thus|hence|therefore|final\w*|answer|which|giv\w+|implies|Rightarrow)\b", re.IGNORECASE
+)
+# These add a box to the one before, whatever else the clause says.
+ADDITION = re.compile(r"\b(?:or|also|as well|(?:an)?other|while|whereas|maybe|perhaps)\b|\band\W*$", re.IGNORECASE)
+# A line break between two values, as opposed to one after a comma or next to an operator.
+NEXT_VALUE = re.compile(r"(?<=[\w)}$%])\n(?=[\w(\\$-])")
 
 
 class Answer(NamedTuple):
@@ -51,7 +57,11 @@ def marked(reply: str) -> Answer | None:
     r"""Return what the last `\boxed{}`, `Answer:`, `####` or `<answer>` gives, or None if there is no such marker."""
     box, mark = _last(BOX, reply), _last(MARKED, reply)
     if mark and (not box or mark.start() > box.start()):
-        rest = reply[mark.end() : mark.end() + MAX_CHARACTERS].partition("</answer>")[0]
+        block = reply[mark.end() :].partition("</answer>")[0]
+        lines = [line for each in block.replace("**", "").splitlines() if (line := each.strip())]
+        if mark[0].startswith("<") and len(lines) > 1 and (not box or PIECE.search(block[-MAX_CHARACTERS:])):
+            return _in_tags(lines)
+        rest = block[:MAX_CHARACTERS]
         line = rest.partition("\n")[0]
         # `That is my answer: I am sure` does not replace a box.
         if not box or PIECE.search(line) or len(line.split()) == 1:
@@ -129,12 +139,26 @@ def _adjacent(gap: str) -> bool:
     if len(gap) >= 70:  # as in math-verify
         return False
     wordless = not re.search(r"[^\W\d_]|=|->", LAYOUT.sub("", gap))
-    return wordless or bool(SEPARATOR.search(gap) and not NEW_ANSWER.search(gap))
+    joins = ADDITION.search(gap) or (SEPARATOR.search(gap) and not CONCLUSION.search(gap))
+    return wordless or bool(joins and not CORRECTION.search(gap))
+
+
+def _in_tags(lines: list[str]) -> Answer:
+    """Return the answer that several lines between `<answer>` and `</answer>` give together."""
+    text = "\n".join(lines)
+    end = text[-MAX_CHARACTERS:]
+    if re.search(r"\$\$|\\\[", end) or (_has_words(end.replace("\n", " ")) and PIECE.search(end)):
+        return in_prose(text)
+    if r"\begin" not in text and PIECE.search(end):
+        text = NEXT_VALUE.sub(", ", text)
+    line = text.replace("\n", " ")
+    return in_prose(line) if FORMULA.search(line[-MAX_CHARACTERS:]) else Answer((line,))
 
 
 def _after_marker(line: str, rest: str) -> Answer:
     if quantity := QUANTITY.match(line):  # `18 eggs in 2 days`
-        return Answer((quantity[1],))
+        unit = unit_symbols(line) if len(line.split()) == 2 else ""
+        return Answer((f"{quantity[1]} {unit}" if unit and "/" not in quantity[1] else quantity[1],))
     if line in ("$$", r"\["):
         return in_prose(rest)
     if FORMULA.search(line) or _has_words(line):

@@ -3,13 +3,14 @@
 import functools
 import itertools
 import re
+from decimal import Decimal
 from typing import Any
 
 from trainer.rewards import final_answer, spelling
 from trainer.rewards.final_answer import MAX_CHARACTERS, Answer
-from trainer.rewards.reasoning import SPECIAL_TOKEN, after_reasoning, opened_reasoning, opens_with_reasoning
+from trainer.rewards.reasoning import SPECIAL_TOKEN, after_reasoning, opens_with_reasoning
 
-__all__ = ["accepted_answers", "math_format_reward", "math_reward", "opened_reasoning", "parsed"]
+__all__ = ["accepted_answers", "math_format_reward", "math_reward", "parsed"]
 
 PLAIN_NUMBER = re.compile(rf"-?{spelling.NUMBER}(?:\\times10\^\{{[+-]?\d+\}})?")
 MAX_NESTING = 16  # of brackets, which take math-verify's parser seconds if they are deep
@@ -88,9 +89,21 @@ def _is_right(answer: Answer, truths: list[Answer]) -> bool:
         truths = [*truths, Answer(tuple(formula for truth in truths for formula in truth.formulas))]
     if any(_same_words(truth, answer) for truth in truths):
         return True
-    if any(_equal(a, b) for b in parsed(answer) for truth in truths for a in parsed(truth)):
+    if any(_same_value(truth, answer) and not _other_unit(truth, answer) for truth in truths):
         return True
     return len(answer.formulas) > 1 and all(_is_right(Answer((each,)), truths) for each in answer.formulas)
+
+
+def _same_value(truth: Answer, answer: Answer) -> bool:
+    return any(_equal(a, b) for b in parsed(answer) for a in parsed(truth))
+
+
+def _other_unit(truth: Answer, answer: Answer) -> bool:
+    """Return whether both end in symbols that differ, like `4 V` and `4 A`. Units or variables, they must agree."""
+    first, second = (spelling.unit_symbols(each.formulas[-1]) if each.formulas else "" for each in (truth, answer))
+    if not (first and second) or first == second:
+        return False
+    return not _same_value(Answer((f"({first})",)), Answer((f"({second})",)))  # `m/s` is `m s^{-1}`
 
 
 def _same_words(truth: Answer, answer: Answer) -> bool:
@@ -130,6 +143,11 @@ def _equal_numbers(truth: Any, answer: Any) -> bool | None:
     a, b = (each.xreplace({x: Rational(str(x)) for x in each.atoms(Float)}).evalf(50) for each in pair)
     if not (a.is_Number and b.is_Number and a.is_finite and b.is_finite):
         return None
-    if any(each.has(Float) for each in pair):
-        return bool(abs(a - b) <= (5e-6 * abs(a) if abs(a) < SMALL else 5e-7))
+    if decimals := [value for each, value in zip(pair, (a, b), strict=True) if each.has(Float)]:
+        if abs(a - b) > 5e-7 or abs(a) >= SMALL:
+            return bool(abs(a - b) <= 5e-7)
+        # A small decimal may be rounded, but each digit that it gives must be right.
+        given = min(len(Decimal(str(value.evalf(15))).normalize().as_tuple().digits) for value in decimals)
+        last_place = Decimal(str(a)).adjusted() + 1 - min(max(given, 3), 6)
+        return bool(abs(a - b) <= Rational(10) ** last_place / 2) if a else not b
     return False if abs(a - b) > 1e-15 * abs(a) + 1e-100 else None

@@ -33,18 +33,3 @@ def after_reasoning(response: str) -> str | None:
 
 def opens_with_reasoning(response: str) -> bool:
     return response.lstrip().startswith(tuple(TAGS))
-
-
-def opened_reasoning(prompt_text: str) -> str:
-    """Return the opening tag that is still open at the end of a prompt, or an empty string.
-
-    A tag that an instruction only mentions is not open. It stands within a sentence, or the end of a turn follows it.
-    """
-    tags = list(TAG.finditer(prompt_text))
-    if not tags or tags[-1][0] not in TAGS:
-        return ""
-    before, tag, after = prompt_text.rpartition(tags[-1][0])
-    if after.startswith("<|message|>"):
-        tag, after = tag + "<|message|>", after.removeprefix("<|message|>")
-    begins_turn = before.rstrip(" ").endswith(("\n", ">", "]", ":", "assistant"))
-    return tag if not after.strip() or (begins_turn and not SPECIAL_TOKEN.search(after)) else ""

@@ -10,11 +10,20 @@ VALUE = rf"(?:\\[dt]?frac\{{\d+\}}\{{\d+\}}|{NUMBER}(?:/\d+| ?\\(?:times|cdot) ?
 DECIMAL_COMMA = rf"(?!{GROUPED})(?:\d{{1,3}}(?:\.\d{{3}})+|\d+),\d+(?:[eE][+-]?\d+)?"
 SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 NO_UNIT = rf"(?:sqrt|pi|sin|cos|tan|log|ln|and|or|to|times|plus|minus|over|squared|cubed|{'|'.join(SCALES)})\b"
-UNIT = rf"(?:(?!{NO_UNIT}|[a-dxyz]+\b)[^\W\d_]{{3,}}|[kcmnµμMG]?(?:[mgsLlNJWVAKCFΩh]|Hz|Pa|eV)|ft|in|per|of)\b"
+SYMBOL = r"(?:[kcmnµμMG]?(?:[mgsLlNJWVAKCFΩh]|Hz|Pa|eV)|ft|in)\b"
+ABBREVIATION = r"(?:oz|lb|yd|mi|hr|qt|sq|mph|kph|rpm|kWh|per|of)s?\b"
+# Letters without a vowel, such as `mgh`, are a product and not a word.
+UNIT_WORD = rf"(?:(?!{NO_UNIT}|(?:[a-dxyz]+|[b-df-hj-np-tv-z]+)\b)[^\W\d_]{{3,}}\b|{ABBREVIATION})"
+UNIT = rf"(?:{UNIT_WORD}|{SYMBOL})"
 POWER = r"(?:\^\{?-?\d\}?)?"
-WITH_UNIT = re.compile(rf"(.*?[\d}}])(?:(?: |(?=[kcm][mgL]\b))(?:{UNIT}{POWER}[ /*·]?)++| ?[(\[]{UNIT}[^()+=-]*[)\]])")
+WITH_UNIT = re.compile(rf"(.*?[\d}}])((?: |(?=[kcm][mgL]\b))(?:{UNIT}{POWER}[ /*·]?)++| ?[(\[]{UNIT}[^()+=-]*[)\]])")
+SYMBOLS = re.compile(rf"(?:{SYMBOL}{POWER}[ /*·]?)++")
+ENDS_IN_FORMULA = re.compile(r"(?:\}|/\d+)$")
+ENDS_IN_POWER_OF_TEN = re.compile(r"10\^\{[+-]?\d+\}$")
+FONT = re.compile(r"(?:\\[ ,;]|[~ ])*+\\(?:text|mathrm)\{[ ~]*([^{}]*)\}")
 SUPERSCRIPTS = str.maketrans("⁻⁰¹²³⁴⁵⁶⁷⁸⁹", "-0123456789")
 REWRITES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
+    (r" ?(?:°|\^\\circ|\^\{\\circ\})(?:\\,| )?(?:([CF])|\\(?:text|mathrm)\{ ?([CF])\})\.?$", r" \1\2"),
     (r"^(?:[=≈~]|\\approx|Rs\.)|[€£¥₹]|^\$(?=[^$]*$)|°|(?<!\.)\.$", ""),
     (rf"(?<![\w.^]){GROUPED}", lambda number: re.sub(r"\\?\s|\\,", "", number[0])),
     (r"(?<=\d)\{,\}(?=\d\d?\b)", "."),
@@ -47,6 +56,16 @@ def as_latex(text: str) -> str:
 def readings(text: str) -> list[str]:
     """Return the LaTeX that `text` may stand for. There are two readings where its spelling is ambiguous."""
     latex = as_latex(text)
-    if quantity := WITH_UNIT.fullmatch(latex):  # the `m` of `2 m^2` may also be a variable
-        return [quantity[1], latex]
+    if quantity := WITH_UNIT.fullmatch(latex):
+        value, unit = quantity.groups()
+        formula = ENDS_IN_FORMULA.search(value) and not ENDS_IN_POWER_OF_TEN.search(value)
+        if not (formula and SYMBOLS.fullmatch(unit.strip())):  # the `mg` of `\frac{1}{2} mg` is a product
+            return [value, latex]  # the `m` of `2 m^2` may also be a variable
     return [latex, text] if re.fullmatch(r"-?\d+e[+-][1-9]", text) else [latex]  # `2e-1` may hold Euler's number
+
+
+def unit_symbols(text: str) -> str:
+    """Return the symbols that follow the value in `text`, such as `m/s^2`, or nothing if it has none or has words."""
+    quantity = WITH_UNIT.fullmatch(FONT.sub(r" \1", as_latex(text)))
+    unit = quantity[2].strip(" ()[]") if quantity else ""
+    return unit.replace("μ", "u").replace("µ", "u") if SYMBOLS.fullmatch(unit) else ""

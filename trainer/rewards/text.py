@@ -8,27 +8,31 @@ from typing import Any
 from trainer import rewards
 from trainer.config import Config
 from trainer.core import files
+from trainer.rewards.reasoning import TAGS
 
 CLOSING_TAG = re.compile(r"</(?!s>)[^<>]+>|\[/[^\[\]]+\]")  # `</s>` ends a sequence, and is no tag
 # gpt-oss marks its reasoning and its answer with these.
 CHANNEL_MARKERS = {"<|channel|>", "<|message|>", "<|start|>", "<|end|>", "<|constrain|>"}
-# What opens a reasoning block, and what leads from there to the answer.
-REASONING = {
-    "<think>": "</think>",
-    "<|channel|>analysis<|message|>": "<|end|><|start|>assistant<|channel|>final<|message|>",
-}
+# What opens a reasoning block, and what leads from there to the answer. A channel's name is only part of its header.
+REASONING = dict(
+    (f"{tag}<|message|>", f"<|end|><|start|>assistant{end}<|message|>") if "<|channel|>" in tag else (tag, end)
+    for tag, end in TAGS.items()
+)
 
 
 def removed_tokens(config: Config, special: Collection[str]) -> set[str]:
     """Return those of a tokenizer's `special` tokens that the reward does not see.
 
     verl removes them all. Tags such as `<think>` and `</think>` are kept here, because most tokenizers do not call them
-    special, and so rewards expect them.
+    special, and so rewards expect them. The built-in rewards also get every token that marks the reasoning.
     """
     if config.reward_special_tokens:
         return set()
     closing = set(filter(CLOSING_TAG.fullmatch, special))
-    markers = CHANNEL_MARKERS if config.reward in rewards.BUILT_IN and "<|channel|>" in special else set()
+    markers = set()
+    if config.reward in rewards.BUILT_IN:
+        markers = {token for token in special for tag in (*TAGS, *TAGS.values()) if tag.startswith(token)}
+        markers |= CHANNEL_MARKERS if "<|channel|>" in special else set()
     return set(special) - closing - {tag.replace("/", "", 1) for tag in closing} - markers
 
 

@@ -7,12 +7,14 @@ import sys
 from launcher.checks.ground_truths import MAX_FORMS
 
 GOOD = [7, 2.5e-05, "3e-5", "0.00003 (metres)", "1,200", True, "Yes", "B", ["5", 4], r"\sqrt{18}", "2, 5", "It is 4."]
+GOOD += ["30°C", "5 oz", "2 xy"]
 # A ground truth, and what its notice says.
 BAD = [
     ("\frac{1}{2}", "has a control character"),
     ("02-Jan", "looks like a date"),
     ("1.23457E+11", "a spreadsheet has rounded"),
     ("1,00,000", "is not read as one number"),
+    ("5 Wb", "may be read as variables"),
     ("#DIV/0!", "stands for a missing value"),
     ("2,5", "may be a decimal or a list"),
     ({"value": 3}, "is not a number or text"),
@@ -43,6 +45,13 @@ def test_rows_with_the_same_problem_share_a_notice(user):
     write(user, [1, "2 \times 3", 2, "\text{yes}", [5, "\beta"]])
     (notice,) = notices(user)
     assert "data.jsonl:2 (and 2 more like it)" in notice
+
+
+def test_separators_and_labelled_options_are_reported(user):
+    write(user, ["1.234.567", "1'234", "A: 5", "B) 5", "(C) 5", "1.234"])
+    separators, labels = notices(user)
+    assert "data.jsonl:1 (and 1 more like it) is not read as one number" in separators
+    assert "data.jsonl:3 (and 2 more like it) is earned only by the same words" in labels
 
 
 def test_a_decimal_comma_in_a_csv_file_is_reported(user):

@@ -6,7 +6,7 @@ from fractions import Fraction
 
 import pytest
 
-from trainer.rewards.maths import math_format_reward, math_reward, opened_reasoning
+from trainer.rewards.maths import math_format_reward, math_reward
 
 GUESS = r"<think>Perhaps \boxed{12}. No, one crate is half full."
 ANALYSIS, FINAL = "<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"
@@ -40,6 +40,12 @@ RESPONSES = [
     (r"\boxed{2}, no, \boxed{5}", ["5"], ["2", "2, 5"]),
     (r"\boxed{2}. Let me check, it is \boxed{5}", ["5"], ["2", "2, 5"]),
     (r"\boxed{2}, or rather \boxed{5} and \boxed{7}", ["5, 7"], ["7", "2, 5, 7"]),
+    (r"\boxed{2} is one root, but there is also \boxed{5}", ["2, 5"], ["5"]),
+    (r"\boxed{2}, which is even, and \boxed{5}", ["2, 5"], ["5"]),
+    (r"\boxed{2} as well as \boxed{5}", ["2, 5"], ["5"]),
+    (r"\boxed{2} is the first root while the second is \boxed{5}", ["2, 5"], ["5"]),
+    (r"\boxed{2}, or the answer could be \boxed{5}", [], ["2", "5"]),
+    (r"\boxed{2}, which gives \boxed{5}", ["5"], ["2, 5"]),
     (r"\boxed{2} + 3 = \boxed{5}", ["5"], ["2, 5"]),
     (r"\boxed{\frac{1}{2}} or \boxed{0.5}", ["0.5"], ["2"]),
     (r"\boxed{2, 5}", [[2, 5]], ["2.5", "5", [5, 7]]),
@@ -58,7 +64,27 @@ RESPONSES = [
     ("Pens cost $5 and ink costs $7, in all 12$.", ["12"], ["5", "7"]),
     ("答案是42。", ["42"], ["2"]),
     ("It is 42." + " And so on." * 200, ["42"], ["2"]),
+    ("<answer>\nWe add 3 and 4.\nThe total is 7.\n</answer> That took 2 steps.", ["7"], ["3", "4", "2"]),
+    ("<answer>\n18 eggs were laid.\n" + "Some broke.\n" * 100 + "So 7 are left.</answer>", ["7"], ["18"]),
+    ("<answer>\n2\n5\n</answer>", ["2, 5"], ["2", "5"]),
+    ("<answer>\n$x = 2$\n$x = 5$\n</answer>", ["2, 5"], ["2", "5"]),
+    ("<answer>x = 3 + 5\n= 8</answer>", ["8"], ["3"]),
+    ("<answer>\n\\[\n\\frac{3}{4}\n\\]\n</answer>", ["0.75"], ["4"]),
+    ("<answer>\\begin{pmatrix}\n1 \\\\\n2\n\\end{pmatrix}</answer>", [r"\begin{pmatrix}1\\2\end{pmatrix}"], ["1"]),
+    ("Answer: 7\nThat took 2 steps.", ["7"], ["2"]),
+    # Units and variables
+    (r"\boxed{\frac{1}{2}}", [r"\frac{1}{2} cups", r"\frac{1}{2} kg"], [r"\frac{1}{2} mg", "1/2 mg", "0.5 mgh"]),
+    (r"\boxed{\frac{1}{2} mg}", [r"\frac{mg}{2}"], ["0.5", r"\frac{1}{2} mL"]),
+    (r"\boxed{2 m^3}", ["2", "2 m^3", "2 m³", "2 cubic metres"], ["2 m^2", "2 m", "2 cm^3"]),
+    (r"\boxed{4 V}", ["4", "4 volts", r"4\text{ V}"], ["4 A", "4 mV", r"4\,\mathrm{A}"]),
+    (r"\boxed{3 \text{ m s}^{-1}}", ["3 m/s"], ["3 m/s^2", "3 km/h"]),
+    ("Answer: 5 cm", ["5", "5 cm", "5cm"], ["5 km"]),
+    (r"\boxed{30}", ["30°C", "30 °F", r"30^\circ C", "30 oz", "30 lbs", "30 mph"], ["31°C"]),
+    (r"\boxed{30^{\circ}\text{C}}", ["30°C", "30"], ["30°F"]),
     # Spellings
+    (r"\boxed{0.000772}", ["1/1296"], ["1/1297", "0.000773"]),
+    (r"\boxed{\frac{1}{1296}}", ["0.000772", "0.0007716", "7.72e-4"], ["0.00077", "0.000771", "0.0007719"]),
+    (r"\boxed{1.234e-10}", ["1.234e-10"], ["1.231e-10"]),
     (r"\boxed{3 \times 10^{-5}}", ["3e-5", 0.00003, "0.00003 (metres)", "3E-05", "3,0E-05"], ["3e-6", 0, 3]),
     (r"\boxed{0.000025}", [0.000025, "2.5 x 10^-5 m/s", "2.5\xd710⁻⁵"], [0.0000251]),
     (r"\boxed{0}", [0, "0.0"], [1e-7, r"2\times10^{-20}", "1 000"]),
@@ -114,25 +140,6 @@ def test_math_format_grades_the_boxes_after_the_reasoning(response, right, forme
         "acc": right,
         "format": formed,
     }
-
-
-@pytest.mark.parametrize(
-    ("prompt", "tag"),
-    [
-        ("<|im_start|>assistant\n<think>\n", "<think>"),
-        ("<|im_start|>assistant\n<think>\nLet me see.", "<think>"),
-        ("User: Use <think> and </think>.\nAssistant: <think>", "<think>"),
-        ("[INST]Why?[/INST][THINK]", "[THINK]"),
-        ("<|start|>assistant" + ANALYSIS, ANALYSIS),
-        ("<|im_start|>assistant\n<think>\n\n</think>\n\n", ""),
-        ("<|im_start|>user\nBegin with:\n<think><|im_end|>\n<|im_start|>assistant\n", ""),
-        ("<start_of_turn>user\n<think> first<end_of_turn>\n<start_of_turn>model\n", ""),
-        ("Reason in <think> tags. What is 6 x 9?", ""),
-        ("What is 6 x 9?", ""),
-    ],
-)
-def test_a_prompt_opens_the_reasoning_only_in_its_last_turn(prompt, tag):
-    assert opened_reasoning(prompt) == tag
 
 
 @pytest.mark.parametrize("unit", ["#", "Answer: ", r"\boxed{", r"\boxed{1},", "$1 ", r"\(", "(", "1,", " ", "<think>"])

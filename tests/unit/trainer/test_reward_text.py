@@ -1,11 +1,15 @@
 """Which special tokens reach a reward, and reasoning that the prompt has opened."""
 
+import re
+
 import pytest
 
 from tests.support import tiny
 from trainer.config import Config
 from trainer.core import schema
-from trainer.rewards.text import RewardText
+from trainer.rewards import reasoning
+from trainer.rewards.maths import math_reward
+from trainer.rewards.text import REASONING, RewardText
 
 TAGS = ["<think>", "</think>", "[THINK]", "[/THINK]", "<s>", "</s>", "<|channel|>", "<|message|>", "<|end|>", "<|7|>"]
 RESPONSE = "<think>a</think>[THINK]b[/THINK]<s></s><|channel|>final<|message|>c<|7|>"
@@ -44,7 +48,9 @@ def test_tags_reach_every_reward_and_other_special_tokens_on_request(tokenizer, 
         ("use <think>.", "<end>=<think>let me see", "<think>"),
         ("use <think> </think>. assistant: <think>", "", "<think>"),
         ("1+1?", "<end><|channel|>analysis<|message|>", "<|channel|>analysis<|message|>"),
+        ("1+1?", "<end>[THINK]", "[THINK]"),
         ("1+1?", "<end>=", ""),
+        ("reason in [THINK] tags.", "", ""),
         ("1+1?", "<end>=<think>\n\n</think>\n\n", ""),
         ("use <think> first", "\n=", ""),
         ("begin with <think>", "<end>=", ""),
@@ -57,3 +63,19 @@ def test_only_a_block_that_is_open_in_the_assistants_turn_is_put_before_the_resp
     prompt = (tokenizer.encode(asked + following), [{"role": "user", "content": asked}])
     assert text_for(tokenizer, reward="math_format").opening(*prompt) == opening
     assert text_for(tokenizer, reward="own.py").opening(*prompt) == ""
+
+
+@pytest.mark.parametrize(("tag", "opening"), list(zip(reasoning.TAGS, REASONING, strict=True)))
+def test_reasoning_is_never_graded_when_its_tags_are_special_tokens(tag, opening):
+    tokenizer, closing = tiny.make_tokenizer(), REASONING[opening]
+    tokenizer.add_tokens(re.findall(r"<.*?>|\[.*?\]|◁.*?▷", opening + closing), special_tokens=True)
+    text = text_for(tokenizer, reward="math")
+
+    def reward(prompt, response, truth):
+        start = text.opening(tokenizer.encode(f"1+1?<end>{prompt}"), [{"role": "user", "content": "1+1?"}])
+        return math_reward("", start + text.decode(tokenizer.encode(response, add_special_tokens=False)), truth)
+
+    assert opening.startswith(tag)
+    assert reward("", f"{opening} 3", "3") == reward(opening, " 3", "3") == 0
+    assert reward("", f"{opening} 3{closing}", "3") == 0
+    assert reward("", f"{opening} 3{closing}2", "2") == reward(opening, f" 3{closing}2", "2") == 1
