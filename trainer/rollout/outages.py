@@ -122,9 +122,9 @@ class Retries:
         for index in self._unsettled:
             failing[calls[index].source].append(results[index])
         away |= self._replay({source: probes[source] for source in failing if source not in away})[0]
-        settled = set()
+        settled, doubtful = set(), self._doubtful()
         for source, failures in failing.items():
-            seconds = self._retry_seconds(source, failures, probed=bool(probes[source]))
+            seconds = self._retry_seconds(source, failures, bool(probes[source]), source in doubtful)
             if seconds is None:
                 away.setdefault(source, max(failures, key=lambda failure: failure.cause is Cause.OUTAGE).error)
             if source in away or source in recovering:
@@ -135,7 +135,20 @@ class Retries:
         self._unsettled = [index for index in self._unsettled if calls[index].source not in settled]
         return {source: error for source, error in away.items() if source in failing}
 
-    def _retry_seconds(self, source: str, failures: Sequence[StepResult], probed: bool) -> float | None:
+    def _doubtful(self) -> set[str]:
+        """Return the sources whose failures are too weak a sign of an outage without a probe. This is collective.
+
+        Such a source has had faults before, or fails on a single row while the reward works on others.
+        """
+        failing = {(self.calls[index].source, self.calls[index].prompt.index) for index in self._unsettled}
+        works = any(self.history.probes.values()) or any(result.score for result in self.results)
+        all_failing, all_works, faulty = zip(
+            *self.world.all_gather((failing, works, self.history.never_scored)), strict=True
+        )
+        rows = Counter(source for source, _ in set().union(*all_failing))
+        return {source for source, count in rows.items() if count == 1 and any(all_works)}.union(*faulty)
+
+    def _retry_seconds(self, source: str, failures: Sequence[StepResult], probed: bool, doubtful: bool) -> float | None:
         """Return how long to repeat a source's calls if no probe fails, or None if they point to an outage anyway."""
         history, causes = self.history, {failure.cause for failure in failures}
         if Cause.OUTAGE in causes:
@@ -144,7 +157,7 @@ class Retries:
             return max(RETRY_SECONDS[cause] for cause in causes)
         if Cause.SERVICE in causes:  # later calls may reuse the connection, and then show no sign of it
             history.using_services.add(source)
-        if source in history.using_services or source in self._earlier_outages():
+        if not doubtful and (source in history.using_services or source in self._earlier_outages()):
             return None
         return RETRY_SECONDS[Cause.UNKNOWN] if source in history.never_scored else UNPROBED_RETRY_SECONDS
 

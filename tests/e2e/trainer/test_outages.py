@@ -9,6 +9,7 @@ import pytest
 from tests.support.scripted import ScriptedRun, one_rank, share_of_threes  # noqa: F401
 from trainer.core import files
 from trainer.core.errors import RewardOutageError
+from trainer.rollout.outages import OUTAGES_FILE
 
 SOURCES = ("a", "b")
 PATIENT = {"train.steps": 2, "scoring.outage_minutes": 0.002}
@@ -93,6 +94,22 @@ def test_a_fault_on_one_row_is_not_waited_for_as_an_outage(tmp_path):
     judge = Judge(range(10**9), lambda: RuntimeError("odd"), lambda row, reply: row == 1)
     run = ScriptedRun(tmp_path / "run", changes, judge)
     assert run.attempt() and run.metrics()[0]["train/reward_faults"] == 6 and judge.failures <= 4 * 6
+
+
+class ServerError(Exception):
+    status_code = 500
+
+
+@pytest.mark.parametrize(("error", "earlier"), [(ValueError, ["rare"]), (ServerError, [])])
+def test_a_fault_on_the_first_row_of_a_rare_source_does_not_end_the_run(tmp_path, error, earlier):
+    """Row 1 fails alone in step 1, and rows 3 and 4 fail together in step 2."""
+    judge = Judge(range(10**9), error, lambda row, reply: row in (1, 3, 4))
+    run = ScriptedRun(
+        tmp_path / "run", PATIENT | {"eval.every_steps": 0}, judge, ("a", "rare", "a", "rare", "rare", "a")
+    )
+    files.write_json(run.dir / OUTAGES_FILE, {"sources": earlier})
+    assert run.attempt() and [row["train/rare/reward_faults"] for row in run.metrics()] == [6, 12]
+    assert "away" not in notices(run)
 
 
 def test_a_source_that_keeps_failing_shows_in_the_notices_the_metrics_and_the_samples(tmp_path):
