@@ -9,6 +9,7 @@ from typing import Any
 from pydantic_core import from_json
 
 SHAREGPT_COLUMNS = ("conversations", "conversation")
+COLUMNS = (*SHAREGPT_COLUMNS, "instruction")  # the main column of each layout
 SPEAKERS = {"human": "user", "observation": "tool", "function": "tool", "function_response": "tool"}
 SPEAKERS |= dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "function_call"), "assistant")
 
@@ -17,6 +18,7 @@ def take(record: dict[str, Any], rest: dict[str, Any], read: Collection[str]) ->
     """Remove the columns of either layout from `rest`, and return the name of the main one with the messages.
 
     The columns in `read` are left alone, because a setting places them. Returns None if the row has neither layout.
+    An empty row has no messages.
     """
     names = {name.strip().lower(): name for name in record}
     free = {column: name for column, name in names.items() if name not in read}
@@ -28,12 +30,23 @@ def take(record: dict[str, Any], rest: dict[str, Any], read: Collection[str]) ->
         if names.get(column) in rest:
             return column, rest.pop(names[column])
     if names.get("instruction") not in rest and names.get("input") not in rest:
-        return None
+        return next(((column, []) for column in COLUMNS if column in names), None)
     asked = "\n\n".join(filter(str.strip, [_text(column, pop(column)) for column in ("instruction", "input")]))
     if not asked and not {names.get("instruction"), names.get("input")} & set(read):
-        raise ValueError("has an empty `instruction`; fill it in, or remove the row")
-    reply = [{"role": "assistant", "content": _text("output", pop("output"))}] if "output" in free else []
-    return "instruction", [*_history(pop("history")), {"role": "user", "content": asked}, *reply]
+        return "instruction", []
+    answered = [reply(pop("output"))] if "output" in free else []
+    return "instruction", [*_history(pop("history")), {"role": "user", "content": asked}, *answered]
+
+
+def alpaca_output(record: dict[str, Any]) -> str | None:
+    """Return the name of the column `output`, as the record spells it, if the record has Alpaca's layout."""
+    names = {name.strip().lower(): name for name in record}
+    return names.get("output") if "instruction" in names else None
+
+
+def reply(output: Any) -> dict[str, Any]:
+    """Return Alpaca's `output` as the assistant's turn."""
+    return {"role": "assistant", "content": _text("output", output)}
 
 
 def from_sharegpt(turn: dict[str, Any]) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from pydantic_core import from_json
 from trainer.data import layouts
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
+TEXT_TYPES = (None, "text", "input_text", "output_text")  # of the parts of a content
 MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 
 # The keys with which data sets say whether a turn is trained on, each with the value that means yes.
@@ -74,8 +75,9 @@ def apply_masks(messages: list[Message]) -> None:
             elif key == "mask":
                 raise ValueError("has a turn with `mask`, which data sets use in both senses; write `weight: 0` or 1")
             elif flag is None:
+                remedy = "give all its parts the same flag" if isinstance(message[key], list) else "write 1 or 0"
                 raise ValueError(
-                    f"has a turn with {key}={message[key]!r:.40}, but a turn is either trained on or not; write 1 or 0"
+                    f"has a turn with {key}={message[key]!r:.40}, but a turn is either trained on or not; {remedy}"
                 )
             else:
                 del message[key]
@@ -115,11 +117,12 @@ def _message(column: str, given: Any) -> Message:
         given = layouts.from_sharegpt(given)
     role, content = given.get("role"), given.get("content")
     if isinstance(content, list):
-        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-            raise ValueError(f"`{column}` has a message with a part that is not text; remove that part")
+        given = given | _keys_of_parts(column, given)
         content = "".join(part["text"] for part in content)
     elif content is None and given.get("tool_calls"):
         content = ""
+    elif content is None and role is not None and column in layouts.COLUMNS:
+        raise NothingToLearnError("has a turn without text; fill it in, or remove the row")
     if not isinstance(content, str) or role is None:
         raise _malformed(column, given)
     if role not in ROLES:  # some chat templates would silently leave such a message out
@@ -134,6 +137,30 @@ def _message(column: str, given: Any) -> Message:
         if isinstance(calls := message.get("tool_calls"), list) and any(texts := [_unquote(call) for call in calls]):
             message[ARGUMENT_TEXTS] = texts
     return message
+
+
+def _keys_of_parts(column: str, message: Message) -> Message:
+    """Check that the parts of a message's content are text, and return their other keys as keys of the message.
+
+    A loss mask on which the parts disagree becomes a list, which SFT refuses. The row check reports the other keys.
+    """
+    parts, keys = message["content"], {}
+    for part in parts:
+        kind = part.get("type") if isinstance(part, dict) else None
+        if not (isinstance(part, dict) and isinstance(part.get("text"), str) and kind in TEXT_TYPES):
+            named = f" (its type is {kind!r:.40})" * (kind not in TEXT_TYPES)
+            raise ValueError(f"`{column}` has a message with a part that is not text{named}; remove that part")
+        keys |= {key: value for key, value in part.items() if key not in ("type", "text") and value is not None}
+    lifted = {}
+    for key, value in keys.items():
+        if key not in MASK_KEYS and key != "mask":
+            lifted[f"content.{key}"] = value
+            continue
+        default = MASK_KEYS.get(key) if message.get(key) is None else message[key]
+        flags = [default if part.get(key) is None else part[key] for part in parts]
+        flags += [] if message.get(key) is None else [default]
+        lifted[key] = value if len({FLAGS.get(str(flag).lower()) for flag in flags}) == 1 else flags
+    return lifted
 
 
 def _unquote(call: Any) -> str | None:

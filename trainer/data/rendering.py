@@ -60,6 +60,7 @@ class Renderer:
         if MARK not in text:
             raise RowError("the chat template leaves out the assistant's prefill; set data.chat_template to another")
         text, _, after = text.rpartition(MARK)
+        text = _opened_once(text, last["content"].strip())
         return text if after.startswith(" ") else text.rstrip()  # the template trims the content
 
     def adapted(self, row: Row) -> list[Message]:
@@ -133,6 +134,15 @@ class Renderer:
             self.render([_with_arguments_as_text(message) for message in probe], tools)
             return True
         return False
+
+
+def _opened_once(text: str, prefill: str) -> str:
+    """Remove the empty block that a template writes before a prefill which itself opens such a block."""
+    if not (tag := re.match(r"<[^\s<>/]+>|\[[A-Z]+\]", prefill)):
+        return text
+    before, found, after = text.rpartition(prefill)
+    opening, closing = re.escape(tag[0]), re.escape(f"{tag[0][0]}/{tag[0][1:]}")
+    return re.sub(rf"{opening}\s*(?:{closing}\s*)?\Z", "", before) + found + after
 
 
 def _visible(message: Message) -> Message:

@@ -64,10 +64,13 @@ class Parser:
         self._spellings: dict[tuple[str, ...], dict[str, str]] = {}
         # The other `response` columns hold worked solutions, which are no ground truth.
         self._columns = COLUMNS | ({} if conversations else {"response": COLUMNS["response"][:2]})
+        self._published = False  # whether an earlier row had ShareGPT's or Alpaca's layout
         self.found: set[str] | None = None  # the parts whose configured column is in this file
 
     def __call__(self, record: Any) -> Row:
         """Return the record as a row. Columns that are not recognised reach the reward in `extra_info`."""
+        if self._published and not record:
+            raise SkippedRowError("is empty")
         if not isinstance(record, dict):
             raise ValueError('is not a JSON object; write each row as {"prompt": ..., "answer": ...}')
         # NaN is how pandas holds a missing value.
@@ -79,10 +82,16 @@ class Parser:
                 rest[known] = rest.pop(written)
 
         column, given, published = self._prompt(record, rest)
+        self._published |= published
         try:
-            if published and given == []:
+            if published and given in ([], "", "[]"):
                 raise NothingToLearnError("has no messages")
-            return self._row(record, rest, column, self._messages(record, rest, column, given))
+            messages = self._messages(record, rest, column, given)
+            last = messages[-1]
+            row = self._row(record, rest, column, messages)
+            if published and not (self._conversations or row.answered) and _is_empty_reply(last):
+                raise NothingToLearnError("has an empty assistant's turn")
+            return row
         except NothingToLearnError as error:
             if published:
                 raise SkippedRowError(str(error).partition(";")[0]) from None
@@ -174,6 +183,8 @@ class Parser:
                 column = "messages"
             elif "conversations" in rest and column != "messages" and isinstance(rest[column], str) and not named:
                 column = "conversations"
+        if not named and (column or only_columns) and (alpaca := self._alpaca(record, rest, column)) is not None:
+            return "instruction", alpaca, True
         if column:
             if only_columns and column not in self._read:
                 self._remarks.add("unplaced", column)
@@ -183,6 +194,26 @@ class Parser:
         if not named and (taken := layouts.take(record, rest, self._read)):
             return *taken, True
         raise self._missing("prompt", record)
+
+    def _alpaca(self, record: dict[str, Any], rest: dict[str, Any], column: str | None) -> list[Message] | None:
+        """Return the messages of an Alpaca row whose prompt is also in `column`, or is made by the prompt template.
+
+        Returns None if the row has another layout, or has another column than `output` for the response.
+        """
+        if self._column("response", rest) or self._column("answer", rest) or "reward_model" in rest or self.found:
+            return None
+        output = layouts.alpaca_output(record)
+        if not output or output in self._read or (column and not isinstance(rest[column], str)):
+            return None
+        if not self._conversations and not isinstance(rest.get(output, ""), str | int | float):
+            return None  # a reward of the user's own may read it
+        reply = layouts.reply(rest.get(output, ""))
+        if not column or (self._template and "prompt" not in self._placed):
+            return [{"role": "user", "content": ""}, reply]
+        # Published files have a `prompt` column that holds the whole example, with the output on its last lines.
+        if self._conversations or rest[column].rstrip().endswith(f"\n{reply['content'].strip()}"):
+            return taken[1] if (taken := layouts.take(record, rest, self._read)) else None
+        return [*parse_messages(column, rest.pop(column), "user"), reply] if reply["content"].strip() else None
 
     def _messages(self, record: dict[str, Any], rest: dict[str, Any], column: str, given: Any) -> list[Message]:
         messages = parse_messages(column, given, "user")
@@ -267,6 +298,10 @@ class Parser:
         chat.check_conversation(messages)
 
 
+def _is_empty_reply(message: Message) -> bool:
+    return message["role"] == "assistant" and not (message["content"].strip() or "tool_calls" in message)
+
+
 def _asks_to_continue(message: Message) -> bool:
     return any(message.get(key) is True for key in chat.PREFILL_KEYS)
 
@@ -286,6 +321,8 @@ def _look_up(record: dict[str, Any], name: str) -> Any:
 def _filler(record: dict[str, Any], prompt: str) -> Callable[[re.Match[str]], str]:
     def fill(match: re.Match[str]) -> str:
         value = prompt if match[1] == "prompt" else _look_up(record, match[1])
+        if value is ... and match[1] == "input" and layouts.alpaca_output(record):  # Alpaca's `input` is optional
+            return ""
         if value is ...:
             columns = ", ".join(record)
             raise ValueError(f"has no `{match[1]}` for data.prompt_template; use `prompt` or one of {columns:.200}")

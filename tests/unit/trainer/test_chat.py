@@ -197,6 +197,21 @@ def test_a_prefill_is_continued_as_transformers_would(text):
     assert tokenizer.decode(chat.prompt(prompt)).rstrip().endswith("step 1:")
 
 
+@pytest.mark.parametrize("text", [TRIMS, FORGETS, template("<think>\n{{ m.content }}<end>")], ids=range(3))
+@pytest.mark.parametrize("prefill", ["<think>", "<think>\nso"])
+def test_a_prefill_that_opens_the_reasoning_follows_the_header(text, prefill):
+    chat, tokenizer = make(text)
+    prompt = from_file({"prompt": [ask(), reply(prefill)], "answer": "1"}, "grpo")
+    assert tokenizer.decode(chat.prompt(prompt)).endswith(f"<bos>assistant\n{prefill}")
+
+
+def test_the_flag_of_a_turns_parts_masks_the_turn():
+    parts = [{"type": "text", "text": text, "train": False} for text in "12"]
+    assert learned(TRIMS, from_file({"messages": [ask(), reply(parts), ask(), reply("3")]})) == learned(
+        TRIMS, from_file({"messages": [ask(), reply("12", weight=0), ask(), reply("3")]})
+    )
+
+
 def test_a_turn_without_an_end_learns_the_token_that_opens_the_next_message():
     """As in GLM-4.5."""
     text = (

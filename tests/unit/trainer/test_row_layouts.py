@@ -41,6 +41,8 @@ def notices(records, algorithm="grpo", own_reward=False, **settings):
         (ALPACA, {}, [ask("add\n\n1 2"), reply("3")]),
         (ALPACA, {"response_column": "output"}, [ask("add\n\n1 2"), reply("3")]),
         (ALPACA, {"prompt_template": "{{ input }}: {{ prompt }}"}, [ask("1 2: add"), reply("3")]),
+        (ALPACA, {"prompt_template": "{{ instruction }}: {{ input }}"}, [ask("add: 1 2"), reply("3")]),
+        ({"instruction": "q", "output": "a"}, {"prompt_template": "{{ instruction }}{{ input }}"}, [ask(), reply()]),
         ({"Instruction": "q", "Input": "", "Output": 3}, {}, [ask(), reply("3")]),
         (
             ALPACA | {"input": None, "system": "s", "history": [["q", "a"]]},
@@ -48,7 +50,7 @@ def notices(records, algorithm="grpo", own_reward=False, **settings):
             [said("system", "s"), ask(), reply(), ask("add"), reply("3")],
         ),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_published_layouts_become_conversations_with_nothing_left_over(record, settings, messages):
     assert read([record], "sft", **settings)[1][0].messages == messages
@@ -58,6 +60,38 @@ def test_published_layouts_become_conversations_with_nothing_left_over(record, s
 def test_the_last_reply_of_a_published_layout_is_the_ground_truth():
     _, rows = read([ALPACA, sharegpt(("human", "q"), ("gpt", "a"))])
     assert [(row.messages, row.ground_truth) for row in rows] == [([ask("add\n\n1 2")], "3"), ([ask()], "a")]
+
+
+@pytest.mark.parametrize("algorithm", ["sft", "grpo"])
+def test_a_prompt_column_that_holds_the_whole_alpaca_example_is_left_out_by_name(algorithm):
+    record = ALPACA | {"prompt": "### Instruction:\nadd\n### Input:\n1 2\n### Output:\n3"}
+    row = read([record], algorithm)[1][0]
+    assert (row.messages[0], row.ground_truth or row.messages[1]["content"]) == (ask("add\n\n1 2"), "3")
+    (notice,) = notices([record], algorithm)
+    assert "`prompt` (first in rows.jsonl:1)" in notice
+
+
+@pytest.mark.parametrize(
+    ("record", "settings"),
+    [(ALPACA | {"prompt": "add: 1 2"}, {}), (ALPACA, {"prompt_template": "{{ instruction }}: {{ input }}"})],
+)
+def test_alpacas_output_is_the_ground_truth_of_a_prompt_from_elsewhere(record, settings):
+    row = read([record], **settings)[1][0]
+    assert (row.messages, row.ground_truth, row.extra_info["output"]) == ([ask("add: 1 2")], "3", "3")
+
+
+@pytest.mark.parametrize("algorithm", ["sft", "grpo"])
+def test_null_and_empty_rows_of_published_files_are_skipped(algorithm):
+    empty = [None, {}, dict.fromkeys(ALPACA), dict.fromkeys(ALPACA, ""), ALPACA | {"output": None}]
+    empty += [{"conversations": None}, sharegpt(("human", "q"), ("gpt", None)), sharegpt(("human", None), ("gpt", "a"))]
+    _, rows = read([ALPACA, *empty], algorithm)
+    assert len(rows) == 1 and not (algorithm == "grpo" and rows.first_without_answer)
+    assert rows.notices == ["data.train: 8 unusable row(s) are skipped; the first, rows.jsonl:2, is empty"]
+
+
+def test_other_keys_of_a_contents_parts_are_kept_for_the_row_check():
+    row = read([{"prompt": [ask([{"type": "text", "text": "q", "image": "a.png", "audio": None}])]}])[1][0]
+    assert row.messages == [ask() | {"content.image": "a.png"}]
 
 
 def test_the_flawed_rows_of_published_files_are_skipped_and_counted():
@@ -79,8 +113,10 @@ def test_the_flawed_rows_of_published_files_are_skipped_and_counted():
         (ALPACA | {"history": ["qa"]}, "give a list of .question, reply. pairs"),
         ({"messages": [ask(), reply(weight=0.5)]}, "weight=0.5, but a turn is either trained on or not"),
         ({"messages": [ask(), reply(mask=True)]}, "use in both senses"),
+        ({"messages": [ask(), reply([{"text": "a", "train": False}, {"text": "b"}])]}, "all its parts the same flag"),
+        ({"messages": [ask(), reply([{"type": "reasoning", "text": "a"}])]}, "its type is 'reasoning'"),
     ],
-    ids=range(5),
+    ids=range(7),
 )
 def test_a_row_whose_meaning_is_unclear_is_refused(record, says):
     with pytest.raises(UserError, match=f"rows.jsonl:1 .*{says}"):
