@@ -46,14 +46,14 @@ def write(path: Path, rows: int) -> None:
 
 
 def measure(path: Path) -> tuple[float, float, float]:
-    """Seconds to open, microseconds to read a random row, and the process's peak MiB."""
+    """CPU seconds to open, CPU microseconds to read a random row, and the process's peak MiB."""
     config = Config.model_validate({"runs_dir": str(path.parent), "model": {"path": "-"}, "data": {"train": str(path)}})
-    start = time.perf_counter()
+    start = time.process_time()
     dataset = open_split(config, "train")
-    opened = time.perf_counter()
+    opened = time.process_time()
     for index in random.choices(range(len(dataset)), k=READS):
         dataset[index]
-    reading = (time.perf_counter() - opened) / READS
+    reading = (time.process_time() - opened) / READS
     return (
         opened - start,
         reading * 1e6,
