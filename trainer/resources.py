@@ -52,9 +52,8 @@ class Resources:
 
         workers = config.scoring.workers or min(allocated_cpus(), MAX_REWARD_WORKERS)
         workers *= config.scores and self.generates
-        self.reward_pool = RewardPool(
-            config.reward, self.inputs.reward_folder(config), workers, config.scoring.timeout_seconds
-        )
+        folder = functools.partial(self.inputs.reward_folder, config)
+        self.reward_pool = RewardPool(config.reward, folder(), workers, config.scoring.timeout_seconds, folder)
         datasets = {
             split: open_split(config, split, pinned=self.inputs.data_files(config)) for split in used_splits(config)
         }

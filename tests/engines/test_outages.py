@@ -3,6 +3,8 @@
 import functools
 from pathlib import Path
 
+from launcher.config.settings import Training
+from launcher.runs import snapshot
 from tests.support import tiny
 from tests.support.harness import rank
 from tests.support.hooks import at, together
@@ -56,3 +58,28 @@ def test_the_training_ranks_hear_of_an_outage_on_the_generator_ranks(new_run, tm
     run.go(2)
     whole.go(2)
     run.assert_equals(whole)
+
+
+# Its worker dies when the file beside it is edited.
+WEIGHTED = """
+import os, pathlib
+
+FILE = pathlib.Path(__file__).with_name("weight.txt")
+WEIGHT = FILE.read_text()
+
+def compute_score(**arguments):
+    return float(WEIGHT) if FILE.read_text() == WEIGHT else os._exit(1)
+"""
+
+
+def edit_weight(folder, job):
+    Path(folder, "weight.txt").write_text("55")
+
+
+def test_a_worker_that_restarts_after_an_edit_reads_the_runs_copy(new_run, tmp_path):
+    (tmp_path / "weight.txt").write_text("1")
+    run = new_run({"reward": tiny.make_reward(tmp_path / "reward.py", WEIGHTED), "train.steps": 2})
+    snapshot.take(run.dir / "code/1", Training.model_validate(run.settings | {"cluster": {}}))
+    hook = at("generate", 2, functools.partial(edit_weight, tmp_path))
+    run.go(hook=hook, variables={"RL_REWARD_SNAPSHOT": str(run.dir / "code/1/reward")})
+    assert [row["train/reward"] for row in run.metrics()[1:]] == [1, 1]

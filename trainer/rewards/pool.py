@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
@@ -22,6 +23,7 @@ from trainer.rewards import MODULE_FOLDER, Score, keeper
 from trainer.rewards.faults import Cause, Fault
 
 Outcome = Score | Fault
+FindSnapshot = Callable[[], Path | None]
 TIMED_OUT = "no result within scoring.timeout_seconds"
 IMPORT_TIMEOUTS, LEAST_IMPORT_SECONDS = 10, 30  # importing the reward may take this many times as long as a call
 MAX_OUTPUT_BYTES = 2**20  # of all of a rank's workers, in one attempt
@@ -33,13 +35,16 @@ WORKER = "from trainer.rewards.worker import main; main()"
 class RewardPool:
     """Worker processes that run the reward, each driven by a thread. A call that exceeds `timeout` is killed."""
 
-    def __init__(self, spec: str, snapshot: Path | None, workers: int, timeout: float) -> None:
+    def __init__(
+        self, spec: str, snapshot: Path | None, workers: int, timeout: float, find_snapshot: FindSnapshot | None = None
+    ) -> None:
+        """A restarted worker loads the reward from `find_snapshot()`, since files may have been edited by then."""
         self._requests: queue.SimpleQueue[tuple[Future[Outcome], Any] | None] = queue.SimpleQueue()
         self._started: list[Future[None]] = [Future() for _ in range(workers)]
         self._threads, output = [], _Output()
         for started in self._started:
-            worker = _Worker(spec, snapshot, timeout, output)
-            self._threads.append(threading.Thread(target=self._serve, args=(worker, started), daemon=True))
+            worker = _Worker(spec, find_snapshot or (lambda: snapshot), timeout, output)
+            self._threads.append(threading.Thread(target=self._serve, args=(worker, snapshot, started), daemon=True))
             self._threads[-1].start()
 
     def wait_until_ready(self) -> None:
@@ -63,12 +68,12 @@ class RewardPool:
         for thread in self._threads if wait else ():
             thread.join()
 
-    def _serve(self, worker: "_Worker", started: Future[None]) -> None:
+    def _serve(self, worker: "_Worker", snapshot: Path | None, started: Future[None]) -> None:
         # Slurm signals every process of the job step. Workers inherit this signal mask, so they survive that even while
         # they are starting.
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
-            if (fault := worker.start()) and fault.cause is not Cause.OUTAGE:
+            if (fault := worker.start(snapshot)) and fault.cause is not Cause.OUTAGE:
                 raise UserError(str(fault))
         except Exception as error:
             started.set_exception(error)
@@ -107,19 +112,19 @@ class _Output:
 class _Worker:
     """One worker process with its keeper, which are restarted after the worker dies or times out."""
 
-    def __init__(self, spec: str, snapshot: Path | None, timeout: float, output: _Output) -> None:
-        self._spec, self._snapshot, self._timeout, self._output = spec, snapshot, timeout, output
+    def __init__(self, spec: str, find_snapshot: FindSnapshot, timeout: float, output: _Output) -> None:
+        self._spec, self._find_snapshot, self._timeout, self._output = spec, find_snapshot, timeout, output
         self._process: subprocess.Popen[bytes] | None = None
         self._connection: Connection
         self._copier: threading.Thread
 
-    def start(self) -> Fault | None:
+    def start(self, snapshot: Path | None) -> Fault | None:
         """Start the process, and return the fault if it does not load the reward."""
         self._connection, theirs = Pipe()
         path = [Path(trainer.__file__).parents[1], os.environ.get("PYTHONPATH"), MODULE_FOLDER]
         variables = {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(str(each) for each in path if each)}
         with theirs:
-            arguments = [str(theirs.fileno()), self._spec, *([str(self._snapshot)] if self._snapshot else [])]
+            arguments = [str(theirs.fileno()), self._spec, *([str(snapshot)] if snapshot else [])]
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-c", WORKER, *arguments],
                 pass_fds=[theirs.fileno()],
@@ -145,7 +150,7 @@ class _Worker:
         # A worker may be killed from outside, so its death counts as a reward fault only if it happens twice.
         deaths = 0
         for _ in range(5):  # each of Slurm's signals may cost one more call
-            if self._process is None and (fault := self.start()):
+            if self._process is None and (fault := self.start(self._find_snapshot())):
                 return fault
             try:
                 self._connection.send(request)
