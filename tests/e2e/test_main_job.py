@@ -49,7 +49,8 @@ def test_two_jobs_share_a_node_and_keep_to_their_cpus(slurm, user, model):
 
 
 def test_a_reward_that_does_not_import_is_not_retried(slurm, user, model):
-    run = user.submit(*TWO_NODES, *task(user, model, "import no_such_module\n" + tiny.REWARD), "--wait", code=1)
+    hidden = "__import__('no_such_module')\n"  # `submit` refuses a plain import
+    run = user.submit(*TWO_NODES, *task(user, model, hidden + tiny.REWARD), "--wait", code=1)
     status = run.status()
     assert causes(status) == ["user_error"] and "no_such_module" in status["failure"]["error"]
     assert slurm.accounted(run.job_id) == ["FAILED"]
