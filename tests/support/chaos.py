@@ -21,7 +21,6 @@ def compute_score(data_source, solution_str, ground_truth, extra_info=None):
     while (stop := next(gate.glob("hold-at-*"), None)) and metrics.read_text().count("\\n") > int(stop.name[8:]):
         pathlib.Path(os.environ["RL_ATTEMPT_DIR"], "held").touch()
         time.sleep(0.1)
-    time.sleep(float(os.environ.get("REWARD_SECONDS", 0)))
     return sum(map(str.isdigit, solution_str)) / max(len(solution_str), 1) + random.random() / 10
 """
 
@@ -62,10 +61,11 @@ def plotted_steps(run, tag):
     return sorted(steps)
 
 
-def assert_same(run, unbroken):
-    def untimed(rows):
-        return [{key: value for key, value in row.items() if not key.startswith("time/")} for row in rows]
+def untimed(rows):
+    return [{key: value for key, value in row.items() if not key.startswith("time/")} for row in rows]
 
+
+def assert_same(run, unbroken):
     def weights(one):
         return {name: array.tobytes() for name, array in load_file(one.folder / "hf/model.safetensors").items()}
 

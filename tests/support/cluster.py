@@ -46,7 +46,7 @@ def _free_ports():
             return first
 
 
-def _is_alive(pid):
+def is_alive(pid):
     try:
         return bool(Path(f"/proc/{pid}/cmdline").read_bytes())  # a zombie has none
     except OSError:
@@ -65,7 +65,7 @@ class Cluster:
     def __enter__(self):
         try:
             self.up()
-        except Unavailable:
+        except BaseException:
             self.__exit__()
             raise
         return self
@@ -122,7 +122,7 @@ class Cluster:
         os.kill(pid, signal.SIGSTOP if paused else signal.SIGTERM)
         try:
             if not paused:
-                until(lambda: not _is_alive(pid))
+                until(lambda: not is_alive(pid))
             yield
         finally:
             if paused:
@@ -138,11 +138,12 @@ class Cluster:
 @contextlib.contextmanager
 def started(extra=""):
     """Yield a cluster with these lines in its slurm.conf, or skip the test where none can start."""
-    try:
-        with Cluster(extra) as cluster:
-            yield cluster
-    except Unavailable as error:
-        pytest.skip(f"needs the private Slurm (as root on Debian: tests/minislurm install). {error}")
+    with contextlib.ExitStack() as stack:
+        try:
+            cluster = stack.enter_context(Cluster(extra))
+        except Unavailable as error:
+            pytest.skip(f"needs the private Slurm (as root on Debian: tests/minislurm install). {error}")
+        yield cluster  # if its controller does not come back after an outage, that is a failure
 
 
 class User:
