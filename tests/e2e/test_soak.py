@@ -3,10 +3,11 @@
 import pytest
 
 from tests.support.cluster import started
-from tests.support.soak import soak
+from tests.support.soak import KILL_WAIT, soak
 
 
 @pytest.mark.full
 def test_a_hundred_faults_change_nothing(tmp_path):
-    with started() as slurm:  # a cluster of its own, because the faults take its controller away
+    # It needs a cluster of its own, because the faults take its controller away.
+    with started(kill_wait=KILL_WAIT) as slurm:
         soak(tmp_path, slurm, events=100, seed=0)

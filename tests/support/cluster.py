@@ -54,13 +54,14 @@ def is_alive(pid):
 
 
 class Cluster:
-    def __init__(self, extra=""):
+    def __init__(self, extra="", kill_wait=5):
         self.folder = Path(tempfile.mkdtemp(prefix="slurm", dir="/tmp"))  # short: it holds Unix sockets
         self.env = clean_environment() | {"SLURM_CONF": str(self.folder / "slurm.conf")}
         # A job's port derives from its id, so clusters that share this machine must not give out the same ids.
         port = _free_ports()
         extra += f"\nFirstJobId={100 * port}"
         self._options = {"MINISLURM_PORT": str(port), "MINISLURM_NODES": str(NODES), "MINISLURM_EXTRA": extra}
+        self._options["MINISLURM_KILL_WAIT"] = str(kill_wait)
 
     def __enter__(self):
         try:
@@ -136,11 +137,11 @@ class Cluster:
 
 
 @contextlib.contextmanager
-def started(extra=""):
+def started(extra="", **options):
     """Yield a cluster with these lines in its slurm.conf, or skip the test where none can start."""
     with contextlib.ExitStack() as stack:
         try:
-            cluster = stack.enter_context(Cluster(extra))
+            cluster = stack.enter_context(Cluster(extra, **options))
         except Unavailable as error:
             pytest.skip(f"needs the private Slurm (as root on Debian: tests/minislurm install). {error}")
         yield cluster  # if its controller does not come back after an outage, that is a failure

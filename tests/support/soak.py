@@ -19,6 +19,7 @@ from tests.support.faults import ENDING, PASSING, REWARD, Striker
 from trainer.core import files
 
 WARM_UP_STEPS = 2
+KILL_WAIT = 30  # Slurm's default; on a loaded machine, a preempted job may need more than 5 s to requeue itself
 SHARE_ENDING = 0.31  # each costs a start of the engines; of 100 faults, this gives a preemption in each of four modes
 
 
@@ -87,5 +88,5 @@ if __name__ == "__main__":
         signal.signal(ending, signal.default_int_handler)
     scratch = Path(tempfile.mkdtemp(prefix="soak"))
     say(f"the runs are in {scratch}")
-    with Cluster() as cluster:
+    with Cluster(kill_wait=KILL_WAIT) as cluster:
         soak(scratch, cluster, arguments.events, arguments.seed)
