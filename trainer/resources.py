@@ -14,6 +14,7 @@ from trainer.data import Dataset, Split, open_split, used_splits
 from trainer.environments.pool import EnvironmentPool
 from trainer.models import hub
 from trainer.prompts import splits
+from trainer.prompts.seams import Seams
 from trainer.records.inputs import Inputs
 from trainer.rewards.pool import RewardPool
 from trainer.runtime import communicators, distributed, lock
@@ -52,11 +53,9 @@ class Resources:
 
         workers = config.scoring.workers or min(allocated_cpus(), MAX_REWARD_WORKERS)
         workers *= config.calls_reward and self.generates
-        self.reward_pool = RewardPool(
-            config.reward, self.inputs.reward_folder(config), workers, config.scoring.timeout_seconds
-        )
-        plays = config.multi_turn and self.generates
-        self.environments = EnvironmentPool(config) if plays else None
+        folder = functools.partial(self.inputs.reward_folder, config)
+        self.reward_pool = RewardPool(config.reward, folder(), workers, config.scoring.timeout_seconds, folder)
+        self.environments = EnvironmentPool(config) if config.multi_turn and self.generates else None
         datasets = {
             split: open_split(config, split, pinned=self.inputs.data_files(config)) for split in used_splits(config)
         }
@@ -137,7 +136,10 @@ class Resources:
         config = self.inputs.with_template(self.config)
         tools = self.environments.description.tools if self.environments else None
         prepared = splits.prepare(config, datasets, base.folder, base.architecture, base.tokenizer, report, tools)
-        base.stop_also(prepared.chat.stop_tokens)
+        after_calls = (
+            Seams(prepared.chat, base.tokenizer, config.rollout.max_observation_tokens).stop_tokens if tools else []
+        )
+        base.stop_also(prepared.chat.stop_tokens + after_calls)
         for notice in prepared.notices:
             attempt.say(notice)
         return prepared

@@ -4,6 +4,7 @@ import contextlib
 import queue
 import signal
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
@@ -18,6 +19,7 @@ from trainer.rewards.faults import Cause, Fault
 from trainer.rewards.processes import KeptProcess, Output, ending, import_seconds
 
 Outcome = Score | Fault
+FindSnapshot = Callable[[], Path | None]
 TIMED_OUT = "no result within scoring.timeout_seconds"
 # With `-m`, every child that multiprocessing spawns would import the worker's module again.
 WORKER = "from trainer.rewards.worker import main; main()"
@@ -26,13 +28,16 @@ WORKER = "from trainer.rewards.worker import main; main()"
 class RewardPool:
     """Worker processes that run the reward, each driven by a thread. A call that exceeds `timeout` is killed."""
 
-    def __init__(self, spec: str, snapshot: Path | None, workers: int, timeout: float) -> None:
+    def __init__(
+        self, spec: str, snapshot: Path | None, workers: int, timeout: float, find_snapshot: FindSnapshot | None = None
+    ) -> None:
+        """A restarted worker loads the reward from `find_snapshot()`, since files may have been edited by then."""
         self._requests: queue.SimpleQueue[tuple[Future[Outcome], Any] | None] = queue.SimpleQueue()
         self._started: list[Future[None]] = [Future() for _ in range(workers)]
         self._threads, output = [], Output("the reward")
         for started in self._started:
-            worker = _Worker(spec, snapshot, timeout, output)
-            self._threads.append(threading.Thread(target=self._serve, args=(worker, started), daemon=True))
+            worker = _Worker(spec, find_snapshot or (lambda: snapshot), timeout, output)
+            self._threads.append(threading.Thread(target=self._serve, args=(worker, snapshot, started), daemon=True))
             self._threads[-1].start()
 
     def wait_until_ready(self) -> None:
@@ -56,12 +61,12 @@ class RewardPool:
         for thread in self._threads if wait else ():
             thread.join()
 
-    def _serve(self, worker: "_Worker", started: Future[None]) -> None:
+    def _serve(self, worker: "_Worker", snapshot: Path | None, started: Future[None]) -> None:
         # Slurm signals every process of the job step. Workers inherit this signal mask, so they survive that even while
         # they are starting.
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
-            if (fault := worker.start()) and fault.cause is not Cause.OUTAGE:
+            if (fault := worker.start(snapshot)) and fault.cause is not Cause.OUTAGE:
                 raise UserError(str(fault))
         except Exception as error:
             started.set_exception(error)
@@ -79,16 +84,16 @@ class RewardPool:
 class _Worker:
     """One worker process with its keeper, which are restarted after the worker dies or times out."""
 
-    def __init__(self, spec: str, snapshot: Path | None, timeout: float, output: Output) -> None:
-        self._spec, self._snapshot, self._timeout, self._output = spec, snapshot, timeout, output
+    def __init__(self, spec: str, find_snapshot: FindSnapshot, timeout: float, output: Output) -> None:
+        self._spec, self._find_snapshot, self._timeout, self._output = spec, find_snapshot, timeout, output
         self._process: KeptProcess | None = None
         self._connection: Connection
 
-    def start(self) -> Fault | None:
+    def start(self, snapshot: Path | None) -> Fault | None:
         """Start the process, and return the fault if it does not load the reward."""
         self._connection, theirs = Pipe()
         with theirs:
-            arguments = [str(theirs.fileno()), self._spec, *([str(self._snapshot)] if self._snapshot else [])]
+            arguments = [str(theirs.fileno()), self._spec, *([str(snapshot)] if snapshot else [])]
             self._process = KeptProcess(WORKER, arguments, theirs.fileno(), self._output)
         limit = import_seconds(self._timeout)
         late = f"reward={self._spec}: did not import within {limit:g} s; fix the file, or raise scoring.timeout_seconds"
@@ -104,7 +109,7 @@ class _Worker:
         # A worker may be killed from outside, so its death counts as a reward fault only if it happens twice.
         deaths = 0
         for _ in range(5):  # each of Slurm's signals may cost one more call
-            if self._process is None and (fault := self.start()):
+            if self._process is None and (fault := self.start(self._find_snapshot())):
                 return fault
             try:
                 self._connection.send(request)
