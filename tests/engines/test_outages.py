@@ -78,8 +78,9 @@ def edit_weight(folder, job):
 
 def test_a_worker_that_restarts_after_an_edit_reads_the_runs_copy(new_run, tmp_path):
     (tmp_path / "weight.txt").write_text("1")
-    run = new_run({"reward": tiny.make_reward(tmp_path / "reward.py", WEIGHTED), "train.steps": 2})
-    snapshot.take(run.dir / "code/1", Training.model_validate(run.settings | {"cluster": {}}))
+    reward = tiny.make_reward(tmp_path / "reward.py", WEIGHTED)
+    run = new_run({"reward": reward, "train.steps": 2})
+    snapshot.take(run.dir / "code/1", Training.model_construct(reward=reward, runs_dir=str(run.folder)))
     hook = at("generate", 2, functools.partial(edit_weight, tmp_path))
     run.go(hook=hook, variables={"RL_REWARD_SNAPSHOT": str(run.dir / "code/1/reward")})
     assert [row["train/reward"] for row in run.metrics()[1:]] == [1, 1]
