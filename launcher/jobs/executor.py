@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import submitit
-from submitit.core.utils import FailedJobError
+from submitit.core.utils import FailedJobError, FailedSubmissionError
 
 from launcher import console, slurm
 from trainer.core.errors import UserError
@@ -51,6 +51,10 @@ class ScriptExecutor(submitit.SlurmExecutor):
                 return self._submit_command("")
         except FailedJobError as error:
             failure = slurm.failure(str(error))
+        except FailedSubmissionError:
+            raise slurm.CommandError(
+                f"cluster={job.cluster.name}: sbatch succeeded, but printed no job id; check any wrapper around it"
+            ) from None
         if isinstance(failure, slurm.OutageError):
             raise slurm.OutageError(f"cluster={job.cluster.name}: {slurm.away(failure)}; try again when it is back")
         ours = ("job-name", "chdir", "output", "open-mode")

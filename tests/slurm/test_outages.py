@@ -87,12 +87,17 @@ def test_a_successor_that_sbatch_did_not_confirm_is_the_only_one(slurm, user, st
 
 @pytest.mark.parametrize(
     ("ending", "code", "words"),
-    [(f'echo "{TIMED_OUT}" >&2; exit 1', 2, NAMED), ("kill -INT $PPID; exec sleep 100", 130, "interrupted")],
-    ids=["time-out", "Ctrl-C"],
+    [
+        (f'echo "{TIMED_OUT}" >&2; exit 1', 2, NAMED),
+        ("kill -INT $PPID; exec sleep 100", 130, "interrupted"),
+        ("true", 2, "printed no job id"),
+    ],
+    ids=["time-out", "Ctrl-C", "no id"],
 )
 def test_a_job_that_sbatch_did_not_confirm_is_cancelled(slurm, user, ending, code, words):
     user.on_path("sbatch", f'{shutil.which("sbatch")} "$@" >/dev/null; {ending}')
-    error = user("submit", *ONE_RANK, "name=x", "cluster.sbatch.hold=true", "--", "true", code=code).stderr
+    command = ("submit", *ONE_RANK, "name=x", "cluster.sbatch.hold=true", "--", "true")
+    error = user(*command, code=code, under=("env", "--default-signal=INT")).stderr  # a background job ignores it
     assert words in error and "so it was cancelled" in error and "change gpus" not in error
     assert not slurm.queued() and not (user.folder / "runs/x").exists()
 
