@@ -16,6 +16,8 @@ from trainer.config import passthrough
 from trainer.config.types import Fraction, Names, Text, only
 from trainer.core.schema import Section
 
+MAX_STOP_STRINGS = 64
+
 
 class Model(Section):
     """`model.*`: the model to train."""
@@ -39,7 +41,10 @@ class Rollout(Section):
         "`max_response_length`.",
     )
     stop: Annotated[list[Text], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)] = Field(
-        [], description="Strings that end a response or a turn. The string stays in the response, and is trained on."
+        [],
+        max_length=MAX_STOP_STRINGS,
+        description=f"Up to {MAX_STOP_STRINGS} strings that end a response or a turn. The string stays in the response, "
+        "and is trained on.",
     )
     max_turns: PositiveInt = Field(
         8, description="The most turns of the policy in an episode. In verl: `multi_turn.max_assistant_turns`."

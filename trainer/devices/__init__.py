@@ -3,6 +3,7 @@
 import os
 import sys
 
+from trainer.config.engines import MAX_STOP_STRINGS
 from trainer.devices import noise
 from trainer.devices.base import Device
 
@@ -26,6 +27,7 @@ def select(kind: str, dtype: str = "auto", local_rank: int = 0, threads: int = 1
     import torch
 
     os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_RELOAD_MODE="direct")
+    os.environ["VLLM_MAX_STOP_STRINGS"] = str(MAX_STOP_STRINGS)
     os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     for name in HIDDEN_PACKAGES:

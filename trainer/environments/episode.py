@@ -21,6 +21,9 @@ from trainer.rewards import faults
 from trainer.rewards.faults import Cause, Fault
 from trainer.rewards.worker import Interruptions, NetworkUse, no_fork_returns
 
+# With these a tool objects to its arguments, even if it has asked a service first.
+REFUSALS = (ValueError, LookupError, TypeError, ArithmeticError)
+
 
 def seed_generators(seed: int) -> None:
     random.seed(seed)
@@ -102,7 +105,8 @@ class Episode:
 
     def _raised(self, request: Request, error: BaseException, folder: Path | None) -> ToolResult | Fault:
         quoted = str(request.value) if request.action in ("tool", "step") else ""
-        cause = faults.cause_of(error, self._network.connected, quoted)
+        refusal = request.action == "tool" and isinstance(error, REFUSALS)
+        cause = faults.cause_of(error, self._network.connected and not refusal, quoted)
         if request.action == "tool" and cause not in (Cause.OUTAGE, Cause.SERVICE):
             return requests.failure(f"`{request.value.name}` raised {results.error_text(error, quoted)}")
         return Fault(f"{request.who} raised {faults.describe(error, folder, 'it')}", cause)

@@ -156,7 +156,8 @@ def test_a_service_that_is_away_is_never_shown_to_the_model():
         connect = f"socket.create_connection({service.getsockname()})"
         assert fault_of(start(begin(pool), connect)).cause is Cause.OUTAGE
         service.listen()
-        assert fault_of(start(begin(pool), f"{connect}, 1/0")).cause is Cause.SERVICE
+        assert fault_of(start(begin(pool), f"{connect}, os.close(-1)")).cause is Cause.SERVICE
+        assert "raised ZeroDivisionError" in run(begin(pool), f"{connect}, 1/0")
         assert "raised OSError" in run(begin(pool), "exec('raise OSError(\"connection refused\")')")
 
 

@@ -1,0 +1,86 @@
+"""Users' files with games and tools, and a tiny model that can call a tool."""
+
+import json
+
+from tests.support import tiny
+
+SECRETS = "123456"
+# The row does not tell the secret. Two different guesses win one game in three, and only the hint can do better.
+GUESS = f'''\
+import random
+
+
+class Guess:
+    def __init__(self):
+        self.guesses = 0
+
+    def reset(self):
+        self.secret = random.choice("{SECRETS}")
+
+    def step(self, reply):
+        self.guesses += 1
+        won = reply[:1] == self.secret
+        return "uvwxyz"[int(self.secret) - 1], float(won), won or self.guesses == 2
+'''
+
+# Its length and its observations depend on the replies, and it answers after random waits.
+COUNT = """\
+import random
+import time
+
+
+class Count:
+    def __init__(self, longest_wait=0.02, log=None):
+        self.longest_wait, self.log = longest_wait, log
+
+    def reset(self, seed):
+        self.total = seed % 7
+        return f"from {self.total}"
+
+    def step(self, reply):
+        time.sleep(random.SystemRandom().uniform(0, self.longest_wait))
+        self.total += sum(map(ord, reply))
+        self.note("step")
+        return f"now {self.total}", self.total % 5 / 10, self.total % 4 == 0
+
+    def get_reward(self):
+        self.note("end")
+        return 0
+
+    def note(self, event):
+        if self.log:
+            with open(self.log, "a") as file:
+                print(event, file=file)
+"""
+
+ADD = '''\
+def add(a: int, b: int) -> str:
+    """Add two numbers."""
+    return f"{a + b}<end>"
+'''
+CALLS = [
+    f"<tool_call>{json.dumps({'name': 'add', 'arguments': {'a': 1, 'b': b}})}</tool_call>" for b in (*range(9), "x")
+]
+TOOL_TEMPLATE = (
+    "<bos>{% for tool in tools or [] %}{{ tool.function.name }}:{% endfor %}{% for m in messages %}"
+    "{% if m.role == 'assistant' %}={{ m.content }}{% for call in m.tool_calls or [] %}"
+    "<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}<end>"
+    "{% else %}{{ '+' if m.role == 'tool' }}{{ m.content }}{% endif %}\n{% endfor %}"
+    "{% if add_generation_prompt %}={% endif %}"
+)
+
+
+def write(folder, source, name):
+    """Write a user's file, and return the setting that names something in it."""
+    (path := folder / f"{name.lower()}.py").write_text(source)
+    return f"{path}:{name}"
+
+
+def make_calling_model(folder):
+    """Write a random model in which each of CALLS is a single token, so that it often calls the tool by chance."""
+    tiny.make_model(folder, vocab_size=len(tiny.VOCABULARY) + len(CALLS))
+    tokenizer = tiny.make_tokenizer()
+    tokenizer.add_tokens(CALLS)
+    tokenizer.chat_template = TOOL_TEMPLATE
+    tokenizer.save_pretrained(folder)
+    return folder
