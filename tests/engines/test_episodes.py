@@ -88,7 +88,7 @@ def test_a_model_learns_a_game_that_only_the_hint_can_win(new_run, tmp_path):
     assert run.start().finish(timeout=600) == [0]
     first, *steps = run.metrics()
     print([round(row["train/reward"], 2) for row in steps], steps[-1]["eval/reward"])
-    assert first["eval/reward"] < 0.45 and steps[-1]["eval/reward"] > 0.7  # the blind rate is a third
+    assert first["eval/reward"] < 0.4 and steps[-1]["eval/reward"] > 0.7  # the blind rate is a quarter
     assert all(1 <= row["train/prob_error"] < 1.001 for row in steps)
 
 
@@ -162,7 +162,7 @@ def test_without_lock_step_only_the_engines_rounding_differs_even_on_other_ranks
     whole, broken = new_run(logged), new_run(logged)
     whole.go(2)
     (tmp_path / "events").write_text("")
-    broken.go(2, hook=stop_in_turn(3, "evaluate", 0), ends=EXIT_STOPPED, changes={"rollout.tp": 1})
+    broken.go(2, hook=stop_in_turn(3, "evaluate", 1), ends=EXIT_STOPPED, changes={"rollout.tp": 1})
     broken.go(2, hook=stop_in_turn(3), ends=EXIT_STOPPED)
     assert " finished and " in broken.go(2, changes={"rollout.tp": 1}).log
     assert episodes_of(broken) == episodes_of(whole)

@@ -4,9 +4,8 @@ import json
 
 from tests.support import tiny
 
-SECRETS = "123456"
-# The row does not tell the secret. Two different guesses win one game in three, and only the hint can do better.
-GUESS = f'''\
+# The row does not tell the secret, and only the second reply counts. Without the hint, it wins one game in four.
+GUESS = '''\
 import random
 
 
@@ -15,12 +14,12 @@ class Guess:
         self.guesses = 0
 
     def reset(self):
-        self.secret = random.choice("{SECRETS}")
+        self.secret = random.choice("1234")
 
     def step(self, reply):
         self.guesses += 1
-        won = reply[:1] == self.secret
-        return "uvwxyz"[int(self.secret) - 1], float(won), won or self.guesses == 2
+        last = self.guesses == 2
+        return "wxyz"[int(self.secret) - 1], float(last and reply[:1] == self.secret), last
 '''
 
 # Its length and its observations depend on the replies, and it answers after random waits.

@@ -101,7 +101,8 @@ def signal_every_process(job):
     """As Slurm does."""
     workers = psutil.Process().children(recursive=True)
     for worker in workers:
-        worker.send_signal(signal.SIGTERM)
+        with contextlib.suppress(psutil.NoSuchProcess):  # an episode's process may have ended
+            worker.send_signal(signal.SIGTERM)
     signal_self(job)
     record("workers", [worker.pid for worker in workers])
 

@@ -43,8 +43,8 @@ class Rollout(Section):
     stop: Annotated[list[Text], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)] = Field(
         [],
         max_length=MAX_STOP_STRINGS,
-        description=f"Up to {MAX_STOP_STRINGS} strings that end a response or a turn. The string stays in the response, "
-        "and is trained on.",
+        description=f"Up to {MAX_STOP_STRINGS} strings that end a response or a turn. The string stays in the "
+        "response, and is trained on.",
     )
     max_turns: PositiveInt = Field(
         8, description="The most turns of the policy in an episode. In verl: `multi_turn.max_assistant_turns`."
