@@ -55,7 +55,9 @@ class Resources:
         workers *= config.calls_reward and self.generates
         folder = functools.partial(self.inputs.reward_folder, config)
         self.reward_pool = RewardPool(config.reward, folder(), workers, config.scoring.timeout_seconds, folder)
-        self.environments = EnvironmentPool(config) if config.multi_turn and self.generates else None
+        source, self.environments = self.inputs.source(config), None
+        if config.multi_turn and self.generates:
+            self.environments = EnvironmentPool(self.inputs.with_environment_kwargs(config), source)
         datasets = {
             split: open_split(config, split, pinned=self.inputs.data_files(config)) for split in used_splits(config)
         }

@@ -8,10 +8,10 @@ from pathlib import Path
 from launcher.checks import hub_cache
 from launcher.config.settings import Training
 from launcher.runs.snapshot import COPY_BYTES
-from trainer import rewards
 from trainer.core.pinned import BLOCK_BYTES, Pinned, Sampling
 from trainer.data import Dataset, cache_folder, open_split, sources, used_splits
 from trainer.models import hub
+from trainer.records import user_code
 from trainer.records.inputs import NONE, Inputs, named
 
 MODEL_FILES = [*hub.TOKENIZER_FILES, "generation_config.json", "*processor_config.json", "model*.safetensors*"]
@@ -55,8 +55,8 @@ def _image_paths(dataset: Dataset) -> Iterator[Path]:
 
 def paths(settings: Training, inputs: Inputs = NONE) -> list[Path]:
     """Return the existing paths that the ranks read, other than the run directory."""
-    location, pinned = rewards.locate(settings.reward), inputs.data_files(settings)
-    found = [settings.data.chat_template, cache_folder(settings), location and location[0].parent]
+    code, pinned = user_code.folders(settings), inputs.data_files(settings)
+    found = [settings.data.chat_template, cache_folder(settings), *(folder.original for folder in code)]
     found += [source.path for source in hub_cache.models(settings).values()]
     for split in used_splits(settings):
         for spec in filter(os.path.isabs, sources.specs(settings.data, split)):

@@ -19,7 +19,7 @@ from launcher.runs import Run, event, results, snapshot
 from launcher.runs.fork import Fork
 from trainer.core import files, schema, secrets
 from trainer.core.errors import UserError
-from trainer.records import catalog
+from trainer.records import catalog, user_code
 from trainer.records.inputs import NONE, Inputs
 
 
@@ -137,7 +137,7 @@ def resume_run(run: Run, arguments: Sequence[str], *, refresh: bool, dry: bool, 
         record, before = run.record(), load(run.config)
         settings, pinned, completed_step = _changed(run, arguments), NONE, None
         if isinstance(settings, Training) and isinstance(before, Training):
-            refresh = refresh or settings.reward != before.reward
+            refresh = refresh or any(getattr(settings, key) != getattr(before, key) for key in user_code.KEYS)
             pinned = Inputs(run.folder, _code(run, record["code"]), _renewed(run, arguments, refresh=refresh))
             settings = _check_training(run, settings, pinned, refresh=refresh, dry=dry)
             _check_possible_secrets(run, before, settings)
@@ -206,16 +206,19 @@ def _renewed(run: Run, arguments: Sequence[str], *, refresh: bool) -> set[str]:
         keys &= schema.flatten(overrides.from_arguments(arguments)).keys()
     else:  # nothing has been learned from them, and the user may have mended one
         keys |= {"model.path", "teacher.path", "data.chat_template"}
-    return keys | ({"reward"} if refresh else set())
+    return keys | set(user_code.KEYS if refresh else ())
 
 
 def _check_training(run: Run, settings: Training, pinned: Inputs, *, refresh: bool, dry: bool) -> Training:
     if refresh:
         reward.check(settings)
-    elif pinned.code and snapshot.reward_changed(pinned.code, settings.reward):
-        console.notice(
-            "the reward's files have been edited, but the run keeps its copy; add --refresh-code to use the new ones"
-        )
+    elif pinned.code:
+        for key in dict.fromkeys(folder.key for folder in snapshot.edited(pinned.code, settings)):
+            owner = "tools'" if key == "tools" else f"{key}'s"
+            console.notice(
+                f"the {owner} files have been edited, but the run keeps its copy; add --refresh-code to use the new "
+                "ones"
+            )
     for notice in pinned.verify(settings):
         console.notice(notice)
     settings = model.check(settings, dry=dry, inputs=pinned)

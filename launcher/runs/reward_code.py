@@ -1,4 +1,4 @@
-"""Reads a reward's code without running it: the modules that it imports, and the paths that it reads and writes."""
+"""Reads a user's code without running it: the modules that it imports, and the paths that it reads and writes."""
 
 import ast
 import contextlib
@@ -15,12 +15,17 @@ WRITING_MODE = re.compile(r"[bt]?([wax]|r[bt]?\+)[bt+]*")
 MAX_DEPTH = 12  # of the expressions and variables through which a path is followed
 
 
-def modules(file: Path) -> set[Path]:
-    """Return `file` and the modules and packages beside it that it imports, directly or indirectly."""
-    found, waiting = {file}, [file]
+def modules(file: Path, folder: Path | None = None) -> set[Path]:
+    """Return `file` and the modules and packages beside it that it imports, directly or indirectly.
+
+    If `file` is a part of a package, `folder` is where that package lies.
+    """
+    folder = folder or file.parent
+    found = {file, *(folder / file.relative_to(folder).parts[0]).rglob("*.py")}
+    waiting = list(found)
     while waiting:
         for name in Module(waiting.pop()).imported() - {"trainer"}:
-            new = {*file.parent.glob(f"{name}.py"), *(file.parent / name).rglob("*.py")} - found
+            new = {*folder.glob(f"{name}.py"), *(folder / name).rglob("*.py")} - found
             found |= new
             waiting += new
     return found
@@ -31,7 +36,7 @@ def looks_like_path(text: str) -> bool:
 
 
 class Module:
-    """One file of a reward. Its paths are given as globs, with `*` for each part that is known only when it runs."""
+    """One file of a user's code. Its paths are given as globs, with `*` for each part that is known only when it runs."""
 
     def __init__(self, file: Path) -> None:
         self._nodes: list[ast.AST] = []
@@ -80,7 +85,7 @@ class Module:
                     yield text, isinstance(node, ast.Constant) or "*" not in text.removeprefix("*/")
 
     def written(self, arguments: Mapping[str, object]) -> Iterator[str]:
-        """Yield the files that the code opens for writing and the folders that it makes, given its `reward_kwargs`."""
+        """Yield the files that the code opens for writing and the folders that it makes, given its arguments."""
         for call in (node for node in self._nodes if isinstance(node, ast.Call)):
             name, keywords = _name(call.func), {keyword.arg: keyword.value for keyword in call.keywords}
             first = [*call.args[:1], *(keywords[key] for key in ("file", "filename") if key in keywords)]

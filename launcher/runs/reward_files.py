@@ -1,21 +1,30 @@
-"""Finds the files that a reward depends on, and pins them in a stand-in for their folders."""
+"""Finds the files that a reward, an environment or a tool depends on, and pins them in a stand-in for their folders."""
 
 import contextlib
 import dataclasses
 import glob
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from launcher.runs.reward_code import Module, looks_like_path, modules
+from launcher.runs.reward_code import Module, looks_like_path
 from trainer import rewards
 from trainer.core.pinned import Pinned
-from trainer.records.inputs import REWARD_FILES
 from trainer.records.reward_files import Names, covers
+from trainer.records.user_code import CodeFolder
 
 GUESS_BYTES = 16 << 20  # a larger file is not copied on a guess
+
+
+class Code(NamedTuple):
+    """The code that a run takes from one folder."""
+
+    folder: Path
+    files: Collection[Path]
+    arguments: Mapping[str, object]  # `reward_kwargs` or `environment_kwargs`
+    configurations: Sequence[Mapping[str, object]] = ()  # of verl's tools. As in code, no path in them is redirected
 
 
 class Text(NamedTuple):
@@ -24,11 +33,11 @@ class Text(NamedTuple):
     folder: Path  # of the module that has it
     value: str
     in_full: bool  # it has no variable parts
-    in_code: bool  # and not in `reward_kwargs`
+    in_code: bool  # and not in the arguments
 
 
-def pin(code: Path, file: Path, names: Names, workdir: Path, copy_bytes: int) -> None:
-    """Make the stand-in beside the copy of the reward's code, which is in `code`."""
+def pin(code: Path, source: CodeFolder, names: Names, workdir: Path, copy_bytes: int) -> None:
+    """Make the stand-in beside the copy of the user's code, which is in `code`."""
     if not (names.certain or names.guessed):
         return
     paths = sorted({path for pattern in names.certain + names.guessed for path in names.matches(pattern)})
@@ -36,7 +45,7 @@ def pin(code: Path, file: Path, names: Names, workdir: Path, copy_bytes: int) ->
     certain = {path for path in sizes if covers(names.certain, path)}
     wanted = sorted(sizes, key=lambda path: (path not in certain, sizes[path]))
     pinned = Pinned.take(
-        code / REWARD_FILES,
+        code / source.files_name,
         Path(os.path.commonpath(names.folders)),
         paths,
         copy_bytes=copy_bytes,
@@ -44,8 +53,8 @@ def pin(code: Path, file: Path, names: Names, workdir: Path, copy_bytes: int) ->
         notes={"names": dataclasses.asdict(names)},
     )
     pinned.folder.chmod(0o700)  # its record has texts from the code, and hashes of files that may hold a short secret
-    home = pinned.copy_of(file.parent)
-    shutil.copytree(code / "reward", home, dirs_exist_ok=True)
+    home = pinned.copy_of(source.original)
+    shutil.copytree(code / source.name, home, dirs_exist_ok=True)
     # A link would show files that are added to a folder later, and one to a folder above the run would make a loop.
     for folder in [workdir, *code.parents[3:], *(Path(pattern).parent for pattern in names.certain)]:
         if _is_inside(folder, names.folders) and folder.is_dir():
@@ -54,7 +63,7 @@ def pin(code: Path, file: Path, names: Names, workdir: Path, copy_bytes: int) ->
         if _is_inside(folder := pinned.root / copy.relative_to(pinned.copies), names.folders):
             _link_the_rest(folder, copy, code)
     moves = _is_inside(workdir, names.folders)
-    (home / rewards.COMPLETE).write_bytes(os.fsencode(os.path.relpath(workdir, file.parent)) * moves)
+    (home / rewards.COMPLETE).write_bytes(os.fsencode(os.path.relpath(workdir, source.original)) * moves)
 
 
 def _link_the_rest(folder: Path, copy: Path, code: Path) -> None:
@@ -65,11 +74,13 @@ def _link_the_rest(folder: Path, copy: Path, code: Path) -> None:
                 (copy / original.name).symlink_to(original)
 
 
-def find(file: Path, arguments: Mapping[str, object], workdir: Path, runs_dir: Path) -> Names:
-    """Return what the reward's code and its `arguments` name under its own folder or the working directory."""
-    code = {path: Module(path) for path in modules(file)}
+def find(source: Code, workdir: Path, runs_dir: Path) -> Names:
+    """Return what some code and its arguments name under its own folder or the working directory."""
+    home, arguments = source.folder, source.arguments
+    code = {path: Module(path) for path in source.files if path.suffix == ".py"}
     texts = {Text(path.parent, *each, in_code=True) for path, module in code.items() for each in module.named()}
-    texts |= {Text(file.parent, text, True, in_code=False) for text in _texts(arguments) if looks_like_path(text)}
+    for values, in_code in ((arguments, False), (list(source.configurations), True)):
+        texts |= {Text(home, text, True, in_code) for text in _texts(values) if looks_like_path(text)}
     written = {
         pattern
         for path, module in code.items()
@@ -78,10 +89,10 @@ def find(file: Path, arguments: Mapping[str, object], workdir: Path, runs_dir: P
         for pattern in _patterns(base, text)
         if not covers([pattern], base)
     }
-    never = [glob.escape(str(path)) for path in (runs_dir, *code)]
+    never = [glob.escape(str(path)) for path in (runs_dir, *source.files)]
     names, scope = (
         Names(ignored=sorted({*written, *never})),
-        [glob.escape(str(each)) for each in (file.parent, workdir)],
+        [glob.escape(str(each)) for each in (home, workdir)],
     )
     for text in sorted(texts):
         for pattern, certain in _readings(text, workdir):
@@ -89,7 +100,7 @@ def find(file: Path, arguments: Mapping[str, object], workdir: Path, runs_dir: P
             if not _is_inside(path, scope) or pattern in written or covers(never, path):
                 continue
             if os.path.isdir(path):  # noqa: PTH112 - it raises no error for a strange name
-                if runs_dir.is_relative_to(path) or file.is_relative_to(path):
+                if runs_dir.is_relative_to(path) or home.is_relative_to(path):
                     continue
                 path /= "*"
             may_fill = "*" in path.name and path.parent not in (text.folder, workdir) and os.path.isdir(path.parent)  # noqa: PTH112
@@ -97,8 +108,8 @@ def find(file: Path, arguments: Mapping[str, object], workdir: Path, runs_dir: P
             kinds += [names.absolute] * (text.in_code and pattern == os.path.normpath(text.value))
             for kind in kinds if may_fill or names.matches(str(path)) else ():
                 kind += [str(path)] * (str(path) not in kind)
-    levels = max(len(file.parents) - len(path.parents) + module.levels() for path, module in code.items())
-    names.folders.append(str(_above(file.parent, levels - 1)))
+    ups = (module.levels() - len(path.relative_to(home).parts) for path, module in code.items())
+    names.folders.append(str(_above(home, max(ups, default=0))))
     in_workdir = any(_is_inside(Path(pattern), scope[1:]) for pattern in names.certain + names.guessed)
     if in_workdir or _is_inside(workdir, names.folders):
         levels = max((text.value.split("/").count("..") for text in texts if text.value.startswith("../")), default=0)

@@ -2,46 +2,61 @@
 
 import os
 import shutil
-from collections.abc import Iterator
 from pathlib import Path
 
 import trainer
 from launcher.config.settings import Training
 from launcher.runs import reward_code, reward_files
 from trainer import rewards
+from trainer.environments import specs
+from trainer.records import user_code
+from trainer.records.user_code import CodeFolder
 
 COPY_BYTES = 256 << 20  # for each input; files beyond this are only fingerprinted
 
 
 def take(target: Path, settings: Training, workdir: Path) -> None:
-    """Copy the trainer package, the reward's code and the files that the reward names into `target`."""
+    """Copy the trainer package, the user's code and the files that this code names into `target`."""
     shutil.rmtree(target, ignore_errors=True)
     package = Path(trainer.__file__).parent
-    for folder, _, names in os.walk(package):
+    for parent, _, names in os.walk(package):
         if wanted := [name for name in names if name.endswith((".py", ".json"))]:
-            (copy := target / os.path.relpath(folder, package.parent)).mkdir(parents=True, exist_ok=True)
+            (copy := target / os.path.relpath(parent, package.parent)).mkdir(parents=True, exist_ok=True)
             for name in wanted:
-                (copy / name).write_bytes(Path(folder, name).read_bytes())
-    if file := _reward_file(settings.reward):
-        (target / "reward").mkdir(0o700)  # it may hold a secret that only the original's folder protects
-        for source, copy in _reward_code(target, settings.reward):
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(source, copy)
-        found = reward_files.find(file, settings.reward_kwargs, workdir, Path(settings.runs_dir))
-        reward_files.pin(target, file, found, workdir, COPY_BYTES)
+                (copy / name).write_bytes(Path(parent, name).read_bytes())
+    for folder in user_code.folders(settings):
+        code = _code_in(folder, settings)
+        (copy := target / folder.name).mkdir(0o700)  # it may hold a secret that only the original's folder protects
+        for source in code.files:
+            (file := copy / source.relative_to(folder.original)).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(source, file)
+        if folder.key != "reward":
+            (copy / specs.ORIGINAL).write_bytes(os.fsencode(folder.original))
+        found = reward_files.find(code, workdir, Path(settings.runs_dir))
+        reward_files.pin(target, folder, found, workdir, COPY_BYTES)
 
 
-def reward_changed(target: Path, reward: str) -> bool:
-    """Return whether the reward's code differs from its copy in `target`."""
-    pairs = _reward_code(target, reward)
-    return any(not copy.exists() or source.read_bytes() != copy.read_bytes() for source, copy in pairs)
+def edited(target: Path, settings: Training) -> list[CodeFolder]:
+    """Return the folders whose code differs from its copy in `target`. A deleted file does not count."""
+
+    def differs(folder: CodeFolder, copy: Path) -> bool:
+        original = folder.original / copy.relative_to(target / folder.name)
+        is_code = copy.suffix == ".py" or specs.is_configuration(copy.name)
+        return is_code and original.is_file() and original.read_bytes() != copy.read_bytes()
+
+    folders = user_code.folders(settings)
+    return [each for each in folders if any(differs(each, copy) for copy in (target / each.name).rglob("*"))]
 
 
-def _reward_file(reward: str) -> Path | None:
-    return location[0] if (location := rewards.locate(reward)) and location[0].is_file() else None
-
-
-def _reward_code(target: Path, reward: str) -> Iterator[tuple[Path, Path]]:
-    if file := _reward_file(reward):
-        for path in reward_code.modules(file):
-            yield path, target / "reward" / path.relative_to(file.parent)
+def _code_in(folder: CodeFolder, settings: Training) -> reward_files.Code:
+    home = folder.original
+    if folder.key == "reward" and (location := rewards.locate(settings.reward)):
+        return reward_files.Code(home, reward_code.modules(location[0]), settings.reward_kwargs)
+    files: set[Path] = set()
+    for file in (file for _, file in specs.named_files(settings) if file.parent == home):
+        files |= reward_code.modules(file) if file.suffix == ".py" else {file}
+    configured = [target for target in specs.tool_targets(settings) if target.folder == home]
+    for target in configured:
+        files |= reward_code.modules(target.file, home) if target.file else set()
+    arguments = settings.environment_kwargs if folder.key == "environment" else {}
+    return reward_files.Code(home, files, arguments, [target.config for target in configured])

@@ -16,6 +16,8 @@ from trainer.core.errors import UserError
 NOT_TOOLS = ("reset", "get_reward", "close")  # the public methods of a class without `step` that the policy cannot call
 CONSTRUCTOR_ARGUMENTS = ("env_config", "extras")  # skyrl-gym's, which are filled in for a constructor that names them
 VARIABLE = re.compile(r"\$\{oc\.env:\s*(\w+)\s*(?:,\s*([^{}]*?)\s*)?\}")
+ORIGINAL = ".original"  # a file in a run's copy of a folder, which holds the path of that folder
+Source = Callable[[Path], Path]  # maps a file that the settings name to the copy that is to be read
 ENTRY_KEYS = ("class_name", "config", "tool_schema")
 
 
@@ -60,6 +62,13 @@ def tool_targets(config: Config, source: Callable[[Path], Path] = unchanged) -> 
         else:
             targets.append(_target("tools", spec, "FILE.py:NAME, or verl's tool configuration as FILE.yaml", source))
     return targets
+
+
+def named_files(config: Config) -> list[tuple[str, Path]]:
+    """Return each file that `environment` and `tools` name, with that key. No file is read."""
+    named = [("environment", spec) for spec in filter(None, [config.environment])]
+    named += [("tools", spec) for spec in config.tools]
+    return [(key, Path(spec if is_configuration(spec) else spec.rpartition(":")[0])) for key, spec in named]
 
 
 def with_variables(target: Target) -> Target:

@@ -9,21 +9,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from trainer import rewards
 from trainer.config import Config
 from trainer.core.attempt import Attempt
 from trainer.core.errors import UserError
 from trainer.core.pinned import Pinned
 from trainer.data import sources, used_splits
-from trainer.records import catalog
+from trainer.environments.specs import Source
+from trainer.records import catalog, user_code
 from trainer.records.reward_files import RewardFiles
+from trainer.records.user_code import CodeFolder
 
 NAMED_FILES = 3  # in a message
-REWARD_FILES = "reward-files"  # a folder beside the copy of the reward's code
 
 
 def named(config: Config) -> Iterator[tuple[str, str]]:
-    """Yield the key and the value of each setting that names an input other than the reward."""
+    """Yield the key and the value of each setting that names an input other than the user's code."""
     yield "model.path", config.model.path
     if config.teacher_model:
         yield "teacher.path", config.teacher_model.path
@@ -47,8 +47,6 @@ class Inputs:
 
     def folder(self, key: str, value: str, images: bool = False) -> Path | None:
         """Return the folder for the files that a setting names, or for the images that its rows name."""
-        if key == "reward" and not images:
-            return self.code and self.code / REWARD_FILES
         name = f"{key}-{hashlib.sha256(value.encode(errors='replace')).hexdigest()[:12]}{'-images' * images}"
         return self.run_dir and self.run_dir / "inputs" / name
 
@@ -70,28 +68,54 @@ class Inputs:
         copy = pinned.locations.get(Path(data.chat_template), pinned.copies)  # a file, or a tokenizer's folder
         return config.model_copy(update={"data": data.model_copy(update={"chat_template": str(copy)})})
 
-    def reward_files(self, config: Config) -> RewardFiles | None:
-        pinned = self.get("reward", config.reward)
+    def files_of(self, folder: CodeFolder) -> RewardFiles | None:
+        """Return the pinned files that the code in a folder names."""
+        pinned = self._pinned_beside(folder)
         return RewardFiles(pinned) if pinned else None
 
     def reward_folder(self, config: Config) -> Path | None:
         """Return the folder to load the reward from: the stand-in for its own, if the original files have changed."""
-        pinned, location = self.get("reward", config.reward), rewards.locate(config.reward)
-        if pinned and location and RewardFiles(pinned).in_use():
-            return pinned.copy_of(location[0].parent)
-        return self.code and self.code / "reward"
+        folder = user_code.of_reward(config)
+        return (folder and self._stand_in(folder)) or (self.code and self.code / "reward")
 
     def reward_kwargs(self, config: Config) -> dict[str, Any]:
         """Return `reward_kwargs`, with paths that lead to the run's copies if the original files have changed."""
-        files = self.reward_files(config)
-        return dict(files.redirected(config.reward_kwargs) if files and files.in_use() else config.reward_kwargs)
+        return self._redirected(user_code.of_reward(config), config.reward_kwargs)
+
+    def source(self, config: Config) -> Source:
+        """Return the mapping from each file of the environment and the tools to the copy that is to be loaded."""
+        copies = {
+            folder.original: self._stand_in(folder) or self.code / folder.name
+            for folder in user_code.of_episodes(config)
+            if self.code and folder.key not in self.renewed and (self.code / folder.name).is_dir()
+        }
+        return lambda file: copies.get(file.parent, file.parent) / file.name
+
+    def with_environment_kwargs[C: Config](self, config: C) -> C:
+        """Return the settings with `environment_kwargs` redirected as `reward_kwargs` are."""
+        folder = user_code.of_episodes(config)[0] if config.environment else None
+        return config.model_copy(update={"environment_kwargs": self._redirected(folder, config.environment_kwargs)})
+
+    def _pinned_beside(self, folder: CodeFolder) -> Pinned | None:
+        return Pinned.read(self.code / folder.files_name) if self.code and folder.key not in self.renewed else None
+
+    def _stand_in(self, folder: CodeFolder) -> Path | None:
+        pinned = self._pinned_beside(folder)
+        return pinned.copy_of(folder.original) if pinned and RewardFiles(pinned).in_use() else None
+
+    def _redirected(self, folder: CodeFolder | None, arguments: dict[str, Any]) -> dict[str, Any]:
+        files = self.files_of(folder) if folder else None
+        return dict(files.redirected(arguments) if files and files.in_use() else arguments)
 
     def verify(self, config: Config) -> list[str]:
         """Refuse every change that the run would see, unless it may not read the file. Return a notice for the rest."""
         problems, notices = [], []
-        for key, value in [*named(config), ("reward", config.reward)]:
-            for pinned in filter(None, [self.get(key, value), self.get(key, value, images=True)]):
-                reward = RewardFiles(pinned) if key == "reward" else None
+        every = [(key, [self.get(key, value), self.get(key, value, images=True)]) for key, value in named(config)]
+        every += [(folder.key, [self._pinned_beside(folder)]) for folder in user_code.folders(config)]
+        for key, found in every:
+            for pinned in filter(None, found):
+                reward = RewardFiles(pinned) if key in user_code.KEYS else None
+                reader = "a tool" if key == "tools" else f"the {key}"
                 changes, is_hidden = (reward or pinned).changes(), reward.hides if reward else pinned.is_copied
                 seen = [path for path in changes.changed if not is_hidden(path)]
                 if lost := [path for path in seen if not (reward and reward.is_guess(path))]:
@@ -100,7 +124,7 @@ class Inputs:
                     )
                 if guessed := [path for path in seen if reward and reward.is_guess(path)]:
                     notices.append(
-                        f"{key}: {listed(guessed)} changed since the run was submitted; the reward may not read such "
+                        f"{key}: {listed(guessed)} changed since the run was submitted; {reader} may not read such "
                         "a file, so the run goes on, but if it does then it sees the change"
                     )
                 if kept := [path for path in changes.changed if is_hidden(path)]:
@@ -120,7 +144,7 @@ class Inputs:
 
 NONE = Inputs()  # before there is a run
 RENEWAL = {
-    "reward": "; `resume --refresh-code` takes a new copy",
+    **dict.fromkeys(user_code.KEYS, "; `resume --refresh-code` takes a new copy"),
     "data.eval": "; to take a new copy, give data.eval again to `resume`",
 }
 

@@ -1,6 +1,6 @@
-"""The files that a reward reads, and the run's stand-in for the folders that hold them.
+"""The files that a reward, an environment or a tool reads, and the run's stand-in for the folders that hold them.
 
-The stand-in has the reward's code, copies of its files, and links to everything else. The reward runs in it once an
+The stand-in has the user's code, copies of its files, and links to everything else. The code runs in it once an
 original has changed.
 """
 

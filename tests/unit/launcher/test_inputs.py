@@ -9,7 +9,7 @@ import signal
 import pytest
 
 from launcher.config import settings
-from launcher.runs import reward_files
+from launcher.runs import reward_code, reward_files
 from tests.support.launcher import VISION_RUN, write_vision_task
 from trainer.core import files
 from trainer.core.errors import StorageError
@@ -164,7 +164,8 @@ Path(__file__).with_suffix(".toml"), "a sentence. With / marks", "", "/", ".", "
         user.write(name, "")
     user.write("helper.py", "open('lists/stop.txt')")
     arguments = {"lists": [str(user.folder / "given.txt")], "count": 3}
-    names = reward_files.find(user.write("reward.py", source), arguments, user.folder, user.folder / "runs")
+    code = reward_files.Code(user.folder, reward_code.modules(user.write("reward.py", source)), arguments)
+    names = reward_files.find(code, user.folder, user.folder / "runs")
     found = {path for pattern in names.certain + names.guessed for path in names.matches(pattern)}
     assert sorted(found) == [user.folder / name for name in wanted]
 
