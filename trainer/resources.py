@@ -11,6 +11,7 @@ from trainer import data, devices, rewards
 from trainer.checkpoints import contents
 from trainer.config import Config, Model
 from trainer.data import Dataset, Split, open_split, used_splits
+from trainer.environments.check import taken_columns
 from trainer.environments.pool import EnvironmentPool
 from trainer.models import hub
 from trainer.prompts import splits
@@ -72,8 +73,9 @@ class Resources:
         self.world, self.all_ranks, self.weight_sync_group = self._connect()
         hardware = f"{self.device.description}, {self.device.dtype}"
         attempt.say(f"{attempt.ranks} rank(s) on {hardware}, {workers} reward worker(s) each")
+        own_reward, taken = bool(rewards.locate(config.reward)), taken_columns(config, source)
         for split, dataset in datasets.items():
-            for notice in data.notices(config, split, dataset, config.reward not in rewards.BUILT_IN):
+            for notice in data.notices(config, split, dataset, own_reward, taken):
                 attempt.say(notice)
 
         self.base = self.pretrained(config.model, "model.path")

@@ -16,7 +16,7 @@ def check(settings: Training) -> None:
     """Check the reward's file, its keyword arguments and its imports."""
     rewards.check(settings.reward, settings.reward_kwargs)
     if location := rewards.locate(settings.reward):
-        reward_imports.check(settings, location[0])
+        reward_imports.check(settings, location[0], f"reward={settings.reward}")
         _notice_removed_tokens(settings)
 
 

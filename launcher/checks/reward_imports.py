@@ -1,4 +1,4 @@
-"""Finds the packages that a reward imports and the nodes lack, without running the reward."""
+"""Finds the packages that a reward, an environment or a tool imports and the nodes lack, without running it."""
 
 import ast
 import os
@@ -6,7 +6,7 @@ import platform
 import re
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
@@ -25,26 +25,32 @@ PRINT_MISSING = "import importlib.util, sys; print(*(n for n in sys.argv[1:] if 
 class Import(NamedTuple):
     module: str
     place: str  # FILE:LINE
-    certain: bool  # it runs whenever the reward is loaded, which an import inside a function need not
+    certain: bool  # it runs whenever the file is loaded, which an import inside a function need not
 
 
-def check(settings: Training, file: Path) -> None:
-    """Refuse a reward that cannot be imported on the nodes, if they use this Python."""
+def check(
+    settings: Training, file: Path, setting: str, folder: Path | None = None, provided: Collection[str] = ()
+) -> None:
+    """Refuse a file that cannot be imported on the nodes, if they use this Python.
+
+    It is imported from `folder`, or else from its own. The job supplies the packages in `provided`.
+    """
     if not _nodes_use_this_python(settings):
         return
-    imports, sources = _imports_of(file)
-    if not (packages := {each.module for each in imports} - sys.stdlib_module_names - {"trainer"}):
+    imports, sources = _imports_of(file, folder or file.parent)
+    if not (packages := {each.module for each in imports} - sys.stdlib_module_names - {"trainer", *provided}):
         return
     variables = {name: value for name, value in (os.environ | settings.cluster.env).items() if value is not None}
     command = [sys.executable, "-P", "-c", PRINT_MISSING, *packages]
     missing = subprocess.run(command, env=variables, capture_output=True, text=True).stdout.split()
+    owner = "the " + setting.partition("=")[0].removesuffix("s")
     for each in sorted(imports, key=lambda each: not each.certain):
         if each.module in missing:
             missing.remove(each.module)
-            problem = f"reward={settings.reward}: {each.place} imports `{each.module}`, which {sys.executable} lacks"
+            problem = f"{setting}: {each.place} imports `{each.module}`, which {sys.executable} lacks"
             if each.certain and not any(map(EXTENDS_PATH.search, sources)):
-                raise UserError(f"{problem}; install it there, copy it beside the reward, or set cluster.python")
-            console.notice(f"{problem}; if the reward needs it, install it before the job starts")
+                raise UserError(f"{problem}; install it there, copy it beside {owner}, or set cluster.python")
+            console.notice(f"{problem}; if {owner} needs it, install it before the job starts")
 
 
 def _nodes_use_this_python(settings: Training) -> bool:
@@ -58,9 +64,9 @@ def _nodes_use_this_python(settings: Training) -> bool:
     )
 
 
-def _imports_of(file: Path) -> tuple[list[Import], list[bytes]]:
+def _imports_of(file: Path, folder: Path) -> tuple[list[Import], list[bytes]]:
     """Return what `file` and its local modules import from elsewhere, and the code of all these files."""
-    folder, imports, sources = file.parent, [], []
+    imports, sources = [], []
     reached = [(file, True)]
     for path, certain in reached:
         try:

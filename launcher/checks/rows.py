@@ -3,11 +3,12 @@
 import contextlib
 
 from launcher import console
-from launcher.checks import ground_truths, hub_cache, model
+from launcher.checks import episodes, ground_truths, hub_cache, model
 from launcher.config.settings import Training
 from trainer import rewards
 from trainer.data import notices, open_split, row_check, template, used_splits
 from trainer.data.rendering import Renderer
+from trainer.environments.check import taken_columns
 from trainer.models import hub, vision
 from trainer.records.inputs import NONE, Inputs
 
@@ -19,10 +20,14 @@ def check(settings: Training, *, dry: bool = False, render: bool = True, inputs:
     """
     fingerprint, cache = "", hub_cache.for_submit(settings, dry=dry)
     renderer = _renderer(inputs.with_template(settings), cache) if render else None
+    if renderer and settings.multi_turn:
+        episodes.check_template(settings, renderer)
+    source = inputs.source(settings)
     for split in used_splits(settings):
         with hub_cache.unless_uncached(settings):
             dataset = open_split(settings, split, cache=cache, keep=not dry, pinned=inputs.data_files(settings))
             ground_truths.check(settings, split, dataset)
+            episodes.check_rows(settings, split, dataset, source)
             if dataset.first_with_images:
                 teacher_model = settings.teacher_model if split == "train" else None
                 student = model.architecture(settings.model, "model", cache, settings.train.backend)
@@ -32,7 +37,8 @@ def check(settings: Training, *, dry: bool = False, render: bool = True, inputs:
                     else None
                 )
                 vision.check_rows(settings, dataset.first_with_images, student, teacher_architecture)
-            found = notices(settings, split, dataset, settings.reward not in rewards.BUILT_IN)
+            own_reward = bool(rewards.locate(settings.reward))
+            found = notices(settings, split, dataset, own_reward, taken_columns(settings, source))
             found += row_check.check(dataset, split, renderer, not settings.generates) if renderer else []
             for notice in found:
                 console.notice(notice)

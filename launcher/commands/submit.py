@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from launcher import console
-from launcher.checks import advice, hub_cache, inputs, model, parallelism, placement, reward, rows, scheduler
+from launcher.checks import advice, episodes, hub_cache, inputs, model, parallelism, placement, reward, rows, scheduler
 from launcher.config import overrides, paths
 from launcher.config.overrides import Layer
 from launcher.config.settings import Command, Settings, Training, compose, dump, load
@@ -69,6 +69,7 @@ def prepare(
             today = settings.data.model_copy(update={"date": datetime.date.today().isoformat()})
             settings = settings.model_copy(update={"data": today})
         reward.check(settings)
+        episodes.check(settings)
         advice.check(settings)
         _check_gates(settings)
         settings = model.check(settings, dry=dry)
@@ -212,6 +213,7 @@ def _renewed(run: Run, arguments: Sequence[str], *, refresh: bool) -> set[str]:
 def _check_training(run: Run, settings: Training, pinned: Inputs, *, refresh: bool, dry: bool) -> Training:
     if refresh:
         reward.check(settings)
+        episodes.check(settings)
     elif pinned.code:
         for key in dict.fromkeys(folder.key for folder in snapshot.edited(pinned.code, settings)):
             owner = "tools'" if key == "tools" else f"{key}'s"

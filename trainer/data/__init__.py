@@ -7,7 +7,8 @@ from trainer.config import BUILTIN, Config
 from trainer.core.errors import UserError
 from trainer.data import remarks, sources
 from trainer.data.dataset import Dataset
-from trainer.data.rows import Row, named_columns
+from trainer.data.remarks import Taken
+from trainer.data.rows import COLUMNS, Row, named_columns
 from trainer.models import hub
 
 __all__ = ["Dataset", "Row", "Split", "cache_folder", "notices", "open_split", "used_splits"]
@@ -38,9 +39,8 @@ def open_split(
     data, conversations = config.data, not config.generates
 
     def opened(split: Split) -> Dataset:
-        return Dataset(
-            sources.parts(data, split, cache, pinned), data, split, conversations, cache_folder(config), keep
-        )
+        parts, folder = sources.parts(data, split, cache, pinned), cache_folder(config)
+        return Dataset(parts, data, split, conversations, folder, keep, environment=bool(config.environment))
 
     dataset = opened(split)
     for part, name in named_columns(data, conversations).items():
@@ -50,10 +50,16 @@ def open_split(
     return dataset
 
 
-def notices(config: Config, split: Split, dataset: Dataset, own_reward: bool) -> list[str]:
-    """Return all notices from reading a split. Unless the reward is the user's own, it reads no `extra_info`."""
+def notices(config: Config, split: Split, dataset: Dataset, own_reward: bool, taken: Taken = Taken()) -> list[str]:
+    """Return all notices from reading a split. Unless the reward is the user's own, it reads no `extra_info`.
+
+    `taken` are the columns that the environment gets.
+    """
     scored = config.scores and (split == "eval" or config.algorithm.rewarded)
-    found = [*dataset.notices, *dataset.remarks(scored and own_reward)]
-    if not scored and dataset[0].answered and not dataset.where(0).startswith(BUILTIN):
-        found.append(f"data.{split}: {dataset.where(0)} has a ground truth, which {config.algorithm.name} does not use")
+    found = [*dataset.notices, *dataset.remarks(scored and own_reward, taken, bool(config.tools))]
+    truths = [*COLUMNS["answer"], *COLUMNS["response"], "reward_model", config.data.answer_column or ""]
+    read = (scored and config.calls_reward) or any(taken.has(form) for name in truths for form in (name, name.title()))
+    if not read and dataset[0].answered and not dataset.where(0).startswith(BUILTIN):
+        why = "neither a reward nor the environment gets" if scored else f"{config.algorithm.name} does not use"
+        found.append(f"data.{split}: {dataset.where(0)} has a ground truth, which {why}")
     return found + (list(remarks.about_settings(config.data)) if split == used_splits(config)[0] else [])

@@ -35,13 +35,15 @@ class Dataset:
         folder: Path,
         keep: bool,
         max_rows: int = formats.MAX_ROWS,
+        environment: bool = False,
     ) -> None:
         """Read `parts` as prompts, or with `conversations` as complete conversations for SFT.
 
-        `folder` holds the row cache. A cache file is always read if it exists, but is written only with `keep`.
+        `folder` holds the row cache. A cache file is always read if it exists, but is written only with `keep`. The
+        rows for an `environment` keep their records.
         """
         self._parts, self._data, self._split, self._conversations = parts, data, split, conversations
-        self._key, self._max_rows = f"data.{split}", max_rows
+        self._key, self._max_rows, self._environment = f"data.{split}", max_rows, environment
         self._stamps = [self._stamp(part) for part in parts]
         self._large = sum(stamp[0] for stamp in self._stamps) >= SMALL_BYTES
         self._keep = keep and self._large
@@ -86,9 +88,9 @@ class Dataset:
         path = self._path.with_name(f"{name}.derived")
         return self._open(path, lambda _: {"value": compute()}).summary["value"]
 
-    def remarks(self, reads_extra_info: bool) -> list[str]:
+    def remarks(self, reads_extra_info: bool, taken: remarks.Taken, has_tools: bool) -> list[str]:
         """Return notices about the parts of rows that are left out. A reward may read those in `extra_info`."""
-        found = remarks.notices(self._store.summary["remarks"], self._where, reads_extra_info)
+        found = remarks.notices(self._store.summary["remarks"], self._where, reads_extra_info, taken, has_tools)
         return [f"{self._key}: {notice}" for notice in found]
 
     def _open(self, path: Path, fill: Callable[[store.Writer], store.Summary]) -> store.Store:
@@ -146,7 +148,8 @@ class Dataset:
         code = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
         parts = [(part.source, formats.kind(part.name), None if part.path else self._split) for part in self._parts]
         settings = self._data.model_dump(include=ROW_SETTINGS)
-        everything = (self.fingerprint, parts, settings, self._conversations, code, sys.version_info[:2], sys.byteorder)
+        kind = (self._conversations, self._environment)
+        everything = (self.fingerprint, parts, settings, kind, code, sys.version_info[:2], sys.byteorder)
         return hashlib.sha256(repr(everything).encode()).hexdigest()[:32]
 
     def _fill(self, writer: store.Writer) -> store.Summary:
@@ -156,7 +159,7 @@ class Dataset:
         found, lacking, first_with_images = set[str](), dict[str, int](), None
         noted, skipped, first_skipped = remarks.Remarks(self._data), 0, None
         for number, part in enumerate(self._parts):
-            parse, location = Parser(self._data, self._conversations, part.source, noted), 0
+            parse, location = Parser(self._data, self._conversations, part.source, noted, self._environment), 0
             try:
                 for location, record in self._records(part):
                     noted.place = (number, location)
@@ -168,7 +171,7 @@ class Dataset:
                     rows += 1
                     if rows > self._max_rows:
                         raise ValueError(f"is past the limit of {self._max_rows:,} rows; use a subset")
-                    encoded = store.dumps((row.messages, row.tools, row.images))
+                    encoded = store.dumps((row.messages, row.tools, row.images, row.columns))
                     prompt = hashlib.blake2b(encoded, digest_size=12).digest()
                     answer = hash(str(row.ground_truth))
                     if prompt not in answers:

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from trainer.config import Data
 
@@ -23,11 +23,12 @@ ESCAPES = dict(zip("\0\a\b\t\n\v\f\r\x1b\x85\u2028\u2029", "0abtnvfreNLP", stric
 NAMES = {"\a": "bell", "\b": "backspace", "\t": "tab", "\n": "line break", "\f": "form feed", "\r": "carriage return"}
 
 # Columns that other trainers apply to the prompt or the rollout. A reward that receives them is no substitute.
-ONE_TURN = "tools are not run, and each row is one turn"
+NO_TOOLS = "tools are not run unless you set `tools`"
+FOR_TOOLS = ("agent_name", "tools_kwargs", "need_tools_kwargs")  # verl's, which a run with tools applies
 UNAPPLIED = {
-    "agent_name": ONE_TURN,
-    "tools_kwargs": ONE_TURN,
-    "interaction_kwargs": ONE_TURN,
+    "agent_name": NO_TOOLS,
+    "tools_kwargs": NO_TOOLS,
+    "interaction_kwargs": "write the interaction as an `environment` whose `reset` takes it",
     "chat_template_kwargs": "set data.chat_template_kwargs, which applies to every row",
     "enable_thinking": "set data.chat_template_kwargs, which applies to every row",
     "system_prompt": "rename it `system`, or set data.system_prompt",
@@ -35,6 +36,7 @@ UNAPPLIED = {
 SENTENCES = {
     "lost": "has `{}`, which reaches neither the model nor the reward; rename it, or move it to `extra_info`",
     "unplaced": "has `{}`, but data.prompt_template leaves it out; write {{{{ prompt }}}} where it belongs",
+    "agent": "has `agent_name` {}, but verl's agent loops are not run; write it with `tools` or an `environment`",
     "replaced": "has a system message of its own, which data.system_prompt replaces",
     "prefill": "ends its prompt with an assistant's turn, which the model continues as a prefill",
     "reply": "ends with an assistant's turn that is left out, because the row has another ground truth; give the turn "
@@ -45,6 +47,18 @@ SENTENCES = {
     "the reward needs in a column",
     "misread": "{}; double each backslash in the file",
 }
+
+
+class Taken(NamedTuple):
+    """The columns that an environment gets."""
+
+    names: frozenset[str] = frozenset()  # the parameters of its `reset`
+    everything: bool = False
+
+    def has(self, column: str) -> bool:
+        """Return whether it gets a column, or an entry of one such as `extra_info.level`."""
+        wanted = {column, column.partition(".")[0], column.removeprefix("extra_info.").partition(".")[0]}
+        return self.everything or not self.names.isdisjoint(wanted)
 
 
 class Remarks:
@@ -73,15 +87,26 @@ class Remarks:
         return [[*remark, *place] for remark, place in self._first.items()]
 
 
-def notices(record: list[list[Any]], where: Callable[[int, int], str], reads_extra_info: bool) -> Iterator[str]:
+def notices(
+    record: list[list[Any]], where: Callable[[int, int], str], reads_extra_info: bool, taken: Taken, has_tools: bool
+) -> Iterator[str]:
     """Yield a sentence for each remark. `reads_extra_info` says whether a reward receives the other columns."""
     unread = defaultdict(list)
     for kind, name, *place in record:
+        plain = name.removeprefix("extra_info.")
+        if kind == "column" and plain == "tools_kwargs":
+            used = has_tools or plain in taken.names
+        elif kind == "column" and plain in FOR_TOOLS:
+            used = has_tools or taken.has(name)
+        else:
+            used = kind in ("column", "lost", "unplaced") and taken.has(name)
+        if used:
+            continue
         if kind != "column":
             yield f"{where(*place)} {SENTENCES[kind].format(name)}"
-        elif remedy := UNAPPLIED.get(name.removeprefix("extra_info.")):
+        elif remedy := UNAPPLIED.get(plain):
             yield f"{where(*place)} has `{name}`, which never reaches the model; {remedy}"
-        elif not reads_extra_info:
+        elif not (reads_extra_info or "extra_info" in taken.names):
             unread[where(*place)].append(f"`{name:.60}`")
     if listed := [f"{', '.join(names)} (first in {place})" for place, names in unread.items()]:
         more = " and others" * (len(listed) > MAX_LISTED_COLUMNS)

@@ -1,5 +1,6 @@
 """Parses a record into a `Row`, from any of the recognised column layouts."""
 
+import copy
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -54,9 +55,15 @@ def named_columns(data: Data, conversations: bool) -> dict[str, str]:
 class Parser:
     """Parses the records of one file. A bad record raises ValueError with the remedy."""
 
-    def __init__(self, data: Data, conversations: bool, source: str, remarks: Remarks) -> None:
-        """Parse prompts, or with `conversations` complete ones for SFT. `source` is the default `data_source`."""
+    def __init__(
+        self, data: Data, conversations: bool, source: str, remarks: Remarks, environment: bool = False
+    ) -> None:
+        """Parse prompts, or with `conversations` complete ones for SFT. `source` is the default `data_source`.
+
+        For an `environment`, each row keeps its record, and needs no prompt.
+        """
         self._conversations, self._source, self._remarks = conversations, source, remarks
+        self._environment = environment
         self._template, self._system = data.prompt_template, data.system_prompt
         self._placed = set(PLACEHOLDER.findall(self._template or ""))
         self._named = named_columns(data, conversations)
@@ -74,6 +81,7 @@ class Parser:
             raise SkippedRowError("is empty")
         if not isinstance(record, dict):
             raise ValueError('is not a JSON object; write each row as {"prompt": ..., "answer": ...}')
+        columns = copy.deepcopy(record) if self._environment else None
         # NaN is how pandas holds a missing value.
         rest = {key: value for key, value in record.items() if value is not None and value == value}
         if self._named:
@@ -92,7 +100,7 @@ class Parser:
             row = self._row(record, rest, column, messages)
             if published and not (self._conversations or row.answered) and _is_empty_reply(last):
                 raise NothingToLearnError("has an empty assistant's turn")
-            return row
+            return row._replace(columns=columns) if self._environment else row
         except NothingToLearnError as error:
             if published:
                 raise SkippedRowError(str(error).partition(";")[0]) from None
@@ -133,8 +141,10 @@ class Parser:
         if isinstance(value, dict) and any(read.startswith(f"{name}.") for read in self._read):
             for key, item in value.items():
                 self._remark_column(kind, f"{name}.{key}", item, texts)
-        elif (name, value) != ("agent_name", "single_turn_agent"):
+        elif name != "agent_name" or value == "tool_agent":
             self._remarks.add(kind, name)
+        elif value != "single_turn_agent":
+            self._remarks.add("agent", f"{value!r:.60}")
 
     def _find_named(self, record: dict[str, Any], rest: dict[str, Any]) -> None:
         """Look up the configured columns, and add their values to `rest`.
@@ -194,6 +204,8 @@ class Parser:
             return "", [{"role": "user", "content": ""}], False
         if not named and (taken := layouts.take(record, rest, self._read)):
             return *taken, True
+        if self._environment and not named:
+            return "", [{"role": "user", "content": ""}], False
         raise self._missing("prompt", record)
 
     def _alpaca(self, record: dict[str, Any], rest: dict[str, Any], column: str | None) -> list[Message] | None:

@@ -11,8 +11,9 @@ from pathlib import Path
 from trainer.config import Config
 from trainer.core.errors import UserError
 from trainer.core.schema import suggest
+from trainer.data.remarks import Taken
 from trainer.environments import specs
-from trainer.environments.specs import CONSTRUCTOR_ARGUMENTS, NOT_TOOLS, Target
+from trainer.environments.specs import CONSTRUCTOR_ARGUMENTS, NOT_TOOLS, Source, Target
 from trainer.rewards import may_bind
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
@@ -53,13 +54,49 @@ def files(config: Config) -> list[Path]:
     return list(dict.fromkeys([*(target.file for target in targets if target and target.file), *configurations]))
 
 
-def required_columns(config: Config) -> set[str]:
+def required_columns(config: Config, source: Source = specs.unchanged) -> set[str]:
     """Return the parameters of `reset` that a row must have, as columns or as entries of `extra_info`."""
-    if not (target := specs.environment_target(config)):
-        return set()
-    tree, node = _definition(target)
-    reset = _class(tree, node).members.get("reset") if isinstance(node, ast.ClassDef) else None
+    reset = _environment(config, source).members.get("reset")
     return set(_required(reset)) - ALWAYS_GIVEN if reset else set()
+
+
+def taken_columns(config: Config, source: Source = specs.unchanged) -> Taken:
+    """Return the columns that the environment gets. Where the file does not tell, it may get all."""
+    kind = _environment(config, source)
+    names, everything = set[str](), False
+    for name, whole_row in (("reset", "options"), ("__init__", "extras")):
+        if method := kind.members.get(name):
+            own = {each.arg for each in _parameters(method)[1:]}
+            everything |= whole_row in own or (name == "reset" and bool(method.args.kwarg))
+            names |= own if name == "reset" else set()
+        else:
+            everything |= not kind.lacks(name)
+    return Taken(frozenset(names), everything)
+
+
+def may_write_prompt(config: Config, source: Source = specs.unchanged) -> bool:
+    """Return whether the environment may supply the text of a prompt."""
+    kind = _environment(config, source)
+    return not (kind.lacks("reset") and kind.lacks("init"))
+
+
+def takes_text(config: Config) -> bool | None:
+    """Return whether the environment has `step`, or None if its file does not tell."""
+    kind = _environment(config, specs.unchanged)
+    return True if "step" in kind.members else False if kind.complete else None
+
+
+def verl_tools(config: Config) -> list[Target]:
+    """Return the entries of `tools` that are verl's tool classes."""
+    targets = specs.tool_targets(config)
+    return [each for each in targets if each.module or isinstance(_definition(each)[1], ast.ClassDef)]
+
+
+def _environment(config: Config, source: Source) -> _Class:
+    if not (target := specs.environment_target(config, source)):
+        return _Class({}, complete=True)
+    tree, node = _definition(target)
+    return _class(tree, node) if isinstance(node, ast.ClassDef) else _Class({}, complete=False)
 
 
 def _check_environment(target: Target, config: Config) -> Iterator[str]:

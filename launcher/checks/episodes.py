@@ -1,0 +1,59 @@
+"""Checks a run's environment and tools before the run is queued."""
+
+from launcher import console
+from launcher.checks import reward_imports
+from launcher.config.settings import Training
+from trainer import rewards
+from trainer.core.errors import UserError
+from trainer.data import Dataset, Split, seams
+from trainer.data.rendering import Renderer
+from trainer.environments import check as parsed
+from trainer.environments import specs
+from trainer.environments.specs import Source
+
+
+def check(settings: Training) -> None:
+    """Check the files of the environment and the tools, and their imports."""
+    if not settings.multi_turn:
+        return
+    parsed.check(settings)
+    targets = filter(None, [specs.environment_target(settings), *specs.tool_targets(settings)])
+    for file, target in {target.file: target for target in targets if target.file}.items():
+        reward_imports.check(settings, file, target.setting, target.folder, provided={"verl"})
+    if settings.scores and not rewards.locate(settings.reward) and (classes := parsed.verl_tools(settings)):
+        console.notice(
+            f"{classes[0].setting}: the rewards that verl's tools return do not count with reward={settings.reward}; "
+            'to use them, give a reward of your own that reads extra_info["tool_rewards"]'
+        )
+
+
+def check_template(settings: Training, renderer: Renderer) -> None:
+    """Check that the chat template and the tool parser can carry the episodes, as far as parsing tells their kind."""
+    takes_text = parsed.takes_text(settings)
+    has_tools = bool(settings.tools) or takes_text is False
+    if has_tools or takes_text:
+        for notice in seams.check(renderer, settings, has_tools, bool(takes_text)):
+            console.notice(notice)
+
+
+def check_rows(settings: Training, split: Split, dataset: Dataset, source: Source) -> None:
+    """Refuse the first row that lacks a column which `reset` requires, or a prompt that nothing else supplies."""
+    if not settings.environment:
+        return
+    required, needs_prompt = parsed.required_columns(settings, source), not parsed.may_write_prompt(settings, source)
+
+    def first_problem() -> tuple[int, str] | None:
+        for index in range(len(dataset)):
+            row = dataset[index]
+            columns = [*dict.fromkeys([*(row.columns or ()), *row.extra_info])]
+            if missing := sorted(required.difference(columns)):
+                return index, (
+                    f"has no `{missing[0]}` (its columns: {', '.join(columns) or 'none':.200}), which the "
+                    "environment's `reset` requires; add the column, or give the parameter a default"
+                )
+            if needs_prompt and not any(message["content"] for message in row.messages):
+                return index, "has no prompt, and the environment has no `reset` to supply one; add either"
+        return None
+
+    if (required or needs_prompt) and (found := dataset.derived(("reset", sorted(required), needs_prompt), first_problem)):
+        raise UserError(f"data.{split}: {dataset.where(found[0])} {found[1]}")
