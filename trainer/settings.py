@@ -32,6 +32,7 @@ def anchor(values: dict[str, Any], base: Path) -> dict[str, Any]:
         name, _, leaf = key.rpartition(".")
         section = values.get(name) if name else values
         if isinstance(section, dict) and (value := section.get(leaf)):
+            value = as_list(value) if key == "tools" else value  # before a folder's name can add a comma
             many = isinstance(value, list)
             section[leaf] = [_anchored(key, item, base) for item in value] if many else _anchored(key, value, base)
     return values
@@ -41,8 +42,6 @@ def _anchored(key: str, value: Any, base: Path) -> Any:
     if not isinstance(value, str) or not value:
         return value
     path = absolute(value, base)
-    if key == "tools" and len(specs := as_list(value)) > 1:
-        return [_anchored(key, spec, base) for spec in specs]
     if key in CODE:
         return path if re.search(r"\.(py|ya?ml)", value) else value
     # os.path.exists returns False, instead of raising, if the name is too long.

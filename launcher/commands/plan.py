@@ -71,6 +71,8 @@ def _lines(fit: Fit, estimates: dict[str, Any]) -> list[str]:
     total, trained, updates = fit.sizes.total / 1e9, fit.sizes.trained / 1e9, algorithm.updates_per_step
     # On a cluster with racks, the job's nodes may still happen to share one.
     crosses = "may cross racks" if settings.cluster.nodes_per_rack else "crosses nodes"
+    turns = f" (the prompt, and up to {settings.rollout.max_turns} turns with their observations)"
+    episodes = turns if settings.multi_turn else ""
     rows = {
         "model": f"{settings.model.path}: {total:.3g}B parameters, {trained:.3g}B trained",
         "job": f"{fit.layout} (cluster={settings.cluster.name})",
@@ -81,7 +83,7 @@ def _lines(fit: Fit, estimates: dict[str, Any]) -> list[str]:
         f"{memory.sequences} full-length sequences at once (more is faster)",
         "batch": memory.training
         and f"{algorithm.prompts_per_step} x {algorithm.samples_per_prompt} = {samples} samples of up to {longest} "
-        f"tokens, in {updates} update(s); each update has {samples / updates / memory.training.replicas:.4g} "
+        f"tokens{episodes}, in {updates} update(s); each update has {samples / updates / memory.training.replicas:.4g} "
         "samples per data-parallel rank",
         "NVLink": ", ".join(
             f"{key} stays in an NVLink domain of {_domain(fit)} GPUs" if inside else f"{key} {crosses} (slower)"

@@ -21,6 +21,7 @@ from launcher.config.settings import Training
 from trainer import models
 from trainer.core import files, schema
 from trainer.core.errors import UserError
+from trainer.environments.check import taken_columns
 from trainer.models import characters
 
 # Each value replaces a field only if the model's config has it. The head sizes are ones that vLLM's KV caches support.
@@ -41,21 +42,29 @@ def tiny_arguments(arguments: Sequence[str]) -> list[str]:
     settings = fetch.training_settings(arguments)
     changes = {f"{name}.path": model(settings, name) for name in hub_cache.models(settings)} | _overrides(settings)
     changes = {key: value for key, value in changes.items() if key not in given or key.endswith(".path")}
+    task = "the recipe's rows" if _needs_own_rows(settings) else "the built-in addition task"
     console.notice(
-        "--tiny uses a random model, the built-in addition task and a made-up reward: it tests that the recipe runs, "
-        "and learns nothing"
+        f"--tiny uses a random model, {task} and a made-up reward: it tests that the recipe runs, and learns nothing"
     )
     kept = [word for word in arguments if word.partition("=")[0] not in changes]
     return [*kept, *(f"{key}={'null' if value is None else value}" for key, value in changes.items())]
 
 
+def _needs_own_rows(settings: Training) -> bool:
+    """Return whether the environment may read columns that the addition task lacks."""
+    taken = taken_columns(settings)
+    return taken.everything or bool(taken.names - {"seed", "prompt"})
+
+
 def _overrides(settings: Training) -> dict[str, Any]:
     algorithm, train, disaggregated = settings.algorithm, settings.train, bool(settings.generators)
     changes: dict[str, Any] = {"cluster.device": "cpu", "gpus": 2 + disaggregated, "gates": "[]", "train.steps": 2}
-    changes |= {"train.warmup_steps": min(train.warmup_steps, 1), "data.train": "builtin:addition"}
-    changes |= {"data.eval": "builtin:addition", "eval.every_steps": 2 if settings.evaluates else 0}
+    changes |= {"train.warmup_steps": min(train.warmup_steps, 1)}
+    if not _needs_own_rows(settings):
+        changes |= {"data.train": "builtin:addition", "data.eval": "builtin:addition"}
+        changes |= dict.fromkeys(f"data.{key}" for key in ("prompt_column", "answer_column", "response_column"))
+    changes |= {"eval.every_steps": 2 if settings.evaluates else 0}
     changes |= {"algorithm.prompts_per_step": 4, "algorithm.updates_per_step": min(algorithm.updates_per_step, 2)}
-    changes |= dict.fromkeys(f"data.{key}" for key in ("prompt_column", "answer_column", "response_column"))
     changes |= dict.fromkeys(
         ["data.chat_template", "model.revision", "teacher.revision", "algorithm.prompts_per_round"]
     )
@@ -74,6 +83,11 @@ def _overrides(settings: Training) -> dict[str, Any]:
         changes |= {"rollout.gpu_memory_utilization": 0.6} | dict.fromkeys(
             f"rollout.vllm.{k}" for k in settings.rollout.vllm
         )
+    if settings.multi_turn:
+        changes |= {"rollout.max_turns": min(settings.rollout.max_turns, 3), "rollout.max_observation_tokens": 64}
+        changes |= dict.fromkeys(["rollout.max_episode_tokens", "rollout.tool_parser", "data.tools_in_prompt"])
+        # Each character is a token, also in the tools' descriptions.
+        changes["data.max_prompt_tokens"] = 4 * max(settings.data.max_prompt_tokens, 1024)
     if settings.scores:
         changes["reward"] = Path(__file__).parent / "doctor/reward.py"
     return changes

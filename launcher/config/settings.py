@@ -1,5 +1,6 @@
 """Composes a recipe, a profile and the command line into the settings of one run."""
 
+import functools
 import os
 import time
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt
 
 from launcher import console
-from launcher.config import duration, overrides, paths, profiles
+from launcher.config import duration, inherited, overrides, paths, profiles
 from launcher.config.gate_syntax import Gate
 from launcher.config.overrides import Layer
 from launcher.config.profiles import Profile
@@ -87,10 +88,13 @@ def compose(
     overrides them.
     """
     given, here = dict(given), Path.cwd()
+    earlier_run = start.parent.name if start and "recipe" not in given else None
+    requested = functools.reduce(overrides.merge, [*(values for _, values in suite), given])
     if "recipe" in given:
         files = overrides.chain("recipes", "recipe", given.pop("recipe"), here)
     elif start:
         files = [(start, {key: value for key, value in yamlio.load_file(start).items() if key != "name"})]
+        inherited.adapt(files[0][1], requested, start.parent.name)
     elif command:
         files = []
     else:
@@ -120,7 +124,12 @@ def compose(
         data.setdefault("train", data["eval"])  # required, and never read
     if evaluates and "gates" not in given and merged.pop("gates", None):
         console.notice("an evaluation does not take the gates of a training run; to give it gates, set gates=")
-    return _validate(merged | {"cluster": cluster}, bool(command))
+    try:
+        return _validate(merged | {"cluster": cluster}, bool(command))
+    except UserError as error:
+        if not earlier_run:
+            raise
+        raise UserError(inherited.explain(str(error), requested, earlier_run)) from None
 
 
 def load(path: Path) -> Settings:
@@ -230,8 +239,9 @@ def _adapt_default_recipe(recipe: Layer, given: Layer) -> None:
     if "eval.only" in given_keys and given_keys.keys() & {"data.eval", "data.train"}:
         for section in recipe.keys() - {"model", "data"}:
             del recipe[section]
-    elif "data.train" in given_keys:
-        recipe.pop("eval", None)  # the user's data comes with no evaluation set
+    elif given_keys.keys() & {"data.train", "environment", "tools"}:
+        if "data.train" in given_keys:
+            recipe.pop("eval", None)  # the user's data comes with no evaluation set
         if kept := [f"{key}={value}" for key, value in schema.flatten(recipe).items() if key not in given_keys]:
             console.notice(
                 f"no recipe= was given, so these values come from recipe={DEFAULT_RECIPE}, which is sized for a short "
