@@ -12,7 +12,7 @@ __all__ = ["no_network"]  # importing the fixture applies it to every test here
 
 def test_the_library_has_every_row_and_is_listed(user):
     listed = user("list").stdout
-    assert len(LIBRARY) == 17 and all(f"recipe={name} " in listed for name in LIBRARY) and "cluster=gb200" in listed
+    assert len(LIBRARY) == 18 and all(f"recipe={name} " in listed for name in LIBRARY) and "cluster=gb200" in listed
 
 
 @pytest.mark.parametrize("recipe", LIBRARY)
