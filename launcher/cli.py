@@ -209,9 +209,13 @@ def fetch(settings: tuple[str, ...]) -> None:
 @main.command()
 @click.argument("settings", nargs=-1, metavar="[KEY=VALUE]...")
 @click.option("--rows", type=click.IntRange(1), default=3, show_default=True, help="How many rows to show.")
-@click.option("--answer", help="A response to score. Default: one made from the ground truth.")
-def preview(settings: tuple[str, ...], rows: int, answer: str | None) -> None:
-    """Show prompts as the model will see them, and score a response. This needs no GPU."""
+@click.option(
+    "--answer",
+    multiple=True,
+    help="A response to score, or a turn of an episode. Can be repeated. Default: one made from the ground truth.",
+)
+def preview(settings: tuple[str, ...], rows: int, answer: tuple[str, ...]) -> None:
+    """Show prompts as the model will see them, and score a response or an episode. This needs no GPU."""
     from launcher.commands.preview import print_preview
 
     print_preview(settings, rows, answer)

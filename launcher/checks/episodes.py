@@ -55,5 +55,7 @@ def check_rows(settings: Training, split: Split, dataset: Dataset, source: Sourc
                 return index, "has no prompt, and the environment has no `reset` to supply one; add either"
         return None
 
-    if (required or needs_prompt) and (found := dataset.derived(("reset", sorted(required), needs_prompt), first_problem)):
+    if (required or needs_prompt) and (
+        found := dataset.derived(("reset", sorted(required), needs_prompt), first_problem)
+    ):
         raise UserError(f"data.{split}: {dataset.where(found[0])} {found[1]}")

@@ -10,24 +10,27 @@ from pathlib import Path
 
 import trainer
 from launcher import console
-from launcher.checks import fetch, hub_cache, model, reward, rows
+from launcher.checks import episodes, fetch, hub_cache, model, reward, rows
 from trainer.config import Config
 from trainer.core.errors import UserError
 from trainer.models import hub
 
 
-def print_preview(arguments: Sequence[str], count: int, answer: str | None) -> None:
-    """Print the first `count` prompts, and the reward for the response `answer`.
+def print_preview(arguments: Sequence[str], count: int, answer: str | Sequence[str] | None) -> None:
+    """Print the first `count` prompts, and the reward for each response in `answer`.
 
-    The tokenizer and the reward run in another process. No weights are needed.
+    With tools or an environment, those are the turns of an episode. The tokenizer and the user's code run in other
+    processes. No weights are needed.
     """
     settings = fetch.training_settings(arguments)
-    if answer is not None and not settings.scores:
+    answers = [answer] if isinstance(answer, str) else list(answer or ())
+    if answers and not (settings.scores or settings.multi_turn):
         raise UserError(f"--answer: this {settings.algorithm.name} run scores no responses; remove the flag")
     if importlib.util.find_spec("transformers") is None:
         raise UserError(f"{sys.executable}: has no transformers, which preview needs; install it and math-verify")
-    if settings.scores:
+    if settings.calls_reward:
         reward.check(settings)
+    episodes.check(settings)
     cache = hub_cache.for_submit(settings, dry=False)
     settings = fetch.pin(settings, cache)
     rows.check(settings, render=False)  # the other process renders them, with the tokenizer itself
@@ -38,7 +41,7 @@ def print_preview(arguments: Sequence[str], count: int, answer: str | None) -> N
             hub.fetch(settings.model, cache=cache, patterns=[*hub.TOKENIZER_FILES, "*processor_config.json"])
         ),
         "rows": count,
-        "answer": answer,
+        "answers": answers,
     }
     path = [str(Path(trainer.__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
     env = {"PYTHONPATH": os.pathsep.join(path), "PYTHONUTF8": "1", "CUDA_VISIBLE_DEVICES": ""}

@@ -36,7 +36,7 @@ def looks_like_path(text: str) -> bool:
 
 
 class Module:
-    """One file of a user's code. Its paths are given as globs, with `*` for each part that is known only when it runs."""
+    """One file of a user's code. Its paths are globs, with `*` for each part that is known only when it runs."""
 
     def __init__(self, file: Path) -> None:
         self._nodes: list[ast.AST] = []

@@ -14,6 +14,7 @@ from trainer.models import hub
 __all__ = ["Dataset", "Row", "Split", "cache_folder", "notices", "open_split", "used_splits"]
 
 Split = Literal["train", "eval"]
+NOTHING = Taken()  # without an environment
 
 
 def used_splits(config: Config) -> list[Split]:
@@ -50,7 +51,7 @@ def open_split(
     return dataset
 
 
-def notices(config: Config, split: Split, dataset: Dataset, own_reward: bool, taken: Taken = Taken()) -> list[str]:
+def notices(config: Config, split: Split, dataset: Dataset, own_reward: bool, taken: Taken = NOTHING) -> list[str]:
     """Return all notices from reading a split. Unless the reward is the user's own, it reads no `extra_info`.
 
     `taken` are the columns that the environment gets.

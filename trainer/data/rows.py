@@ -199,6 +199,8 @@ class Parser:
         if column:
             if only_columns and column not in self._read:
                 self._remarks.add("unplaced", column)
+            if self._environment and rest[column] == "":
+                rest[column] = [{"role": "user", "content": ""}]
             return column, rest.pop(column), column in layouts.SHAREGPT_COLUMNS
         if only_columns:
             return "", [{"role": "user", "content": ""}], False

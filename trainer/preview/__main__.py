@@ -1,38 +1,52 @@
 """Prints rows as the model sees them. It reads its request from stdin."""
 
+import atexit
 import itertools
 import json
 import math
 import random
 import statistics
 import sys
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from trainer import data, models
 from trainer.config import Config
 from trainer.core import schema
 from trainer.core.errors import FatalError
+from trainer.environments.pool import EnvironmentPool
+from trainer.preview.episodes import ScriptedPlayer
 from trainer.preview.scoring import Scorer
 from trainer.prompts import splits
 from trainer.prompts.chat import TooLongError
-from trainer.prompts.stream import PromptStream
+from trainer.prompts.stream import Prompt, PromptStream
 from trainer.prompts.tokenizer import load as load_tokenizer
 
 MEASURED_ROWS = 2000
 MEASURED_ROWS_WITH_IMAGES = 200
 
 
-def show(config: Config, folder: Path, rows: int, answer: str | None) -> None:
+def show(config: Config, folder: Path, rows: int, answers: Sequence[str]) -> None:
     """Print each split's lengths, and its first `rows` rows as the model sees them, each with a reward.
 
-    `folder` holds the model's config and tokenizer. The reward scores `answer`, or by default a correct response.
+    `folder` holds the model's config and tokenizer. The reward scores `answers`, or by default a correct response. With
+    tools or an environment, they are the turns of an episode.
     """
     tokenizer = load_tokenizer(folder, f"model.path={config.model.path}")
     model = models.describe(folder / "config.json", config.model.path, backend=config.train.backend)
-    scorer = Scorer(config, tokenizer, answer) if config.scores else None
+    scorer = Scorer(config, tokenizer) if config.calls_reward else None
+    if environments := EnvironmentPool(config) if config.multi_turn else None:
+        atexit.register(environments.close)
     datasets = {split: data.open_split(config, split) for split in data.used_splits(config)}
-    prepared = splits.prepare(config, datasets, folder, model, tokenizer, _notice)
-    for notice in prepared.notices:
+    tools = environments.description.tools if environments else None
+    prepared = splits.prepare(config, datasets, folder, model, tokenizer, _notice, tools)
+    player = (
+        ScriptedPlayer(config, environments, prepared, tokenizer, model.max_positions, answers)
+        if environments
+        else None
+    )
+    for notice in prepared.notices + (player.notices if player else []):
         _notice(notice)
     for split, prompts in prepared.streams.items():
         limit = config.max_prompt_length(model.max_positions, split)
@@ -42,21 +56,35 @@ def show(config: Config, folder: Path, rows: int, answer: str | None) -> None:
             if not prompt.tokens:
                 print(f"\n--- row {index + 1} ({prompts.dataset.where(index)}): too long or unusable, so not shown")
                 continue
-            row, tokens, loss_mask = prompt.row, prompt.tokens, prompt.loss_mask or []
-            size = f"{len(tokens)} tokens" + f", {sum(loss_mask)} trained on (between ⟦ and ⟧)" * bool(loss_mask)
-            print(f"\n--- row {index + 1} ({row.data_source}): {size}{', too long' * (len(tokens) > limit)}")
-            shown = list(itertools.zip_longest(tokens, loss_mask))
-            for image in reversed(prompt.images):
-                del shown[image.start + 1 : image.start + image.tokens]
-            for file, image in zip(row.images, prompt.images, strict=True):
-                print(f"--- image {file}: {image.height} x {image.width} tokens, shown as one")
-            for trained, run in itertools.groupby(shown, lambda pair: pair[1]):
-                text = tokenizer.decode([token for token, _ in run], clean_up_tokenization_spaces=False)
-                print(f"⟦{text}⟧" if trained else text, end="")
-            print(f"\n--- ground truth: {row.ground_truth!r}" if config.generates else "")
-            if scorer and (split == "eval" or config.algorithm.rewarded):
-                scorer.show(prompt)
+            scored = scorer if split == "eval" or config.algorithm.rewarded else None
+            if player and prompts.fits(prompt):
+                episode = player.play(split, prompt)
+                sample = episode.sample
+                mask = [False] * len(sample.prompt) + (sample.loss_mask or [])
+                played = Prompt(index, prompt.row, sample.prompt + sample.response, mask, sample.images)
+                _show_row(config, tokenizer, played, too_long=False)
+                player.show_rewards(episode, scored)
+            else:
+                _show_row(config, tokenizer, prompt, too_long=len(prompt.tokens) > limit)
+                if scored and not player:
+                    scored.show(prompt, answers)
         print()
+
+
+def _show_row(config: Config, tokenizer: Any, prompt: Prompt, too_long: bool) -> None:
+    row, tokens, loss_mask = prompt.row, prompt.tokens, prompt.loss_mask or []
+    size = f"{len(tokens)} tokens" + f", {sum(loss_mask)} trained on (between ⟦ and ⟧)" * bool(loss_mask)
+    print(f"\n--- row {prompt.index + 1} ({row.data_source}): {size}{', too long' * too_long}")
+    shown = list(itertools.zip_longest(tokens, loss_mask))
+    for image in reversed(prompt.images):
+        del shown[image.start + 1 : image.start + image.tokens]
+    for file, image in zip(row.images, prompt.images, strict=True):
+        print(f"--- image {file}: {image.height} x {image.width} tokens, shown as one")
+    for trained, run in itertools.groupby(shown, lambda pair: pair[1]):
+        text = tokenizer.decode([token for token, _ in run], clean_up_tokenization_spaces=False)
+        print(f"⟦{text}⟧" if trained else text, end="")
+    has_truth = config.generates and (row.answered or not config.environment)
+    print(f"\n--- ground truth: {row.ground_truth!r}" if has_truth else "")
 
 
 def _lengths(prompts: PromptStream, config: Config, limit: int) -> str:
@@ -93,7 +121,7 @@ def _notice(text: str) -> None:
 if __name__ == "__main__":
     request = json.load(sys.stdin)
     try:
-        show(schema.validate(Config, request["config"]), Path(request["folder"]), request["rows"], request["answer"])
+        show(schema.validate(Config, request["config"]), Path(request["folder"]), request["rows"], request["answers"])
     except FatalError as error:
         print(error, file=sys.stderr)
         sys.exit(2)

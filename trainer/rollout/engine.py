@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
-
-from torch import Tensor
+from typing import TYPE_CHECKING, Literal, Protocol
 
 from trainer.batch.samples import Image
+
+if TYPE_CHECKING:  # `preview` plays episodes where there is no torch
+    from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ class InferenceEngine(Protocol):
     def reset_cache(self) -> None:
         """Forget the cached keys and values of earlier prompts, and the cached features of their images."""
 
-    def load_weights(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+    def load_weights(self, tensors: Iterable[tuple[str, "Tensor"]]) -> None:
         """Replace the weights by tensors of full shape, which may come in any order.
 
         Only this rank's shard of each is read, and before the next tensor is asked for.

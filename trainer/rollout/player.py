@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from trainer.core.errors import Stop
 from trainer.rollout.engine import InferenceEngine, Request, Sampling, generate
 from trainer.rollout.episode import Episode
 from trainer.rollout.scoring import Call
-from trainer.runtime.distributed import ControlGroup
-from trainer.runtime.monitor import Monitor
+
+if TYPE_CHECKING:  # `preview` plays episodes where there is no torch
+    from trainer.runtime.distributed import ControlGroup
+    from trainer.runtime.monitor import Monitor
 
 
 class Player(Protocol):
@@ -35,8 +37,8 @@ class SingleTurn:
     """Generates one response to each prompt."""
 
     decode: Callable[[list[int]], str]  # the text of a response, as the reward is to see it
-    world: ControlGroup
-    monitor: Monitor
+    world: "ControlGroup"
+    monitor: "Monitor"
 
     def play(
         self, engine: InferenceEngine, episodes: Sequence[Episode], sampling: Sampling, ended: Callable[[Episode], None]

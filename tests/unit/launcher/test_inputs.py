@@ -8,6 +8,7 @@ import signal
 
 import pytest
 
+from launcher.checks.inputs import paths as input_paths
 from launcher.config import settings
 from launcher.runs import reward_code, reward_files
 from tests.support.launcher import VISION_RUN, write_vision_task
@@ -15,6 +16,8 @@ from trainer.core import files
 from trainer.core.errors import StorageError
 from trainer.core.pinned import Pinned, Sampling
 from trainer.data import open_split
+from trainer.environments.pool import EnvironmentPool
+from trainer.environments.protocol import ToolCall
 from trainer.records import catalog
 from trainer.records.inputs import Inputs
 from trainer.rewards.pool import RewardPool
@@ -52,6 +55,19 @@ class Stopped:
             return outcome.details
         finally:
             pool.close(wait=True)
+
+    def play(self, *calls):
+        """Return the prompt and the tools' results of an episode in an attempt that starts now."""
+        config = self.config
+        pool = EnvironmentPool(self.inputs.with_environment_kwargs(config), self.inputs.source(config))
+        try:
+            pool.wait_until_ready()
+            environment = pool.open(open_split(config, "train")[0], 0)
+            messages = environment.reset().result()
+            messages += environment.step("", [ToolCall(name, {}) for name in calls]).result().observation
+            return [message["content"] for message in messages]
+        finally:
+            pool.close()
 
     def save(self, step, **evaluation):
         (folder := self.folder / "checkpoints" / catalog.name_of(step, 0)).mkdir(parents=True)
@@ -303,3 +319,93 @@ def test_a_fork_says_when_a_later_or_better_step_has_no_checkpoint(user):
 def test_a_dry_run_refuses_a_name_that_is_taken(user):
     Stopped(user)
     assert "runs/a exists" in user("submit", "--dry-run", "recipe=r.yaml", "name=a", code=2).stderr
+
+
+EPISODE_FILES = {
+    "task/all.py": """
+import pathlib, shared
+class Game:
+    def __init__(self, words):
+        self.words = pathlib.Path(words).read_text()
+    def reset(self, level):
+        shared.LEVEL = level
+        return " ".join([self.words, shared.RULES, open("here.txt").read()])
+    def step(self, reply):
+        return "", 0, True
+def level() -> str:
+    return str(shared.LEVEL)
+def score(**arguments):
+    return {"score": 0, "from": "old"}
+""",
+    "task/shared.py": "import pathlib\nRULES = pathlib.Path(__file__).with_name('rules.txt').read_text()",
+    "task/rules.txt": "rules",
+    "task/words.txt": "words",
+    "here.txt": "here",
+    "verl_tools/tools.yaml": "tools: [{class_name: own.look.Look, config: {file: facts.txt}, tool_schema: "
+    "{type: function, function: {name: look, description: Look., parameters: {type: object, properties: {}}}}}]",
+    "verl_tools/own/look.py": """
+from verl.tools.base_tool import BaseTool
+from .reading import read
+class Look(BaseTool):
+    async def execute(self, instance_id, parameters):
+        return read(self.config["file"]), 0.0, {}
+""",
+    "verl_tools/own/reading.py": "import pathlib\ndef read(name):\n"
+    "    return (pathlib.Path(__file__).parents[1] / name).read_text()",
+    "verl_tools/facts.txt": "facts",
+    "data.jsonl": '{"level": 3}',
+}
+
+
+def test_an_environment_and_its_tools_outlive_their_original_files(user):
+    for name, text in EPISODE_FILES.items():
+        user.write(name, text)
+    given = [
+        "environment=task/all.py:Game",
+        "tools=task/all.py:level,verl_tools/tools.yaml",
+        "reward=task/all.py:score",
+    ]
+    run = Stopped(user, *given, f"environment_kwargs.words={user.folder}/task/words.txt").save(2)
+    expected = ["words rules here", "3", "facts"]
+    assert {user.folder / "task", user.folder / "verl_tools"} <= set(input_paths(run.config))
+
+    user.write("task/shared.py", "RULES = 'new'")
+    assert "the environment's files have been edited" in user("resume", "a").stderr
+    assert run.play("level", "look") == expected
+
+    user.write("here.txt", "edited")
+    shutil.rmtree(user.folder / "verl_tools")
+    (user.folder / "task").rename(user.folder / "moved")
+    said = user("resume", "a").stderr
+    assert f"tools: {user.folder}/verl_tools/facts.txt has changed" in said and "environment: " in said
+    assert run.play("level", "look") == expected and run.score() == {"from": "old"}
+
+    (user.folder / "moved").rename(user.folder / "task")
+    for command in (("resume", "a", "--refresh-code"), ("submit", "from=a"), ("eval", "a", "data.eval=data.jsonl")):
+        assert f"cannot read {user.folder}/verl_tools/tools.yaml" in user(*command, code=2).stderr
+    for name in (name for name in EPISODE_FILES if name.startswith("verl_tools")):
+        user.write(name, EPISODE_FILES[name])
+    user("resume", "a", "--refresh-code")
+    run.inputs = Inputs(run.folder, run.folder / "code/2")
+    assert run.play("look") == ["words new edited", "facts"]
+
+
+def test_a_fork_into_an_environment_leaves_the_parents_reward_behind(user):
+    user.write("game.py", "class Game:\n    def step(self, reply): ...")
+    Stopped(user, "reward_kwargs.wrong=-1").save(2)
+    said = user("submit", "from=a", "name=b", "environment=game.py:Game").stderr
+    assert "the reward of a is not added to the environment's; to add it, set reward=math" in said
+    user("submit", "from=a", "name=c", "environment=game.py:Game", "reward=math")
+    forks = [settings.load(user.folder / "runs" / name / "config.yaml") for name in "bc"]
+    assert [(fork.reward, fork.reward_kwargs) for fork in forks] == [("none", {}), ("math", {"wrong": -1})]
+
+
+def test_a_fork_is_told_which_of_its_parents_settings_no_longer_apply(user):
+    user.write("game.py", "class Game:\n    def step(self, reply): ...")
+    Stopped(user, "algorithm.name=sft", "data.max_tokens=99").save(2)
+    fork = ["submit", "from=a", "name=b", "environment=game.py:Game"]
+    assert "or set algorithm.name, which comes from a" in user(*fork, code=2).stderr
+    remedy = user(*fork, "algorithm.name=grpo", code=2).stderr.partition("it comes from a, so add ")[2].strip()
+    assert remedy.startswith("data.max_tokens=")
+    user(*fork, "algorithm.name=grpo", remedy)
+    assert settings.load(user.folder / "runs/b/config.yaml").reward == "none"

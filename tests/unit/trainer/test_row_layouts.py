@@ -182,3 +182,8 @@ def test_one_notice_names_what_is_left_out_or_misread(record, options, says):
 def test_code_tables_and_empty_columns_get_no_notice():
     code = "def f():\n\ttext = 1\n\teq = 2\r\n\treturn text\nequal\tto\tan\n\x1b[0m"
     assert notices([VERL | {"prompt": code, "note": "", "agent_name": "single_turn_agent"}]) == []
+
+
+def test_an_agent_loop_of_the_users_own_is_named():
+    (notice,) = notices([VERL | {"agent_name": "mine"}], own_reward=True)
+    assert "has `agent_name` 'mine', but verl's agent loops are not run" in notice

@@ -2,9 +2,8 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
-from trainer import rewards
 from trainer.core.errors import BrokenRewardError, RewardOutageError, Stop
 from trainer.rewards.faults import Cause
 from trainer.rollout import outages
@@ -48,16 +47,7 @@ class MultiTurn:
         self._report_failures(episodes)
 
     def reward_call(self, episode: Episode) -> Call:
-        """As in verl, a user's reward reads the whole response. A built-in one reads only the last turn."""
-        transcript, sample = _transcript(episode), episode.sample
-        start = transcript.turns[-1].start if self.rules.config.reward in rewards.BUILT_IN else 0
-        prompt = replace(episode.prompt, tokens=sample.prompt + sample.response[:start])
-        info = {
-            "num_turns": 2 * len(transcript.turns),  # verl counts the prompt and the observations too
-            "tool_rewards": [reward for result in transcript.results for reward in result.tool_rewards],
-            "conversation": transcript.conversation,
-        }
-        return Call(prompt, episode.seed("reward"), self.rules.decode(sample.response[start:]), info)
+        return self.rules.reward_call(episode)
 
     def response_text(self, episode: Episode) -> str:
         return "\n".join(turn.reply for turn in _transcript(episode).turns)

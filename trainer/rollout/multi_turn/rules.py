@@ -10,6 +10,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
+from trainer import rewards
 from trainer.config import Config
 from trainer.data.messages import Message
 from trainer.data.rendering import RowError
@@ -20,6 +21,7 @@ from trainer.rewards.faults import Cause, Fault
 from trainer.rewards.pool import TIMED_OUT
 from trainer.rollout.engine import Completion, Request, Sampling
 from trainer.rollout.episode import Episode, Transcript, Turn
+from trainer.rollout.scoring import Call
 
 RETRY_PAUSES = (0.1, 0.3, 1.0, 2.0)  # in seconds. A time-out is retried only once, since each try takes long
 
@@ -78,6 +80,19 @@ class Rules:
                 return None
             yield _timer(pauses.pop(0))
             pauses = [] if TIMED_OUT in fault else pauses
+
+    def reward_call(self, episode: Episode) -> Call:
+        """As in verl, a user's reward reads the whole response. A built-in one reads only the last turn."""
+        transcript, sample = episode.transcript, episode.sample
+        assert transcript
+        start = transcript.turns[-1].start if self.config.reward in rewards.BUILT_IN else 0
+        prompt = replace(episode.prompt, tokens=sample.prompt + sample.response[:start])
+        info = {
+            "num_turns": 2 * len(transcript.turns),  # verl counts the prompt and the observations too
+            "tool_rewards": [reward for result in transcript.results for reward in result.tool_rewards],
+            "conversation": transcript.conversation,
+        }
+        return Call(prompt, episode.seed("reward"), self.decode(sample.response[start:]), info)
 
     def _play(
         self, episode: Episode, transcript: Transcript, environment: Environment, sampling: Sampling
