@@ -144,7 +144,7 @@ def _keys_of_parts(column: str, message: Message) -> Message:
 
     A loss mask on which the parts disagree becomes a list, which SFT refuses. The row check reports the other keys.
     """
-    parts, keys = message["content"], {}
+    parts, keys = message["content"], dict[str, Any]()
     for part in parts:
         kind = part.get("type") if isinstance(part, dict) else None
         if not (isinstance(part, dict) and isinstance(part.get("text"), str) and kind in TEXT_TYPES):

@@ -90,11 +90,11 @@ GAME = """
 class Guess:
     def reset(self, number):
         self.number = number
-        return "Guess."
+        return "guess"
 
     def step(self, reply):
         right = int(reply) == self.number
-        return "Wrong.", 1.0 if right else -0.25, right
+        return "wrong", 1.0 if right else -0.25, right
 """
 
 
@@ -103,7 +103,7 @@ def test_a_game_is_played_with_the_given_turns_and_its_failure_is_an_error(user)
     user.write("data.jsonl", '{"number": 7}')
     game = ("preview", "recipe=r.yaml", "environment=game.py:Guess")
     shown = user(*game, "--answer", "3", "--answer", "7").stdout
-    assert "<bos>Guess.\n=⟦3<end>⟧\nWrong.\n=⟦7<end>⟧\n" in shown
+    assert "<bos>guess\n=⟦3<end>⟧\nwrong\n=⟦7<end>⟧\n" in shown
     assert "--- turn 1: reward -0.25\n--- turn 2: reward 1.0\n--- end: done\n--- total reward: 0.75" in shown
     error = user(*game, code=2).stderr
     assert "the episode of row 1 failed at turn 2: the environment's `step` raised ValueError" in error
@@ -113,5 +113,5 @@ def test_the_shipped_calculator_is_called_in_the_tiny_form_of_its_recipe(capsys)
     print_preview(tiny_arguments(["recipe=qwen3-4b-calculator", "rollout.max_new_tokens=200"]), 1, None)
     shown = capsys.readouterr().out
     assert '⟦<tool_call>\n{"name": "calculator", "arguments": {"expression": "1"}}\n</tool_call><end>⟧' in shown
-    assert "\n1\n" in shown.partition("⟧")[2].partition("⟦")[0]
+    assert "<end>⟧\n<tool_response>\n1\n</tool_response>\n=⟦\\boxed{2}" in shown
     assert "--- turn 1: calls calculator, reward 0.0\n--- turn 2: reward 0.0\n--- end: stop\n--- reward: " in shown
