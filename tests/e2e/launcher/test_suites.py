@@ -25,7 +25,8 @@ def test_only_the_failures_are_run_again(user, monkeypatch):
     assert re.search(r"good +passed +1/1 +1 +0.0 +250.0 +500 +0.50 +v1, 8 H100 +/\S+n-good/logs/attempt-0001", table)
     assert re.search(r"broken +failed +0/1 +1 \(crash\)", table)
     assert "weak: gate failed: train/reward@last > 0.5 (0.2)" in table and "n: 1 passed, 2 failed" in table
-    assert "n-good exists; choose another name" in user("suite", "ci/all.yaml", "name=n", code=2).stderr
+    error = user("suite", "ci/all.yaml", "name=n", code=2).stderr
+    assert "n-good exists" in error and "choose another name" in error and "nothing was submitted" in error
 
     monkeypatch.chdir(user.folder / "ci")
     for spec in ("n", "all", "all.yaml", "../runs/n.suite.json"):
