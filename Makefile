@@ -51,9 +51,10 @@ lint: setup
 test: lint test-unit
 	$(MAKE) --jobs 2 --output-sync test-engines test-jobs
 
-# These run one after the other, because some of them must start a run within its time limit.
-test-full: lint
-	$(MAKE) --jobs 1 --keep-going test-unit test-engines test-jobs MARKS='not gpu and not new_slurm'
+# The tests marked `idle` must start a run within its time limit, so they come last and alone.
+test-full: lint test-unit
+	$(MAKE) --jobs 2 --keep-going test-engines test-jobs MARKS='not gpu and not new_slurm and not idle'
+	$(PYTEST) tests/e2e -m idle
 
 test-unit: setup
 	$(PYTEST) tests/unit -m '$(MARKS)' --numprocesses 2 --dist loadfile

@@ -43,6 +43,7 @@ def test_preemption_a_killed_rank_a_hang_and_a_failed_node(slurm, user, model, u
 
 
 @pytest.mark.full
+@pytest.mark.idle
 def test_the_other_preemption_modes_and_the_time_limit(slurm, user, model, unbroken):
     victim = Victim(user, slurm, model, "time=2", "retry.crashes=0", "scoring.timeout_seconds=600")
     slurm("scontrol", "release", victim.run.job_id)
@@ -56,6 +57,7 @@ def test_the_other_preemption_modes_and_the_time_limit(slurm, user, model, unbro
 
 
 @pytest.mark.full
+@pytest.mark.idle
 def test_without_requeue_and_with_a_slow_start_the_deadline_is_slurms(slurm, user, model, unbroken):
     # The script's own warning is as late as it can be, so only the trainer's deadline can save the work.
     slow = ("cluster.setup=((RL_ATTEMPT > 1)) || sleep 60", "cluster.signal_seconds=1", "scoring.timeout_seconds=600")

@@ -73,22 +73,22 @@ def count(tmp_path):
 
 
 def test_a_model_learns_a_game_that_only_the_hint_can_win(new_run, tmp_path):
+    rows = tiny.make_data(tmp_path / "rows.jsonl", [{"prompt": "?", "secret": secret} for secret in range(1, 5)])
     changes = {
         "environment": games.write(tmp_path, games.GUESS, "Guess"),
         "reward": "none",
-        "data.train": tiny.make_data(tmp_path / "train.jsonl", [{"prompt": "?"}]),
-        "data.eval": tiny.make_data(tmp_path / "eval.jsonl", [{"prompt": "?"}] * 60),
-        "algorithm": {"prompts_per_step": 8, "samples_per_prompt": 8},
+        "data": {"train": rows, "eval": rows},
+        "algorithm": {"prompts_per_step": 4, "samples_per_prompt": 16},
         "rollout": {"max_new_tokens": 1},
-        "train": {"steps": 40, "lr": 2e-3},
-        "eval.every_steps": 40,
+        "train": {"steps": 50, "lr": 5e-4},
+        "eval.every_steps": 50,
         "checkpoint.every_steps": 0,
     }
     run = new_run(changes)
     assert run.start().finish(timeout=600) == [0]
     first, *steps = run.metrics()
     print([round(row["train/reward"], 2) for row in steps], steps[-1]["eval/reward"])
-    assert first["eval/reward"] < 0.4 and steps[-1]["eval/reward"] > 0.7  # the blind rate is a quarter
+    assert first["eval/reward"] <= 0.25 and steps[-1]["eval/reward"] > 0.7  # the blind rate is a quarter
     assert all(1 <= row["train/prob_error"] < 1.001 for row in steps)
 
 

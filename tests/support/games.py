@@ -4,23 +4,20 @@ import json
 
 from tests.support import tiny
 
-# The row does not tell the secret, and only the second reply counts. Without the hint, it wins one game in four.
-GUESS = '''\
-import random
-
-
+# The prompt does not tell the secret, and only the second reply counts. Without the hint, it wins one game in four.
+GUESS = """\
 class Guess:
     def __init__(self):
         self.guesses = 0
 
-    def reset(self):
-        self.secret = random.choice("1234")
+    def reset(self, secret):
+        self.secret = str(secret)
 
     def step(self, reply):
         self.guesses += 1
         last = self.guesses == 2
         return "wxyz"[int(self.secret) - 1], float(last and reply[:1] == self.secret), last
-'''
+"""
 
 # Its length and its observations depend on the replies, and it answers after random waits.
 COUNT = """\

@@ -47,8 +47,8 @@ class Data(Section):
     """`data.*`: the data sets, their columns, and the templates."""
 
     train: Sources = Field(
-        description="The training data: a file, folder, glob, hub id (`OWNER/NAME:CONFIG:SPLIT`) or "
-        "`builtin:addition`, or a list of them. In verl: `train_files`."
+        description="The training data: a file, folder, glob, hub id (`OWNER/NAME:CONFIG:SPLIT`) or a built-in "
+        "task such as `builtin:addition`, or a list of them. In verl: `train_files`."
     )
     eval: Sources | None = Field(
         None, description="The evaluation data, in the same forms. A built-in task has its own. In verl: `val_files`."
