@@ -2,7 +2,6 @@
 
 import json
 
-
 from tests.support import chaos, games, tiny
 from tests.support.cluster import causes
 from tests.support.jobs import TWO_NODES
