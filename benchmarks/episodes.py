@@ -17,7 +17,7 @@ from tests.support import tiny
 from trainer.core import files
 
 EPISODES, TURNS = 64, 4
-ENVIRONMENT = '''\
+ENVIRONMENT = """\
 import random
 import time
 
@@ -34,7 +34,7 @@ class Slow:
 
     def get_reward(self):
         return {"score": 0.0, "waited": self.waited}
-'''
+"""
 
 
 class Case(NamedTuple):
@@ -73,7 +73,9 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as temporary:
             folder, case = Path(temporary), CASES[name]
             (folder / "slow.py").write_text(ENVIRONMENT)
-            tiny.make_data(folder / "rows.jsonl", [{"prompt": f"tell a story about {n} cats."} for n in range(EPISODES)])
+            tiny.make_data(
+                folder / "rows.jsonl", [{"prompt": f"tell a story about {n} cats."} for n in range(EPISODES)]
+            )
             if not case.model:
                 tiny.make_model(folder / "model")
             (generation, _), (seconds, waited) = play(folder, case, False), play(folder, case, True)

@@ -2,5 +2,5 @@
 model: {path: HuggingFaceTB/SmolLM2-135M-Instruct}
 data: {train: "builtin:calculator", tools_in_prompt: true}
 algorithm: {name: sft, prompts_per_step: 4}
-train: {steps: 6, lr: 1e-4}
+train: {steps: 2, lr: 1e-4}
 eval: {every_steps: 0}

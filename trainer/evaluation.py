@@ -12,6 +12,7 @@ from trainer.core.errors import UserError
 from trainer.core.schema import suggest
 from trainer.learner import Learner
 from trainer.prompts.stream import Prompt, PromptStream
+from trainer.records.samples import End
 from trainer.rewards import Score
 from trainer.rollout import logged
 from trainer.rollout.engine import InferenceEngine, Sampling
@@ -30,11 +31,13 @@ class Response(NamedTuple):
     truncated: bool
     score: Score | None
     turns: int | None = None  # only with tools or an environment
+    played: bool = True  # false if its environment failed
 
     @classmethod
     def of(cls, episode: Episode) -> Self:
         sample, turns = episode.sample, len(episode.transcript.turns) if episode.transcript else None
-        return cls(episode.prompt.row.data_source, sample.row, episode.length, sample.truncated, episode.score, turns)
+        source, played = episode.prompt.row.data_source, episode.end is not End.FAILED
+        return cls(source, sample.row, episode.length, sample.truncated, episode.score, turns, played)
 
 
 class Evaluation(NamedTuple):
@@ -107,7 +110,13 @@ def response_metrics(responses: Sequence[Response], count: int) -> dict[str, flo
 
 
 def _of(responses: Sequence[Response], count: int) -> dict[str, float]:
-    """Return the metrics of some responses. One whose reward failed is not correct, and is in no mean of rewards."""
+    """Return the metrics of some responses.
+
+    One whose reward failed is not correct, and is in no mean of rewards. One whose environment failed is only a fault.
+    """
+    faults = {"reward_faults": sum(not response.score for response in responses)}
+    if not (responses := [response for response in responses if response.played]):
+        return dict(faults)
     scored = [(response, response.score) for response in responses if response.score]
     correct = [response for response, score in scored if score.correct]
     lengths = [response.length for response in responses]
@@ -128,7 +137,7 @@ def _of(responses: Sequence[Response], count: int) -> dict[str, float]:
         "response_length_min": min(lengths),
         "response_length_max": max(lengths),
         "response_length_std": statistics.pstdev(lengths),
-        "reward_faults": len(responses) - len(scored),
+        **faults,
     }
 
 

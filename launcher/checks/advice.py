@@ -17,6 +17,11 @@ def check(config: Config) -> None:
             f"with one update per step the probability ratio is 1, so algorithm.{', '.join(clips)} never act; "
             "DAPO's authors take an update for every 32 prompts (algorithm.updates_per_step)"
         )
+    if config.multi_turn and algorithm.overlong_penalty and not config.rollout.max_episode_tokens:
+        console.notice(
+            f"algorithm.overlong_penalty acts only on episodes near {config.response_tokens('train')} tokens, the "
+            "default of rollout.max_episode_tokens; set that to a length that your episodes can reach"
+        )
     if train.warmup_steps > train.steps:
         console.notice(
             f"train.warmup_steps={train.warmup_steps}: the run ends at step {train.steps}, before the warm-up does"

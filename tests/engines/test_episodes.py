@@ -157,6 +157,17 @@ def test_in_lock_step_a_run_stopped_within_episodes_equals_its_twin_bit_for_bit(
     assert all(row["train/prob_error"] < 1.001 and row["train/turns"] > 2 for row in whole.metrics()[1:])
 
 
+@pytest.mark.full
+def test_a_one_step_off_run_that_is_stopped_in_an_evaluation_keeps_it_and_the_next_batch(new_run, count):
+    changes = count | LOCK_STEP | {"rollout.gpus": 1, "eval.every_steps": 1}
+    whole, broken = new_run(changes), new_run(changes)
+    whole.go(2)
+    broken.go(2, hook=stop_in_turn(2, "evaluate", 1), ends=EXIT_STOPPED)
+    log = broken.go(2).log
+    assert "with 12 finished and 0 unfinished" in log and log.count(" finished and ") == 2
+    broken.assert_equals(whole)
+
+
 def test_without_lock_step_only_the_engines_rounding_differs_even_on_other_ranks(new_run, count, tmp_path):
     logged = count | {"environment_kwargs": {"log": str(tmp_path / "events")}, "train.pp": 2, "rollout.tp": 2}
     whole, broken = new_run(logged), new_run(logged)

@@ -165,6 +165,7 @@ def one_rank():
     """The process group that a `ScriptedRun` needs. A test module gets it by importing it."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        torch.set_num_threads(1)  # on tensors this small, more threads only wait for each other
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         yield
         dist.destroy_process_group()

@@ -16,7 +16,7 @@ from trainer.environments.classes import EnvironmentClass
 from trainer.environments.modules import Modules
 from trainer.environments.protocol import Description, ToolCall
 from trainer.environments.requests import Plan, Request, Task, ToolResult
-from trainer.environments.tools import Tool, load_tool
+from trainer.environments.tools import SetUpError, Tool, load_tool
 from trainer.rewards import faults
 from trainer.rewards.faults import Cause, Fault
 from trainer.rewards.worker import Interruptions, NetworkUse, no_fork_returns
@@ -100,6 +100,9 @@ class Episode:
             return Fault(requests.timed_out(request, self._plan.timeout), cause)
         except results.ShapeError as error:
             return Fault(f"{request.who} {error}")
+        except SetUpError as error:
+            problem = faults.describe(error.__cause__ or error, folder, "it")
+            return Fault(f"{request.who} raised {problem}", faults.cause_of(error, self._network.connected))
         except BaseException as error:
             return self._raised(request, error, folder)
 

@@ -57,6 +57,10 @@ class FunctionTool(Tool):
         return results.text_of(calls.call(self._function or getattr(instance, self.name), arguments | members)), None
 
 
+class SetUpError(Exception):
+    """A verl tool's `create` or `release` has failed. They see no argument of the policy's, so it is not to blame."""
+
+
 class VerlTool(Tool):
     """A subclass of verl's `BaseTool`. As in verl's loop, each call is created, executed and released."""
 
@@ -85,13 +89,13 @@ class VerlTool(Tool):
         identifier = None
         if hasattr(self._tool, "create"):
             # Today's verl passes the one argument `create_kwargs`, and earlier releases passed its entries.
-            created = calls.call(self._tool.create, create | {"instance_id": None, "create_kwargs": create})
+            created = _set_up(self._tool.create, create | {"instance_id": None, "create_kwargs": create})
             identifier = created[0] if isinstance(created, tuple) else created
         try:
             result = calls.call(self._tool.execute, execute, identifier, arguments)
         finally:
             if hasattr(self._tool, "release"):
-                calls.call(self._tool.release, release, identifier)
+                _set_up(self._tool.release, release, identifier)
         if not (isinstance(result, tuple | list) and len(result) == 3):
             raise results.wrong(result, "(ToolResponse, reward, metrics)")
         return _response_text(result[0]), None if result[1] is None else results.reward_of(result[1])
@@ -104,6 +108,13 @@ def load_tool(target: Target, found: Any, folder: Path) -> Tool:
     if target.module:
         raise target.error("is not a class; name a subclass of BaseTool, or give a function as FILE.py:NAME")
     return FunctionTool(target, target.name, found, folder, method=False)
+
+
+def _set_up(method: Any, options: dict[str, Any], *positional: Any) -> Any:
+    try:
+        return calls.call(method, options, *positional)
+    except Exception as error:
+        raise SetUpError from error
 
 
 def _mapping(value: Any) -> dict[str, Any]:

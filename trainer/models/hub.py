@@ -170,11 +170,10 @@ def weight_files(folder: Path, source: str, key: str = "model.path") -> list[Pat
     files = [folder / name for name in sorted(set(index.get("weight_map", {"": WEIGHTS}).values()))]
     for file in files:
         if not file.is_file():
-            # If the hub fails, its client returns whatever the cache has.
-            unfetched = ", or the hub did not deliver it; check the network and the revision, or" * looks_like_id(source)
-            raise UserError(
-                f"{key}={source}: has no {file.name}{unfetched or ';'} give a folder with the weights as safetensors"
-            )
+            remedy = "give a folder with the weights as safetensors"
+            if looks_like_id(source):  # if the hub fails, its client returns whatever the cache has
+                remedy = f"check that the hub can be reached and has that revision, or {remedy}"
+            raise UserError(f"{key}={source}: has no {file.name}; {remedy}")
     return files
 
 

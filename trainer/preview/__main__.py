@@ -1,6 +1,6 @@
 """Prints rows as the model sees them. It reads its request from stdin."""
 
-import atexit
+import contextlib
 import itertools
 import json
 import math
@@ -16,6 +16,7 @@ from trainer.config import Config
 from trainer.core import schema
 from trainer.core.errors import FatalError
 from trainer.environments.pool import EnvironmentPool
+from trainer.environments.protocol import Environments
 from trainer.preview.episodes import ScriptedPlayer
 from trainer.preview.scoring import Scorer
 from trainer.prompts import splits
@@ -27,7 +28,7 @@ MEASURED_ROWS = 2000
 MEASURED_ROWS_WITH_IMAGES = 200
 
 
-def show(config: Config, folder: Path, rows: int, answers: Sequence[str]) -> None:
+def show(config: Config, folder: Path, rows: int, answers: Sequence[str], environments: Environments | None) -> None:
     """Print each split's lengths, and its first `rows` rows as the model sees them, each with a reward.
 
     `folder` holds the model's config and tokenizer. The reward scores `answers`, or by default a correct response. With
@@ -36,8 +37,6 @@ def show(config: Config, folder: Path, rows: int, answers: Sequence[str]) -> Non
     tokenizer = load_tokenizer(folder, f"model.path={config.model.path}")
     model = models.describe(folder / "config.json", config.model.path, backend=config.train.backend)
     scorer = Scorer(config, tokenizer) if config.calls_reward else None
-    if environments := EnvironmentPool(config) if config.multi_turn else None:
-        atexit.register(environments.close)
     datasets = {split: data.open_split(config, split) for split in data.used_splits(config)}
     tools = environments.description.tools if environments else None
     prepared = splits.prepare(config, datasets, folder, model, tokenizer, _notice, tools)
@@ -121,7 +120,9 @@ def _notice(text: str) -> None:
 if __name__ == "__main__":
     request = json.load(sys.stdin)
     try:
-        show(schema.validate(Config, request["config"]), Path(request["folder"]), request["rows"], request["answers"])
+        config = schema.validate(Config, request["config"])
+        with contextlib.closing(EnvironmentPool(config)) if config.multi_turn else contextlib.nullcontext() as pool:
+            show(config, Path(request["folder"]), request["rows"], request["answers"], pool)
     except FatalError as error:
         print(error, file=sys.stderr)
         sys.exit(2)

@@ -111,7 +111,12 @@ EVAL = (
     Metric("mean@K", "Equal to `eval/accuracy`. `K` is `eval.samples_per_prompt`", GENERATING),
     Metric("pass@K", "The share of rows with at least one correct response", GENERATING),
     Metric("reward", "The mean reward of the responses that could be scored", GENERATING),
-    Metric("reward_faults", "Calls of the reward function that failed. Those responses count as incorrect", GENERATING),
+    Metric(
+        "reward_faults",
+        "Responses on which the reward failed, which count as incorrect, and episodes whose environment failed, "
+        "which are left out",
+        GENERATING,
+    ),
     Metric("response_length", "The mean number of sampled tokens in a response or an episode", GENERATING),
     Metric("response_length_min", "Tokens in the shortest response", GENERATING),
     Metric("response_length_max", "Tokens in the longest response", GENERATING),

@@ -102,11 +102,13 @@ def test_a_game_is_played_with_the_given_turns_and_its_failure_is_an_error(user)
     user.write("game.py", GAME)
     user.write("data.jsonl", '{"number": 7}')
     game = ("preview", "recipe=r.yaml", "environment=game.py:Guess")
-    shown = user(*game, "--answer", "3", "--answer", "7").stdout
+    played = user(*game, "--answer", "3", "--answer", "7")
+    shown = played.stdout
     assert "<bos>guess\n=⟦3<end>⟧\nwrong\n=⟦7<end>⟧\n" in shown
     assert "--- turn 1: reward -0.25\n--- turn 2: reward 1.0\n--- end: done\n--- total reward: 0.75" in shown
     error = user(*game, code=2).stderr
     assert "the episode of row 1 failed at turn 2: the environment's `step` raised ValueError" in error
+    assert "Traceback" not in played.stderr + error
 
 
 def test_the_shipped_calculator_is_called_in_the_tiny_form_of_its_recipe(capsys):

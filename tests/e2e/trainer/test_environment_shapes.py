@@ -170,6 +170,7 @@ def test_verls_tools_are_loaded_from_the_runs_copy(tmp_path, monkeypatch):
             def get_openai_tool_schema(self):
                 return OpenAIFunctionToolSchema.model_validate({"type": "function", "function": {"name": "old"}})
             async def create(self, instance_id=None, truth="default", **kwargs):
+                assert truth != "none", "no sandbox is left"
                 self.events.append(truth)
                 return "id"
             @rollout_trace_op
@@ -193,6 +194,8 @@ def test_verls_tools_are_loaded_from_the_runs_copy(tmp_path, monkeypatch):
         assert use(episode, "new") == "{'url': 'here'} id {'a': 1} ['default']"
         assert use(episode, "old") == "{} id {} ['default', {'c': 2}, 'default']"
         assert "image" in fault_of(episode.step("", [ToolCall("old", {"image": 1})]))
+        episode = begin(pool, extra_info={"tools_kwargs": {"old": {"create_kwargs": {"truth": "none"}}}})
+        assert "no sandbox is left" in fault_of(episode.step("", [ToolCall("old", {})]))
 
 
 def test_files_of_equal_names_import_their_own_siblings():

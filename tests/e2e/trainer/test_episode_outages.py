@@ -46,7 +46,14 @@ def test_a_long_outage_ends_the_attempt_and_the_next_one_continues_its_episodes(
     assert min(request.id for request in run.engine.added) >= 2**32  # no first turn is generated again
 
 
-def test_a_service_that_only_a_few_episodes_cannot_reach_is_no_outage(tmp_path):
-    game = away_while(lambda game: game.row.ground_truth == 0)
-    run = GameRun(tmp_path / "run", ONE_STEP | {"scoring.outage_minutes": 10}, game)
-    assert run.attempt() and run.metrics()[0]["train/reward_faults"] == 6
+def test_a_service_that_only_some_rows_cannot_reach_is_no_outage(tmp_path):
+    class Shop(Game):
+        takes_text = False  # no episode has a step
+
+        def begin(self):
+            if self.row.ground_truth < 2:
+                raise ConnectionRefusedError
+            return super().begin()
+
+    run = GameRun(tmp_path / "run", ONE_STEP | {"algorithm.prompts_per_step": 5}, Shop)
+    assert run.attempt() and run.metrics()[0]["train/reward_faults"] == 12

@@ -137,3 +137,8 @@ def test_the_calculator_is_exact_and_bounded():
     assert {text: calculator(text) for text in results} == results
     for text in ("9 ** 9 ** 9", "1 / 0", "abs(1)", "'a' * 9", "(-1) ** 0.5", "1e999", "", "1 +", "1" * 400, "True"):
         assert calculator(text).startswith("Error: ")
+
+
+def test_a_length_penalty_that_may_be_out_of_reach_is_noticed(user):
+    assert "acts only on episodes near" in said(user, *TOOL, "algorithm.name=dapo")
+    assert "acts only" not in said(user, *TOOL, "algorithm.name=dapo", "rollout.max_episode_tokens=64")

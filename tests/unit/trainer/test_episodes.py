@@ -12,6 +12,7 @@ from trainer.core import files
 from trainer.core.errors import BrokenRewardError
 from trainer.environments.protocol import StepResult
 from trainer.records import metrics
+from trainer.rewards import Score
 
 __all__ = ["one_rank"]  # importing the fixture applies it to every test here
 
@@ -196,7 +197,7 @@ def test_saved_episodes_that_do_not_fit_are_played_again(tmp_path, spoiled):
     run.fingerprint = "other" if spoiled == "other settings" else run.fingerprint
     text = file.read_text()
     file.write_text(
-        {"damaged": text[:99], "other weights": text.replace('"version": 0', '"version": 2')}.get(spoiled, text)
+        {"damaged": text[:99], "other weights": text.replace('"versions": [0]', '"versions": [2]')}.get(spoiled, text)
     )
     run.on_step = lambda game: file.exists() and pytest.fail("a later attempt could take them for its own")
     assert played(run)[:2] == played(GameRun(tmp_path / "whole", ONE_STEP))[:2] and len(run.instances) == 18
@@ -241,3 +242,31 @@ def test_an_environment_that_always_fails_ends_the_run(tmp_path):
 
     with pytest.raises(BrokenRewardError, match=r"environment=game.py:Game: failed in every episode \(the prompt"):
         GameRun(tmp_path / "run", ONE_STEP, Unusable).attempt()
+
+
+def test_an_environment_with_side_effects_is_given_no_reply_twice_after_a_fault(tmp_path):
+    class Mail(Game):
+        replay = False
+
+        def final_score(self):
+            return Score(1 / self.row.ground_truth)
+
+    row, _, _ = played(run := GameRun(tmp_path / "run", ONE_STEP, Mail))
+    assert row["train/reward_faults"] == 6 and len(run.instances) == 18
+
+
+def test_failed_episodes_are_left_out_of_an_evaluation_and_long_prompts_are_named(tmp_path):
+    class Half(Game):
+        def begin(self):
+            return [user("1" * (LONGEST if self.row.ground_truth % 2 else 9))]
+
+        def answer(self, reply, calls):
+            return StepResult([], 1, True)
+
+    changes = {"train.steps": 1, "data.max_prompt_tokens": 10}
+    run = GameRun(tmp_path / "run", changes, Half, sources=("works", "fails"))
+    assert run.attempt()
+    row = run.metrics()[0]
+    assert [row[f"eval/{name}"] for name in ("accuracy", "pass@1", "turns", "reward_faults")] == [1, 1, 1, 6]
+    assert [name for name in row if "/fails/" in name] == ["eval/fails/reward_faults"]
+    assert (run.dir / "notices").read_text().count("a prompt has 11 tokens") == 1

@@ -45,6 +45,7 @@ class MultiTurn:
         play_all(episodes)
         self._outlast_outage(episodes, play_all)
         self._report_failures(episodes)
+        self._report_long_prompts(episodes)
 
     def reward_call(self, episode: Episode) -> Call:
         return self.rules.reward_call(episode)
@@ -55,14 +56,14 @@ class MultiTurn:
     def _outlast_outage(self, episodes: Sequence[Episode], play_all: Callable[[Sequence[Episode]], None]) -> None:
         """Continue the episodes that could not reach a service, for as long as most of those that need one cannot.
 
-        A failure that only some episodes have may never pass, so those are left out instead.
+        A failure that only a few episodes or a single row have may never pass, so those are left out instead.
         """
         minutes, began, pause = self.rules.config.scoring.outage_minutes, time.monotonic(), outages.FIRST_PAUSE_SECONDS
         while minutes:
-            away = [e for e in episodes if (fault := _transcript(e).fault) and fault.cause is Cause.OUTAGE]
-            served = [e for e in episodes if _transcript(e).results and not _transcript(e).fault]
-            failed, others, late = self.world.sum([len(away), len(served), time.monotonic() - began > 60 * minutes])
-            if failed <= others:
+            away = [episode for episode in episodes if self._awaits_service(_transcript(episode))]
+            counts = [len(away), len({episode.sample.group for episode in away}), sum(map(self._was_served, episodes))]
+            failed, groups, served, late = self.world.sum([*counts, time.monotonic() - began > 60 * minutes])
+            if failed <= served or groups < min(2, self.rules.config.algorithm.round_prompts):
                 return
             error, limit = self._first_error(away), f"scoring.outage_minutes={minutes:g}"
             if late:
@@ -71,6 +72,24 @@ class MultiTurn:
             outages.pause(pause, self.world, self.monitor)
             pause = min(2 * pause, outages.LONGEST_PAUSE_SECONDS)
             play_all(away)
+
+    def _awaits_service(self, transcript: Transcript) -> bool:
+        return bool(transcript.fault and transcript.fault.cause is Cause.OUTAGE and self.rules.can_replay(transcript))
+
+    def _was_served(self, episode: Episode) -> bool:
+        """Return whether an episode has used the environment or a tool, and has had no failure."""
+        transcript = _transcript(episode)
+        return not transcript.fault and bool(self.rules.config.environment or transcript.results)
+
+    def _report_long_prompts(self, episodes: Sequence[Episode]) -> None:
+        limit = self.rules.config.data.max_prompt_tokens
+        longest = int(self.world.max([max((len(episode.sample.prompt) for episode in episodes), default=0)])[0])
+        if longest > limit and "long" not in self._noticed:
+            self._tell(
+                "long",
+                f"data.max_prompt_tokens={limit}: with the text from `reset`, a prompt has {longest} tokens. It is "
+                "played, but may leave less room for its turns; raise the setting",
+            )
 
     def _report_failures(self, episodes: Sequence[Episode]) -> None:
         transcripts = [_transcript(episode) for episode in episodes]

@@ -60,9 +60,9 @@ class Rules:
         """Play an episode to its end. If it has turns already, they are first replayed into a new environment."""
         transcript = episode.transcript = episode.transcript or Transcript()
         transcript.end, transcript.fault, pauses = None, None, list(RETRY_PAUSES)
+        if not self.can_replay(transcript):
+            _start_again(episode, transcript)
         while True:
-            if transcript.turns and not self.environments.description.replay:
-                _start_again(episode, transcript)
             environment = self.environments.open(episode.prompt.row, episode.environment_seed)
             try:
                 return (yield from self._play(episode, transcript, environment, sampling))
@@ -75,7 +75,7 @@ class Rules:
                 fault = error.fault
             finally:
                 environment.close()
-            if not pauses or fault.cause is Cause.COMPUTING:
+            if not (pauses and self.can_replay(transcript)) or fault.cause is Cause.COMPUTING:
                 transcript.end, transcript.fault = End.FAILED, fault
                 return None
             yield _timer(pauses.pop(0))
@@ -93,6 +93,10 @@ class Rules:
             "conversation": transcript.conversation,
         }
         return Call(prompt, episode.seed("reward"), self.decode(sample.response[start:]), info)
+
+    def can_replay(self, transcript: Transcript) -> bool:
+        """Return whether a new environment can take over the episode without repeating a side effect."""
+        return self.environments.description.replay or not transcript.turns
 
     def _play(
         self, episode: Episode, transcript: Transcript, environment: Environment, sampling: Sampling

@@ -40,7 +40,8 @@ class SavedEpisodes:
         """Learn which weights generate from now on. The first call reads the episodes that were saved for them."""
         if version in self._played:
             return
-        self._unclaimed = [] if self._played else self._read(version)
+        records = self._unclaimed if self._played else self._read(version)
+        self._unclaimed = [record for record in records if record["version"] >= version]
         # Were the files left, a run that has gone back to an older checkpoint could later take them for its own.
         if not self.world.any(bool(self._unclaimed))[0]:
             self._remove()
@@ -48,12 +49,13 @@ class SavedEpisodes:
 
     def track(self, label: Label, episodes: Sequence[Episode], partition: Partition) -> None:
         """Give a round's new episodes whatever was saved of them, and save them if the attempt is stopped."""
-        self._played[next(reversed(self._played))] += episodes
+        version = next(reversed(self._played))
+        self._played[version] += episodes
         if not self.world.any(bool(self._unclaimed))[0]:
             return
         by_owner: list[list[dict[str, Any]]] = [[] for _ in range(self.world.size)]
         for record in self._unclaimed:
-            if tuple(record["label"]) == label:
+            if (tuple(record["label"]), record["version"]) == (label, version):
                 by_owner[partition.owner_rank(record["sample"]["id"])].append(record)
         self._unclaimed = [record for record in self._unclaimed if tuple(record["label"]) != label]
         own = {record["sample"]["id"]: record for record in self.world.exchange(by_owner)}
@@ -77,7 +79,8 @@ class SavedEpisodes:
             for episode in episodes
             if episode.transcript and episode.transcript.turns and not completed
         ]
-        content = json.dumps({"format": FORMAT, "fingerprint": self.fingerprint, "episodes": records})
+        header = {"format": FORMAT, "fingerprint": self.fingerprint, "versions": list(self._played)}
+        content = json.dumps(header | {"episodes": records})
         try:
             if records and not completed:
                 self.folder.mkdir(exist_ok=True)
@@ -87,13 +90,16 @@ class SavedEpisodes:
             self.monitor.attempt.say(f"episodes could not be saved, and will be played again ({error})", True)
 
     def _read(self, version: int) -> list[dict[str, Any]]:
-        """Return the usable episodes in this rank's share of the files."""
+        """Return the episodes in this rank's share of the files, if they were saved with these weights at hand.
+
+        A one-step-off run repeats its last updates on the same batch, so it can use those of the next version too.
+        """
         records = []
         for path in self.world.broadcast(sorted(self.folder.glob("rank-*.json")))[self.world.rank :: self.world.size]:
             try:
                 content = json.loads(path.read_bytes())
-                if (content["format"], content["fingerprint"]) == (FORMAT, self.fingerprint):
-                    records += [record for record in content["episodes"] if record["version"] == version]
+                fits = (content["format"], content["fingerprint"]) == (FORMAT, self.fingerprint)
+                records += content["episodes"] if fits and version in content["versions"] else []
             except (OSError, ValueError, LookupError, TypeError) as error:
                 self.monitor.attempt.say(f"{path} cannot be read, so its episodes are played again ({error!r})", True)
         return records
