@@ -43,7 +43,7 @@ def _anchored(key: str, value: Any, base: Path) -> Any:
         return value
     path = absolute(value, base)
     if key in CODE:
-        return path if re.search(r"\.(py|ya?ml)", value) else value
+        return path if re.search(r"\.(py|ya?ml)", value, re.IGNORECASE) else value
     # os.path.exists returns False, instead of raising, if the name is too long.
     if key == "runs_dir" or os.path.exists(path):  # noqa: PTH110
         return path

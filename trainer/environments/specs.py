@@ -43,7 +43,7 @@ def unchanged(file: Path) -> Path:
 
 def is_configuration(spec: str) -> bool:
     """Whether an entry of `tools` is verl's tool configuration."""
-    return spec.endswith((".yaml", ".yml"))
+    return spec.lower().endswith((".yaml", ".yml"))
 
 
 def environment_target(config: Config, source: Callable[[Path], Path] = unchanged) -> Target | None:
