@@ -1,26 +1,15 @@
 """The typed settings of a training run."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PlainValidator,
-    PositiveFloat,
-    PositiveInt,
-    TypeAdapter,
-    ValidationError,
-    model_validator,
-)
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, model_validator
 
 from trainer.config import unused
 from trainer.config.algorithm import AlgorithmConfig, Teacher
 from trainer.config.data import BUILTIN, Data
 from trainer.config.engines import Lora, Model, Rollout, Train
+from trainer.config.operation import Checkpoint, Eval, Log, Scoring, Watchdog
 from trainer.config.types import Arguments, Text, as_list, only
 from trainer.core.errors import UserError
 from trainer.core.schema import Section, flatten
@@ -88,114 +77,6 @@ def _folder_name(name: str) -> str:
     if not name.isprintable() or "/" in name or name[0] in ".-" or len(name.encode()) > 200:
         raise ValueError("names a folder, so use at most 200 printable bytes, no `/`, and no leading `.` or `-`")
     return name
-
-
-def _count_or_all(value: Any) -> Any:
-    try:
-        return "all" if str(value).lower() == "all" else TypeAdapter(NonNegativeInt).validate_python(value)
-    except ValidationError:
-        raise ValueError("must be a whole number from 0 up, or `all`") from None
-
-
-class Scoring(Section):
-    """`scoring.*`: the processes that run the reward function, the tools and the environment."""
-
-    workers: PositiveInt | None = Field(
-        None, description="Reward worker processes per rank. Default: the rank's number of CPUs, at most 8."
-    )
-    timeout_seconds: PositiveFloat = Field(
-        60,
-        description="A call of the reward, a tool or the environment that takes longer is killed. Importing their "
-        "files may take ten times as long, and at least 30 s.",
-    )
-    outage_minutes: NonNegativeFloat = Field(
-        10,
-        description="How long failed reward calls are retried while a service that they need is away. The attempt then "
-        "saves and ends with the cause `reward_outage`. With 0, every failed call is a reward fault at once.",
-    )
-
-
-class Checkpoint(Section):
-    """`checkpoint.*`: when checkpoints are saved, and which are kept."""
-
-    every_steps: NonNegativeInt = Field(
-        10,
-        description="Save a checkpoint at this interval, in steps; 0 turns this off. The last step is always saved. In "
-        "verl: `save_freq`.",
-    )
-    every_minutes: NonNegativeFloat = Field(
-        30,
-        description="Also save when this many minutes have passed since the last checkpoint, even in the middle of a "
-        "step; 0 turns this off.",
-    )
-    keep: PositiveInt = Field(2, description="How many of the latest checkpoints are kept, counted over all attempts.")
-    keep_best: NonNegativeInt = Field(
-        0,
-        description="If above 0, also save at each evaluated step, and keep this many checkpoints with the best "
-        "`checkpoint.best_metric`.",
-    )
-    best_metric: Text | None = Field(
-        None,
-        description="The metric that ranks checkpoints. Higher is better, except for a loss. Default: `eval/reward`, "
-        "or `eval/loss` for `sft`.",
-    )
-
-
-class Eval(Section):
-    """`eval.*`: evaluation on `data.eval`."""
-
-    every_steps: NonNegativeInt = Field(
-        10,
-        description="Evaluate at this interval, in steps, and before the first step and after the last; 0 turns "
-        "evaluation off. In verl: `test_freq`.",
-    )
-    samples_per_prompt: PositiveInt = Field(
-        1, description="Responses sampled for each evaluation prompt. In verl: `val_kwargs.n`."
-    )
-    temperature: NonNegativeFloat | None = Field(
-        None,
-        description="The sampling temperature in evaluation. Default: 0 (greedy) with one sample per prompt, otherwise "
-        "`rollout.temperature`.",
-    )
-    top_p: float = Field(
-        1.0,
-        gt=0,
-        le=1,
-        description="Top-p (nucleus) sampling in evaluation: sample from the most likely tokens whose probabilities "
-        "add up to this.",
-    )
-    top_k: PositiveInt | None = Field(
-        None,
-        description="Top-k sampling in evaluation: sample from this many of the most likely tokens. Default: no limit.",
-    )
-    max_new_tokens: PositiveInt | None = Field(
-        None, description="The maximum response length in evaluation, in tokens. Default: `rollout.max_new_tokens`."
-    )
-    only: bool = Field(False, description="Evaluate once and do not train. The `eval` command sets this.")
-
-
-class Log(Section):
-    """`log.*`: what is recorded besides the metrics."""
-
-    samples: Annotated[int | Literal["all"], PlainValidator(_count_or_all)] = Field(
-        16,
-        description="How many responses are written to `samples/` for each step and each evaluation. With `all`, each "
-        "rank writes all of its own.",
-    )
-    profile_steps: Annotated[list[PositiveInt], BeforeValidator(as_list)] = Field(
-        [], description="The steps for which rank 0 writes a torch profiler trace to `profiles/`."
-    )
-
-
-class Watchdog(Section):
-    """`watchdog.*`: when a job counts as hung."""
-
-    minutes: PositiveFloat = Field(
-        20, description="End the attempt as hung if no rank makes progress for this many minutes."
-    )
-    startup_minutes: PositiveFloat = Field(
-        60, description="The same limit during start-up, while the model is downloaded, loaded and compiled."
-    )
 
 
 class Base(Section):

@@ -163,7 +163,11 @@ def stopped_run(tmp_path, game=Game, changes=None):
 
 
 def test_finished_episodes_are_not_played_again_and_unfinished_ones_are_replayed(tmp_path):
-    run, unfinished = stopped_run(tmp_path)
+    class NotJson(Game):
+        def begin(self):
+            return [user("1") | {"tags": ("a", b"b")}]
+
+    run, unfinished = stopped_run(tmp_path, NotJson)
     assert run.attempt()
     assert len(run.instances) == unfinished and run.metrics()[0]["train/restarted_episodes"] == 0
     assert min(request.id for request in run.engine.added) >= 2**32  # no first turn is generated again
@@ -263,10 +267,24 @@ def test_failed_episodes_are_left_out_of_an_evaluation_and_long_prompts_are_name
         def answer(self, reply, calls):
             return StepResult([], 1, True)
 
-    changes = {"train.steps": 1, "data.max_prompt_tokens": 10}
+    changes = {"train.steps": 1, "data.max_prompt_tokens": 10, "algorithm.updates_per_step": 3}  # one update is empty
     run = GameRun(tmp_path / "run", changes, Half, sources=("works", "fails"))
     assert run.attempt()
     row = run.metrics()[0]
     assert [row[f"eval/{name}"] for name in ("accuracy", "pass@1", "turns", "reward_faults")] == [1, 1, 1, 6]
     assert [name for name in row if "/fails/" in name] == ["eval/fails/reward_faults"]
     assert (run.dir / "notices").read_text().count("a prompt has 11 tokens") == 1
+
+
+def test_episodes_that_the_stop_signal_has_made_fail_are_not_left_out(tmp_path):
+    class Signalled(Game):
+        replay = False
+
+        def answer(self, reply, calls):
+            self.run.monitor.stop_requested = True
+            raise InterruptedError
+
+    run = GameRun(tmp_path / "run", ONE_STEP | {"rollout.lock_step": True}, Signalled)
+    assert not run.attempt()
+    run.game = Game
+    assert played(run)[0]["train/reward_faults"] == 0

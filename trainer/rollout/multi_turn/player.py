@@ -39,7 +39,10 @@ class MultiTurn:
 
         def play_all(some: Sequence[Episode]) -> None:
             scheduler = Scheduler(engine, map(steps, some), self.rules.config.rollout, self.monitor.keep_going)
-            if self.world.any(not scheduler.run())[0]:
+            all_ended = scheduler.run()
+            # The stop signal itself makes calls fail, and the next attempt plays those episodes to their end.
+            interrupted = self.monitor.stop_requested and any(_transcript(episode).fault for episode in some)
+            if self.world.any(interrupted or not all_ended)[0]:
                 raise Stop
 
         play_all(episodes)

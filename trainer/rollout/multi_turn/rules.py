@@ -4,6 +4,7 @@ It is written as a generator, which yields whatever it has to wait for. It yield
 completion, or it yields a future and is sent the result. The scheduler decides when each episode goes on.
 """
 
+import json
 import threading
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
@@ -104,7 +105,7 @@ class Rules:
         opening = yield environment.reset()
         if not transcript.turns:
             self._open(episode, transcript, opening)
-        elif opening != transcript.opening:
+        elif _as_saved(opening) != transcript.opening:
             raise _DivergedError
         end = yield from self._turns(episode, transcript, environment, sampling)
         transcript.final_score = yield environment.finish()
@@ -118,7 +119,7 @@ class Rules:
                 f"it has {len(prompt.tokens)} tokens, and a whole episode can have {self.longest}; shorten it, or "
                 "raise data.max_prompt_tokens"
             )
-        sample, transcript.opening = episode.sample, opening
+        sample, transcript.opening = episode.sample, _as_saved(opening)
         sample.prompt, sample.images = prompt.tokens, prompt.images
 
     def _turns(
@@ -171,6 +172,11 @@ class Rules:
         """Return how many more tokens the episode may have."""
         sample = episode.sample
         return min(self.config.response_tokens(episode.split), self.longest - len(sample.prompt)) - len(sample.response)
+
+
+def _as_saved(messages: list[Message]) -> list[Message]:
+    """Return the messages as they would be read back from a file. A row's may hold tuples or dates."""
+    return list(json.loads(json.dumps(messages, default=str)))
 
 
 def _start_again(episode: Episode, transcript: Transcript) -> None:
