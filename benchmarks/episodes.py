@@ -40,10 +40,11 @@ class Slow:
 class Case(NamedTuple):
     model: str | None  # None stands for a tiny random model
     turn_tokens: int
+    warm_up: bool = False  # time the evaluation after a training step, and not a process's first generation
 
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CASES = {"tiny": Case(None, 8), "short": Case(SMOLLM2, 4), "long": Case(SMOLLM2, 24)}
+CASES = {"tiny": Case(None, 8, warm_up=True), "short": Case(SMOLLM2, 4), "long": Case(SMOLLM2, 24)}
 
 
 def play(folder: Path, case: Case, waits: bool, lock_step: bool = False) -> tuple[float, float]:
@@ -57,12 +58,15 @@ def play(folder: Path, case: Case, waits: bool, lock_step: bool = False) -> tupl
         "environment": f"{folder}/slow.py:Slow",
         "environment_kwargs": {"waits": waits},
         "rollout": {"max_turns": TURNS, "max_new_tokens": case.turn_tokens, "lock_step": lock_step},
-        "eval": {"only": True, "temperature": 1.0},
+        "eval": {"only": not case.warm_up, "temperature": 1.0},
         "log": {"samples": EPISODES},
     }
+    if case.warm_up:
+        settings |= {"train": {"steps": 1}, "algorithm": {"prompts_per_step": 1}}
     (folder / "config.yaml").write_text(json.dumps(settings))
     subprocess.run([sys.executable, "-m", "trainer", folder / "config.yaml"], check=True, stdout=subprocess.DEVNULL)
-    (metrics,), episodes = files.read_rows(run / "metrics.jsonl"), files.read_rows(run / "samples/eval-000000.jsonl")
+    metrics = files.read_rows(run / "metrics.jsonl")[-1]
+    episodes = files.read_rows(run / f"samples/eval-{metrics['step']:06}.jsonl")
     assert len(episodes) == EPISODES and metrics["eval/turns"] == TURNS
     return metrics["time/evaluate"], max(episode["details"]["waited"] for episode in episodes)
 
