@@ -9,7 +9,8 @@ from trainer.config import unused
 from trainer.config.algorithm import AlgorithmConfig, Teacher
 from trainer.config.data import BUILTIN, Data
 from trainer.config.engines import Lora, Model, Rollout, Train
-from trainer.config.operation import Checkpoint, Eval, Log, Scoring, Watchdog
+from trainer.config.log import Log
+from trainer.config.operation import Checkpoint, Eval, Scoring, Watchdog
 from trainer.config.types import Arguments, Text, as_list, only
 from trainer.core.errors import UserError
 from trainer.core.schema import Section, flatten

@@ -1,28 +1,9 @@
-"""The settings of how a run is scored, saved, evaluated, logged and watched. None affects what is learned."""
+"""The settings of how a run is scored, saved, evaluated and watched. None affects what is learned."""
 
-from typing import Annotated, Any, Literal
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PlainValidator,
-    PositiveFloat,
-    PositiveInt,
-    TypeAdapter,
-    ValidationError,
-)
-
-from trainer.config.types import Text, as_list
+from trainer.config.types import Text
 from trainer.core.schema import Section
-
-
-def _count_or_all(value: Any) -> Any:
-    try:
-        return "all" if str(value).lower() == "all" else TypeAdapter(NonNegativeInt).validate_python(value)
-    except ValidationError:
-        raise ValueError("must be a whole number from 0 up, or `all`") from None
 
 
 class Scoring(Section):
@@ -100,19 +81,6 @@ class Eval(Section):
         None, description="The maximum response length in evaluation, in tokens. Default: `rollout.max_new_tokens`."
     )
     only: bool = Field(False, description="Evaluate once and do not train. The `eval` command sets this.")
-
-
-class Log(Section):
-    """`log.*`: what is recorded besides the metrics."""
-
-    samples: Annotated[int | Literal["all"], PlainValidator(_count_or_all)] = Field(
-        16,
-        description="How many responses are written to `samples/` for each step and each evaluation. With `all`, each "
-        "rank writes all of its own.",
-    )
-    profile_steps: Annotated[list[PositiveInt], BeforeValidator(as_list)] = Field(
-        [], description="The steps for which rank 0 writes a torch profiler trace to `profiles/`."
-    )
 
 
 class Watchdog(Section):
