@@ -1,7 +1,7 @@
 """Warns about settings that are valid but will not do what they seem to."""
 
 from launcher import console
-from trainer.config import Config
+from trainer.config import AlgorithmConfig, Config
 from trainer.core.errors import UserError
 from trainer.core.schema import suggest
 from trainer.records import metrics
@@ -11,11 +11,11 @@ def check(config: Config) -> None:
     algorithm, train = config.algorithm, config.train
     if config.eval.only:
         return
-    clips = algorithm.model_dump(include={"clip", "clip_high", "dual_clip"}, exclude_defaults=True)
-    if clips and algorithm.updates_per_step == 1:
+    _check_trust_region(algorithm)
+    if config.rollout.top_p < 1 and not config.rollout.top_k:
         console.notice(
-            f"with one update per step the probability ratio is 1, so algorithm.{', '.join(clips)} never act; "
-            "DAPO's authors take an update for every 32 prompts (algorithm.updates_per_step)"
+            f"rollout.top_p={config.rollout.top_p} without rollout.top_k: each sampled token is stored with all that "
+            "were left to sample from, which may be thousands; watch train/kept_tokens, or set rollout.top_k"
         )
     if config.multi_turn and algorithm.overlong_penalty and not config.rollout.max_episode_tokens:
         console.notice(
@@ -28,6 +28,22 @@ def check(config: Config) -> None:
         )
     if config.checkpoint.keep_best:
         _check_best_metric(config)
+
+
+def _check_trust_region(algorithm: AlgorithmConfig) -> None:
+    if algorithm.updates_per_step > 1 or algorithm.custom_loss:
+        return
+    clips = algorithm.model_dump(include={"clip", "clip_high", "dual_clip"}, exclude_defaults=True)
+    if algorithm.loss != "ppo":
+        console.notice(
+            f"with one update per step the probability ratio is 1, so algorithm.loss={algorithm.loss} has the same "
+            "gradient as ppo, apart from algorithm.average; raise algorithm.updates_per_step"
+        )
+    elif clips:
+        console.notice(
+            f"with one update per step the probability ratio is 1, so algorithm.{', '.join(clips)} never act; "
+            "DAPO's authors take an update for every 32 prompts (algorithm.updates_per_step)"
+        )
 
 
 def _check_best_metric(config: Config) -> None:

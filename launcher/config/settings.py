@@ -15,7 +15,7 @@ from launcher.config.gate_syntax import Gate
 from launcher.config.overrides import Layer
 from launcher.config.profiles import Profile
 from trainer.config import AlgorithmConfig, Base, Config, Text
-from trainer.config.algorithm import PRESETS
+from trainer.config.algorithm import preset
 from trainer.core import schema, secrets, yamlio
 from trainer.core.errors import UserError
 from trainer.core.schema import Section
@@ -196,16 +196,19 @@ def _overlay(low: Layer, high: Layer) -> Layer:
             and ours.get("path", below.get("path")) != below.get("path")
         ):
             low = low | {name: {key: value for key, value in below.items() if key != "revision"}}
-    if isinstance(high.get("algorithm"), dict) and isinstance(below := low.get("algorithm"), dict):
-        # A run's config.yaml spells out the defaults of its algorithm, which must not override those of another.
-        name = str(below.get("name", "grpo"))
-        if "version" in low and (other := str(high["algorithm"].get("name", name))) != name:
-            defaults = AlgorithmConfig.model_validate({"name": name}).model_dump() if name in ("grpo", *PRESETS) else {}
-            changed = PRESETS.get(name, {}).keys() | PRESETS.get(other, {}).keys()
-            dropped = [key for key in changed if yamlio.infer(below.get(key)) == defaults.get(key)]
-            low = low | {"algorithm": {key: value for key, value in below.items() if key not in dropped}}
+    if "version" in low and isinstance(high.get("algorithm"), dict) and isinstance(below := low.get("algorithm"), dict):
+        low = low | {"algorithm": _without_presets(below, high["algorithm"])}
     sections = {key.partition(".")[0] for key in schema.keys(Training) if "." in key}
     return overrides.merge(low, {key: value for key, value in high.items() if value is not None or key not in sections})
+
+
+def _without_presets(stored: Layer, changes: Layer) -> Layer:
+    """Return a run's `algorithm` section without the defaults that must not override those of another name or loss."""
+    choice = {key: stored[key] for key in ("name", "loss") if key in stored}
+    before, after = preset(choice), preset(choice | changes)
+    defaults = AlgorithmConfig().model_dump() | before
+    dropped = [key for key in before | after if before != after and yamlio.infer(stored.get(key)) == defaults[key]]
+    return {key: value for key, value in stored.items() if key not in dropped}
 
 
 def _validate(values: Layer, from_line: bool) -> Settings:

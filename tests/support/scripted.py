@@ -95,7 +95,7 @@ class TablePolicy:
 
     def _stats(self, batch):
         every = self.table[batch.tokens[batch.target_rows]].log_softmax(-1)
-        entropy = -(every.exp() * every).sum(-1).detach()
+        entropy = -(every.exp() * every).sum(-1)
         return TokenStats(every.gather(1, batch.targets[:, None])[:, 0], entropy, every[:, :0])
 
 

@@ -17,13 +17,18 @@ class Outcome(NamedTuple):
     truncated: bool
 
 
-def penalised_advantages(outcomes: Sequence[Outcome], settings: AlgorithmConfig, limit: int) -> list[float]:
-    """Return a group's advantages, after the overlong penalty has been taken off each reward."""
-    rewards = [
-        None if each.reward is None else each.reward - overlong_penalty(each.length, limit, settings)
+def penalised(outcomes: Sequence[Outcome], settings: AlgorithmConfig, limit: int) -> list[Outcome]:
+    """Return the outcomes with the overlong penalty taken off each reward."""
+    return [
+        each._replace(reward=each.reward - overlong_penalty(each.length, limit, settings))
+        if each.reward is not None
+        else each
         for each in outcomes
     ]
-    return group_advantages(rewards, settings)
+
+
+def of_outcomes(outcomes: Sequence[Outcome], settings: AlgorithmConfig) -> list[float]:
+    return group_advantages([each.reward for each in outcomes], settings)
 
 
 def group_advantages(rewards: Sequence[float | None], settings: AlgorithmConfig) -> list[float]:

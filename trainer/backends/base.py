@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -49,6 +50,7 @@ class Network(ABC):
         self.source: Source = layout
         self._device, self._heartbeat, self._temperature = device, heartbeat, config.rollout.temperature
         self._chunk = config.train.chunk_logits or CHUNK_LOGITS
+        self._trains_entropy = config.algorithm.trains_entropy
         self._flops, self._spent = Flops(base.architecture), 0.0
         sent = for_engine(base.architecture, config, device.dtype.itemsize) if adapters else []
         self._unmerged = {weight.name for adapter in sent for weight in adapter.weights}
@@ -79,6 +81,13 @@ class Network(ABC):
             head.top_k_logits, count=count, temperature=self._temperature, vocabulary=vocabulary, chunk=self._chunk
         )
         return self._schedule(batches, readout, lambda rows, _: (rows.sum(), rows.unflatten(1, (2, -1)).cpu()), False)
+
+    def recording_routes(self) -> contextlib.AbstractContextManager[list[np.ndarray]]:
+        """Record the experts that the routers choose inside the block. Collective.
+
+        After the block, the list that it gives has an array of [tokens, layers, top_k] for each micro-batch.
+        """
+        raise NotImplementedError("this back end has no routing replay")
 
     def spent(self) -> float:
         """Return the FLOPs of this replica since the last call. Only the rank that reports for it counts them."""
@@ -137,7 +146,7 @@ class Policy(Network):
         """
 
         def finish(rows: Tensor, batch: PackedBatch) -> tuple[Tensor, dict[str, Tensor]]:
-            return loss(TokenStats(rows[:, 1], rows[:, 0].detach(), rows[:, 2:]), batch)
+            return loss(TokenStats(rows[:, 1], rows[:, 0], rows[:, 2:]), batch)
 
         if train:
             self._zero_gradients()
@@ -159,14 +168,17 @@ class Policy(Network):
 
     @property
     def _readout(self) -> head.HeadFn:
-        vocabulary = self.architecture.vocabulary
         return functools.partial(
-            head.token_stats, temperature=self._temperature, vocabulary=vocabulary, chunk=self._chunk
+            head.token_stats,
+            temperature=self._temperature,
+            vocabulary=self.architecture.vocabulary,
+            chunk=self._chunk,
+            entropy_gradient=self._trains_entropy,
         )
 
     def _keep_reference(self, config: Config) -> None:
         """Copy the weights for the KL term. Call it before a checkpoint is loaded, while they are the base model's."""
-        self._reference = self.weights.copy_out() if config.algorithm.kl_coef and not self.adapters else None
+        self._reference = self.weights.copy_out() if config.algorithm.needs_reference and not self.adapters else None
 
     def _norm(self, own: list[Tensor]) -> float:
         """Return the global norm of the gradients, given those that this rank counts. Collective."""

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainer.batch.kept import KeptSets
 from trainer.batch.samples import COLUMNS, Image, Sample
 
 
@@ -43,6 +44,10 @@ class PackedBatch:
     own_targets: Tensor | None = None  # in one context-parallel rank's share: which targets it predicts
     images: tuple[Image, ...] = ()
     image_rows: Tensor | None = None  # [tokens]: which of all the images' tokens each is, or -1
+    # These stay on the host.
+    kept: KeptSets | None = None  # of each target; in a context-parallel rank's share, of its own targets
+    routes: np.ndarray | None = None  # [tokens, layers, top_k] of the whole batch, also after `padded` and `share`
+    sample_rows: Sequence[np.ndarray] = ()  # which of the whole batch's tokens are each sample's
 
     @property
     def asked(self) -> Tensor:
@@ -76,14 +81,10 @@ class PackedBatch:
         )
 
     def share(self, rank: int, ranks: int) -> Self:
-        """Return a context-parallel rank's shard of the batch.
-
-        It has an early and a late chunk of the tokens, so that all ranks attend to about as many keys.
-        """
+        """Return a context-parallel rank's shard of the batch."""
         if ranks == 1:
             return self
-        runs = torch.arange(len(self.tokens)).view(2 * ranks, -1)
-        held = torch.cat([runs[:ranks], runs.flip(0)[:ranks]], 1)  # [ranks, tokens of one]
+        held = context_parallel_rows(len(self.tokens), ranks)
         gathered = held.flatten().argsort()  # each token's place once all ranks' are gathered
         key_rows = gathered if self.key_rows is None else gathered[self.key_rows]
         segments = list(zip(pairwise(self.query_offsets.tolist()), pairwise(self.key_offsets.tolist()), strict=True))
@@ -105,7 +106,19 @@ class PackedBatch:
             key_rows=torch.cat(keys),
             target_rows=rows[own],
             own_targets=own,
+            kept=self.kept and self.kept.at(own.numpy()),
         )
+
+
+def context_parallel_rows(tokens: int, ranks: int) -> Tensor:
+    """Return which tokens each context-parallel rank holds, as [ranks, tokens of one].
+
+    Each has an early and a late chunk, so that all ranks attend to about as many keys.
+    """
+    if ranks == 1:
+        return torch.arange(tokens)[None]
+    runs = torch.arange(tokens).view(2 * ranks, -1)
+    return torch.cat([runs[:ranks], runs.flip(0)[:ranks]], 1)
 
 
 def collate(samples: Sequence[Sample], weight: Callable[[Sample], float]) -> PackedBatch:
@@ -118,7 +131,7 @@ def collate(samples: Sequence[Sample], weight: Callable[[Sample], float]) -> Pac
     real = bool(samples)
     samples = samples or [Sample(0, [0], [0])]
     tokens: list[int] = []
-    positions, keys, target_rows = [], [], []
+    positions, keys, target_rows, sample_rows = [], [], [], []
     has_images = any(sample.images for sample in samples)
     placed: list[tuple[Image, int]] = []  # each with the row of its first token
     for _, (*group,) in groupby(samples, lambda sample: sample.prompt_key):
@@ -128,6 +141,7 @@ def collate(samples: Sequence[Sample], weight: Callable[[Sample], float]) -> Pac
             own = sample.response[:-1] if index else prompt + sample.response[:-1]
             rows = np.concatenate([shared[: len(sample) - len(own)], np.arange(len(tokens), len(tokens) + len(own))])
             target_rows.append(rows[len(prompt) - 1 :][sample.target_positions])
+            sample_rows.append(rows)
             if own:
                 tokens += own
                 first = len(sample) - len(own)
@@ -165,7 +179,26 @@ def collate(samples: Sequence[Sample], weight: Callable[[Sample], float]) -> Pac
         },
         images=tuple(image for image, _ in placed),
         image_rows=_image_rows(placed, len(tokens)) if has_images else None,
+        kept=_kept_at_targets(samples),
+        routes=_packed_routes(samples, sample_rows, len(tokens)),
+        sample_rows=sample_rows,
     )
+
+
+def _kept_at_targets(samples: Sequence[Sample]) -> KeptSets | None:
+    assert all(len(s.kept.sizes) == len(s.response) for s in samples if s.kept), "each token must have a kept set"
+    parts = [sample.kept.at(sample.target_positions) for sample in samples if sample.kept]
+    return KeptSets.joined(parts) if parts else None
+
+
+def _packed_routes(samples: Sequence[Sample], sample_rows: Sequence[np.ndarray], tokens: int) -> np.ndarray | None:
+    if (first := samples[0].routes) is None:
+        return None
+    routes = np.empty((tokens, *first.shape[1:]), first.dtype)
+    for sample, rows in zip(samples, sample_rows, strict=True):
+        assert sample.routes is not None and len(sample.routes) == len(rows), "each token must have its experts"
+        routes[rows] = sample.routes
+    return routes
 
 
 def _masked(column: Any, sample: Sample) -> np.ndarray:

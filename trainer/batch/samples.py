@@ -1,10 +1,15 @@
 """A sample: one prompt with one response, and the values that belong to each token of the response."""
 
+import base64
+import hashlib
+import io
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+
+from trainer.batch.kept import KeptSets
 
 
 @dataclass(frozen=True)
@@ -63,6 +68,9 @@ class Sample:
     teacher_tokens: np.ndarray | None = field(default=None, metadata=column(dtype="int64"))
     teacher_logits: np.ndarray | None = field(default=None, metadata=column())
     images: tuple[Image, ...] = ()  # in a whole conversation, some may lie in `response`
+    kept: KeptSets | None = None  # with top-p or top-k sampling, a set for each token of the response
+    # With routing replay, the experts of every token that the model reads, the prompt's too: [tokens, layers, top_k].
+    routes: np.ndarray | None = None
 
     def __len__(self) -> int:
         """Return the number of tokens that the model reads. The last token is only predicted."""
@@ -77,8 +85,11 @@ class Sample:
 
     @property
     def prompt_key(self) -> tuple[Any, ...]:
-        """Return a key that is equal for samples with the same prompt. Every process gives it the same hash."""
-        return tuple(self.prompt), *((image.start, int(image.digest, 16)) for image in self.images)
+        """Return a key that is equal for samples that can share a prompt. Every process gives it the same hash."""
+        key = (tuple(self.prompt), *((image.start, int(image.digest, 16)) for image in self.images))
+        if self.routes is None:
+            return key
+        return *key, int.from_bytes(hashlib.sha256(self.routes[: len(self.prompt)].tobytes()).digest())
 
     def aligned(self, target_values: np.ndarray) -> np.ndarray:
         """Return a column that has these values at the target positions, and zeros at masked tokens."""
@@ -94,23 +105,30 @@ class Sample:
     def to_record(self) -> dict[str, Any]:
         """Return the sample as a checkpoint stores it. The keys are a released format, and must not be renamed.
 
-        Pixels are large, so they are left out and read again from the data.
+        Pixels are large, so they are left out and read again from the data. `array_as_text` writes the arrays as JSON.
         """
-        return {
-            "id": self.id,
-            "group": self.group,
-            "index": self.index,
-            "row": self.row,
-            "prompt": self.prompt,
-            "response": self.response,
-            "spoken": None if self.loss_mask is None else self.target_positions,
-            "truncated": self.truncated,
-            "advantage": self.advantage,
-            "images": [
-                {"start": image.start, "height": image.height, "width": image.width, "digest": image.digest}
-                for image in self.images
-            ],
-        } | {each.stored_as: getattr(self, name) for name, each in COLUMNS.items() if each.stored_as}
+        arrays = {"routes": self.routes}
+        if self.kept:
+            arrays |= {"kept_sizes": self.kept.sizes, "kept_tokens": self.kept.tokens}
+        return (
+            {key: array for key, array in arrays.items() if array is not None}
+            | {
+                "id": self.id,
+                "group": self.group,
+                "index": self.index,
+                "row": self.row,
+                "prompt": self.prompt,
+                "response": self.response,
+                "spoken": None if self.loss_mask is None else self.target_positions,
+                "truncated": self.truncated,
+                "advantage": self.advantage,
+                "images": [
+                    {"start": image.start, "height": image.height, "width": image.width, "digest": image.digest}
+                    for image in self.images
+                ],
+            }
+            | {each.stored_as: getattr(self, name) for name, each in COLUMNS.items() if each.stored_as}
+        )
 
     @classmethod
     def from_record(cls, record: dict[str, Any], group_size: int) -> Self:
@@ -131,8 +149,22 @@ class Sample:
             images=tuple(
                 Image(image["start"], image["height"], image["width"], image["digest"]) for image in record["images"]
             ),
+            kept=KeptSets(_array(record["kept_sizes"]), _array(record["kept_tokens"]))
+            if "kept_sizes" in record
+            else None,
+            routes=_array(record["routes"]) if "routes" in record else None,
             **columns,
         )
+
+
+def array_as_text(array: np.ndarray) -> str:
+    """Return an array in NumPy's file format, in base64. As a list it would take many times the space."""
+    np.save(stream := io.BytesIO(), array, allow_pickle=False)
+    return base64.b64encode(stream.getvalue()).decode()
+
+
+def _array(text: str) -> np.ndarray:
+    return np.load(io.BytesIO(base64.b64decode(text)), allow_pickle=False)
 
 
 COLUMNS: dict[str, Column] = {each.name: each.metadata["column"] for each in fields(Sample) if each.metadata}

@@ -46,7 +46,7 @@ class StoredCheckpoint:
 
         A KL term needs all of them, and a fork may freeze some.
         """
-        if self.forked or config.algorithm.kl_coef:
+        if self.forked or config.algorithm.needs_reference:
             return lambda name: False
         return functools.partial(shards.Reader(self.path, self.index).holds, "weight")
 

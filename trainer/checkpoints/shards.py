@@ -15,7 +15,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from trainer.batch.samples import Sample
+from trainer.batch.samples import Sample, array_as_text
 from trainer.core import files
 from trainer.core.errors import UserError
 from trainer.models.slices import TensorSlice
@@ -32,7 +32,7 @@ def write(folder: Path, rank: int, tensors: dict[str, Tensor], samples: list[dic
     """Write one rank's tensors and samples, and return their entries for the index."""
     folder.mkdir(parents=True, exist_ok=True)
     tensor_file, sample_file = folder / f"rank-{rank:05}.safetensors", folder / f"rank-{rank:05}.samples.json"
-    files.write_atomic(sample_file, json.dumps(samples))
+    files.write_atomic(sample_file, json.dumps(samples, default=array_as_text))
     save_file(tensors, tensor_file)
     shutil.copymode(sample_file, tensor_file)
     files.sync(tensor_file)

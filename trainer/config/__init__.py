@@ -196,8 +196,15 @@ class Config(Base):
         if self.rollout.tp > 1 and self.rollout.vllm.get("enable_return_routed_experts"):
             raise ValueError(
                 "rollout.vllm.enable_return_routed_experts=true: vLLM keeps the routes on a replica's first rank "
-                f"only, and crashes on the others with rollout.tp={self.rollout.tp}; remove the setting"
+                f"only, and crashes on the others with rollout.tp={self.rollout.tp}; use train.routing_replay=vllm"
             )
+        if self.train.routing_replay == "vllm" and self.rollout.vllm.get("enable_prefix_caching") is False:
+            raise ValueError(
+                "rollout.vllm.enable_prefix_caching=false: vLLM needs the prefix cache to report its experts for "
+                "train.routing_replay=vllm; remove one of the two"
+            )
+        if self.train.min_lr > self.train.lr:
+            raise ValueError(f"train.min_lr={self.train.min_lr}: is above train.lr={self.train.lr}; lower it")
         unused.check(self)
         return self
 

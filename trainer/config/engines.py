@@ -13,10 +13,23 @@ from pydantic import (
 )
 
 from trainer.config import passthrough
-from trainer.config.types import Fraction, Names, Text, only
+from trainer.config.types import Fraction, Names, Text
 from trainer.core.schema import Section
 
 MAX_STOP_STRINGS = 64
+
+
+def _top_k(value: int | None) -> int | None:
+    if value in (None, 0, -1):  # as vLLM and verl write "no limit"
+        return None
+    if value is None or value < 2:
+        raise ValueError("leaves no choice between tokens, and so no gradient; use at least 2, or -1 for no limit")
+    return value
+
+
+def _routing_replay(value: Any) -> Any:
+    """Accept the names under which the two kinds of replay were published."""
+    return {"r2": "trainer", "r3": "vllm"}.get(value.lower(), value.lower()) if isinstance(value, str) else value
 
 
 class Model(Section):
@@ -76,8 +89,15 @@ class Rollout(Section):
     temperature: float = Field(
         1.0, ge=0.01, description="The sampling temperature. The trainer applies it to its log-probs too."
     )
-    top_p: Annotated[float, only(1.0, "a cut-off would make sampled and trained probabilities differ")] = Field(
-        1.0, description="Must be 1, because the trainer computes probabilities over the whole vocabulary."
+    top_p: float = Field(
+        1.0,
+        gt=0,
+        le=1,
+        description="Top-p (nucleus) sampling: sample from the most likely tokens whose probabilities add up to this. "
+        "The trainer [normalises over the same tokens](losses.md#top-p-and-top-k).",
+    )
+    top_k: Annotated[int | None, AfterValidator(_top_k)] = Field(
+        None, description="Top-k sampling: sample from this many of the most likely tokens. Default, or -1: no limit."
     )
     gpus: NonNegativeInt = Field(
         0,
@@ -111,6 +131,11 @@ class Rollout(Section):
         {}, description="Extra options for vLLM's `EngineArgs`. In verl: `engine_kwargs.vllm`."
     )
 
+    @property
+    def cuts_distribution(self) -> bool:
+        """Whether training samples from only some of the vocabulary."""
+        return self.top_p < 1 or self.top_k is not None
+
 
 class Train(Section):
     """`train.*`: the optimizer, the micro-batches and the trainer's parallelism."""
@@ -128,9 +153,10 @@ class Train(Section):
     warmup_steps: NonNegativeInt = Field(0, description="Steps of linear learning-rate warm-up.")
     schedule: Literal["constant", "linear", "cosine"] = Field(
         "constant",
-        description="The learning rate after warm-up: `constant`, or `linear` or `cosine` decay towards 0 at the end "
-        "of the run.",
+        description="The learning rate after warm-up: `constant`, or `linear` or `cosine` decay towards "
+        "`train.min_lr` at the end of the run.",
     )
+    min_lr: NonNegativeFloat = Field(0.0, description="The floor of the learning rate, at which its decay ends.")
     betas: tuple[Fraction, Fraction] = Field((0.9, 0.999), description="AdamW's betas.")
     eps: PositiveFloat = Field(1e-8, description="AdamW's epsilon.")
     weight_decay: NonNegativeFloat = Field(
@@ -189,6 +215,11 @@ class Train(Section):
         description="Megatron's MoE token dispatcher, which sends tokens to their experts: `alltoall` or `allgather`.",
     )
     freeze_router: bool = Field(False, description="Do not train the MoE routers. With LoRA they are never trained.")
+    routing_replay: Annotated[Literal["trainer", "vllm"] | None, BeforeValidator(_routing_replay)] = Field(
+        None,
+        description="[Routing replay](losses.md#routing-replay) for MoE models: send each token to the experts that "
+        "the `trainer` chose before the step's first update (R2), or that `vllm` chose (R3). Default: off.",
+    )
     freeze_vision: bool = Field(False, description="Do not train the vision encoder. With LoRA it is never trained.")
     megatron: Annotated[dict[str, Any], AfterValidator(passthrough.check_megatron)] = Field(
         {},

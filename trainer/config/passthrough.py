@@ -26,6 +26,7 @@ VLLM_RESERVED = {
     "max_model_len": "set data.max_prompt_tokens and rollout.max_new_tokens",
     "mm_processor_kwargs": "set data.min_pixels and data.max_pixels",
     "*lora*": "see lora.rank",
+    "return_sampling_mask": "set rollout.top_p or rollout.top_k",
     "*generation_config": "set rollout.temperature",
     "*eplb* expert_placement_strategy *elastic_ep* cpu_offload_* offload_* model_impl model_class_overrides "
     "sleep_preserve_parameter_names weight_transfer_config": "weight sync needs vLLM's usual weight layout; remove it",
@@ -35,7 +36,7 @@ VLLM_RESERVED = {
     "speculative_config spec_*": NEEDED_BY_TRAINER,
 }
 MEGATRON_RESERVED = {
-    "lr min_lr": "set train.lr and train.schedule",
+    "lr min_lr": "set train.lr, train.schedule and train.min_lr",
     "weight_decay": "set train.weight_decay",
     "clip_grad grad_norm_skip_threshold": "set train.max_grad_norm",
     "adam_*": "set train.betas and train.eps",

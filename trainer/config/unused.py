@@ -4,14 +4,17 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any
 
-from trainer.config.algorithm import PRESETS
+from trainer.config.algorithm import preset
 from trainer.core.schema import flatten
 
 if TYPE_CHECKING:
     from trainer.config import Config
 
-ADVANTAGES = "algorithm.baseline algorithm.divide_by_std algorithm.overlong_* algorithm.dynamic_sampling"
-CLIPPED_LOSS = "algorithm.*clip* algorithm.kl_coef algorithm.importance_cap rollout.gpus"
+BUILT_IN_ADVANTAGES = "algorithm.baseline algorithm.divide_by_std"
+POLICY_GRADIENT = (
+    f"{BUILT_IN_ADVANTAGES} algorithm.advantage* algorithm.overlong_* algorithm.dynamic_sampling algorithm.loss* "
+    "algorithm.*clip* algorithm.*_coef algorithm.importance_cap algorithm.*_mask rollout.gpus train.routing_replay"
+)
 GENERATION = (
     "rollout.[!b]* algorithm.samples_per_prompt algorithm.mask_truncated data.max_prompt_tokens train.max_prob_error "
     "eval.samples_per_prompt eval.temperature eval.top_* eval.max_new_tokens log.samples environment* tools"
@@ -19,7 +22,7 @@ GENERATION = (
 EPISODES = "rollout.max_turns rollout.max_[eo]* rollout.tool_parser rollout.concurrent_episodes rollout.lock_step"
 MEGATRON = (
     "train.[cep]p train.*_stage_layers train.sequence_parallel train.dispatcher train.freeze_router "
-    "train.optimizer_on_host train.megatron.*"
+    "train.optimizer_on_host train.routing_replay train.megatron.*"
 )
 
 
@@ -29,7 +32,7 @@ def check(config: "Config") -> None:
     A setting at its default value always passes, because a run's config.yaml lists every setting.
     """
     given = flatten(config.model_dump(include=set(type(config).model_fields), exclude_defaults=True))
-    for key, value in PRESETS.get(config.algorithm.name, {}).items():
+    for key, value in preset({"name": config.algorithm.name, "loss": config.algorithm.loss}).items():
         if getattr(config.algorithm, key) == value:
             given.pop(f"algorithm.{key}")
         else:
@@ -51,6 +54,21 @@ def _unless(condition: str) -> str:
     return f"has no effect unless {condition}; remove it"
 
 
+def _of_loss(config: "Config") -> Iterator[tuple[str, bool, str]]:
+    algorithm, train = config.algorithm, config.train
+    yield "algorithm.*clip*", algorithm.loss in ("ppo", "gspo"), _unless("algorithm.loss is ppo or gspo")
+    for loss in ("cispo", "sapo", "dppo"):
+        yield f"algorithm.{loss}_*", algorithm.loss == loss, _unless(f"algorithm.loss is {loss}")
+    own_loss = _unless("algorithm.loss names a function of your own")
+    yield "algorithm.loss_kwargs.* algorithm.keep_reference", algorithm.custom_loss, own_loss
+    yield "algorithm.advantage_kwargs.*", bool(algorithm.advantage), _unless("algorithm.advantage is set")
+    yield BUILT_IN_ADVANTAGES, not algorithm.advantage, "has no effect if algorithm.advantage is set; remove it"
+    yield "algorithm.sequence_ratio", bool(algorithm.sequence_mask), _unless("algorithm.sequence_mask is set")
+    yield "train.min_lr", train.schedule != "constant", _unless("train.schedule is linear or cosine")
+    replays = train.routing_replay != "trainer" or algorithm.updates_per_step > 1
+    yield "train.routing_replay", replays, _unless("algorithm.updates_per_step is above 1")
+
+
 def _conditions(config: "Config") -> Iterator[tuple[str, bool, str]]:
     """Yield patterns of keys, whether this run uses those keys, and the message to give if it does not."""
     algorithm, train, evaluation = config.algorithm, config.train, config.eval
@@ -64,8 +82,8 @@ def _conditions(config: "Config") -> Iterator[tuple[str, bool, str]]:
     if evaluation.only:
         yield "lora.*", bool(config.fork), "has no effect without a checkpoint; name a run to evaluate, or remove it"
         return
-    yield ADVANTAGES, algorithm.rewarded, not_in
-    yield CLIPPED_LOSS, algorithm.clipped, not_in
+    yield POLICY_GRADIENT, algorithm.rewarded, not_in
+    yield from _of_loss(config)
     yield (
         MEGATRON,
         train.backend == "megatron",

@@ -57,7 +57,7 @@ def files(config: Config) -> list[Path]:
 def required_columns(config: Config, source: Source = specs.unchanged) -> set[str]:
     """Return the parameters of `reset` that a row must have, as columns or as entries of `extra_info`."""
     reset = _environment(config, source).members.get("reset")
-    return set(_required(reset)) - ALWAYS_GIVEN if reset else set()
+    return set(required(reset)) - ALWAYS_GIVEN if reset else set()
 
 
 def taken_columns(config: Config, source: Source = specs.unchanged) -> Taken:
@@ -66,7 +66,7 @@ def taken_columns(config: Config, source: Source = specs.unchanged) -> Taken:
     names, everything = set[str](), False
     for name, whole_row in (("reset", "options"), ("__init__", "extras")):
         if method := kind.members.get(name):
-            own = {each.arg for each in _parameters(method)[1:]}
+            own = {each.arg for each in parameters(method)[1:]}
             everything |= whole_row in own or (name == "reset" and bool(method.args.kwarg))
             names |= own if name == "reset" else set()
         else:
@@ -89,19 +89,19 @@ def takes_text(config: Config) -> bool | None:
 def verl_tools(config: Config) -> list[Target]:
     """Return the entries of `tools` that are verl's tool classes."""
     targets = specs.tool_targets(config)
-    return [each for each in targets if each.module or isinstance(_definition(each)[1], ast.ClassDef)]
+    return [each for each in targets if each.module or isinstance(definition(each)[1], ast.ClassDef)]
 
 
 def _environment(config: Config, source: Source) -> _Class:
     if not (target := specs.environment_target(config, source)):
         return _Class({}, complete=True)
-    tree, node = _definition(target)
+    tree, node = definition(target)
     return _class(tree, node) if isinstance(node, ast.ClassDef) else _Class({}, complete=False)
 
 
 def _check_environment(target: Target, config: Config) -> Iterator[str]:
     """Check the environment's class, and yield the names of its tools."""
-    tree, node = _definition(target)
+    tree, node = definition(target)
     if isinstance(node, Function) and not node.decorator_list:
         raise target.error("is not a class; name a class, or give a function in `tools`")
     if not isinstance(node, ast.ClassDef):
@@ -109,7 +109,7 @@ def _check_environment(target: Target, config: Config) -> Iterator[str]:
     kind = _class(tree, node)
     _check_constructor(target, kind, config)
     for name, given in (("step", 1), ("get_reward", 0), ("close", 0)):
-        if (method := kind.members.get(name)) and (unfilled := _required(method)[given:]):
+        if (method := kind.members.get(name)) and (unfilled := required(method)[given:]):
             gets = "only the reply" if given else "no arguments"
             raise target.error(f"`{name}` needs `{unfilled[0]}`, but gets {gets}; keep that in `reset`")
     if not kind.lacks("step"):
@@ -129,7 +129,7 @@ def _check_constructor(target: Target, kind: _Class, config: Config) -> None:
     constructor, given = kind.members.get("__init__"), config.environment_kwargs
     if not (constructor or kind.lacks("__init__")):
         return
-    names = [each.arg for each in _parameters(constructor)[1:]] if constructor else []
+    names = [each.arg for each in parameters(constructor)[1:]] if constructor else []
     takes_all = "env_config" in names or (constructor and constructor.args.kwarg)
     for key, value in given.items():
         if key not in names and not takes_all:
@@ -137,7 +137,7 @@ def _check_constructor(target: Target, kind: _Class, config: Config) -> None:
             raise UserError(
                 f"environment_kwargs.{key}={value}: the constructor of {target.name} does not take it; {remedy}"
             )
-    for name in _required(constructor) if constructor else []:
+    for name in required(constructor) if constructor else []:
         if name not in given and name not in CONSTRUCTOR_ARGUMENTS:
             raise target.error(f"its constructor needs `{name}`; add environment_kwargs.{name}=VALUE")
 
@@ -148,7 +148,7 @@ def _check_tool(target: Target) -> Iterator[str]:
         yield target.schema["function"]["name"]
     if not target.file:  # only the job can tell whether a module is installed
         return
-    tree, node = _definition(target)
+    tree, node = definition(target)
     if isinstance(node, ast.ClassDef):
         if _class(tree, node).lacks("execute"):
             raise target.error("is a class without verl's `execute`; name a function, or give it as `environment`")
@@ -163,13 +163,13 @@ def _check_hints(target: Target, function: Function, skipped: int) -> None:
     for parameter in function.args.posonlyargs[skipped:]:
         problem = f"takes `{parameter.arg}` only by position, but is called by keyword; remove the `/`"
         raise target.error(f"`{function.name}` {problem}")
-    for parameter in _parameters(function)[skipped:]:
+    for parameter in parameters(function)[skipped:]:
         if parameter.annotation is None:
             key = parameter.arg
             raise target.error(f"`{function.name}` has no type hint for `{key}`; add one, such as `{key}: str`")
 
 
-def _definition(target: Target) -> tuple[ast.Module, Definition | None]:
+def definition(target: Target) -> tuple[ast.Module, Definition | None]:
     """Return the parsed file, and the target's definition unless the file makes it in some other way."""
     file = target.file
     assert file
@@ -221,11 +221,11 @@ def _class(tree: ast.Module, node: ast.ClassDef) -> _Class:
     return _Class(members, complete and not bases)
 
 
-def _parameters(function: Function) -> list[ast.arg]:
+def parameters(function: Function) -> list[ast.arg]:
     return function.args.posonlyargs + function.args.args + function.args.kwonlyargs
 
 
-def _required(method: Function) -> list[str]:
+def required(method: Function) -> list[str]:
     """Return the parameters after `self` that have no default."""
     arguments = method.args
     positional = arguments.posonlyargs + arguments.args

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 from torch import Tensor
@@ -34,7 +35,9 @@ class Learner:
         self.policy, self.algorithm = policy, algorithm
         self.optimizer_steps_begun = 0  # in this attempt; while it stays the same, so do the weights
         self._settings, self._world = config.algorithm, world
-        self._loss_metrics = metrics.of_loss(config)
+        self._loss_metrics, self._length_limit = metrics.of_loss(config), config.response_tokens("train")
+        self._records_routes = config.train.routing_replay == "trainer"
+        self._cuts = config.rollout.cuts_distribution
         self._balancer = LoadBalancer(world, policy.layout)
         self._training_tokens = config.train.micro_batch_tokens or micro_batch_tokens * config.train.cp
         self._forward_tokens = config.train.logprob_batch_tokens or 2 * self._training_tokens
@@ -82,29 +85,60 @@ class Learner:
         return counts | self._world.sum_by_name(own | {"flops": self.policy.spent()})
 
     def compute_old_logprobs(self, samples: Sequence[Sample]) -> None:
-        """Store each sample's log-probs under the current weights, before an update changes them."""
-        for sample, logprobs in self._forward(self.policy.logprobs, samples):
-            sample.old_logprobs = logprobs.tolist()
+        """Store each sample's log-probs under the current weights, before an update changes them.
+
+        If the trainer's own routes are to be replayed, this pass records them.
+        """
+        if not self._records_routes:
+            for sample, logprobs in self._forward(self.policy.logprobs, samples, replay=True):
+                sample.old_logprobs = logprobs.tolist()
+            return
+        for sample, (logprobs, routes) in self._by_sample(self._logprobs_and_routes, samples):
+            sample.old_logprobs, sample.routes = sample.aligned(logprobs).tolist(), routes
 
     def teacher_forward(self, teacher: Teacher, samples: Sequence[Sample]) -> None:
         """Store the teacher's most likely tokens and their logits in each sample."""
         for sample, top_k in self._forward(teacher.top_k_logits, samples, teacher.packs):
             sample.teacher_tokens, sample.teacher_logits = top_k.transpose(1, 0, 2)
 
+    def _logprobs_and_routes(self, batches: list[PackedBatch]) -> list[list[tuple[np.ndarray, np.ndarray]]]:
+        with self.policy.recording_routes() as routes:
+            logprobs = _split(batches, self.policy.logprobs(batches))
+        return [
+            [(values, whole[rows]) for values, rows in zip(by_sample, batch.sample_rows, strict=True)]
+            for batch, by_sample, whole in zip(batches, logprobs, routes, strict=False)
+        ]
+
     def _forward(
-        self, network: Callable[[list[PackedBatch]], list[Tensor]], samples: Sequence[Sample], packs: bool = True
+        self,
+        network: Callable[[list[PackedBatch]], list[Tensor]],
+        samples: Sequence[Sample],
+        packs: bool = True,
+        replay: bool = False,
     ) -> list[tuple[Sample, np.ndarray]]:
         """Run a pass without gradients, and return each sample with its results, aligned with its response."""
+        results = self._by_sample(lambda batches: _split(batches, network(batches)), samples, packs, replay)
+        return [(sample, sample.aligned(values)) for sample, values in results]
+
+    def _by_sample[T](
+        self,
+        run: Callable[[list[PackedBatch]], list[list[T]]],
+        samples: Sequence[Sample],
+        packs: bool = True,
+        replay: bool = False,
+    ) -> list[tuple[Sample, T]]:
+        """Return each of this rank's samples with its result. Without `replay`, the routers choose the experts."""
         samples = _with_tokens(samples)
-        micro_batches = self._balancer.balance(samples, self._forward_tokens if packs else 1)
+        sent = samples if replay else [replace(sample, routes=None) for sample in samples]
+        micro_batches = self._balancer.balance(sent, self._forward_tokens if packs else 1)
         batches = [collate(batch, lambda _: 0.0) for batch in micro_batches.batches]
         results = {
-            id: rows.numpy()
-            for batch, result in zip(batches, network(batches), strict=False)
-            for id, rows in zip(batch.sample_ids, result.cpu().split(batch.response_lengths), strict=False)
+            id: result
+            for batch, by_sample in zip(batches, run(batches), strict=False)
+            for id, result in zip(batch.sample_ids, by_sample, strict=False)
         }
         returned = self._balancer.return_to_owners(micro_batches, results)
-        return [(sample, sample.aligned(returned[sample.id])) for sample in samples]
+        return [(sample, returned[sample.id]) for sample in samples]
 
     def _in_loss(self, sample: Sample) -> bool:
         return not (sample.truncated and self._settings.mask_truncated)
@@ -122,7 +156,7 @@ class Learner:
             "zero_advantage": sum(not sample.advantage for sample in samples),
             "counted_samples": len(counted),
             "counted_tokens": sum(len(sample.target_positions) for sample in counted),
-        }
+        } | ({"kept_tokens": sum(len(s.kept.tokens) for s in samples if s.kept)} if self._cuts else {})
 
     def _token_weight(self, counts: dict[str, float], sample: Sample) -> float:
         """Return the weight in the loss of each of a sample's trained tokens."""
@@ -130,7 +164,17 @@ class Learner:
             return 0.0
         if self._settings.average == "sequence":
             return 1 / (counts["counted_samples"] * len(sample.target_positions))
+        if self._settings.average == "constant":
+            return 1 / (counts["counted_samples"] * self._length_limit)
         return 1 / counts["counted_tokens"]
+
+
+def _split(batches: Sequence[PackedBatch], results: Sequence[Tensor]) -> list[list[np.ndarray]]:
+    """Split each batch's rows by sample. On a rank that does not report for its replica there are no results."""
+    return [
+        [rows.numpy() for rows in result.cpu().split(batch.response_lengths)]
+        for batch, result in zip(batches, results, strict=False)
+    ]
 
 
 def _with_tokens(samples: Sequence[Sample]) -> list[Sample]:

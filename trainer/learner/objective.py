@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection
 
+import torch
 from torch import Tensor
 
 from trainer.algorithms.losses import Loss, LossInputs
@@ -22,10 +23,23 @@ def micro_batch_loss(
         return (stats.logprobs * batch.weights).sum(), {}
     # In a step's first update the weights are still the old ones, so no separate pass has computed that column.
     old = batch.columns.get("old_logprobs", stats.logprobs.detach())
-    inputs = LossInputs(stats.logprobs, old, batch.advantages, stats.entropy, stats.top_k_logprobs, batch.columns)
-    per_token, reported = loss(inputs)
+    per_token, reported = loss(
+        LossInputs(
+            stats.logprobs,
+            old,
+            batch.advantages,
+            stats.entropy,
+            stats.top_k_logprobs,
+            batch.columns,
+            batch.response_lengths,
+        )
+    )
     value = (per_token * batch.weights).sum()
-    measured = {name if name in in_table else f"loss/{name}": values for name, values in reported.items()}
+    measured = {name: values for name, values in reported.items() if name in in_table}
+    for name, values in reported.items():
+        if name not in in_table:
+            name = name.removeprefix("loss/")  # with that prefix, a metric never counts as one of the table
+            measured |= {f"loss/{name}": values, f"loss_entries/{name}": torch.tensor(values.numel(), device="cpu")}
     measured |= {"entropy": stats.entropy, "loss": value}
     if "rollout_logprobs" in batch.columns:
         measured["prob_error"] = (old - batch.columns["rollout_logprobs"]).abs().exp()
@@ -33,9 +47,9 @@ def micro_batch_loss(
 
 
 def learning_rate(train: Train, step: int) -> float:
-    """Return the rate of all updates of `step`, which counts from 1. A decay would reach 0 one step after the last."""
+    """Return the rate of all updates of `step`, which counts from 1. A decay would end one step after the last."""
     if step <= train.warmup_steps:
         return train.lr * step / train.warmup_steps
     elapsed = (step - train.warmup_steps - 1) / (train.steps - train.warmup_steps)
     factor = {"constant": 1.0, "linear": 1 - elapsed, "cosine": (1 + math.cos(math.pi * elapsed)) / 2}
-    return train.lr * factor[train.schedule]
+    return train.min_lr + (train.lr - train.min_lr) * factor[train.schedule]

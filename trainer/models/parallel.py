@@ -39,7 +39,7 @@ class TrainLayout:
         train = config.train
         if not model.experts:
             shared = set() if teacher and teacher.experts else {"ep", "dispatcher"}
-            given = train.model_dump(include={"freeze_router", *shared}, exclude_defaults=True)
+            given = train.model_dump(include={"freeze_router", "routing_replay", *shared}, exclude_defaults=True)
             given |= {f"megatron.{key}": value for key, value in train.megatron.items() if shared and "moe_" in key}
             for key, value in given.items():
                 raise UserError(f"train.{key}={value}: the model has no experts; remove it")

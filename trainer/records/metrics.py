@@ -21,7 +21,15 @@ class Condition(NamedTuple):
 TRAINING = Condition("", lambda config: True)
 GENERATING = Condition("generation (not `sft`)", lambda config: config.generates)
 REWARDED = Condition("`grpo`, `dapo`", lambda config: config.algorithm.rewarded)
-CLIPPED = Condition("`grpo`, `dapo`", lambda config: config.algorithm.clipped)
+CLIPPED = Condition(
+    "The losses `ppo`, `gspo`, `cispo`, `dppo`",
+    lambda config: config.algorithm.rewarded and config.algorithm.loss in ("ppo", "gspo", "cispo", "dppo"),
+)
+MASKED = Condition("`algorithm.token_mask`, `algorithm.sequence_mask`", lambda config: config.algorithm.masks)
+REFERENCE = Condition(
+    "`algorithm.kl_coef`, `algorithm.keep_reference`", lambda config: config.algorithm.needs_reference
+)
+CUT = Condition("`rollout.top_p`, `rollout.top_k`", lambda config: config.rollout.cuts_distribution)
 SFT = Condition("`sft`", lambda config: not config.generates)
 MULTI_TURN = Condition("`tools`, `environment`", lambda config: config.multi_turn)
 ONE_STEP_OFF = Condition("`rollout.gpus`", lambda config: config.generators)
@@ -85,9 +93,13 @@ TRAIN = (
     Metric("lr", "The learning rate"),
     Metric("skipped_updates", "Updates that were skipped because their gradient was not finite"),
     Metric("entropy", "The policy's entropy in nats, at the sampling temperature", per="response_tokens"),
-    Metric("kl", "The k3 estimate of the KL divergence from the base model", _with("kl_coef"), "response_tokens"),
-    Metric("clipped_share", "Tokens whose policy gradient the clip removed", CLIPPED, "response_tokens"),
+    Metric("kl", "The k3 estimate of the KL divergence from the base model", REFERENCE, "response_tokens"),
+    Metric(
+        "clipped_share", "Tokens whose policy gradient the clip removed, or `cispo` capped", CLIPPED, "response_tokens"
+    ),
     Metric("capped_share", "Tokens whose importance weight was truncated", _with("importance_cap"), "response_tokens"),
+    Metric("masked_share", "Tokens that a mask for the engines' mismatch gave the weight 0", MASKED, "response_tokens"),
+    Metric("kept_tokens", "The number of tokens that were left to sample from", CUT, "response_tokens"),
     Metric(
         "prob_error",
         "exp(abs(vLLM's log-prob - the trainer's)) under the same weights. Ideally 1",
@@ -102,6 +114,7 @@ TRAIN = (
         "response_tokens",
         "prob_error",
     ),
+    Metric("response_length", "Tokens that are trained on", per="samples", total="response_tokens"),
     Metric("response_tokens", "Tokens of the batch that are trained on"),
     Metric("prompt_tokens", "Tokens of the batch that are not trained on"),
     Metric("skipped_prompts", "Rows that were skipped because they are too long, or have a damaged image"),
@@ -163,7 +176,8 @@ TIME = (
 
 def of_loss(config: Config) -> list[str]:
     """Return the metrics of this run's loss that have a row in the table. Any other is `train/loss/NAME`."""
-    return [row.name for row in TRAIN if row.name in ("kl", "clipped_share", "capped_share") and row.when.holds(config)]
+    names = ("kl", "clipped_share", "capped_share", "masked_share")
+    return [row.name for row in TRAIN if row.name in names and row.when.holds(config)]
 
 
 def of_training(config: Config, sums: Mapping[str, float], lr: float, **counts: int) -> dict[str, float]:
@@ -187,7 +201,7 @@ def of_training(config: Config, sums: Mapping[str, float], lr: float, **counts: 
         elif kind == "faults":
             values[f"{name}/reward_faults"] = int(total)
         elif kind == "loss" and name:
-            values[key] = total / sums["response_tokens"]
+            values[key] = total / max(sums[f"loss_entries/{name}"], 1)
     return {f"train/{name}": value for name, value in values.items()}
 
 

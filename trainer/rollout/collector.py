@@ -105,7 +105,9 @@ class RolloutCollector:
         with self.monitor.phase("generate"):
             prompts, position = _draw(self.prompts, state, partition, self.world)
             episodes = self.runner.start(label, prompts, partition)
-            sampling = Sampling(rollout.temperature, rollout.max_new_tokens)
+            sampling = Sampling(
+                rollout.temperature, rollout.max_new_tokens, rollout.top_p, rollout.top_k, for_training=True
+            )
             self.runner.generate(engine, episodes, sampling, scored=self.algorithm.advantages is not None)
         return episodes, position
 

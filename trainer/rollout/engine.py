@@ -4,7 +4,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, Protocol
 
-from trainer.batch.samples import Image
+import numpy as np
+
+from trainer.batch.kept import KeptSets
+from trainer.batch.samples import Image, Sample
 
 if TYPE_CHECKING:  # `preview` plays episodes where there is no torch
     from torch import Tensor
@@ -17,6 +20,7 @@ class Sampling:
     top_p: float = 1.0
     top_k: int | None = None
     stop: tuple[str, ...] = ()  # the token that completes one of these strings is the last
+    for_training: bool = False  # if so, completions bring what the trainer replays. A batch does not mix both kinds
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,7 @@ class Request:
     seed: int
     sampling: Sampling
     images: tuple[Image, ...] = ()
+    routed_tokens: int = 0  # of the prompt, whose experts are known from earlier turns
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,18 @@ class Completion:
     tokens: list[int]  # ends with a stop token or a stop string, unless it is truncated
     logprobs: list[float]
     truncated: bool
+    kept: KeptSets | None = None  # with top-p or top-k sampling
+    routes: np.ndarray | None = None  # with routing replay, as in `Sample`, from the request's `routed_tokens` on
+
+    def add_to(self, sample: Sample, inserted: Sequence[int] = ()) -> None:
+        """Append the tokens to a sample's response, after some `inserted` ones that were not sampled."""
+        sample.response = [*sample.response, *inserted, *self.tokens]
+        sample.rollout_logprobs = [*(sample.rollout_logprobs or ()), *[0.0] * len(inserted), *self.logprobs]
+        if self.kept:
+            earlier = [sample.kept] if sample.kept else []
+            sample.kept = KeptSets.joined([*earlier, KeptSets.of([()] * len(inserted)), self.kept])
+        if self.routes is not None:
+            sample.routes = self.routes if sample.routes is None else np.concatenate([sample.routes, self.routes])
 
 
 class InferenceEngine(Protocol):

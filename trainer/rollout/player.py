@@ -50,7 +50,7 @@ class SingleTurn:
         ]
         for completion in generate(engine, requests, self.monitor.keep_going):
             episode = waiting.pop(completion.id)
-            episode.sample.response, episode.sample.rollout_logprobs = completion.tokens, completion.logprobs
+            completion.add_to(episode.sample)
             episode.sample.truncated = completion.truncated
             ended(episode)
         if self.world.any(bool(waiting))[0]:

@@ -98,7 +98,7 @@ def estimate(
     weights, checkpoint = fullest["weights"], 12 * sizes.trained
     # A save copies the rank's share of the state. Everything else that is not on the GPU waits on the host.
     host = checkpoint // layout.ranks * (2 if settings.generators else 1)
-    host += weights * ((settings.algorithm.kl_coef > 0 and not settings.lora.rank) + 2 * bool(settings.generators))
+    host += weights * ((settings.algorithm.needs_reference and not settings.lora.rank) + 2 * bool(settings.generators))
     if rollout:
         buckets = {"buckets": int(2 * settings.rollout.bucket_mib * 2**20) + 2 * itemsize * sizes.largest}
         beside = phases["generate"] if settings.generators else {"weights": weights, "vLLM": engine} | fixed

@@ -85,8 +85,8 @@ class Model(nn.Module):
             self.plain_head = head.bias is None and torch.equal(output, seen[0].to(output.dtype))
             return output
         if self.plain_head:
-            return readout(output[0].type_as(head.weight), head.weight, batch.asked, None)
-        return readout(output[0], None, batch.asked, None)
+            return readout(output[0].type_as(head.weight), head.weight, batch.asked, None, batch.kept)
+        return readout(output[0], None, batch.asked, None, batch.kept)
 
 
 def _attention(

@@ -11,6 +11,7 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
 from trainer.backends.megatron.layers import Norm, Replicated, TensorParallel, parameter
+from trainer.backends.megatron.routing import Routing
 from trainer.backends.ops import flash
 from trainer.backends.ops.rope import Rotation
 from trainer.batch.packed import PackedBatch
@@ -19,10 +20,11 @@ from trainer.models.architecture import Attention, Rope
 
 @dataclass
 class Packing(PackedSeqParams):
-    """The batch and its rotary embeddings, which Megatron passes on to each layer's attention."""
+    """The batch, its rotary embeddings and its routes, which Megatron passes on to each attention and router."""
 
     batch: PackedBatch | None = None
     rotations: dict[Rope, Rotation] = field(default_factory=dict)
+    routing: Routing | None = None
 
 
 class SelfAttention(nn.Module):

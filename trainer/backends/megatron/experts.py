@@ -28,10 +28,13 @@ class Router(nn.Module):
             self.choice_bias = nn.Parameter(torch.empty(shape.num_experts, dtype=torch.float32), requires_grad=False)
 
     def set_layer_number(self, number: int) -> None:
-        pass
+        self.layer = number - 1  # Megatron counts from 1, over all pipeline stages
 
-    def forward(self, hidden: Tensor, *ignored: Any, **unused: Any) -> tuple[Tensor, Tensor]:
-        """Return each expert's weight, and whether it is selected. Both are [tokens, experts]."""
+    def forward(self, hidden: Tensor, *ignored: Any, packed_seq_params: Any, **unused: Any) -> tuple[Tensor, Tensor]:
+        """Return each expert's weight, and whether it is selected. Both are [tokens, experts].
+
+        Routing replay fixes only the selection. The weights are the current scores, so the router still learns.
+        """
         shape = self.shape
         logits = F.linear(hidden.flatten(0, -2).to(self.precision), self.weight.to(self.precision))
         if self.bias is not None:
@@ -39,19 +42,22 @@ class Router(nn.Module):
         if shape.scoring == "sigmoid":
             scores = logits.sigmoid()
             biased = (scores.detach() + self.choice_bias).unflatten(1, (shape.groups, -1))
-            groups = _best(biased.topk(2).values.sum(-1), shape.top_k_groups)
-            chosen = _best(biased.where(groups[..., None], -torch.inf).flatten(1), shape.top_k)
+            of_groups = biased.topk(2).values.sum(-1)
+            groups = _mask(of_groups, of_groups.topk(shape.top_k_groups).indices)
+            ranking = biased.where(groups[..., None], -torch.inf).flatten(1)
         else:
-            scores, chosen = logits.softmax(-1), _best(logits.detach(), shape.top_k)
+            scores, ranking = logits.softmax(-1), logits.detach()
+        experts, routing = ranking.topk(shape.top_k).indices, packed_seq_params.routing
+        chosen = _mask(scores, routing.decide(self.layer, experts) if routing else experts)
         weights = scores * chosen
         if shape.normalised:
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
         return (weights * shape.scale).float(), chosen
 
 
-def _best(values: Tensor, count: int) -> Tensor:
-    """Return a mask of the `count` largest values in each row."""
-    return torch.zeros_like(values, dtype=torch.bool).scatter_(1, values.topk(count).indices, True)
+def _mask(like: Tensor, indices: Tensor) -> Tensor:
+    """Return a mask that is true at each row's `indices`."""
+    return torch.zeros_like(like, dtype=torch.bool).scatter_(1, indices, True)
 
 
 class GroupedLinear(nn.Module):

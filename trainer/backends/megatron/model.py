@@ -12,6 +12,7 @@ from torch import Tensor
 from trainer.backends.megatron import spec
 from trainer.backends.megatron.attention import Packing
 from trainer.backends.megatron.layers import Norm, TensorParallel
+from trainer.backends.megatron.routing import Routing
 from trainer.backends.megatron.vision_encoder import VisionTower
 from trainer.backends.ops import rope
 from trainer.backends.ops.head import HeadFn
@@ -50,7 +51,7 @@ class LanguageModel(GPTModel):
         kinds = {attention.rope for attention in model.distinct_attention}
         self.frequencies = {kind: rope.frequencies(kind).to(device.torch_device) for kind in kinds}
 
-    def forward(self, batch: PackedBatch, readout: HeadFn) -> Tensor:
+    def forward(self, batch: PackedBatch, readout: HeadFn, routing: Routing | None = None) -> Tensor:
         """Return one row per target on the last pipeline stage, and the hidden states on the others."""
 
         def head(hidden_states: Tensor, output_weight: Tensor | None, **unused: Any) -> Tensor:
@@ -58,10 +59,10 @@ class LanguageModel(GPTModel):
             hidden = gather_rows(self.tp.spread(hidden_states).squeeze(1), batch.target_rows)
             asked = batch.asked
             if batch.own_targets is None:
-                return readout(hidden, weight, asked, self.tp.group)
+                return readout(hidden, weight, asked, self.tp.group, batch.kept)
             # Every context-parallel rank gets all rows, so a loss can ignore context parallelism. Each rank
             # backpropagates only through its own rows.
-            own = readout(hidden, weight, asked[batch.own_targets], self.tp.group)
+            own = readout(hidden, weight, asked[batch.own_targets], self.tp.group, batch.kept)
             placed = own.new_zeros(len(asked), own.shape[1]).index_copy(0, batch.own_targets, own)
             return tensor_parallel.reduce_from_tensor_model_parallel_region(placed, self.pg_collection.cp)
 
@@ -74,7 +75,7 @@ class LanguageModel(GPTModel):
             batch.positions[None],
             attention_mask=None,
             # To Megatron the batch is one sequence.
-            packed_seq_params=Packing(qkv_format="sbhd", batch=batch, rotations=rotations),
+            packed_seq_params=Packing(qkv_format="sbhd", batch=batch, rotations=rotations, routing=routing),
             output_processor=head,
         )
 

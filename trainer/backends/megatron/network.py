@@ -1,9 +1,11 @@
 """One rank's part of a model, with its weights, run through Megatron-Core's pipeline schedule."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
@@ -14,9 +16,10 @@ from torch import Tensor
 from trainer.backends.base import LossClosure, Network
 from trainer.backends.lora import initial
 from trainer.backends.megatron.model import LanguageModel
+from trainer.backends.megatron.routing import Routing
 from trainer.backends.megatron.shard_map import ShardMap
 from trainer.backends.ops.head import HeadFn
-from trainer.batch.packed import PackedBatch
+from trainer.batch.packed import PackedBatch, context_parallel_rows
 from trainer.config import Config, Train
 from trainer.devices import Device
 from trainer.models.adapters import Adapter
@@ -66,6 +69,7 @@ class MegatronNetwork(Network):
         communicators.warm_up(communicators.used_by_megatron(groups, base.architecture), device.torch_device)
         self._model = LanguageModel(base.architecture, config.train, layout, device, groups)
         self._runner: torch.nn.Module = self._model
+        self._recorded: list[Routing] | None = None
         if adapters:
             self._model.requires_grad_(False)
         self.shard_map = ShardMap(self._model, adapters, config.lora.scale, layout, dist.get_rank())
@@ -82,10 +86,24 @@ class MegatronNetwork(Network):
     def read(self, region: TensorSlice, merged: bool = True) -> Tensor:
         return self.shard_map.read(region, merged)
 
+    @contextlib.contextmanager
+    def recording_routes(self) -> Iterator[list[np.ndarray]]:
+        routes: list[np.ndarray] = []
+        self._recorded = []
+        yield routes
+        recorded, self._recorded = self._recorded, None
+        groups, device = self._model.pg_collection, self._device.torch_device
+        routes += [routing.gathered(self.architecture, groups, device) for routing in recorded]
+
     def _run(self, batches: Sequence[PackedBatch], readout: HeadFn, finish: LossClosure, train: bool) -> list[Any]:
-        def forward(remaining: Iterator[PackedBatch], model: torch.nn.Module) -> tuple[Tensor, Any]:
-            batch = next(remaining)
-            output = model(batch, readout)
+        def forward(
+            remaining: Iterator[tuple[PackedBatch, Routing | None]], model: torch.nn.Module
+        ) -> tuple[Tensor, Any]:
+            batch, routing = next(remaining)
+            output = model(batch, readout, routing)
+            if routing and self._recorded is not None:
+                routing.offload()
+                self._recorded.append(routing)
             self._heartbeat()
 
             def finished(rows: Tensor) -> tuple[Tensor, int, Any]:
@@ -105,8 +123,8 @@ class MegatronNetwork(Network):
             forward_only=not train,
         )
 
-    def _shares(self, batches: Sequence[PackedBatch]) -> Iterator[PackedBatch]:
-        """Yield this rank's tokens of each micro-batch, after padding it to a length that the layout can split."""
+    def _shares(self, batches: Sequence[PackedBatch]) -> Iterator[tuple[PackedBatch, Routing | None]]:
+        """Yield this rank's tokens of each micro-batch and their routes, padded so that the layout can split them."""
         config, layout = self._model.config, self.layout
         lengths = [len(batch.tokens) for batch in batches]
         if layout.ep > 1 and config.moe_token_dispatcher_type == "allgather":
@@ -115,5 +133,18 @@ class MegatronNetwork(Network):
             lengths = longest.tolist()
         multiple = (layout.tp if config.sequence_parallel else 1) * (2 * layout.cp if layout.cp > 1 else 1)
         for batch, length in zip(batches, lengths, strict=True):
-            share = batch.padded(length + -length % multiple).share(self._model.pg_collection.cp.rank(), layout.cp)
-            yield share.to(self._device.torch_device)
+            padded = batch.padded(length + -length % multiple)
+            share = padded.share(self._model.pg_collection.cp.rank(), layout.cp)
+            yield share.to(self._device.torch_device), self._routing(batch, len(padded.tokens))
+
+    def _routing(self, batch: PackedBatch, padded_length: int) -> Routing | None:
+        if batch.routes is None and self._recorded is None:
+            return None
+        groups, layout = self._model.pg_collection, self.layout
+        rows = context_parallel_rows(padded_length, layout.cp)[groups.cp.rank()]
+        if self._model.config.sequence_parallel:
+            rows = rows.chunk(layout.tp)[groups.tp.rank()]
+        routing = Routing(len(batch.tokens), rows)
+        if batch.routes is not None:
+            routing.replay(batch.routes, layout.layers(groups.pp.rank()), self._device.torch_device)
+        return routing

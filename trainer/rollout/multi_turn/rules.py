@@ -158,13 +158,13 @@ class Rules:
         context = sample.prompt + sample.response + inserted
         limited = replace(sampling, max_new_tokens=min(sampling.max_new_tokens, room))
         request_id = number << 32 | sample.id  # each turn has its own
-        reply: Completion = yield Request(request_id, context, episode.seed("sample", number), limited, sample.images)
+        seed, routed = episode.seed("sample", number), 0 if sample.routes is None else len(sample.routes)
+        reply: Completion = yield Request(request_id, context, seed, limited, sample.images, routed)
 
         calls = self.parse_calls(context, reply.tokens, tools) if self.parse_calls and not reply.truncated else []
         start = len(sample.response) + len(inserted)
         transcript.turns.append(Turn(self.decode(reply.tokens), calls, start, reply.truncated))
-        sample.response = sample.response + inserted + reply.tokens
-        sample.rollout_logprobs = [*(sample.rollout_logprobs or ()), *[0.0] * len(inserted), *reply.logprobs]
+        reply.add_to(sample, inserted)
         sample.loss_mask = [*(sample.loss_mask or ()), *[False] * len(inserted), *[True] * len(reply.tokens)]
         return True
 
@@ -182,6 +182,7 @@ def _as_saved(messages: list[Message]) -> list[Message]:
 def _start_again(episode: Episode, transcript: Transcript) -> None:
     transcript.turns, transcript.restarted = [], True
     episode.sample.response, episode.sample.rollout_logprobs, episode.sample.loss_mask = [], None, None
+    episode.sample.kept = episode.sample.routes = None
 
 
 def _timer(seconds: float) -> Future[None]:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.batch.partition import Partition
-from trainer.batch.samples import Sample
+from trainer.batch.samples import Sample, array_as_text
 from trainer.core import files
 from trainer.rollout.episode import Episode, Label, Transcript
 from trainer.rollout.fault_notices import speaker
@@ -80,7 +80,7 @@ class SavedEpisodes:
             if episode.transcript and episode.transcript.turns and not completed
         ]
         header = {"format": FORMAT, "fingerprint": self.fingerprint, "versions": list(self._played)}
-        content = json.dumps(header | {"episodes": records})
+        content = json.dumps(header | {"episodes": records}, default=array_as_text)
         try:
             if records and not completed:
                 self.folder.mkdir(exist_ok=True)

@@ -10,6 +10,7 @@ from trainer.devices import Device
 from trainer.models import Architecture, adapters, positions
 from trainer.models.architecture import Tower
 from trainer.models.parallel import RolloutLayout
+from trainer.rollout.vllm import replay
 from trainer.runtime.distributed import TIMEOUT
 from trainer.weights.pretrained import Pretrained
 
@@ -55,6 +56,7 @@ def engine_arguments(config: Config, base: Pretrained, device: Device, layout: R
     if sent := adapters.for_engine(model, config, device.dtype.itemsize):
         kinds = sorted({adapter.kind for adapter in sent})
         ours |= {"enable_lora": True, "max_lora_rank": adapters.engine_rank(config.lora), "lora_target_modules": kinds}
+    ours |= replay.arguments(config)
     options = device.engine_options(model, kv_bytes, sequences, config.rollout.gpu_memory_utilization)
     return ours | options | device.engine_limits(config, layout.replicas, length) | config.rollout.vllm
 

@@ -11,13 +11,14 @@ from vllm import LLM, CompletionOutput, ModelRegistry, SamplingParams
 from vllm.distributed import get_tp_group
 from vllm.sampling_params import RequestOutputKind
 
+from trainer.batch.kept import KeptSets
 from trainer.config import Config
 from trainer.core.errors import UserError
 from trainer.devices import Device
 from trainer.models.adapters import for_engine
 from trainer.models.parallel import RolloutLayout
 from trainer.rollout.engine import Completion, Request
-from trainer.rollout.vllm import rope
+from trainer.rollout.vllm import replay, rope
 from trainer.rollout.vllm.arguments import engine_arguments
 from trainer.rollout.vllm.inputs import Inputs
 from trainer.rollout.vllm.lora import EngineAdapters
@@ -63,7 +64,9 @@ class VllmEngine:
     def __init__(self, config: Config, base: Pretrained, device: Device, layout: RolloutLayout) -> None:
         register(base.architecture.name)
         self._adapters = EngineAdapters(for_engine(base.architecture, config, device.dtype.itemsize), config.lora)
+        replay.store_routes_on_every_rank()
         self.llm = _start(engine_arguments(config, base, device, layout), config.rollout.vllm)
+        self._replays, self._vocabulary = replay.arguments(config), base.architecture.vocabulary
         self._adapters.prepare(self.llm)
         _abort_in_order(self.llm.llm_engine.engine_core)
         self._replica = Replica(get_tp_group().cpu_group)
@@ -79,6 +82,8 @@ class VllmEngine:
             if (name := str(request.id)) in self._unfinished:  # several ranks may ask for the same completion
                 assert self._unfinished[name] == request, f"two different requests have the id {name}"
                 continue
+            if "return_sampling_mask" in self._replays and not self._unfinished:
+                replay.report_kept_sets(self.llm, request.sampling.for_training)
             self._unfinished[name] = request
             options, lora = self._sampling_params(request), self._adapters.request
             self.llm.llm_engine.add_request(name, inputs(request), options, lora_request=lora)
@@ -93,8 +98,8 @@ class VllmEngine:
         return self._replica.any(*flags)
 
     def step(self) -> list[Completion]:
-        finished = [(self._unfinished.pop(each.request_id).id, each.outputs[0]) for each in self.llm.llm_engine.step()]
-        completions = [_completion(id, output) for id, output in finished if id in self._own]
+        finished = [(self._unfinished.pop(each.request_id), each.outputs[0]) for each in self.llm.llm_engine.step()]
+        completions = [self._completion(request, output) for request, output in finished if request.id in self._own]
         self._own -= {completion.id for completion in completions}
         return completions
 
@@ -124,10 +129,11 @@ class VllmEngine:
     def _sampling_params(self, request: Request) -> SamplingParams:
         # Each sample is a request of its own. With n > 1, vLLM's seeds are consecutive and overlap between prompts.
         sampling = request.sampling
+        masked = sampling.for_training and "return_sampling_mask" in self._replays  # vLLM then insists on a top-k
         return SamplingParams(
             temperature=sampling.temperature,
             top_p=sampling.top_p,
-            top_k=sampling.top_k or 0,
+            top_k=sampling.top_k or (self._vocabulary if masked else 0),
             seed=request.seed,
             max_tokens=sampling.max_new_tokens,
             stop_token_ids=self._stop_tokens,
@@ -136,13 +142,15 @@ class VllmEngine:
             detokenize=bool(sampling.stop),  # the text is only searched for the stop strings
             skip_special_tokens=False,
             spaces_between_special_tokens=False,
+            routed_experts_prompt_start=request.routed_tokens,
             output_kind=RequestOutputKind.FINAL_ONLY,
         )
 
-
-def _completion(id: int, output: CompletionOutput) -> Completion:
-    if output.finish_reason not in ("stop", "length"):
-        raise RuntimeError(f"vLLM ended request {id} with `{output.finish_reason}`")
-    tokens = list(output.token_ids)
-    logprobs = [top[token].logprob for token, top in zip(tokens, output.logprobs, strict=True)]
-    return Completion(id, tokens, logprobs, truncated=output.finish_reason == "length")
+    def _completion(self, request: Request, output: CompletionOutput) -> Completion:
+        if output.finish_reason not in ("stop", "length"):
+            raise RuntimeError(f"vLLM ended request {request.id} with `{output.finish_reason}`")
+        tokens, replays = list(output.token_ids), self._replays if request.sampling.for_training else {}
+        logprobs = [top[token].logprob for token, top in zip(tokens, output.logprobs, strict=True)]
+        kept = KeptSets.of(output.sampling_mask.token_ids) if "return_sampling_mask" in replays else None
+        routes = output.routed_experts if "enable_return_routed_experts" in replays else None
+        return Completion(request.id, tokens, logprobs, output.finish_reason == "length", kept, routes)
