@@ -1,12 +1,13 @@
-"""Writes the tables of docs/settings.md and docs/metrics.md from the code: `python scripts/reference_pages.py`."""
+"""Writes the tables of the reference pages in docs/ from the code: `python scripts/reference_pages.py`."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from pydantic import BaseModel
 
 from launcher.config.settings import Training
+from trainer.config import verl
 from trainer.records import metrics
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -43,8 +44,7 @@ def metric_table(title: str, section: str, table: Sequence[metrics.Metric]) -> s
         "Only with": [metric.when.text for metric in table],
     }
     columns = {name: cells for name, cells in columns.items() if any(cells)}
-    lines = [columns, ["---"] * len(columns), *zip(*columns.values(), strict=True)]
-    return f"\n## {title}\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines)
+    return _table(title, [columns, *zip(*columns.values(), strict=True)])
 
 
 def metrics_tables() -> str:
@@ -56,9 +56,26 @@ def metrics_tables() -> str:
     return "".join(metric_table(*section) for section in sections)
 
 
+def verl_tables() -> str:
+    def keys(names: str) -> str:
+        return ", ".join(f"`{name}`" for name in names.split())
+
+    equivalent = [[keys(row.verl), keys(row.ours), row.note, keys(row.nemo)] for row in verl.TABLE if row.ours]
+    needless = [[keys(row.verl), row.note] for row in verl.TABLE if not row.ours]
+    return _table("Equivalent settings", [["verl", "slurm-rl", "Note", "NeMo RL"], *equivalent]) + _table(
+        "Settings that you can drop", [["verl", "Why"], *needless]
+    )
+
+
+def _table(title: str, lines: Sequence[Iterable[str]]) -> str:
+    header, *body = map(list, lines)
+    return f"\n## {title}\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in [header, ["---"] * len(header), *body])
+
+
 def pages() -> dict[Path, str]:
     """Return the text that each page should have: its own introduction, and then the tables."""
     tables = {DOCS / "settings.md": settings_tables(), DOCS / "metrics.md": metrics_tables()}
+    tables[DOCS / "coming-from-verl.md"] = verl_tables()
     return {page: page.read_text().partition(MARK)[0] + MARK + text for page, text in tables.items()}
 
 

@@ -11,6 +11,7 @@ runs:
   - gemma3-27b
   - gpt-oss-20b
   - qwen3-30b-a3b
+  - gspo-qwen3-30b-a3b
   - qwen3-32b
   - qwen3-235b
   - qwen3-235b-ahead

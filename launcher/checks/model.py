@@ -26,6 +26,7 @@ def check(settings: Training, *, dry: bool, inputs: Inputs = NONE) -> Training:
         settings.longest(student.max_positions)
         positions.check(settings, student)
         vision.check_settings(settings, student)
+        _check_routing_replay(settings, student)
         for name, source in hub_cache.models(settings).items():
             if settings.cluster.offline or not hub.looks_like_id(source.path):
                 _check_weights(source, name, cache)
@@ -61,6 +62,15 @@ def architecture(source: Model, section: str, cache: hub.Cache, backend: str) ->
                 "this setting"
             )
     return models.describe(hub.fetch(source, key, cache, ["config.json"]) / "config.json", source.path, key, backend)
+
+
+def _check_routing_replay(settings: Training, model: models.Architecture) -> None:
+    latent = any(attention.latent for attention in model.distinct_attention)
+    if settings.train.routing_replay == "vllm" and settings.cluster.device == "cpu" and latent:
+        raise UserError(
+            "train.routing_replay=vllm: needs vLLM's prefix cache, which it lacks for latent attention on a CPU; use "
+            "train.routing_replay=trainer here"
+        )
 
 
 def _print_generic_notices(source: Model, key: str, cache: hub.Cache) -> None:

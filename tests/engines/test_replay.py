@@ -158,8 +158,8 @@ def keep_every_safe_point():
 
 
 def test_vllms_experts_and_kept_tokens_reach_the_trainer_and_survive_a_checkpoint(new_run, tiny_model):
-    """vLLM spans both ranks, and the evaluation is greedy."""
-    model = tiny_model("deepseek_v3", num_hidden_layers=3)
+    """vLLM spans both ranks, and the evaluation is greedy. Only the middle layer has experts."""
+    model = tiny_model("qwen3_moe", num_hidden_layers=3, decoder_sparse_step=2)
     changes = {"model.path": model, "train.steps": 2, "checkpoint.keep": 99, "algorithm.loss": "gspo"}
     changes |= {"rollout.top_p": 0.8, "rollout.top_k": 20, "rollout.max_new_tokens": 20, "rollout.tp": 2}
     changes |= {"train.routing_replay": "vllm", "train.ep": 2}
@@ -170,12 +170,11 @@ def test_vllms_experts_and_kept_tokens_reach_the_trainer_and_survive_a_checkpoin
     assert all(row["train/prob_error"] < 1.001 and 2 < row["train/kept_tokens"] <= 20 for row in rows[1:])
 
     base, chosen = reference.load(model), []
-    for layer in base.model.layers[1:]:
-        layer.mlp.gate.register_forward_hook(lambda _, __, output: chosen.append(output[2]))
+    base.model.layers[1].mlp.gate.register_forward_hook(lambda _, __, output: chosen.append(output[2]))
     for sample in (sample for rank in (0, 1) for sample in attempt.recorded("samples", rank)[0]):
         chosen.clear()
         likely = reference.distributions(base, sample, 1.0).detach().exp().topk(20)
-        assert np.array_equal(np.sort(sample.routes[:, 1:]), np.sort(torch.stack(chosen, 1)[:-1].numpy()))
+        assert np.array_equal(np.sort(sample.routes[:, 1:2]), np.sort(torch.stack(chosen, 1)[:-1].numpy()))
         share = likely.values / likely.values.sum(1, keepdim=True)
         nucleus = share.cumsum(1) - share < 0.8
         expected = [sorted(ids[kept].tolist()) for ids, kept in zip(likely.indices, nucleus, strict=True)]

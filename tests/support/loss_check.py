@@ -33,8 +33,8 @@ CHANGES = {
     # Every per-token column is in play, and must be masked alike.
     "loss mask": {"kl_coef": 0.3, "importance_cap": 1.2, "average": "sequence"},
     "distillation with a loss mask": {"name": "distillation"},
-    "gspo": {"loss": "gspo", "clip": 0.03, "clip_high": 0.04},
-    "gspo by token": {"loss": "gspo", "clip": 0.03, "clip_high": 0.04, "average": "token"},
+    "gspo": {"loss": "gspo", "clip": 0.3, "clip_high": 0.1},
+    "gspo by token": {"loss": "gspo", "clip": 0.3, "clip_high": 0.1, "average": "token"},
     "cispo": {"loss": "cispo", "cispo_cap": 1.1},
     "sapo": {"loss": "sapo", "sapo_tau_pos": 3.0, "sapo_tau_neg": 5.0},
     "dppo": {"loss": "dppo", "dppo_threshold": 0.003},
@@ -45,7 +45,13 @@ CHANGES = {
     "product mask": {"sequence_mask": [0.4, 3.0], "sequence_ratio": "product", "importance_cap": 1.5},
     "own": {"loss": "own.py:loss", "loss_kwargs": {"beta": 0.5}, "keep_reference": True},
     "top-k": {"kl_coef": 0.3},
-    "gspo, top-k, entropy and a loss mask": {"loss": "gspo", "entropy_coef": 2.0, "token_mask": [0.1, 9.0]},
+    "gspo, top-k, entropy and a loss mask": {
+        "loss": "gspo",
+        "clip": 0.3,
+        "clip_high": 0.1,
+        "entropy_coef": 2.0,
+        "token_mask": [0.1, 9.0],
+    },
     "own with top-k and a loss mask": {"loss": "own.py:loss", "loss_kwargs": {"beta": 0.5}, "keep_reference": True},
 }
 NEW_TOKENS = 40

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, model_validator
 
-from trainer.config import unused
+from trainer.config import unused, verl
 from trainer.config.algorithm import AlgorithmConfig, Teacher
 from trainer.config.data import BUILTIN, Data
 from trainer.config.engines import Lora, Model, Rollout, Train
@@ -203,10 +203,19 @@ class Config(Base):
                 "rollout.vllm.enable_prefix_caching=false: vLLM needs the prefix cache to report its experts for "
                 "train.routing_replay=vllm; remove one of the two"
             )
+        if algorithm.average == "constant" and algorithm.name == "sft":
+            raise ValueError(
+                "algorithm.average=constant: divides by the limit on generated tokens, which sft does not have; use "
+                "token or sequence"
+            )
         if self.train.min_lr > self.train.lr:
             raise ValueError(f"train.min_lr={self.train.min_lr}: is above train.lr={self.train.lr}; lower it")
         unused.check(self)
         return self
+
+    @classmethod
+    def translate(cls, key: str) -> str:
+        return verl.remedy(key)
 
     @property
     def evaluates(self) -> bool:

@@ -81,17 +81,16 @@ class AlgorithmConfig(Section):
         "(on-policy, from `teacher.path`).",
     )
     prompts_per_step: PositiveInt = Field(
-        64, description="Prompts per step over all ranks, or conversations for `sft`. In verl: `train_batch_size`."
+        64, description="Prompts per step over all ranks, or conversations for `sft`."
     )
     samples_per_prompt: PositiveInt = Field(
         8,
-        description="Responses sampled per prompt: the group size. The default is 1 for `distillation`. In verl: "
-        "`rollout.n`.",
+        description="Responses sampled per prompt: the group size. The default is 1 for `distillation`.",
     )
     updates_per_step: PositiveInt = Field(
         1,
         description="Optimizer updates per step. The step's batch is split into this many minibatches, so 1 means one "
-        "update on the whole batch. In verl: `train_batch_size` divided by `ppo_mini_batch_size`.",
+        "update on the whole batch.",
     )
     loss: Annotated[str, AfterValidator(_loss)] = Field(
         "ppo",
@@ -121,8 +120,7 @@ class AlgorithmConfig(Section):
     )
     divide_by_std: bool = Field(
         True,
-        description="Divide advantages by the standard deviation of the group's rewards. Dr. GRPO and RLOO do not. In "
-        "verl: `norm_adv_by_std_in_grpo`.",
+        description="Divide advantages by the standard deviation of the group's rewards. Dr. GRPO and RLOO do not.",
     )
     clip: float = Field(
         0.2,
@@ -141,7 +139,7 @@ class AlgorithmConfig(Section):
         None,
         gt=1,
         description="Dual-clip PPO: the upper limit on the ratio when the advantage is negative. Default: no limit, or "
-        "10 for `dapo`. In verl: `clip_ratio_c`.",
+        "10 for `dapo`.",
     )
     cispo_cap: float = Field(5.0, gt=1, description="For `cispo`: the upper limit on the probability ratio itself.")
     sapo_tau_pos: PositiveFloat = Field(1.0, description="For `sapo`: the gate's temperature for positive advantages.")
@@ -158,8 +156,7 @@ class AlgorithmConfig(Section):
     )
     kl_coef: NonNegativeFloat = Field(
         0.0,
-        description="The weight in the loss of the KL penalty (the k3 estimator) against the base model. In verl: "
-        "`kl_loss_coef`.",
+        description="The weight in the loss of the KL penalty (the k3 estimator) against the base model.",
     )
     importance_cap: float | None = Field(
         None,
@@ -198,12 +195,12 @@ class AlgorithmConfig(Section):
     dynamic_sampling: bool = Field(
         False,
         description="Discard prompts whose responses all get the same reward, and sample new prompts to replace them. "
-        "On by default for `dapo`. In verl: `filter_groups`.",
+        "On by default for `dapo`.",
     )
     prompts_per_round: PositiveInt | None = Field(
         None,
         description="With dynamic sampling, the prompts per round of generation. Default: "
-        "`algorithm.prompts_per_step`. In verl: `gen_batch_size`.",
+        "`algorithm.prompts_per_step`.",
     )
     max_rounds: PositiveInt = Field(
         10,

@@ -50,8 +50,7 @@ class Rollout(Section):
 
     max_new_tokens: PositiveInt = Field(
         1024,
-        description="The maximum length of a response, or of each turn of an episode, in tokens. In verl: "
-        "`max_response_length`.",
+        description="The maximum length of a response, or of each turn of an episode, in tokens.",
     )
     stop: Annotated[list[Text], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)] = Field(
         [],
@@ -59,9 +58,7 @@ class Rollout(Section):
         description=f"Up to {MAX_STOP_STRINGS} strings that end a response or a turn. The string stays in the "
         "response, and is trained on.",
     )
-    max_turns: PositiveInt = Field(
-        8, description="The most turns of the policy in an episode. In verl: `multi_turn.max_assistant_turns`."
-    )
+    max_turns: PositiveInt = Field(8, description="The most turns of the policy in an episode.")
     max_episode_tokens: PositiveInt | None = Field(
         None,
         description="The most tokens that an episode adds to its prompt, observations included. Default: enough for "
@@ -70,13 +67,12 @@ class Rollout(Section):
     max_observation_tokens: int = Field(
         1024,
         ge=16,
-        description="A tool's result or an environment's message that has more tokens loses its middle. In verl: "
-        "`multi_turn.max_tool_response_length`.",
+        description="A tool's result or an environment's message that has more tokens loses its middle.",
     )
     tool_parser: Text | None = Field(
         None,
         description="The name of vLLM's parser for tool calls, such as `hermes`. Default: the one for the format that "
-        "the chat template writes. In verl: `multi_turn.format`.",
+        "the chat template writes.",
     )
     concurrent_episodes: PositiveInt = Field(
         256, description="The most episodes that a rank plays at a time. Each has a process for its environment."
@@ -128,7 +124,7 @@ class Rollout(Section):
         description="The fraction of a GPU's memory that vLLM uses for its weights and KV cache while it generates.",
     )
     vllm: Annotated[dict[str, Any], AfterValidator(passthrough.check_vllm)] = Field(
-        {}, description="Extra options for vLLM's `EngineArgs`. In verl: `engine_kwargs.vllm`."
+        {}, description="Extra options for vLLM's `EngineArgs`."
     )
 
     @property
@@ -147,7 +143,7 @@ class Train(Section):
     )
     steps: PositiveInt = Field(
         100,
-        description="The number of training steps. Each trains on one rollout batch. In verl: `total_training_steps`.",
+        description="The number of training steps. Each trains on one rollout batch.",
     )
     lr: NonNegativeFloat = Field(1e-6, description="The peak learning rate.")
     warmup_steps: NonNegativeInt = Field(0, description="Steps of linear learning-rate warm-up.")
@@ -168,7 +164,7 @@ class Train(Section):
     micro_batch_tokens: PositiveInt | None = Field(
         None,
         description="The most tokens packed into one micro-batch. Default: 4096 on GPUs and 1024 on CPU, times "
-        "`train.cp`. In verl: `ppo_max_token_len_per_gpu`, times the context-parallel size.",
+        "`train.cp`.",
     )
     logprob_batch_tokens: PositiveInt | None = Field(
         None,

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -10,6 +11,7 @@ from pydantic_core import ErrorDetails
 from trainer.core.errors import UserError
 
 MAX_MISTAKES = 20  # that are explained, since a file that is not settings at all may have thousands
+MAX_TRANSLATIONS = 200  # a whole script of another program is translated at once
 
 
 class Section(BaseModel):
@@ -19,6 +21,11 @@ class Section(BaseModel):
         extra="forbid", frozen=True, allow_inf_nan=False, serialize_by_alias=True, defer_build=True
     )
 
+    @classmethod
+    def translate(cls, key: str) -> str:
+        """Return what to write instead of an unknown key that is another program's, or else an empty string."""
+        return ""
+
 
 def validate[S: Section](schema: type[S], values: Mapping[str, Any], prefix: str = "") -> S:
     """Return `values` as a `schema`, or raise UserError with one line per mistake. `prefix` is put before each key."""
@@ -26,10 +33,12 @@ def validate[S: Section](schema: type[S], values: Mapping[str, Any], prefix: str
         return schema.model_validate(values)
     except ValidationError as error:
         known = [prefix + key for key in keys(schema)]
-        details = error.errors()
+        translations = [(detail, _translations(schema, detail)) for detail in error.errors()]
+        translated = [line for _, lines in translations for line in lines][:MAX_TRANSLATIONS]
+        details = [detail for detail, lines in translations if not lines]
         if more := max(len(details) - MAX_MISTAKES, 0):
             details.sort(key=lambda detail: detail["type"] != "extra_forbidden")
-        lines = [_explain(detail, known, prefix) for detail in details[:MAX_MISTAKES]]
+        lines = translated + [_explain(detail, known, prefix) for detail in details[:MAX_MISTAKES]]
         lines = [line + " (it has a no-break space, which is not a plain one)" * ("\xa0" in line) for line in lines]
         raise UserError("\n".join(lines + [f"and {more:,} more mistake(s)"] * bool(more))) from None
 
@@ -63,6 +72,17 @@ def suggest(word: str, known: Iterable[str]) -> str:
         or difflib.get_close_matches(word, names, 1, 0.8)
     )
     return f"did you mean {' or '.join(near)}?" if near else ""
+
+
+def _translations(schema: type[Section], detail: ErrorDetails) -> list[str]:
+    """Return a line for each key under an unknown one that the schema can translate."""
+    key, value = ".".join(str(part) for part in detail["loc"]), detail["input"]
+    if not (detail["type"] == "extra_forbidden" or (detail["type"] == "string_type" and isinstance(value, dict))):
+        return []
+    leaves = islice(flatten({key: value}).items(), MAX_TRANSLATIONS)
+    return [
+        f"{leaf}={each!s:.80}: unknown key; {remedy}" for leaf, each in leaves if (remedy := schema.translate(leaf))
+    ]
 
 
 def _explain(detail: ErrorDetails, known: list[str], prefix: str) -> str:

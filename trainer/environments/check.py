@@ -225,9 +225,9 @@ def parameters(function: Function) -> list[ast.arg]:
     return function.args.posonlyargs + function.args.args + function.args.kwonlyargs
 
 
-def required(method: Function) -> list[str]:
-    """Return the parameters after `self` that have no default."""
+def required(method: Function, skipped: int = 1) -> list[str]:
+    """Return the parameters that have no default, after the `skipped` ones such as `self`."""
     arguments = method.args
     positional = arguments.posonlyargs + arguments.args
     keywords = [each for each, default in zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True) if not default]
-    return [each.arg for each in positional[1 : len(positional) - len(arguments.defaults)] + keywords]
+    return [each.arg for each in positional[skipped : len(positional) - len(arguments.defaults)] + keywords]

@@ -47,7 +47,7 @@ def check(settings: AlgorithmConfig) -> None:
 def _check_loss(target: Target, function: parsing.Function, settings: AlgorithmConfig) -> None:
     if isinstance(function, ast.AsyncFunctionDef):
         raise target.error("is `async`, but a loss runs inside the forward pass; make it a plain function")
-    if "reference_logprobs" in parsing.required(function) and not settings.needs_reference:
+    if "reference_logprobs" in parsing.required(function, skipped=0) and not settings.needs_reference:
         raise target.error("needs `reference_logprobs`; add algorithm.keep_reference=true")
 
 
@@ -61,7 +61,7 @@ def _check_parameters(
         if name not in names and not function.args.kwarg:
             remedy = suggest(name, set(names) - set(offered)) or "remove it"
             raise UserError(f"{extra_key}.{name}={value}: {target.name} does not take it; {remedy}")
-    for name in parsing.required(function):
+    for name in parsing.required(function, skipped=0):
         if name not in offered and name not in extra:
             raise target.error(
                 f"needs `{name}`, but is offered only {', '.join(offered)}; rename it, or add {extra_key}.{name}=VALUE"

@@ -124,7 +124,7 @@ MISTAKES = {
     "model.path=nowhere": "no such folder",
     "model.revision=v1": "model.path is a folder",
     "rollout.max_new_tokens=5000": "only 4096 positions",
-    "rollout.top_p=0.9": "rollout.top_p=0.9",
+    "rollout.top_p=1.5": "rollout.top_p=1.5",
     "rollout.vllm.enforce_eagre=true": "did you mean enforce_eager?",
     "eval.samples_per_prompt=4": "nothing is evaluated",
     "data.train=none.jsonl": "no such file",

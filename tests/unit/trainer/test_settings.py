@@ -61,7 +61,6 @@ def test_anchors_merge_and_own_keys_win():
         ("train.lr: .nan", "train.lr=.nan"),
         ("model: {}", "model.path: is required"),
         ("name: ../up", "name=../up: names a folder"),
-        ("rollout.top_p: 0.9", "rollout.top_p=0.9: a cut-off would make sampled and trained probabilities differ"),
         ("train.first_stage_layers: 2", "train.first_stage_layers=2: has no effect unless train.pp is above 1"),
         ("train.sequence_parallel: true", "has no effect unless train.tp is above 1"),
         ("{algorithm.name: sft, train.logprob_batch_tokens: 9}", "has no effect with algorithm.name=sft"),
