@@ -25,6 +25,19 @@ def look_around(job):
     record("listening", [each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN])
 
 
+@pytest.mark.parametrize(
+    "loss", ["gspo", *(pytest.param(loss, marks=pytest.mark.full) for loss in ("ppo", "cispo", "sapo", "dppo"))]
+)
+def test_each_loss_learns_with_several_updates_an_entropy_bonus_and_a_cut_distribution(new_run, loss):
+    changes = {"algorithm.loss": loss, "algorithm.updates_per_step": 2, "algorithm.entropy_coef": 0.001}
+    changes |= {"rollout.top_p": 0.95, "rollout.top_k": 40, "train.lr": 3e-3, "eval.every_steps": 100}
+    run = new_run(tiny.LEARNS | changes)
+    run.go()
+    _, *rows = run.metrics()
+    assert rows[0]["train/reward"] < 0.4 and rows[-1]["train/reward"] > 0.9 and rows[-1]["eval/reward"] > 0.9
+    assert all(1 <= row["train/prob_error"] < 1.001 for row in rows)
+
+
 @pytest.mark.parametrize(("ranks", "temperature"), [(1, 1.0), (2, 0.6)])
 def test_reward_rises_from_chance_and_the_exported_model_has_learned(new_run, ranks, temperature):
     run = new_run(tiny.LEARNS | {"rollout.temperature": temperature, "eval.every_steps": 100})

@@ -6,10 +6,14 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support import reference
+from tests.engines.test_episodes import SHORT, record_samples, stop_in_turn
+from tests.support import games, reference
 from tests.support.bare import each_case, weights_of
 from tests.support.gradient_check import ADVANTAGES, CLIP, KL, TEMPERATURE, assembled, make_samples, settings_of
 from tests.support.harness import copy_checkpoints, record, when_built
+from trainer.backends.ops import head
+from trainer.batch.kept import KeptSets
+from trainer.core.attempt import EXIT_STOPPED
 
 EVERYDAY = [
     ("qwen3_moe", "tp2 ep2 pp2 recompute"),
@@ -158,8 +162,8 @@ def keep_every_safe_point():
 
 
 def test_vllms_experts_and_kept_tokens_reach_the_trainer_and_survive_a_checkpoint(new_run, tiny_model):
-    """vLLM spans both ranks, and the evaluation is greedy. Only the middle layer has experts."""
-    model = tiny_model("qwen3_moe", num_hidden_layers=3, decoder_sparse_step=2)
+    """vLLM spans both ranks, and the evaluation is greedy."""
+    model = tiny_model("qwen3_moe", num_hidden_layers=3)
     changes = {"model.path": model, "train.steps": 2, "checkpoint.keep": 99, "algorithm.loss": "gspo"}
     changes |= {"rollout.top_p": 0.8, "rollout.top_k": 20, "rollout.max_new_tokens": 20, "rollout.tp": 2}
     changes |= {"train.routing_replay": "vllm", "train.ep": 2}
@@ -170,11 +174,12 @@ def test_vllms_experts_and_kept_tokens_reach_the_trainer_and_survive_a_checkpoin
     assert all(row["train/prob_error"] < 1.001 and 2 < row["train/kept_tokens"] <= 20 for row in rows[1:])
 
     base, chosen = reference.load(model), []
-    base.model.layers[1].mlp.gate.register_forward_hook(lambda _, __, output: chosen.append(output[2]))
+    for layer in base.model.layers:
+        layer.mlp.gate.register_forward_hook(lambda _, __, output: chosen.append(output[2]))
     for sample in (sample for rank in (0, 1) for sample in attempt.recorded("samples", rank)[0]):
         chosen.clear()
         likely = reference.distributions(base, sample, 1.0).detach().exp().topk(20)
-        assert np.array_equal(np.sort(sample.routes[:, 1:2]), np.sort(torch.stack(chosen, 1)[:-1].numpy()))
+        assert np.array_equal(np.sort(sample.routes), np.sort(torch.stack(chosen, 1)[:-1].numpy()))
         share = likely.values / likely.values.sum(1, keepdim=True)
         nucleus = share.cumsum(1) - share < 0.8
         expected = [sorted(ids[kept].tolist()) for ids, kept in zip(likely.indices, nucleus, strict=True)]
@@ -195,3 +200,46 @@ def test_the_trainers_routes_survive_a_checkpoint_with_top_p_alone_and_a_sampled
     copy_checkpoints(whole, resumed, "step-000000+3")
     resumed.go()
     resumed.assert_equals(whole)
+
+
+def test_an_episodes_experts_and_kept_tokens_join_up_across_turns_and_a_stop(new_run, tiny_model, tmp_path):
+    model = tiny_model("qwen3_moe")
+    changes = SHORT | {
+        "environment": games.write(tmp_path, games.COUNT, "Count"),
+        "reward": "none",
+        "model.path": model,
+    }
+    changes |= {"rollout.lock_step": True, "rollout.top_k": 10, "train.routing_replay": "vllm"}
+    whole, stopped = new_run(changes), new_run(changes)
+    samples = whole.go(hook=record_samples).recorded("samples")[0]
+    assert all(row["train/prob_error"] < 1.001 and row["train/turns"] > 1 for row in whole.metrics()[1:])
+    base, chosen = reference.load(model), []
+    for layer in base.model.layers:
+        layer.mlp.gate.register_forward_hook(lambda _, __, output: chosen.append(output[2]))
+    for sample in samples:
+        chosen.clear()
+        reference.distributions(base, sample, 1.0)
+        assert np.array_equal(np.sort(sample.routes), np.sort(torch.stack(chosen, 1)[:-1].numpy()))
+        assert sample.kept.sizes.tolist() == [10 * sampled for sampled in sample.loss_mask]
+    stopped.go(hook=stop_in_turn(2), ends=EXIT_STOPPED)
+    assert "unfinished episodes" in stopped.go().log
+    stopped.assert_equals(whole)
+
+
+def test_the_head_for_whole_logits_cuts_and_differentiates_as_the_chunked_one_does():
+    """A model with soft-capped logits, such as Gemma 2 under FSDP2, takes the first."""
+    from trainer.devices.cpu import matmul
+
+    matmul.install()
+    torch.manual_seed(0)
+    hidden, weight = torch.randn(4, 8, requires_grad=True), torch.randn(12, 8)
+    kept, asked = KeptSets.of([[3], [0, 11], range(12), [2, 5, 7]]), torch.tensor([[3], [11], [4], [5]])
+    options = {"temperature": 0.7, "vocabulary": 12, "chunk": 36, "entropy_gradient": True}
+    found = []
+    for inputs in ((hidden, weight), (hidden @ weight.T, None)):
+        stats = head.token_stats(*inputs, asked, None, kept, **options)
+        found.append((stats, *torch.autograd.grad((stats * torch.tensor([2.0, 3.0])).sum(), hidden)))
+    assert all(
+        reference.relative_error(ours.detach(), plain.detach()) < 1e-5 for ours, plain in zip(*found, strict=True)
+    )
+    assert abs(found[0][0][0, 1]) < 1e-6  # the only token that was kept is certain
