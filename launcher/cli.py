@@ -16,10 +16,12 @@ import click
 from launcher import console
 from launcher.runs import InterruptError, Run
 from trainer.core import secrets
-from trainer.core.errors import FatalError
+from trainer.core.errors import FatalError, UserError
 
 if TYPE_CHECKING:
     from launcher.commands.submit import Started
+
+DIAGNOSED_RUNS = 10  # the list of all runs diagnoses this many of the newest, and those that are running
 
 
 class Commands(click.Group):
@@ -179,7 +181,11 @@ def evaluate(settings: tuple[str, ...], dry_run: bool, here: bool, **report: boo
     eval RUN@STEP gpus=8 --follow
     """
     from launcher.commands.submit import submit_evaluation
+    from launcher.config.paths import SUFFIXES
 
+    sources = [word for word in settings if word.startswith("from=") or not ("=" in word or word.endswith(SUFFIXES))]
+    if len(sources) > 1:
+        raise UserError(f"{' '.join(sources)}: an evaluation takes one run; use `eval` once for each")
     _check_flags(dry_run, report)
     if started := submit_evaluation(settings, dry=dry_run, here=here):
         _report(started, here, **report)
@@ -270,7 +276,7 @@ def suite(
     help="The file to write. Default: report.html, in the run directory if there is one run.",
 )
 def write_report(runs: tuple[str, ...], to: Path | None) -> None:
-    """Write an HTML report of runs: curves, phases, attempts, gates, responses and tuning advice."""
+    """Write an HTML report of runs: diagnosis, tuning advice, curves, phases, attempts, gates and responses."""
     from launcher.commands.report import write_page
 
     print(console.plain(str(write_page(runs, to))))
@@ -317,15 +323,18 @@ def _interrupted(run: Run) -> None:
 @click.argument("run", required=False)
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON object for RUN, or a list of them for all runs.")
 def status(run: str | None, as_json: bool) -> None:
-    """List runs, or show one with its attempts."""
+    """List runs, or show one with its attempts and the reason why it does not learn."""
     from launcher.commands import display
     from launcher.runs import registry
-    from launcher.runs.status import query, with_gates
+    from launcher.runs.status import query, with_diagnosis, with_gates
 
     runs = [registry.find(run)] if run is not None else registry.readable()
     statuses = query(runs)
     if run is not None:
         with_gates(runs[0], statuses[0])
+    for age, (each, now) in enumerate(reversed(list(zip(runs, statuses, strict=True)))):
+        if age < DIAGNOSED_RUNS or now.state == "running":
+            with_diagnosis(each, now)
     for notice in (notice for one in statuses for notice in one.notices):
         console.notice(notice)
     if statuses and statuses[0].source:

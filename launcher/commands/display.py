@@ -43,7 +43,22 @@ def _step(status: Status) -> str | None:
 
 
 def _reward(status: Status) -> str | None:
-    return None if status.reward is None else f"{status.reward:.3f}"
+    reward = (status.evaluation or {}).get("eval/reward", status.reward)
+    return None if reward is None else f"{reward:.3f}"
+
+
+def _evaluation(status: Status) -> str | None:
+    """Return an evaluation's main results beside its reward."""
+    forms = {"reward/acc": "acc {:.3f}", "response_length": "length {:.0f}", "truncated_share": "truncated {:.0%}"}
+    results = status.evaluation or {}
+    return ", ".join(form.format(results[f"eval/{name}"]) for name, form in forms.items() if f"eval/{name}" in results)
+
+
+def _reason(status: Status) -> str | None:
+    if status.failure:
+        return status.failure.cause
+    causes = ", ".join(finding.cause for finding in status.diagnosis or [])
+    return status.reason or (f"not learning: {causes}" if causes else None)
 
 
 def _left(status: Status) -> str | None:
@@ -62,15 +77,12 @@ def explain(failure: Failure) -> str:
 
 def overview(statuses: Sequence[Status]) -> None:
     """Print a table with one row per run."""
-    rows = [
-        (s.run, s.state, s.job_id, _step(s), _reward(s), _left(s), s.failure.cause if s.failure else s.reason)
-        for s in statuses
-    ]
+    rows = [(s.run, s.state, s.job_id, _step(s), _reward(s), _left(s), _reason(s)) for s in statuses]
     print_table(("RUN", "STATE", "JOB", "STEP", "REWARD", "LEFT", "REASON"), rows)
 
 
 def details(status: Status) -> None:
-    """Print one run's state, gates and attempts."""
+    """Print one run's state, diagnosis, gates and attempts."""
     kept = (
         ""
         if status.kept_share is None
@@ -81,8 +93,10 @@ def details(status: Status) -> None:
         "run": f"{status.run} ({status.run_dir})",
         "state": status.state + (f" ({status.reason})" if status.reason and not failed else ""),
         "job": f"{status.job_id} (cluster={status.cluster})",
+        "from": status.parent,
         "step": _step(status),
         "reward": _reward(status),
+        "evaluation": _evaluation(status),
         "time left": _left(status),
         "GPU-hours": f"{status.gpu_hours:.2f}{kept}",
         "failure": status.failure and explain(status.failure),
@@ -91,6 +105,8 @@ def details(status: Status) -> None:
     for label, text in lines.items():
         if text:
             print(f"{label:10} {console.plain(text)}")
+    for finding in status.diagnosis or []:
+        print(console.plain(f"\nnot learning: {finding.message}\n{'':14}{finding.remedy}"))
     if status.gates:
         print()
         print_table(("GATE", "VERDICT", "VALUE"), [(one.gate, one.word, one.finding) for one in status.gates])

@@ -1,9 +1,12 @@
 """Reads a run's logs across attempts, and waits for it to end."""
 
+import contextlib
 import os
 import re
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
 
 from launcher import console, slurm
 from launcher.commands import display
@@ -59,6 +62,27 @@ class Tail:
 
     def _has_log(self, attempt: Attempt) -> bool:
         return self._wanted(attempt.number) and attempt.log.exists()
+
+
+class Diagnoses:
+    """Says why a run does not learn as its steps arrive, and says each cause only once."""
+
+    def __init__(self, run: Run, write: Callable[[str], None]) -> None:
+        self._run, self._write = run, write
+        self._size: int | None = None  # of metrics.jsonl at the last diagnosis
+        self._said: set[str] = set()
+
+    def update(self, now: Status) -> None:
+        size = self._size
+        with contextlib.suppress(OSError):
+            size = Path(now.run_dir, "metrics.jsonl").stat().st_size
+        if size == self._size:
+            return
+        self._size = size
+        for finding in status.with_diagnosis(self._run, replace(now, notices=[])).diagnosis or []:
+            if finding.cause not in self._said:
+                self._said.add(finding.cause)
+                self._write(f"{now.run}: not learning: {finding.message} {finding.remedy}")
 
 
 def _text(line: lines.Line, attempt: Attempt) -> str:
@@ -121,10 +145,13 @@ def print_logs(run: Run, *, rank: int | None, attempt: int | None, follow: bool,
     tail = Tail(run, lambda number: attempt in (None, number))
     if last is not None:
         tail.keep_last(last, lambda line: _for_rank(line, rank) is not None)
-    for final in (now.ended for now in watch(run)) if follow else [True]:
-        for _, line in tail.lines(final):
+    diagnoses = Diagnoses(run, console.say)
+    for watched in watch(run) if follow else [None]:
+        for _, line in tail.lines(not watched or watched.ended):
             if (text := _for_rank(line, rank)) is not None:
                 print(console.plain(text), flush=follow)
+        if watched:
+            diagnoses.update(watched)
 
 
 def wait_for_run(run: Run, first_attempt: int, write: Callable[[str], None] | None) -> Status:
@@ -133,6 +160,7 @@ def wait_for_run(run: Run, first_attempt: int, write: Callable[[str], None] | No
     Progress goes to `write`, if given: the trainer's own lines without the engines' output, or all output of a command.
     """
     tail, reason = Tail(run, lambda number: number >= first_attempt), None
+    diagnoses = Diagnoses(run, write or console.say)
     for now in watch(run):
         if write is None:
             continue
@@ -142,9 +170,11 @@ def wait_for_run(run: Run, first_attempt: int, write: Callable[[str], None] | No
             elif match := TRAINER_LINE.fullmatch(line):
                 left = attempt.note("progress").get("seconds_left") if " step " in match[1][:14] else None
                 write(match[1] + (f"  {duration.readable(float(left))} left" if left and float(left) else ""))
+        diagnoses.update(now)
         if now.state == "pending" and now.reason not in (None, reason):
             write(f"waiting in the queue ({now.reason})")
         reason = now.reason
+    diagnoses.update(now)
     if now.failure:
         console.say(f"{now.run}: {now.state}: {display.explain(now.failure)}")
         if now.reason:

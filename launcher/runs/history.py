@@ -1,18 +1,26 @@
-"""Reads a run's metrics.jsonl into one compact series for each metric."""
+"""Reads a run's metrics.jsonl: all of it as one compact series for each metric, or an outline of its rows."""
 
+import contextlib
 import json
 import math
+import os
 from array import array
 from collections import defaultdict
 from collections.abc import Container, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from launcher.runs import lines
+from trainer.core import files
 
 MAX_LINE_BYTES = 16 << 20
 NUMBER = (int, float)
 LARGEST = 1e300  # sums and axes of larger values would overflow
+LARGEST_IN_OUTLINE = 1e100  # the squares of larger values would
+OUTLINE_SPREAD = 100
+
+Row = dict[str, float]
 
 
 class History:
@@ -68,6 +76,28 @@ class History:
                     yield int(step), row
                 elif line.text.strip() and (line.finished or line.cut):  # the last line may be half written
                     self.damaged, self.first_damaged = self.damaged + 1, self.first_damaged or number
+
+
+def outline(path: Path, ends: int) -> list[Row]:
+    """Return the first and the last `ends` rows, and `OUTLINE_SPREAD` that are spread over the file, in order.
+
+    This takes the same time however long the run is. Damaged rows and values that are not finite are left out.
+    """
+    texts = []
+    with contextlib.suppress(OSError), path.open("rb") as stream:
+        texts += [stream.readline(files.MAX_RECORD_BYTES) for _ in range(ends)]
+        size = os.fstat(stream.fileno()).st_size
+        for offset in (size * part // OUTLINE_SPREAD for part in range(OUTLINE_SPREAD)):
+            if offset >= stream.tell():
+                stream.seek(offset)
+                stream.readline(files.MAX_RECORD_BYTES)
+                texts.append(stream.readline(files.MAX_RECORD_BYTES))
+    rows = (
+        {name: value for name, value in row.items() if isinstance(value, NUMBER) and abs(value) < LARGEST_IN_OUTLINE}
+        for row in (*files.parse_rows(texts), *islice(files.last_rows(path), ends))
+    )
+    by_step = {row["step"]: row for row in files.with_steps(rows)}
+    return [by_step[step] for step in sorted(by_step)]
 
 
 def parse(line: lines.Line) -> dict[str, Any]:

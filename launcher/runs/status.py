@@ -17,6 +17,7 @@ from trainer.core import files
 from trainer.core.errors import UserError
 
 if TYPE_CHECKING:
+    from launcher.runs.diagnosis import Finding
     from launcher.runs.gates import Verdict
 
 # The cause for each Slurm state. It is used when the batch script could not tell the cause, or was killed first.
@@ -82,6 +83,9 @@ class Status:
     kept_share: float | None = None  # the share of the GPU-hours that went into training steps that were not lost
     failure: Failure | None = None
     gates: "list[Verdict] | None" = None  # None until `with_gates` has filled it in
+    diagnosis: "list[Finding] | None" = None  # why it does not learn; None until `with_diagnosis` has filled it in
+    parent: str | None = None  # the RUN_DIR@STEP that it forked or evaluates, which `with_diagnosis` also fills in
+    evaluation: dict[str, float] | None = None  # the results of a run that only evaluates
     attempts: list[AttemptStatus] = field(default_factory=list)
     live_jobs: list[str] = field(default_factory=list)
     source: str | None = None  # where the status comes from, if sacct did not respond
@@ -122,6 +126,26 @@ def with_gates(run: Run, status: Status) -> Status:
         from launcher.runs import gates
 
         status.gates = gates.judge(run, status.state)
+    return status
+
+
+def with_diagnosis(run: Run, status: Status) -> Status:
+    """Fill in why the run does not learn and which run it comes from, and return `status`.
+
+    This is separate from `query` because it reads the run's settings, which is too slow for hundreds of runs.
+    """
+    run, status.diagnosis = registry.current(run), []
+    if status.steps is not None:
+        from launcher.config import settings
+        from launcher.runs import diagnosis
+
+        try:
+            config = settings.load(run.config)
+        except UserError:
+            status.notices.append(f"{run.config}: cannot be read as settings, so the run is not diagnosed; restore it")
+            return status
+        if isinstance(config, settings.Training):
+            status.diagnosis, status.parent = diagnosis.diagnose(run, config).findings, config.fork
     return status
 
 
@@ -284,6 +308,7 @@ def _add_progress(run: Run, status: Status, attempts: list[_Notes], created: int
     kept = status.step if status.state in ("running", "completed") else saved
     row = next((row for row in chain([last], rows) if row["step"] <= kept), {})
     if "time/step" in last and not any(key.startswith("train/") for key in last):  # a run that only evaluates
+        status.evaluation = {name: value for name, value in last.items() if name.startswith("eval/")}
         return
     own = row.get("time/unix", 0) > created  # otherwise the row was copied from a fork's source run
     if status.gpu_hours:

@@ -43,4 +43,10 @@ def test_the_commands_that_read_a_run_can_read_it(user):
     assert "asked to stop in evaluate" in user("logs", "stored").stdout
     user("report", "stored")
     assert "train/reward" in (user.folder / "runs/stored/report.html").read_text()
+    assert status["diagnosis"] == []
+    # Its steps again, as if they had earned nothing.
+    row = user.find("stored").metrics()[-1] | {"train/reward": 0, "train/truncated_share": 0.98}
+    rows = (json.dumps(row | {"step": step}) + "\n" for step in range(1, 7))
+    (user.folder / "runs/stored/metrics.jsonl").write_text("".join(rows))
+    assert "Raise rollout.max_new_tokens (now 6)" in user("status", "stored").stdout
     assert "the run has trained with 0.05" in user("resume", "stored", "algorithm.kl_coef=0.1", code=2).stderr

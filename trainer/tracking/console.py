@@ -4,18 +4,38 @@ import statistics
 from collections import deque
 from collections.abc import Mapping
 
+from trainer.config import Config
+from trainer.records import derived
 from trainer.tracking.base import Logger, Start
 
-# The metrics of the printed line, with their formats.
+# The figures of the printed line, with their labels and formats. Only the first of a section is given its prefix.
 HEADLINE = {
-    "train/reward": ".3f",
-    "eval/accuracy": ".3f",
-    "train/loss": ".4f",
-    "eval/loss": ".4f",
-    "train/prob_error": ".4f",
-    "time/step": ".1f",
+    "train/reward": "reward {:.3f}",
+    "train/loss": "loss {:.4f}",
+    "train/response_length": "length {:.0f}",
+    "train/truncated_share": "truncated {:.0%}",
+    "train/entropy": "entropy {:.2f}",
+    "train/prob_error": "prob_error {:.4f}",
+    "eval/reward": "reward {:.3f}",
+    "eval/accuracy": "accuracy {:.3f}",
+    "eval/loss": "loss {:.4f}",
+    "time/step": "step {:.1f}",
 }
 RECENT_STEPS = 20  # whose mean duration predicts the time that is left
+
+
+def headline(config: Config, metrics: Mapping[str, float]) -> str:
+    """Return the figures of a step's line."""
+    values = {**metrics, "train/response_length": derived.response_length(config, metrics)}
+    if not derived.knows_correct(config, metrics):
+        values["eval/accuracy"] = None
+    elif config.reward == "math":  # it has only two values, so its mean adds nothing to the accuracy
+        values["eval/reward"] = None
+    sections: dict[str, list[str]] = {}
+    for name, form in HEADLINE.items():
+        if values.get(name) is not None:
+            sections.setdefault(name.partition("/")[0], []).append(form.format(values[name]))
+    return "  ".join(f"{section}/{'  '.join(figures)}" for section, figures in sections.items())
 
 
 class ConsoleLogger(Logger):
@@ -28,9 +48,8 @@ class ConsoleLogger(Logger):
         if "train/loss" in metrics:
             self._durations.append(metrics["time/step"])
         self._note_progress(step)
-        shown = "  ".join(f"{name} {metrics[name]:{form}}" for name, form in HEADLINE.items() if name in metrics)
         total = "" if self._config.eval.only else f"/{self._config.train.steps}"
-        self._attempt.say(f"step {step}{total}  {shown}")
+        self._attempt.say(f"step {step}{total}  {headline(self._config, metrics)}")
 
     def _note_progress(self, step: int) -> None:
         left = {}

@@ -1,5 +1,6 @@
 """`report`: writes one self-contained HTML page about runs, which needs no network and no JavaScript."""
 
+import contextlib
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,7 +9,7 @@ import jinja2
 
 from launcher import console
 from launcher.commands import display
-from launcher.commands.report import charts, tuning
+from launcher.commands.report import charts, curves, tuning
 from launcher.commands.report.facts import Facts
 from launcher.config import duration, paths, settings
 from launcher.runs import Run, registry, status
@@ -16,6 +17,7 @@ from trainer.core import files, secrets
 from trainer.core.errors import UserError
 
 COLOURS = ("#2b7bd6", "#e0701a", "#1f9e6e", "#c2478f", "#8464d8", "#a88a12", "#1aa3b8", "#d1453b")
+PARENT_COLOUR = "#8a949e"
 DASHES = ("none", "6 3", "2 3")
 
 
@@ -27,7 +29,8 @@ def write_page(specs: Sequence[str], to: Path | None) -> Path:
     path = (to or (runs[0].folder if len(runs) == 1 else Path()) / "report.html").absolute()
     if path.suffix not in (".html", ".htm") or path.is_dir():  # never overwrite one of a run's own files
         raise UserError(f"--to {path}: must be a file whose name ends in .html")
-    page = render(*_read(runs))
+    facts, notices = _read(runs)
+    page = render(facts, _parents(facts), notices)
     try:
         files.write_atomic(path, secrets.mask(page))
     except OSError as error:
@@ -59,6 +62,18 @@ def _read(runs: Sequence[Run]) -> tuple[list[Facts], list[str]]:
     return facts, notices
 
 
+def _parents(runs: Sequence[Facts]) -> list[Facts]:
+    """Return the runs that these were forked from, if they can still be read and are not among them."""
+    parents: list[Facts] = []
+    for facts in runs:
+        if facts.trains and (run := facts.parent) and not any(map(facts.is_fork_of, [*runs, *parents])):
+            with contextlib.suppress(UserError, OSError):
+                config, label = _settings(run), f"{run.name} (parent)"
+                parent = Facts(run, status.Status(run.name, str(run.folder), config.cluster.name), label, config)
+                parents += [parent] * facts.is_fork_of(parent)
+    return parents
+
+
 def _settings(run: Run) -> settings.Settings:
     try:
         return settings.load(run.config)
@@ -66,7 +81,7 @@ def _settings(run: Run) -> settings.Settings:
         raise UserError(f"{run.config}: cannot be read as settings; restore it\n{error}") from None
 
 
-def render(runs: Sequence[Facts], notices: Sequence[str]) -> str:
+def render(runs: Sequence[Facts], parents: Sequence[Facts], notices: Sequence[str]) -> str:
     """Return the report's HTML."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(paths.shipped("templates")),
@@ -76,12 +91,19 @@ def render(runs: Sequence[Facts], notices: Sequence[str]) -> str:
         lstrip_blocks=True,
     )
     environment.filters |= {"clock": _clock, "duration": duration.readable, "explain": display.explain}
+    groups = curves.group_seeds(runs)
+    styles = {facts.run: _line_style(index) for index, group in enumerate(groups) for facts in group.runs}
+    styles |= {facts.run: _line_style(index, True) for index, facts in enumerate(parents)}
     page = environment.get_template("report.html.j2").render(
         runs=runs,
+        parents=parents,
+        groups=groups,
+        panels=curves.panels(groups, parents),
+        styles=styles,
         notices=notices,
         charts=charts,
         advise=tuning.advise,
-        differences=_differences(runs),
+        differences=_differences([*runs, *parents]),
         line_style=_line_style,
         now=time.time(),
     )
@@ -95,9 +117,11 @@ def _differences(runs: Sequence[Facts]) -> dict[str, list[str]]:
     return {key: row for key, row in values.items() if len(set(row)) > 1}
 
 
-def _line_style(run: int) -> tuple[str, str]:
-    """Return the colour and the dash pattern of the run with this index."""
-    return COLOURS[run % len(COLOURS)], DASHES[run // len(COLOURS) % len(DASHES)]
+def _line_style(index: int, is_parent: bool = False) -> tuple[str, str]:
+    """Return the colour and the dash pattern of the curve with this index."""
+    if is_parent:
+        return PARENT_COLOUR, DASHES[index % len(DASHES)]
+    return COLOURS[index % len(COLOURS)], DASHES[index // len(COLOURS) % len(DASHES)]
 
 
 def _clock(unix: float) -> str:

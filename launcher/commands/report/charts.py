@@ -2,43 +2,27 @@
 
 import itertools
 import math
-import re
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 
-from launcher.commands.report.facts import RESPONSE_LENGTH, Facts, Points
+from launcher.commands.report.curves import Curve, Panel
+from launcher.commands.report.facts import Points
 from launcher.runs.status import AttemptStatus
 
 LEFT, RIGHT, TOP, BOTTOM = 58, 345, 10, 170
 MAX_DOTS = 40
 COLUMNS = 300  # a long curve keeps two points in each of this many columns, which are about a pixel wide
-CURVES = {
-    "train/reward": "Reward",
-    "eval/accuracy": "Evaluation: accuracy",
-    "eval/reward": "Evaluation: reward",
-    "eval/loss": "Evaluation: loss",
-    RESPONSE_LENGTH: "Tokens per response",
-    "eval/response_length": "Evaluation: tokens per response",
-    "train/prob_error": "Mismatch between vLLM and the trainer",
-    "train/lr": "Learning rate",
-    "train/loss": "Loss",
-    "train/entropy": "Entropy",
-    "train/grad_norm": "Gradient norm",
-    "time/step": "Seconds per step",
-    "time/tokens_per_second_per_gpu": "Tokens per second per GPU",
-    "time/peak_gib": "Peak memory, GiB",
-}
-DERIVED = {RESPONSE_LENGTH: "train/response_tokens / responses"}
 
 
 @dataclass(frozen=True)
 class Line:
-    """One run's curve in a chart."""
+    """One curve in a chart."""
 
-    run: int
+    curve: Curve
     points: list[tuple[float, float, str]]  # x, y and the tooltip
+    band: list[tuple[float, float]]  # the outline of the seeds' range
 
     @property
     def dotted(self) -> bool:
@@ -47,24 +31,12 @@ class Line:
 
 @dataclass(frozen=True)
 class Chart:
-    """One metric's curves and axis ticks, in SVG coordinates."""
+    """One panel's curves and axis ticks, in SVG coordinates."""
 
-    title: str
-    metric: str
     lines: list[Line]
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
-
-
-def curves(runs: Sequence[Facts]) -> list[Chart]:
-    """Return a chart for each metric that some run has: `CURVES`, pass@K, and accuracy by data source."""
-    names = {name for facts in runs for name in facts.history.names}
-    sources = sorted(name for name in names if name.startswith("eval/") and name[5:].endswith("/accuracy"))
-    sources = [name for name in sources if "/reward/" not in name]
-    titles = CURVES | {name: f"Evaluation: {name[5:].rpartition('/')[0]}" for name in sources if len(sources) > 1}
-    titles |= {name: f"Evaluation: {name[5:]}" for name in sorted(names) if re.fullmatch(r"eval/pass@(?!1$)\d+", name)}
-    series = {name: [thinned(facts.points(name)) for facts in runs] for name in titles}
-    return [_chart(title, name, series[name]) for name, title in titles.items() if any(series[name])]
+    forks: list[float]
 
 
 def thinned(points: Points) -> Points:
@@ -79,10 +51,24 @@ def thinned(points: Points) -> Points:
     return sorted(kept)
 
 
-def _chart(title: str, metric: str, series: Sequence[Points]) -> Chart:
-    steps, values = zip(*(point for points in series for point in points), strict=True)
+def _outline(band: Sequence[tuple[int, float, float]]) -> Points:
+    """Return a band's upper edge and then its lower edge backwards, with the extremes of at most `COLUMNS` parts."""
+    parts = list(itertools.batched(band, max(math.ceil(len(band) / COLUMNS), 1)))
+    upper = [max(((step, high) for step, _, high in part), key=itemgetter(1)) for part in parts]
+    lower = [min(((step, low) for step, low, _ in part), key=itemgetter(1)) for part in parts]
+    return upper + lower[::-1]
+
+
+def draw(panel: Panel) -> Chart:
+    """Return a panel's geometry. The axis of a share of the responses always runs from 0 to 100%."""
+    series = [(curve, thinned(curve.points), _outline(curve.band)) for curve in panel.curves]
+    steps, values = zip(*(point for _, points, band in series for point in points + band), strict=True)
     x_values = ticks(min(steps), max(*steps, min(steps) + 1), min_gap=1)
-    y_values = ticks(min(values), max(values), min_gap=max(map(abs, values)) * 1e-4)
+    is_share, is_count = panel.metric.endswith("_share"), panel.metric.endswith(("/reward_faults", "/prompts"))
+    if panel.metric.endswith(("/truncated_share", "/zero_advantage_share")) or not any(values):
+        values += (0, 1)
+    low, high = min(*values, 0) if is_share or is_count else min(values), max(values)
+    y_values = ticks(low, high, min_gap=max(abs(low) * 1e-4, abs(high) * 1e-4, is_count))
 
     def x(step: float) -> float:
         return round(LEFT + (RIGHT - LEFT) * (step - x_values[0]) / (x_values[-1] - x_values[0]), 1)
@@ -91,12 +77,16 @@ def _chart(title: str, metric: str, series: Sequence[Points]) -> Chart:
         return round(BOTTOM - (BOTTOM - TOP) * (value - y_values[0]) / (y_values[-1] - y_values[0]), 1)
 
     lines = [
-        Line(run, [(x(step), y(value), f"step {step}: {value:.6g}") for step, value in points])
-        for run, points in enumerate(series)
-        if points
+        Line(
+            curve,
+            [(x(step), y(value), f"step {step}: {value:.6g}") for step, value in points],
+            [(x(step), y(value)) for step, value in band],
+        )
+        for curve, points, band in series
     ]
-    x_ticks, y_ticks = [(x(tick), f"{tick:.0f}") for tick in x_values], [(y(tick), f"{tick:.6g}") for tick in y_values]
-    return Chart(title, DERIVED.get(metric, metric), lines, x_ticks, y_ticks)
+    x_ticks = [(x(tick), f"{tick:.0f}") for tick in x_values]
+    y_ticks = [(y(tick), f"{100 * tick:.6g}%" if is_share else f"{tick:.6g}") for tick in y_values]
+    return Chart(lines, x_ticks, y_ticks, [x(step) for step in panel.forks if x_values[0] <= step <= x_values[-1]])
 
 
 def ticks(low: float, high: float, *, min_gap: float) -> list[float]:

@@ -4,15 +4,17 @@ import re
 import statistics
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 from launcher.commands.report.responses import Response, choose
 from launcher.config.settings import Settings, Training
 from launcher.runs import Run, gates, lines
+from launcher.runs.diagnosis import Diagnosis, diagnose, fork_step
 from launcher.runs.history import History
 from launcher.runs.samples import as_text
 from launcher.runs.status import Status
 from trainer.core import schema, secrets
-from trainer.records import metrics
+from trainer.records import derived, metrics
 
 MEMORY = re.compile(r"\b(\w+) [\d.]+ s (\d+\.\d+) GiB")
 RESPONSE_LENGTH = "train/response_length"
@@ -61,15 +63,14 @@ class Facts:
         )
 
     def points(self, metric: str) -> Points:
-        """Return a metric's finite values with their steps. The mean response length is derived from the tokens."""
+        """Return a metric's finite values with their steps. Older runs' response lengths are derived."""
         if metric != RESPONSE_LENGTH or not isinstance(self.settings, Training):
             return self.history.points(metric)
-        algorithm, prompts = self.settings.algorithm, dict(self.points("train/prompts"))
-        per_prompt = algorithm.samples_per_prompt if self.settings.generates else 1
-        return [
-            (step, tokens / per_prompt / (prompts.get(step) or algorithm.prompts_per_step))
-            for step, tokens in self.points("train/response_tokens")
-        ]
+        lengths, prompts = dict(self.history.points(metric)), dict(self.points("train/prompts"))
+        for step, tokens in self.points("train/response_tokens"):
+            responses = derived.responses(self.settings, {"train/prompts": prompts.get(step, 0)})
+            lengths.setdefault(step, tokens / responses)
+        return sorted(lengths.items())
 
     def recent(self, metric: str, count: int = 10) -> float | None:
         """Return the mean of a metric's last `count` values, or None if it has none."""
@@ -83,6 +84,32 @@ class Facts:
     @property
     def trains(self) -> bool:
         return isinstance(self.settings, Training) and not self.settings.eval.only
+
+    @property
+    def knows_correct(self) -> bool:
+        """Whether `eval/accuracy` means more than a reward above 0. A command's own metrics are taken as they are."""
+        return not isinstance(self.settings, Training) or derived.knows_correct(self.settings, self.history.names)
+
+    @cached_property
+    def diagnosis(self) -> Diagnosis | None:
+        return diagnose(self.run, self.settings) if self.trains and isinstance(self.settings, Training) else None
+
+    @property
+    def parent(self) -> Run | None:
+        """The run from whose checkpoint this one started. It may no longer exist."""
+        fork = self.settings.fork if isinstance(self.settings, Training) else None
+        return Run(Path(fork.rpartition("@")[0])) if fork else None
+
+    @property
+    def fork_step(self) -> int:
+        return fork_step(self.settings) if isinstance(self.settings, Training) else 0
+
+    def is_fork_of(self, other: "Facts") -> bool:
+        """Return whether `other` is the parent, and not a later run that has taken its name."""
+        if not self.parent or self.parent.folder.resolve() != other.run.folder.resolve():
+            return False
+        ours, theirs = (dict(each.points("time/unix")).get(self.fork_step) for each in (self, other))
+        return ours == theirs
 
     @cached_property
     def memory(self) -> dict[str, float]:

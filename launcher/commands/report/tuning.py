@@ -1,15 +1,21 @@
 """Tuning advice from a run's own metrics. Each item gives a measurement, then the settings that affect it."""
 
+import shlex
 from collections import Counter
 from collections.abc import Iterator
 
 from launcher.commands.report.facts import Facts
 from launcher.config.settings import Training
+from launcher.runs import causes
+from launcher.runs.history import outline
+from launcher.runs.window import Window
 from trainer.config.budgets import GPU_TOKENS
+
+RECENT_STEPS = 10
 
 
 def advise(facts: Facts) -> list[str]:
-    """Return the advice for a run. It is empty unless the run trains."""
+    """Return the advice for a run. It is empty unless the run trains, and leaves out what the diagnosis says."""
     if not isinstance(config := facts.settings, Training) or config.eval.only:
         return []
     out_of_memory = facts.status.failure and facts.status.failure.cause == "out_of_memory"
@@ -87,6 +93,7 @@ def _episodes(facts: Facts, config: Training) -> Iterator[str]:
 
 def _learning(facts: Facts, config: Training) -> Iterator[str]:
     algorithm = config.algorithm
+    diagnosed = {finding.cause for finding in facts.diagnosis.findings} if facts.diagnosis else set()
     if (error := facts.recent("train/prob_error") or 1) > 1.05:
         cap = (
             "" if algorithm.importance_cap or not algorithm.rewarded else " algorithm.importance_cap=2 corrects for it."
@@ -95,24 +102,21 @@ def _learning(facts: Facts, config: Training) -> Iterator[str]:
             f"train/prob_error is {error:.3f}, so vLLM samples from a somewhat different model than the one that is "
             f"trained. Check rollout.vllm.* and train.megatron.*.{cap}"
         )
-    if (truncated := facts.recent("train/truncated_share") or 0) > 0.1:
+    if (truncated := facts.recent("train/truncated_share") or 0) > 0.1 and "truncated" not in diagnosed:
         mask = "" if algorithm.mask_truncated or not algorithm.rewarded else ", or set algorithm.mask_truncated=true"
         yield (
             f"{truncated:.0%} of the responses are truncated at "
             f"rollout.max_new_tokens={config.rollout.max_new_tokens}. Raise it{mask}."
         )
-    if (zero_advantage := facts.recent("train/zero_advantage_share") or 0) > 0.5:
-        right, wrong = (facts.recent(f"train/all_{kind}_prompts") or 0 for kind in ("right", "wrong"))
-        sampling = "" if algorithm.dynamic_sampling else "set algorithm.dynamic_sampling=true, "
+    recent = Window(config, outline(facts.run.folder / "metrics.jsonl", RECENT_STEPS)).last(RECENT_STEPS)
+    groups = causes.no_signal(recent, shlex.quote(facts.run.name))
+    if recent.without_signal() > 0.5 and not diagnosed & causes.NO_SIGNAL:
+        yield f"In the last steps, {groups.fact}. {groups.remedy}"
+    usual = 0.3 if getattr(algorithm, "loss", "ppo") == "gspo" else 0.1  # GSPO clips whole responses
+    if (clipped := facts.recent("train/clipped_share") or 0) > usual and "clipped" not in diagnosed:
         yield (
-            f"{zero_advantage:.0%} of the responses have zero advantage and give no gradient: per step, {right:.0f} "
-            f"prompts are all right and {wrong:.0f} all wrong. Use {'harder' if right > wrong else 'easier'} data, "
-            f"{sampling}or raise algorithm.samples_per_prompt (now {algorithm.samples_per_prompt})."
-        )
-    if (clipped := facts.recent("train/clipped_share") or 0) > 0.1:
-        yield (
-            f"PPO clipping removes the gradient of {clipped:.0%} of the tokens. Lower train.lr (now "
-            f"{config.train.lr:g}) or algorithm.updates_per_step (now {algorithm.updates_per_step})."
+            f"{clipped:.0%} of the tokens are clipped. Lower train.lr (now {config.train.lr:g}) or "
+            f"algorithm.updates_per_step (now {algorithm.updates_per_step})."
         )
     limit = "data.max_prompt_tokens" if config.generates else "data.max_tokens"
     counted = {

@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import shutil
 import tracemalloc
 from html.parser import HTMLParser
 
@@ -12,6 +13,8 @@ from launcher.commands.report import charts
 from launcher.config import settings
 from launcher.runs import Run
 from launcher.runs.history import History
+from tests.support import stored_metrics
+from tests.support.stored_metrics import CUT_OFF, OWN_REWARD, rewards
 from trainer.core import schema
 
 MARKUP = '</pre><script>alert("1")</script><img src=x onerror=y>'
@@ -58,6 +61,90 @@ class Page(HTMLParser):
         text = " ".join(self.words).rpartition(f" {first} ")[2]
         return text.partition(f" {following} ")[0] if following else text
 
+    def panel(self, title):
+        """Return the HTML of the one chart with this title."""
+        (figure,) = re.findall(rf"(?s)<figure><figcaption><b>{re.escape(title)}</b>.*?</figure>", self.source)
+        return figure
+
+    def curves(self, title):
+        """Return the values of each curve in a chart, by step."""
+        lines = self.panel(title).split("<polyline")[1:]
+        return [{int(step): float(y) for step, y in re.findall(r"<title>step (\d+): (.*?)<", line)} for line in lines]
+
+
+def test_the_page_opens_with_the_diagnosis_of_status_and_its_curves(user):
+    stored_metrics.make(user, "run", [CUT_OFF | {"train/reward_faults": 3}] * 6)
+    page, found = Page(user, "run"), json.loads(user("status", "run", "--json").stdout)["diagnosis"]
+    said = " ".join(f"Not learning. {each['message']} {each['remedy']}" for each in found).replace("`", "")
+    assert len(found) == 2 and page.section("Diagnosis", "Run State") == said
+    assert re.findall("<h2>(.*)</h2>", page.source)[:3] == ["Diagnosis", "Tuning", "Curves"]
+    assert not re.search("truncated|signal", page.section("Tuning", "Curves"))
+    first = {"Reward": 0, "Responses cut off": 0.98, "Responses with zero advantage": 1, "Reward faults": 3}
+    first |= {"Tokens per response": 100, "Entropy": 0.8}
+    assert re.findall("<figcaption><b>(.*?)<", page.source)[:6] == list(first)
+    assert {title: page.curves(title)[0][6] for title in first} == first
+
+
+def test_a_run_that_has_learned_is_not_accused(user):
+    stored_metrics.make(user, "run", rewards(0.2, 0.6) + [stored_metrics.ALL_RIGHT] * 10)
+    assert Page(user, "run").section("Diagnosis", "Run State") == "The reward has risen from 0.200 to 1.000."
+
+
+def test_a_logged_response_length_is_preferred_to_the_derived_one(user):
+    stored_metrics.make(user, "run", [{}, {"train/response_length": 7}])
+    assert Page(user, "run").curves("Tokens per response") == [{1: 100, 2: 7}]
+
+
+def test_sources_share_a_panel_and_so_do_the_parts_of_a_reward(user):
+    row = {"train/a/b/reward": 0.1, f"train/{MARKUP}/reward": 0.9, "eval/x/reward": 0.2, "eval/y/reward": 0.3}
+    row |= {"train/reward/acc": 0.4, "train/reward/reward": 0.5, "train/reward/words": 300, "eval/x/reward/reward": 1}
+    row |= {f"train/many{number}/prompts": number for number in range(11)}
+    stored_metrics.make(user, "run", [row])
+    page = Page(user, "run")
+    assert page.curves("Reward by source") == [{1: 0.9}, {1: 0.1}] and "</svg>a/b<" in page.panel("Reward by source")
+    assert page.curves("Evaluation: reward by source") == [{1: 0.2}, {1: 0.3}]
+    assert page.curves("Parts of the reward") == [{1: 0.4}, {1: 0.5}]
+    assert page.curves("Parts of the reward: words") == [{1: 300}]
+    assert len(re.findall(r"</svg>many\d+<", page.source)) == 11 and not page.tags & {"script", "img"}
+
+
+def test_a_reward_above_0_is_not_called_an_accuracy(user):
+    row = {"eval/accuracy": 1, "eval/reward": 0.56}
+    stored_metrics.make(user, "plain", [row], OWN_REWARD)
+    stored_metrics.make(user, "acc", [row | {"eval/reward/acc": 1}], OWN_REWARD)
+    plain, acc = Page(user, "plain"), Page(user, "acc")
+    assert " 0.560 - " in plain.section("Run State", "Tuning") and " 0.560 100.0% " in acc.section("Run State")
+    assert plain.curves("Evaluation: share with a reward above 0") == acc.curves("Evaluation: accuracy") == [{1: 1}]
+
+
+def test_seeds_are_averaged_with_their_spread(user):
+    for seed, values in enumerate([(0, 0.2, 0.9), (0.1, 0.4, 0.7), (0.2, 0.6)]):
+        stored_metrics.make(user, f"s{seed}", rewards(*values), f"seed={seed}")
+    stored_metrics.make(user, "again", rewards(0.5), "seed=0")
+    stored_metrics.make(user, "faster", rewards(0.6), "seed=3", "train.lr=1e-5")
+    page = Page(user, "s0", "again", "s1", "faster", "s2")
+    assert page.curves("Reward") == [{1: 0.1, 2: 0.4, 3: 0.8}, {1: 0.5}, {1: 0.6}]
+    assert re.search(r"s0 and 2 more seeds mean [^0]* 0\.400 ± 0\.200", page.section("Run State", "Tuning"))
+    (band,) = re.findall(r'<polygon [^>]* points="(.*?) "', page.panel("Reward"))
+    heights = [(charts.BOTTOM - float(point.split(",")[1])) / (charts.BOTTOM - charts.TOP) for point in band.split()]
+    assert heights == pytest.approx([0.2, 0.6, 0.9, 0.7, 0.2, 0])
+
+
+def test_a_fork_is_drawn_with_its_parent_as_long_as_that_is_there(user):
+    parent = stored_metrics.make(user, "old", rewards(0.1, 0.2, 0.3, 0.4))
+    stored_metrics.make(user, "new", rewards(0.1, 0.2, 0.7), f"from={parent.folder}@2", "train.lr=3e-6")
+    both = [{1: 0.1, 2: 0.2, 3: 0.3, 4: 0.4}, {2: 0.2, 3: 0.7}]
+    page = Page(user, "new")
+    assert page.curves("Reward") == Page(user, "old", "new").curves("Reward") == both
+    differences = f"Key new old (parent) from {parent.folder}@2 null train.lr 3e-06 1e-06"
+    assert page.section("Settings that differ", "Curves") == differences
+    stored_metrics.write_steps(parent, [{"time/unix": 99}] * 4)  # another run has taken the name
+    replaced = Page(user, "new")
+    shutil.rmtree(parent.folder)
+    for alone in (replaced, Page(user, "new")):
+        assert alone.curves("Reward") == [{1: 0.1, 2: 0.2, 3: 0.7}] and 'class="fork"' in alone.panel("Reward")
+        assert "new from old at step 2" in alone.section("Run State", "Tuning")
+
 
 def test_the_page_is_whole_and_shows_text_as_text(user):
     make(user, "a<b>", f"data.system_prompt={MARKUP}", causes=("preempted", "completed"), gates=["train/lr@3 > 1"])
@@ -65,7 +152,7 @@ def test_the_page_is_whole_and_shows_text_as_text(user):
     page = Page(user, "a<b>", "other")
     assert not page.tags & {"script", "img", "link"} and not page.attributes & {"src", "href", "onerror"}
     assert "url(" not in page.source and "a&lt;b&gt;" in page.source
-    assert page.section("Responses", "Tuning").count(MARKUP) == 2 * 3 * 3
+    assert page.section("Responses").count(MARKUP) == 2 * 3 * 3
     assert re.findall(r"Reward (\w+) ground", page.section("Responses"))[:3] == ["1", "0", "none"]
     differences = f"Key a<b> other data.system_prompt {MARKUP} null train.lr 1e-06 3e-06"
     assert page.section("Settings that differ", "Curves") == differences
@@ -97,7 +184,7 @@ def test_a_long_episode_keeps_its_ends_and_its_short_messages_on_a_small_page(us
     make(user, "run")
     conversation = [{"role": "user", "content": f"<{turn}" + "x" * 9000 * (turn % 2) + ">"} for turn in range(300)]
     user.write("runs/run/samples/train-000003.jsonl", json.dumps({"conversation": conversation}) + "\n")
-    text = Page(user, "run").section("Responses", "Tuning")
+    text = Page(user, "run").section("Responses")
     assert "user <0> user <1xxx" in text and "[260 message(s) left out] user <280>" in text and text.endswith("xxx>")
     assert 11_000 < len(text) < 14_000
 
@@ -112,7 +199,12 @@ def test_a_long_episode_keeps_its_ends_and_its_short_messages_on_a_small_page(us
             {"metrics": {"train/truncated_share": 0.4}},
             "40% of the responses are truncated at rollout.max_new_tokens=1024",
         ),
-        ((), {"metrics": {"train/zero_advantage_share": 0.9, "train/all_right_prompts": 50}}, "Use harder data"),
+        ((), {"metrics": {"train/zero_advantage_share": 0.9, "train/all_right_prompts": 50}}, "so use harder data"),
+        (
+            (OWN_REWARD,),
+            {"metrics": {"train/zero_advantage_share": 0.9, "train/all_right_prompts": 50}},
+            "the rewards within a group were all equal",
+        ),
         ((), {"metrics": {"train/ended/max_turns": 0.1, "train/ended/failed": 0.01}}, "Nothing in the metrics"),
         ((), {"metrics": {"train/ended/max_turns": 0.5}}, "50% of the episodes are cut off at rollout.max_turns=8"),
         ((), {"metrics": {"train/ended/max_episode_tokens": 0.3}}, "longer context, or lower rollout.max_observation"),
@@ -137,14 +229,14 @@ def test_a_long_episode_keeps_its_ends_and_its_short_messages_on_a_small_page(us
 )
 def test_advice_follows_the_metrics_and_names_real_settings(user, arguments, options, advice):
     make(user, "run", *arguments, **options)
-    text = Page(user, "run").section("Tuning")
+    text = Page(user, "run").section("Tuning", "Curves")
     assert advice in text
     assert set(re.findall(r"\b[a-z]+\.[a-z_]+", text)) <= set(schema.keys(settings.Training))
 
 
 def test_advice_names_only_what_the_run_could_use(user):
     make(user, "pupil", "algorithm.name=distillation", "teacher.path=model", metrics={"time/generate": 80})
-    text = Page(user, "pupil").section("Tuning")
+    text = Page(user, "pupil").section("Tuning", "Curves")
     assert "Generation takes 80%" in text and "rollout.gpus" not in text
 
     for backend in ("megatron", "fsdp"):
@@ -154,7 +246,7 @@ def test_advice_names_only_what_the_run_could_use(user):
         user.write(f"runs/{backend}/jobs", "7 submitted\n")
         with (user.folder / f"runs/{backend}/attempts/0001/attempt").open("a") as note:
             note.write("next=none\n")
-        text = Page(user, backend).section("Tuning")
+        text = Page(user, backend).section("Tuning", "Curves")
         assert "ran out of memory" in text and "memory is left unused" not in text
         assert ("cost: set train.optimizer_on_host" in text) == ("train.pp" in text) == (backend == "megatron")
 
@@ -163,7 +255,7 @@ def test_the_speed_leaves_out_the_first_step_as_a_suite_does(user):
     make(user, "run")
     rows = ({"step": step, "time/tokens_per_second_per_gpu": 100 * step} for step in (1, 2, 3))
     user.write("runs/run/metrics.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
-    assert " 250.0 " in Page(user, "run").section("Share in training steps", "Curves")
+    assert " 250.0 " in Page(user, "run").section("Share in training steps", "Tuning")
 
 
 def test_an_evaluation_has_its_own_metrics_and_none_of_training(user):
@@ -171,9 +263,9 @@ def test_an_evaluation_has_its_own_metrics_and_none_of_training(user):
     row = {"step": 0, "eval/accuracy": 0.4, "eval/pass@32": 0.7, "eval/response_length": 900, "time/step": 5}
     user.write("runs/exam/metrics.jsonl", json.dumps(row) + "\n")
     page = Page(user, "exam")
-    assert page.section("Share in training steps", "Curves").endswith("40.0% - 0.56 -")
+    assert page.section("Share in training steps", "Tuning").endswith("40.0% - 0.56 -")
     assert "<title>step 0: 0.7</title>" in page.source and "<title>step 0: 900</title>" in page.source
-    assert page.section("Tuning") == "The run has no training steps to base advice on."
+    assert page.section("Tuning", "Curves") == "The run has no training steps to base advice on."
 
 
 def test_a_long_run_gives_a_small_page_that_shows_every_spike(user):
