@@ -5,7 +5,8 @@ Each function takes the steps in question and the run's name as a shell word. `d
 
 from typing import NamedTuple
 
-from launcher.runs.window import Window
+from launcher.runs.window import TOP_ACCURACY, Window
+from trainer.records import derived
 
 LOW_ENTROPY = 0.02  # in nats: the likeliest token then has a probability of over 99.7%
 NAMED_SOURCES = 3
@@ -40,6 +41,8 @@ def cut_off(window: Window, run: str) -> Explanation:
         }
         if window.mean(most := max(limits, key=window.mean)):
             fact, remedy = f"{window.mean(most):.0%} of the {limits[most][0]}", limits[most][1]
+    if derived.sources_set(config, "max_new_tokens", "max_turns", "max_episode_tokens"):
+        remedy += " For a source that has its own limit, raise that one."
     if config.algorithm.mask_truncated:
         remedy += " With algorithm.mask_truncated=true, what is cut off is not trained on."
     return Explanation("truncated", fact, remedy)
@@ -79,7 +82,7 @@ def no_signal(window: Window, run: str) -> Explanation:
 def low_entropy(window: Window, run: str) -> Explanation | None:
     """Explain groups without signal by a policy that always says the same, unless what it says is right."""
     entropy, config = window.mean("train/entropy"), window.config
-    if not window.values("train/entropy") or entropy > LOW_ENTROPY or window.score >= 0.9:
+    if not window.values("train/entropy") or entropy > LOW_ENTROPY or window.score >= TOP_ACCURACY:
         return None
     remedy = (
         f"Raise rollout.temperature (now {config.rollout.temperature:g}). If the entropy fell during the run, fork an "

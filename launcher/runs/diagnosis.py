@@ -14,7 +14,6 @@ from launcher.runs.window import Window
 from trainer.config import Config
 
 FEWEST_STEPS, SOME_STEPS, MANY_STEPS = 3, 5, 20
-TOP_ACCURACY = 0.9
 
 
 @dataclass(frozen=True)
@@ -34,6 +33,7 @@ class Diagnosis(NamedTuple):
 
     findings: list[Finding]
     summary: str
+    learned: bool = False  # the reward is well above that of the first steps
 
 
 class Rule(NamedTuple):
@@ -52,11 +52,11 @@ class Rule(NamedTuple):
 def _cut_off(window: Window, run: str) -> Explanation | None:
     """Blame a limit only if the responses that reach it earn little or are masked, and not too early."""
     share, no_signal = window.cut_off(), window.without_signal()
-    if not (masked := window.config.algorithm.mask_truncated) and window.score > 1 - share + 0.2:
+    if not (masked := window.config.algorithm.mask_truncated) and window.cut_off_is_paid():
         return None
     # A healthy run often begins with half of its responses cut off, and needs some steps to shorten them.
-    nothing_works = window.score <= 0.05 or no_signal >= 0.9
-    if len(window.rows) >= MANY_STEPS or nothing_works or (share >= 0.8 and (masked or no_signal >= 0.5)):
+    most_fail = share >= 0.8 and (masked or no_signal >= 0.5 or window.score <= 0.05)
+    if len(window.rows) >= MANY_STEPS or no_signal >= 0.9 or most_fail:
         return causes.cut_off(window, run)
     return None
 
@@ -95,7 +95,7 @@ def diagnose(run: Run, config: Config) -> Diagnosis:
         finding = _find(rule, long, name, learned=start is not None, strict=False)
         if finding := finding or _find(rule, short, name, learned=late_start is not None, strict=True):
             findings.append(finding)
-    return Diagnosis(findings, "" if findings else _summary(long, start))
+    return Diagnosis(findings, "" if findings else _summary(long, start), start is not None)
 
 
 def fork_step(config: Config) -> int:
@@ -110,8 +110,7 @@ def _find(rule: Rule, window: Window, run: str, *, learned: bool, strict: bool) 
         rewards = window.values("train/reward")
         if not rewards or trend.is_rising(rewards):
             return None
-        # Only an accuracy can show that a reward which has risen is still short of the top.
-        stuck = window.accuracy is not None and window.accuracy < TOP_ACCURACY and len(window.rows) >= MANY_STEPS
+        stuck = window.short_of_top and len(window.rows) >= MANY_STEPS
         if learned and rule.normal_at_top and not stuck:
             return None
     limit = rule.limit(FEWEST_STEPS if strict or learned else len(window.rows))

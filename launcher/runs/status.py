@@ -142,7 +142,8 @@ def with_diagnosis(run: Run, status: Status) -> Status:
         try:
             config = settings.load(run.config)
         except UserError:
-            status.notices.append(f"{run.config}: cannot be read as settings, so the run is not diagnosed; restore it")
+            if status.step >= diagnosis.FEWEST_STEPS:
+                status.notices.append(f"{run.config}: cannot be read, so the run is not diagnosed; restore it")
             return status
         if isinstance(config, settings.Training):
             status.diagnosis, status.parent = diagnosis.diagnose(run, config).findings, config.fork

@@ -10,6 +10,8 @@ from launcher.runs.history import Row
 from trainer.config import Config
 from trainer.records import derived
 
+TOP_ACCURACY = 0.9
+
 
 @dataclass(frozen=True)
 class Window:
@@ -53,6 +55,15 @@ class Window:
         """Return the share of the responses, episodes or turns that a limit ended."""
         ended = self.mean("train/truncated_share") + self.mean("train/ended/max_turns")
         return min(max(ended, self.mean("train/cut_off_turn_share")), 1)
+
+    def cut_off_is_paid(self) -> bool:
+        """Return whether the score is too high to come only from the responses that were not cut off."""
+        return self.score > 1 - self.cut_off() + 0.2
+
+    @property
+    def short_of_top(self) -> bool:
+        """Whether the task is known to be unsolved. Only an accuracy can show that."""
+        return self.accuracy is not None and self.accuracy < TOP_ACCURACY
 
     def without_signal(self) -> float:
         """Return the share of the responses that teach nothing, because their group's rewards are equal."""

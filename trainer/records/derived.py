@@ -18,15 +18,20 @@ def response_length(config: Config, row: Mapping[str, float]) -> float | None:
     return row["train/response_tokens"] / responses(config, row) if "train/response_tokens" in row else None
 
 
+def sources_set(config: Config, *keys: str) -> bool:
+    """Return whether a source of a mixture has its own value for one of these keys."""
+    splits = config.data.model_dump(include={"train", "eval"}).values()
+    sources = [each for split in splits for each in (split if isinstance(split, list) else [split])]
+    return any(isinstance(each, dict) and each.get(key) for each in sources for key in keys)
+
+
 def knows_correct(config: Config, metrics: Container[str]) -> bool:
     """Return whether a run with these metrics can tell right answers from wrong ones.
 
     If it cannot, `eval/accuracy` and the counts of all-right and all-wrong prompts only mean a reward above 0.
     """
-    sources = config.data.model_dump()["train"]
-    for source in sources if isinstance(sources, list) else [sources]:
-        if isinstance(source, dict) and (source.get("reward") or source.get("environment") or source.get("tools")):
-            return False
+    if sources_set(config, "reward", "reward_kwargs", "environment", "tools"):
+        return False
     if "train/reward/acc" in metrics or "eval/reward/acc" in metrics:
         return True
     wrong = config.reward_kwargs.get("wrong", 0)

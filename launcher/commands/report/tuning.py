@@ -102,16 +102,23 @@ def _learning(facts: Facts, config: Training) -> Iterator[str]:
             f"train/prob_error is {error:.3f}, so vLLM samples from a somewhat different model than the one that is "
             f"trained. Check rollout.vllm.* and train.megatron.*.{cap}"
         )
-    if (truncated := facts.recent("train/truncated_share") or 0) > 0.1 and "truncated" not in diagnosed:
+    recent = Window(config, outline(facts.run.folder / "metrics.jsonl", RECENT_STEPS)).last(RECENT_STEPS)
+    truncated = recent.mean("train/truncated_share")
+    if truncated > 0.1 and "truncated" not in diagnosed and not recent.cut_off_is_paid():
         mask = "" if algorithm.mask_truncated or not algorithm.rewarded else ", or set algorithm.mask_truncated=true"
         yield (
             f"{truncated:.0%} of the responses are truncated at "
             f"rollout.max_new_tokens={config.rollout.max_new_tokens}. Raise it{mask}."
         )
-    recent = Window(config, outline(facts.run.folder / "metrics.jsonl", RECENT_STEPS)).last(RECENT_STEPS)
-    groups = causes.no_signal(recent, shlex.quote(facts.run.name))
-    if recent.without_signal() > 0.5 and not diagnosed & causes.NO_SIGNAL:
-        yield f"In the last steps, {groups.fact}. {groups.remedy}"
+    if (share := recent.without_signal()) > 0.5 and not diagnosed & causes.NO_SIGNAL:
+        if facts.diagnosis and facts.diagnosis.learned and not recent.short_of_top:
+            yield (
+                f"At a reward of {recent.reward:.3f}, {share:.0%} of the responses have nothing more to teach. If the "
+                "task is solved, stop here or go on with harder data."
+            )
+        else:
+            groups = causes.no_signal(recent, shlex.quote(facts.run.name))
+            yield f"In the last steps, {groups.fact}. {groups.remedy}"
     usual = 0.3 if getattr(algorithm, "loss", "ppo") == "gspo" else 0.1  # GSPO clips whole responses
     if (clipped := facts.recent("train/clipped_share") or 0) > usual and "clipped" not in diagnosed:
         yield (

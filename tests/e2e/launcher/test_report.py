@@ -86,8 +86,14 @@ def test_the_page_opens_with_the_diagnosis_of_status_and_its_curves(user):
 
 
 def test_a_run_that_has_learned_is_not_accused(user):
-    stored_metrics.make(user, "run", rewards(0.2, 0.6) + [stored_metrics.ALL_RIGHT] * 10)
-    assert Page(user, "run").section("Diagnosis", "Run State") == "The reward has risen from 0.200 to 1.000."
+    top = stored_metrics.ALL_RIGHT | {"train/truncated_share": 1}
+    stored_metrics.make(user, "run", rewards(0.2, 0.6) + [top] * 10, OWN_REWARD)
+    page = Page(user, "run")
+    assert page.section("Diagnosis", "Run State") == "The reward has risen from 0.200 to 1.000."
+    assert page.section("Tuning", "Curves") == (
+        "At a reward of 1.000, 100% of the responses have nothing more to teach. If the task is solved, stop here or "
+        "go on with harder data."
+    )
 
 
 def test_a_logged_response_length_is_preferred_to_the_derived_one(user):

@@ -163,7 +163,7 @@ def test_a_long_run_is_diagnosed_from_a_small_part_of_its_metrics(user):
 
     run = make(user, "run", rewards(0.1, 0.5) + [AT_THE_TOP] * 20_000)
     config, before = settings.load(run.config), bytes_read()
-    assert diagnosis.diagnose(run, config) == ([], "The reward has risen from 0.100 to 1.000.")
+    assert diagnosis.diagnose(run, config) == ([], "The reward has risen from 0.100 to 1.000.", True)
     assert bytes_read() - before < (run.folder / "metrics.jsonl").stat().st_size / 4
 
 
@@ -182,8 +182,9 @@ def test_damaged_metrics_and_settings_give_no_traceback(user):
     for _ in range(60):
         write_steps(run, [CUT_OFF | {name: chance.choice(odd) for name in chance.sample(names, 3)} for _ in range(6)])
         json.dumps(diagnosis.diagnose(run, config), default=vars, allow_nan=False)
+    write_steps(run, [CUT_OFF] * 6)
     run.config.write_text("")
-    assert "config.yaml: cannot be read as settings, so the run is not diagnosed" in user("status", "run").stderr
+    assert "config.yaml: cannot be read, so the run is not diagnosed" in user("status", "run").stderr
 
 
 def test_the_list_diagnoses_the_newest_runs(user, monkeypatch):
