@@ -126,7 +126,7 @@ def masked(window: Window, run: str) -> Explanation:
 def clipped(window: Window, run: str) -> Explanation | None:
     """Explain clipping that removes the gradient. CISPO clips only a token's weight, and keeps its gradient."""
     config = window.config
-    if getattr(config.algorithm, "loss", "ppo") == "cispo":
+    if config.algorithm.loss == "cispo":
         return None
     remedy = (
         f"Lower train.lr (now {config.train.lr:g}) or algorithm.updates_per_step (now "

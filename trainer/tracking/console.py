@@ -8,18 +8,18 @@ from trainer.config import Config
 from trainer.records import derived
 from trainer.tracking.base import Logger, Start
 
-# The figures of the printed line, with their labels and formats. Only the first of a section is given its prefix.
+# The figures of the printed line, with their labels and formats.
 HEADLINE = {
-    "train/reward": "reward {:.3f}",
-    "train/loss": "loss {:.4f}",
+    "train/reward": "train/reward {:.3f}",
+    "train/loss": "train/loss {:.4f}",
     "train/response_length": "length {:.0f}",
     "train/truncated_share": "truncated {:.0%}",
     "train/entropy": "entropy {:.2f}",
-    "train/prob_error": "prob_error {:.4f}",
-    "eval/reward": "reward {:.3f}",
-    "eval/accuracy": "accuracy {:.3f}",
-    "eval/loss": "loss {:.4f}",
-    "time/step": "step {:.1f}",
+    "train/prob_error": "train/prob_error {:.4f}",
+    "eval/reward": "eval/reward {:.3f}",
+    "eval/accuracy": "eval/accuracy {:.3f}",
+    "eval/loss": "eval/loss {:.4f}",
+    "time/step": "time/step {:.1f}",
 }
 RECENT_STEPS = 20  # whose mean duration predicts the time that is left
 
@@ -31,11 +31,7 @@ def headline(config: Config, metrics: Mapping[str, float]) -> str:
         values["eval/accuracy"] = None
     elif config.reward == "math":  # it has only two values, so its mean adds nothing to the accuracy
         values["eval/reward"] = None
-    sections: dict[str, list[str]] = {}
-    for name, form in HEADLINE.items():
-        if values.get(name) is not None:
-            sections.setdefault(name.partition("/")[0], []).append(form.format(values[name]))
-    return "  ".join(f"{section}/{'  '.join(figures)}" for section, figures in sections.items())
+    return "  ".join(form.format(values[name]) for name, form in HEADLINE.items() if values.get(name) is not None)
 
 
 class ConsoleLogger(Logger):

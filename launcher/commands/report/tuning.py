@@ -119,7 +119,7 @@ def _learning(facts: Facts, config: Training) -> Iterator[str]:
         else:
             groups = causes.no_signal(recent, shlex.quote(facts.run.name))
             yield f"In the last steps, {groups.fact}. {groups.remedy}"
-    usual = 0.3 if getattr(algorithm, "loss", "ppo") == "gspo" else 0.1  # GSPO clips whole responses
+    usual = 0.3 if algorithm.loss == "gspo" else 0.1  # GSPO clips whole responses
     if (clipped := facts.recent("train/clipped_share") or 0) > usual and "clipped" not in diagnosed:
         yield (
             f"{clipped:.0%} of the tokens are clipped. Lower train.lr (now {config.train.lr:g}) or "

@@ -21,7 +21,7 @@ def line(metrics, settings=()):
 
 
 def test_the_line_shows_length_truncation_and_entropy():
-    expected = "train/reward 0.000  loss 0.0000  length 128  truncated 98%  entropy 1.23  prob_error 1.0000"
+    expected = "train/reward 0.000  train/loss 0.0000  length 128  truncated 98%  entropy 1.23  train/prob_error 1.0000"
     assert line(STEP) == f"{expected}  time/step 66.3"
     assert "length 192 " in line(STEP | {"train/prompts": 2})
     assert "length 7 " in line(STEP | {"train/response_length": 7})
@@ -31,7 +31,7 @@ def test_the_line_shows_length_truncation_and_entropy():
 def test_the_line_shows_an_accuracy_only_if_the_reward_can_tell():
     assert line(EVALUATION) == "eval/accuracy 1.000"
     assert line(EVALUATION, OWN) == line(EVALUATION, {"reward_kwargs": {"wrong": 0.1}}) == "eval/reward 0.560"
-    assert line(EVALUATION | {"eval/reward/acc": 1}, OWN) == "eval/reward 0.560  accuracy 1.000"
+    assert line(EVALUATION | {"eval/reward/acc": 1}, OWN) == "eval/reward 0.560  eval/accuracy 1.000"
 
 
 @pytest.mark.parametrize(
