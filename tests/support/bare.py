@@ -1,5 +1,6 @@
 """The training side without vLLM, so that one launch of some ranks can try many models and layouts."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -47,6 +48,7 @@ def _rank(variables, body, cases):
     descriptor = os.open(Path(variables["RL_ATTEMPT_DIR"]) / "log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
+    import torch.distributed as dist
     from megatron.core import parallel_state
 
     from trainer.core import attempt
@@ -54,11 +56,18 @@ def _rank(variables, body, cases):
 
     distributed.connect(attempt.Attempt.from_environment(), "gloo")
     everyone = distributed.ControlGroup()
+    groups = dist.distributed_c10d._world.pg_map
+    lasting = set(groups)
+    gc.freeze()
     for settings in cases:
         everyone.rank or print(settings, flush=True)
         record("result", body(Bare(settings, everyone)))
         everyone.barrier()
         parallel_state.destroy_model_parallel()
+        # Each gloo group has a thread that keeps polling, so those of earlier cases would slow down the later ones.
+        for group in [group for group in groups if group not in lasting]:
+            dist.destroy_process_group(group)
+        gc.collect()
     os._exit(0)
 
 
