@@ -2,6 +2,7 @@
 
 from launcher import console
 from trainer.config import AlgorithmConfig, Config
+from trainer.config.algorithm import LOSS_PRESETS
 from trainer.core.errors import UserError
 from trainer.core.schema import suggest
 from trainer.records import metrics
@@ -10,6 +11,10 @@ from trainer.records import metrics
 def check(config: Config) -> None:
     algorithm, train = config.algorithm, config.train
     if config.eval.only:
+        if config.rollout.cuts_distribution and config.eval.top_p == 1 and not config.eval.top_k:
+            console.notice(
+                "rollout.top_p and rollout.top_k apply only to training; here, use eval.top_p and eval.top_k"
+            )
         return
     _check_trust_region(algorithm)
     if config.rollout.top_p < 1 and not config.rollout.top_k:
@@ -31,6 +36,12 @@ def check(config: Config) -> None:
 
 
 def _check_trust_region(algorithm: AlgorithmConfig) -> None:
+    usual = LOSS_PRESETS["gspo"]["clip_high"]
+    if algorithm.loss == "gspo" and algorithm.clip > usual and algorithm.clip_high == usual:
+        console.notice(
+            f"algorithm.clip={algorithm.clip} widens only the lower clip; the upper one, algorithm.clip_high, is still "
+            f"gspo's default of {usual}"
+        )
     if algorithm.updates_per_step > 1 or algorithm.custom_loss:
         return
     clips = algorithm.model_dump(include={"clip", "clip_high", "dual_clip"}, exclude_defaults=True)

@@ -7,14 +7,40 @@ from pydantic import BaseModel
 
 from launcher import console
 from launcher.config.overrides import Layer
-from trainer.config import Config
-from trainer.core import schema
+from trainer.config import AlgorithmConfig, Config
+from trainer.config.algorithm import preset
+from trainer.core import schema, yamlio
+
+# The settings under `algorithm` whose meaning depends on another one.
+BELONGING = {
+    "loss": (
+        *("clip", "clip_high", "dual_clip", "cispo_cap", "sapo_tau_pos", "sapo_tau_neg", "dppo_threshold"),
+        *("loss_kwargs", "keep_reference"),
+    ),
+    "advantage": ("advantage_kwargs", "baseline", "divide_by_std"),
+}
 
 
 def adapt(earlier: Layer, changes: Layer, run: str) -> None:
-    """Remove from `earlier` what belongs to the task that a new `environment` replaces, and say so."""
-    if "environment" not in changes:
-        return
+    """Remove from `earlier` what belongs to a loss, an advantage function or a task that is replaced, and say so."""
+    if isinstance(earlier.get("algorithm"), dict) and isinstance(changes.get("algorithm"), dict):
+        _adapt_algorithm(earlier["algorithm"], changes["algorithm"], run)
+    if "environment" in changes:
+        _adapt_task(earlier, changes, run)
+
+
+def _adapt_algorithm(earlier: Layer, changes: Layer, run: str) -> None:
+    defaults = AlgorithmConfig().model_dump() | preset(earlier)
+    for choice, keys in BELONGING.items():
+        before, after = (str(each.get(choice) or defaults[choice]) for each in (earlier, earlier | changes))
+        if before.rpartition(":")[2].lower() == after.rpartition(":")[2].lower():
+            continue
+        for key in keys:
+            if (value := yamlio.infer(earlier.pop(key, None))) not in (None, defaults[key]) and key not in changes:
+                console.notice(f"algorithm.{key}={value} of {run} is not used, because algorithm.{choice} has changed")
+
+
+def _adapt_task(earlier: Layer, changes: Layer, run: str) -> None:
     before, after = (str(each.get("environment") or "") for each in (earlier, changes))
     if before.rpartition(":")[2] != after.rpartition(":")[2] and earlier.pop("environment_kwargs", None):
         console.notice(f"the environment_kwargs of {run} are not used, because they belong to {before}")

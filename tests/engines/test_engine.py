@@ -391,3 +391,24 @@ def add_while_others_run(rig):
 def test_requests_can_join_a_running_batch_and_the_unfinished_ones_can_be_aborted(on_ranks, model, tmp_path):
     results = on_ranks("tp2", never_ending(model("llama"), tmp_path), add_while_others_run).results()
     assert results == [([(2, 3)], [0], []), ([(3, 3)], [1], [])]
+
+
+def steps_in_flight_at_each_reset(rig, folder):
+    from trainer.rollout.engine import Request, Sampling, generate
+
+    core, in_flight = rig.engine.llm.llm_engine.engine_core.engine_core, []
+    rig.wake_with(folder)
+    for keep_going in (lambda: True, itertools.chain([True] * 3, itertools.repeat(False)).__next__, lambda: True):
+        requests = [Request(id, prompt(id), id, Sampling(1.0, 200, for_training=True)) for id in range(2)]
+        ended = list(generate(rig.engine, requests, keep_going))
+        assert all(len(each.routes) == len(prompt(each.id)) + len(each.tokens) - 1 for each in ended)
+        in_flight.append((len(core.batch_queue), sum(not each.truncated for each in ended)))
+    return in_flight
+
+
+def test_no_routes_are_left_in_flight_by_a_gpus_asynchronous_scheduler(new_run, model):
+    """vLLM's GPU runner fails if the prefix cache is reset before they have been taken."""
+    folder = model("qwen3_moe")
+    run = new_run(ROOM | {"model.path": folder, "rollout.max_new_tokens": 200, "train.routing_replay": "vllm"})
+    program = functools.partial(schedule_asynchronously, steps_in_flight_at_each_reset, [folder])
+    assert run.go(program=program).results() == [[(0, 2), (0, 0), (0, 2)]]

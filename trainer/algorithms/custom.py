@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import sys
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -22,11 +23,14 @@ from trainer.rewards import faults
 class UserFunction:
     """A function from a user's file. Its errors end the run, because another attempt would only repeat them."""
 
-    def __init__(self, target: Target, extra: Mapping[str, Any]) -> None:
+    def __init__(self, target: Target, extra: Mapping[str, Any], modules: Modules) -> None:
         """`extra` holds the keyword arguments that the settings add to each call."""
         self._target, self._extra = target, extra
+        path = list(sys.path)
         with contextlib.chdir(Path.cwd()):  # loading may enter the run's copy of the user's folder
-            self._function, self._folder = Modules().load(target)
+            self._function, self._folder = modules.load(target)
+        # From now on the user's folder comes last, so that its files hide no module that the engines import later.
+        sys.path[:] = dict.fromkeys(path + sys.path)
 
     def __call__(self, **arguments: Any) -> Any:
         try:
@@ -55,9 +59,9 @@ def loss(inputs: LossInputs, function: UserFunction) -> LossOutput:
                 f"returned {found} for a sample of {len(parts[0])} token(s), but must return a tensor with the loss of "
                 "each token, which algorithm.average then averages"
             )
-        per_token.append(values)
+        per_token.append(values.to(inputs.logprobs.device))
         for name, entries in _metrics(reported, function).items():
-            metrics[name].append(entries.to(values.device))
+            metrics[name].append(entries.to(inputs.logprobs.device))
     # The backward pass must reach the model even if the function has returned constants.
     return torch.cat(per_token) + 0 * inputs.logprobs, {name: torch.cat(each) for name, each in metrics.items()}
 

@@ -1,7 +1,6 @@
 """The tokens that top-p or top-k sampling has left to sample from, at each position of a response."""
 
 from collections.abc import Sequence
-from itertools import chain
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -14,8 +13,8 @@ class KeptSets(NamedTuple):
     tokens: np.ndarray
 
     @classmethod
-    def of(cls, sets: Sequence[Sequence[int]]) -> Self:
-        return cls(np.fromiter(map(len, sets), np.int32), np.fromiter(chain.from_iterable(sets), np.int32))
+    def of(cls, sets: Sequence[Any]) -> Self:
+        return cls(np.fromiter(map(len, sets), np.int32), np.concatenate([(), *sets], dtype=np.int32, casting="unsafe"))
 
     @classmethod
     def joined(cls, parts: Sequence["KeptSets"]) -> Self:

@@ -198,10 +198,13 @@ class Config(Base):
                 "rollout.vllm.enable_return_routed_experts=true: vLLM keeps the routes on a replica's first rank "
                 f"only, and crashes on the others with rollout.tp={self.rollout.tp}; use train.routing_replay=vllm"
             )
-        if self.train.routing_replay == "vllm" and self.rollout.vllm.get("enable_prefix_caching") is False:
+        for key in ("enable_prefix_caching", "enable_return_routed_experts"):
+            if self.train.routing_replay == "vllm" and self.rollout.vllm.get(key) is False:
+                raise ValueError(f"rollout.vllm.{key}=false: train.routing_replay=vllm needs it; remove one of the two")
+        if self.rollout.cuts_distribution and (processors := self.rollout.vllm.get("logits_processors")):
             raise ValueError(
-                "rollout.vllm.enable_prefix_caching=false: vLLM needs the prefix cache to report its experts for "
-                "train.routing_replay=vllm; remove one of the two"
+                f"rollout.vllm.logits_processors={processors}: with them, vLLM cannot report the tokens that "
+                "rollout.top_p and rollout.top_k keep; remove one of the two"
             )
         if algorithm.average == "constant" and algorithm.name == "sft":
             raise ValueError(

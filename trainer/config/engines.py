@@ -83,7 +83,7 @@ class Rollout(Section):
         "turns. It is slower, but the timing of the environments then cannot affect the engine's rounding.",
     )
     temperature: float = Field(
-        1.0, ge=0.01, description="The sampling temperature. The trainer applies it to its log-probs too."
+        1.0, ge=0.01, le=2, description="The sampling temperature. The trainer applies it to its log-probs too."
     )
     top_p: float = Field(
         1.0,

@@ -98,7 +98,11 @@ TABLE = (
         "algorithm.kl_coef",
         "the KL penalty is in the loss, never in the reward",
     ),
-    Equivalent("actor.tis_imp_ratio_cap algorithm.rollout_correction.rollout_is*", "algorithm.importance_cap"),
+    Equivalent(
+        "actor.tis_imp_ratio_cap algorithm.rollout_correction.rollout_is*",
+        "algorithm.importance_cap",
+        "the weight is always that of a token",
+    ),
     Equivalent("algorithm.rollout_correction.rollout_rs*", "algorithm.token_mask algorithm.sequence_mask"),
     Equivalent("algorithm.filter_groups.max_num_gen_batches", "algorithm.max_rounds"),
     Equivalent("algorithm.filter_groups.*", "algorithm.dynamic_sampling"),
@@ -186,6 +190,7 @@ TABLE = (
         "",
         "the trainer's state and vLLM's always leave the GPU while the other uses it",
     ),
+    Equivalent("algorithm.rollout_correction.*", "", "the old log-probs are always the trainer's own"),
     Equivalent("ref.*", "", "the reference model runs inside the trainer, with its layout"),
     Equivalent("actor.ppo_epochs", "", "each sample is trained on once"),
     Equivalent("critic.* trainer.critic_warmup algorithm.gamma algorithm.lam", "", "there is no critic"),
@@ -194,18 +199,22 @@ TABLE = (
 
 
 def find(key: str) -> Equivalent | None:
-    """Return the row of one of verl's keys. A key whose last part only verl uses is found in any section."""
+    """Return the row of one of verl's keys. It may also be shortened, or be put into one of our sections."""
     key = key.lstrip("+").removeprefix(PREFIX)
     rows = [(pattern, row) for row in TABLE for pattern in row.verl.split()]
     exact = [row for pattern, row in rows if fnmatchcase(key, pattern)]
     leaf = key.rpartition(".")[2]
     by_leaf = [row for pattern, row in rows if pattern.endswith(f".{leaf}") and row.ours and leaf not in row.ours]
-    return next(iter(exact or (by_leaf if "_" in leaf or leaf in ("nnodes", "logger") else [])), None)
+    # The same words mean something else for a reward model, and may for the other engine.
+    distinctive = (
+        "_" in leaf and "parallel" not in leaf and key.partition(".")[0] not in (*SECTIONS, "rollout", "reward")
+    )
+    return next(iter(exact or (by_leaf if distinctive else [])), None)
 
 
 def remedy(key: str) -> str:
     """Return what to write instead of a key of verl's, or an empty string if it is not known to be one."""
-    row, foreign = find(key), key.lstrip("+").partition(".")[0] in SECTIONS
+    row, foreign = find(key), key.lstrip("+").startswith(tuple(f"{section}." for section in SECTIONS))
     if row and row.ours:
         return f"it is verl's, so use {' or '.join(row.ours.split())}" + f" ({row.note})" * bool(row.note)
     if row or foreign:

@@ -75,14 +75,15 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 
 def _translations(schema: type[Section], detail: ErrorDetails) -> list[str]:
-    """Return a line for each key under an unknown one that the schema can translate."""
+    """Return a line for each key under an unknown one, if the schema can translate any of them."""
     key, value = ".".join(str(part) for part in detail["loc"]), detail["input"]
     if not (detail["type"] == "extra_forbidden" or (detail["type"] == "string_type" and isinstance(value, dict))):
         return []
-    leaves = islice(flatten({key: value}).items(), MAX_TRANSLATIONS)
-    return [
-        f"{leaf}={each!s:.80}: unknown key; {remedy}" for leaf, each in leaves if (remedy := schema.translate(leaf))
-    ]
+    leaves = dict(islice(flatten({key: value}).items(), MAX_TRANSLATIONS))
+    remedies = {leaf: schema.translate(leaf) for leaf in leaves}
+    if not any(remedies.values()):
+        return []
+    return [f"{leaf}={each!s:.80}: unknown key; {remedies[leaf] or 'remove it'}" for leaf, each in leaves.items()]
 
 
 def _explain(detail: ErrorDetails, known: list[str], prefix: str) -> str:

@@ -6,7 +6,7 @@ import string
 
 import pytest
 
-from launcher.config import duration, paths, settings
+from launcher.config import duration, overrides, paths, settings
 from tests.support.launcher import LIBRARY
 
 
@@ -225,3 +225,17 @@ def test_the_default_recipes_sizes_are_not_applied_in_silence(user):
 def test_a_row_that_would_fail_or_never_score_is_found(user, row, error):
     user.write("d.jsonl", row)
     assert error in user.refused("recipe=r.yaml", "data.train=d.jsonl")
+
+
+def test_a_fork_with_another_loss_leaves_the_settings_of_the_old_one_behind(tmp_path, capsys):
+    def fork(parent, *changes):
+        (tmp_path / "config.yaml").write_text(settings.dump(settings.compose(overrides.from_arguments(parent))))
+        forked = settings.compose(overrides.from_arguments(changes), start=tmp_path / "config.yaml")
+        return forked.algorithm.model_dump(include={"average", "clip", "clip_high", "cispo_cap"}, exclude_defaults=True)
+
+    gspo = {"average": "sequence", "clip": 3e-4, "clip_high": 4e-4}
+    assert fork(["algorithm.name=dapo"], "algorithm.loss=gspo") == gspo == fork(["algorithm.loss=gspo"], "seed=1")
+    assert fork(["algorithm.name=dapo", "algorithm.loss=gspo"], "algorithm.loss=ppo") == {"clip_high": 0.28}
+    assert not capsys.readouterr().err
+    assert fork(["algorithm.loss=cispo", "algorithm.cispo_cap=3"], "algorithm.loss=dppo") == {}
+    assert "algorithm.cispo_cap=3.0 of " in capsys.readouterr().err

@@ -25,6 +25,9 @@ PASTED = {
     "trainer.test_freq=5": "use eval.every_steps",
     "trainer.nnodes=2": "use nodes",
     "trainer.logger=['console','wandb']": "use log.wandb.project or log.mlflow.experiment",
+    "reward_model.n_gpus_per_node=8": "has no equivalent here",
+    "actor_rollout_ref.rollout.pipeline_model_parallel_size=2": "has no equivalent here",
+    "reward.num_workers=2": "unknown key; remove it",
     # Shortened, or put into one of our sections.
     "rollout.n=5": "use algorithm.samples_per_prompt",
     "algorithm.entropy_coeff=0.1": "use algorithm.entropy_coef",

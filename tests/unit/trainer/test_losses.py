@@ -1,6 +1,7 @@
 """The losses' settings, users' own functions, and that each loss learns. tests/engines compares them with formulas."""
 
 import re
+import sys
 
 import pytest
 
@@ -157,7 +158,8 @@ def test_each_loss_brings_its_papers_defaults_and_dapos_clips_stay_with_ppo():
         ({"rollout.top_p": 0}, "rollout.top_p=0: input should be greater than 0"),
         ({"train.routing_replay": "R2"}, "trainer: has no effect unless algorithm.updates_per_step is above 1"),
         ({"train": {"routing_replay": "vllm", "backend": "fsdp"}}, "use train.backend=megatron"),
-        ({"train.routing_replay": "R3", "rollout.vllm.enable_prefix_caching": False}, "needs the prefix cache"),
+        ({"train.routing_replay": "R3", "rollout.vllm.enable_prefix_caching": False}, "routing_replay=vllm needs it"),
+        ({"rollout": {"top_k": 5, "vllm": {"logits_processors": ["a:B"]}}}, "vLLM cannot report the tokens"),
     ],
 )
 def test_a_setting_that_cannot_work_or_would_be_ignored_is_refused(changes, says):
@@ -172,3 +174,15 @@ def test_no_limit_on_top_k_can_be_written_as_in_verl():
 def test_the_rate_decays_to_its_floor():
     train = Train(steps=5, warmup_steps=1, lr=3, min_lr=1, schedule="linear")
     assert [learning_rate(train, step) for step in range(1, 6)] == [3, 3, 2.5, 2, 1.5]
+
+
+def test_two_functions_get_their_own_modules_and_shadow_none_of_the_ranks(tmp_path):
+    changes = {}
+    for key in ("loss", "advantage"):
+        (folder := tmp_path / key).mkdir()
+        (folder / "own_helpers.py").write_text(f"FACTOR = {len(key)}")
+        changes |= own(folder, key, f"from own_helpers import FACTOR\ndef {key}(rewards): return FACTOR * rewards")
+    before = list(sys.path)
+    rule = algorithms.from_config(config(changes)).advantages
+    assert rule([Outcome(1.0, 1, False), Outcome(2.0, 1, False)]) == [9, 18]
+    assert sys.path[: len(before)] == before

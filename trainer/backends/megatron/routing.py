@@ -47,4 +47,4 @@ class Routing:
         whole = whole.to(device)
         for group in (groups.tp, groups.cp, groups.pp):
             dist.all_reduce(whole, dist.ReduceOp.MAX, group)
-        return whole.cpu().numpy().astype(np.min_scalar_type(model.experts.num_experts - 1))
+        return np.sort(whole.cpu().numpy().astype(np.min_scalar_type(model.experts.num_experts - 1)))

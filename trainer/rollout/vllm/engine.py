@@ -6,6 +6,7 @@ import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from vllm import LLM, CompletionOutput, ModelRegistry, SamplingParams
 from vllm.distributed import get_tp_group
@@ -64,7 +65,7 @@ class VllmEngine:
     def __init__(self, config: Config, base: Pretrained, device: Device, layout: RolloutLayout) -> None:
         register(base.architecture.name)
         self._adapters = EngineAdapters(for_engine(base.architecture, config, device.dtype.itemsize), config.lora)
-        replay.store_routes_on_every_rank()
+        replay.install()
         self.llm = _start(engine_arguments(config, base, device, layout), config.rollout.vllm)
         self._replays, self._vocabulary = replay.arguments(config), base.architecture.vocabulary
         self._adapters.prepare(self.llm)
@@ -105,6 +106,8 @@ class VllmEngine:
 
     def abort(self) -> list[Request]:
         self.llm.llm_engine.abort_request(list(self._unfinished))
+        if "enable_return_routed_experts" in self._replays:
+            replay.finish_steps(self.llm)
         aborted = [request for request in self._unfinished.values() if request.id in self._own]
         self._unfinished, self._own = {}, set()
         return aborted
@@ -152,5 +155,7 @@ class VllmEngine:
         tokens, replays = list(output.token_ids), self._replays if request.sampling.for_training else {}
         logprobs = [top[token].logprob for token, top in zip(tokens, output.logprobs, strict=True)]
         kept = KeptSets.of(output.sampling_mask.token_ids) if "return_sampling_mask" in replays else None
-        routes = output.routed_experts if "enable_return_routed_experts" in replays else None
+        routes = None
+        if "enable_return_routed_experts" in replays:
+            routes = np.sort(output.routed_experts)  # so that equal choices of experts compare as equal
         return Completion(request.id, tokens, logprobs, output.finish_reason == "length", kept, routes)
