@@ -25,5 +25,5 @@ python3.12 -m venv "$installer"
 # it runs, and without bytecode every rank would compile the engines again at every start.
 python3.12 -m venv --without-pip /opt/slurm-rl
 "$installer/bin/uv" pip install --no-cache --python /opt/slurm-rl/bin/python --compile-bytecode \
-    --only-binary :all: --no-binary slurm-rl --constraints requirements.lock '.[train]'
+    --only-binary :all: --no-binary slurm-rl --constraints requirements.lock '.[train,wandb,mlflow]'
 rm -rf "$installer"

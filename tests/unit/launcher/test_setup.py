@@ -32,6 +32,16 @@ def test_the_arm_environment_takes_wheels_that_run_on_rhel_9(user):
     assert "--python-platform aarch64-manylinux_2_34 " in set_up(user, "2.28", "x86_64", "arm", "/python").stdout
 
 
+@pytest.mark.parametrize("target", [["native"], ["arm", "/python"]])
+def test_the_engines_and_trackers_are_installed_without_what_has_no_wheel(user, target):
+    user.on_path("getconf", "echo glibc 2.34")
+    user.on_path("uv", '[ "$1" = venv ] && exit 0; cat; exit 9')
+    done = subprocess.run([ROOT / "scripts/environment.sh", *target], capture_output=True, text=True)
+    names = set(re.findall(r"(?m)^([\w-]+)==", done.stdout))
+    assert {"vllm", "wandb", "mlflow-skinny"} <= names
+    assert not names & {"reasoning-gym", "cellpylib", "pycosat", "zss"}
+
+
 def test_both_images_are_built_from_everything_that_the_package_needs():
     setup = configparser.ConfigParser()
     setup.read(ROOT / "setup.cfg")
