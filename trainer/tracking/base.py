@@ -2,10 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from trainer.config import Config
 from trainer.core.attempt import Attempt
 from trainer.records.samples import Record
+
+# How an attempt ends. One that has stopped was preempted, cancelled or out of time.
+Ending = Literal["completed", "stopped", "failed"]
 
 
 @dataclass(frozen=True)
@@ -35,5 +39,8 @@ class Logger:
     def log_samples(self, kind: str, step: int, records: Sequence[Record]) -> None:
         """Take some responses with their prompts and rewards. `kind` is `train` or `eval`."""
 
+    def end(self, ending: Ending) -> None:
+        """Learn how the attempt ends. Every logger is told before any is closed, so that they can finish together."""
+
     def close(self) -> None:
-        """Finish writing. It is not called if the attempt crashes or is killed, so `log` should not buffer."""
+        """Finish writing. It may not be called if the attempt crashes or is killed, so `log` should not buffer."""
