@@ -46,7 +46,9 @@ def check(settings: Training, code: Path | None = None) -> None:
     _check_installed(settings, used, variables)
     for tracker in used:
         if ignored := [name for name in IGNORED[tracker.key] if variables.get(name)]:
-            console.notice(f"{', '.join(ignored)}: not used, because each run has its own {tracker.title} run and files")
+            console.notice(
+                f"{', '.join(ignored)}: not used, because each run has its own {tracker.title} run and files"
+            )
     if wandb in used:
         _check_wandb(settings, variables)
     if mlflow in used:

@@ -1,15 +1,22 @@
-"""A small W&B server on loopback, and a reader of the files that W&B's client writes."""
+"""A small W&B server on loopback, which answers what the real client asks when it logs or syncs a run."""
 
 import contextlib
 import gzip
 import json
 import re
-import struct
 import threading
 from collections import defaultdict
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 KEY = "0123456789abcdef" * 2 + "feedface"
+CLOSED = "http://127.0.0.1:9"
+# With these, neither client contacts anything but loopback.
+LOOPBACK_ONLY = {
+    "WANDB_BASE_URL": CLOSED,
+    "WANDB_ERROR_REPORTING": "false",
+    "WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL": CLOSED,
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+}
 
 
 class Server(ThreadingHTTPServer):
@@ -24,7 +31,6 @@ class Server(ThreadingHTTPServer):
         self.lines = defaultdict(list)
         self.received = defaultdict(list)  # every step that was sent, also if it replaced a line
         self.status = 200  # of every answer
-        self.unknown = []
 
     def steps(self, run):
         return [json.loads(line)["_step"] for line in self.lines[run]]
@@ -48,7 +54,6 @@ class Server(ThreadingHTTPServer):
             return {"createRunFiles": {"runID": variables["run"], "uploadHeaders": [], "files": files}}
         if "viewer" in query:
             return {"viewer": {"id": "u", "entity": "me", "username": "me", "flags": "{}", "teams": {"edges": []}}}
-        self.unknown.append(name)
         return None  # such as anything about artifacts
 
     def stream(self, run, body):
@@ -87,27 +92,3 @@ def serving():
         threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
         yield server
         server.shutdown()
-
-
-def records(path):
-    """Return the records of a `.wandb` file, which has a header of 7 bytes and then LevelDB's log format."""
-    from wandb.proto.wandb_internal_pb2 import Record
-
-    data, position, pending, found = path.read_bytes(), 7, b"", []
-    while position + 7 <= len(data):
-        if (left := -position % 32768) and left < 7:
-            position += left
-            continue
-        _, size, kind = struct.unpack_from("<IHB", data, position)
-        pending += data[position + 7 : position + 7 + size]
-        position += 7 + size
-        if kind in (1, 4) and position <= len(data):  # a whole record, or the last part of one
-            found.append(Record.FromString(pending))
-            pending = b""
-    return found
-
-
-def history(path):
-    """Return the rows of metrics in a `.wandb` file."""
-    rows = (record.history.item for record in records(path) if record.HasField("history"))
-    return [{item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in row} for row in rows]

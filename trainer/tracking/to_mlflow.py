@@ -23,7 +23,7 @@ SQLITE = "sqlite:///"
 DATABASES = re.compile(r"sqlite|postgresql|mysql|mssql|databricks")
 STATUS = {"completed": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
 # MLflow's limits: for one request, for a name (less room for a suffix), and for a value.
-METRICS_PER_BATCH, PARAMS_PER_BATCH, NAME_CHARACTERS, VALUE_CHARACTERS = 1000, 100, 230, 6000
+METRICS_PER_BATCH, PARAMS_PER_BATCH, NAME_BYTES, VALUE_CHARACTERS = 1000, 100, 230, 6000
 DEFAULTS = {
     "ALLOW_FILE_STORE": "true",  # a user who names a folder wants it used
     "HTTP_REQUEST_MAX_RETRIES": "0",  # a request whose answer was lost may have been stored
@@ -40,7 +40,8 @@ class Names:
 
     def __call__(self, name: str) -> str:
         if name not in self._given:
-            parts = re.sub(r"[^\w/.\- :]", "_", name.replace("@", "_at_"))[:NAME_CHARACTERS].split("/")
+            allowed = re.sub(r"[^\w/.\- :]", "_", name.replace("@", "_at_"))
+            parts = allowed.encode()[:NAME_BYTES].decode(errors="ignore").split("/")
             path, *rest = (re.sub(r"^\.+|^$", "_", part) for part in parts)
             taken = set(self._given.values())
             # Among files, `train/loss` cannot also be the folder of `train/loss/kl`.

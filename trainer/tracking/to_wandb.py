@@ -1,21 +1,20 @@
 """Sends a run to Weights & Biases.
 
-Online, the run is resumed, and W&B says which step it needs next. Offline, nothing tells how much of an earlier
-attempt's file has survived, so the file is written anew from the first step and replaces the earlier one.
+Every attempt resumes the same run, to which W&B only appends. Online, the server says which step it needs next.
+Offline, `wandb sync` will append each attempt's file to the previous ones, so a file begins where they end.
 """
 
-import math
 import os
 import shutil
 import threading
-import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import wandb
 
 from trainer.config.log import Log
 from trainer.core import files
+from trainer.tracking import wandb_files
 from trainer.tracking.base import Ending
 from trainer.tracking.destination import TABLE_COLUMNS, Description, Destination, Step
 
@@ -29,7 +28,6 @@ DEFAULTS = {
     "X_FILE_STREAM_RETRY_MAX": "3",
     "INIT_TIMEOUT": "60",
 }
-FLUSH_SECONDS = 1
 GAVE_UP = "filestream: fatal error"
 REFUSED = "the server has stopped accepting them"
 
@@ -44,12 +42,12 @@ class WandbRun(Destination):
         os.environ.update({f"WANDB_{name}_DIR": str(self._folder / name.lower()) for name in ("CACHE", "DATA")})
         if log.wandb.mode:
             os.environ["WANDB_MODE"] = log.wandb.mode
-        offline = wandb.setup().settings.mode in ("offline", "dryrun")
-        _remove(self._folder.glob("run-*"))
-        self._replaced = list(self._folder.glob("offline-run-*"))
+        self._offline = wandb.setup().settings.mode in ("offline", "dryrun")
+        earlier = self._earlier_files()
+        self._superseded = [] if self._offline else list(earlier)
         self._run = wandb.init(
             id=run.tracker_id(),
-            resume=None if offline else "allow",
+            resume="allow",
             dir=run.folder,
             project=log.wandb.project,
             entity=log.wandb.entity,
@@ -68,14 +66,13 @@ class WandbRun(Destination):
                 save_code=False,
                 use_dot_wandb=False,
                 symlink=False,
-                x_transaction_log_flush_interval=FLUSH_SECONDS,
+                x_transaction_log_flush_interval=1,
                 stop_on_fatal_error=True,
                 stop_fn=self._given_up.set,
             ),
         )
-        self._first_needed = self._run.step
-        self._on_disk_at = math.inf  # when the history that replaces the earlier file has been flushed
-        self.place = f"{self._folder}, for `wandb sync`" if offline else str(self._run.url)
+        self._first_needed = max(earlier.values(), default=-1) + 1 if self._offline else self._run.step
+        self.place = f"{self._folder}, for `wandb sync`" if self._offline else str(self._run.url)
 
     def send(self, steps: Sequence[Step]) -> None:
         if self._given_up.is_set():
@@ -84,11 +81,8 @@ class WandbRun(Destination):
             if step.number >= self._first_needed:
                 self._add_tables(step)
                 self._run.log({"_timestamp": step.time, **step.metrics}, step=step.number, commit=True)
-        if steps:  # asking for the step waits until the client's own process has taken them
-            self._first_needed = self._run.step
-        self._on_disk_at = min(self._on_disk_at, time.monotonic() + 3 * FLUSH_SECONDS)
-        while self._replaced and time.monotonic() > self._on_disk_at:
-            _remove([self._replaced.pop()])
+        if steps:  # `log` does not notice that the client's own process has died, but a question to it does
+            self._first_needed = max(self._first_needed, self._run.step)
 
     def finish(self, ending: Ending) -> None:
         internal_log = self._run.settings.log_internal
@@ -98,7 +92,19 @@ class WandbRun(Destination):
         # `finish` also returns as usual if the client has given up, which only its log tells.
         if GAVE_UP in files.read_text(internal_log):
             raise ConnectionError(REFUSED)
-        _remove(self._replaced)
+        for path in self._superseded:  # the server has their steps now, so `wandb sync` must pass over them
+            path.with_suffix(".wandb.synced").touch()
+
+    def _earlier_files(self) -> dict[Path, int]:
+        """Mend the offline files, and return the last step of each. Folders with nothing to upload are removed."""
+        last_steps = {}
+        for path in self._folder.glob("offline-run-*/*.wandb"):
+            wandb_files.mend(path)
+            if steps := [row["_step"] for row in wandb_files.history(path)]:
+                last_steps[path] = max(steps)
+        for folder in set(self._folder.glob("*run-*")) - {path.parent for path in last_steps}:
+            shutil.rmtree(folder, ignore_errors=True)
+        return last_steps
 
     def _add_tables(self, step: Step) -> None:
         """Add the step's samples to its row. Tables are artifacts, whose failure must not hold up the metrics."""
@@ -108,8 +114,3 @@ class WandbRun(Destination):
                 self._run.log({f"samples/{kind}": table}, step=step.number, commit=False)
             except Exception as error:
                 self.problem = f"cannot store the samples, so it gets only the metrics ({error})"
-
-
-def _remove(folders: Iterable[Path]) -> None:
-    for folder in folders:
-        shutil.rmtree(folder, ignore_errors=True)
