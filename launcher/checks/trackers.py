@@ -7,7 +7,7 @@ import os
 import re
 import subprocess
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -112,7 +112,7 @@ def _has_credentials(address: str) -> bool:
     return any("$" not in found for found in CREDENTIALS.findall(address))
 
 
-def _check_installed(settings: Training, trackers: list[TrackerSettings], variables: Variables) -> None:
+def _check_installed(settings: Training, trackers: Sequence[TrackerSettings], variables: Variables) -> None:
     if reward_imports._nodes_use_this_python(settings):
         command = [sys.executable, "-P", "-c", reward_imports.PRINT_MISSING, *(tracker.key for tracker in trackers)]
         missing = subprocess.run(command, env=variables, capture_output=True, text=True).stdout.split()
@@ -149,7 +149,7 @@ def _check_wandb(settings: Training, variables: Variables) -> None:
     if mode not in ("online", "run") or variables.get("WANDB_API_KEY") or variables.get("WANDB_IDENTITY_TOKEN_FILE"):
         return
     file = Path(os.path.expanduser(variables.get("NETRC") or "~/.netrc"))  # noqa: PTH111 - works without a home
-    mounts = [Path.cwd(), *(mount.partition(":")[0] for mount in container.mounts)]
+    mounts = [str(Path.cwd()), *(mount.partition(":")[0] for mount in container.mounts)]
     if not _has_login(file, WANDB_CLOUD if host in WANDB_CLOUD else [host]):
         problem = f"there is no API key for {host}; run `wandb login`, export WANDB_API_KEY"
     elif container.image and container.runtime == "pyxis" and not any(map(file.is_relative_to, mounts)):

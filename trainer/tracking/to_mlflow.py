@@ -114,8 +114,8 @@ class MlflowRun(Destination):
                 tags.append(RunTag(f"resumed.{name}", text))
         for batch in itertools.batched(params, PARAMS_PER_BATCH):
             self._client.log_batch(self._id, params=batch, synchronous=True)
-        for batch in itertools.batched(tags, PARAMS_PER_BATCH):
-            self._client.log_batch(self._id, tags=batch, synchronous=True)
+        for changed in itertools.batched(tags, PARAMS_PER_BATCH):
+            self._client.log_batch(self._id, tags=changed, synchronous=True)
 
     def _send_tables(self, step: Step) -> None:
         """Store the step's samples. Artifacts may need credentials of their own, and must not hold up the metrics."""

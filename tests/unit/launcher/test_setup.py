@@ -42,6 +42,13 @@ def test_the_engines_and_trackers_are_installed_without_what_has_no_wheel(user, 
     assert not names & {"reasoning-gym", "cellpylib", "pycosat", "zss"}
 
 
+def test_setup_goes_on_if_reasoning_gym_cannot_be_built(user):
+    user.on_path("getconf", "echo glibc 2.34")
+    user.on_path("uv", 'case "$*" in *"-r -") ! grep pycosat ;; *--editable*) exit 9 ;; esac')
+    done = subprocess.run([ROOT / "scripts/environment.sh", "native"], capture_output=True, text=True)
+    assert done.returncode == 9 and "reasoning-gym is left out" in done.stderr
+
+
 def test_both_images_are_built_from_everything_that_the_package_needs():
     setup = configparser.ConfigParser()
     setup.read(ROOT / "setup.cfg")
