@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import itertools
 import os
 from collections.abc import Callable, Iterator
 
@@ -34,6 +35,7 @@ from trainer.placement.colocated import Colocated
 from trainer.placement.one_step_off import OneStepOff
 from trainer.placement.rollout_server import RolloutServer
 from trainer.prompts.seams import Seams
+from trainer.prompts.splits import SourcePrompts
 from trainer.resources import Resources
 from trainer.rewards import text as reward_text
 from trainer.rollout.collector import RolloutCollector
@@ -43,9 +45,9 @@ from trainer.rollout.multi_turn import saved
 from trainer.rollout.multi_turn.player import MultiTurn
 from trainer.rollout.multi_turn.rules import Rules
 from trainer.rollout.multi_turn.saved import SavedEpisodes
-from trainer.rollout.player import SingleTurn, decode_reply
+from trainer.rollout.player import Mixed, Player, SingleTurn, decode_reply
 from trainer.rollout.runner import RolloutRunner
-from trainer.rollout.scoring import RewardScorer
+from trainer.rollout.scoring import RewardScorer, by_source
 from trainer.tracking import Tracker
 from trainer.weights.pretrained import Pretrained
 from trainer.weights.route import Source
@@ -219,29 +221,55 @@ def _channel(resources: Resources) -> Channel:
 
 
 def _runner(resources: Resources) -> RolloutRunner:
-    config, world, monitor = resources.config, resources.world, resources.monitor
-    text = reward_text.RewardText(config, resources.base.tokenizer)
-    if notice := reward_text.notice(config, text.special, monitor.attempt.reward_snapshot):
-        speaker(world, monitor).notice(notice)
-    decode = functools.partial(decode_reply, text.decode, resources.base.stop_tokens)
-    reward_kwargs = resources.inputs.reward_kwargs(config)
-    scorer = RewardScorer(resources.reward_pool, reward_kwargs, text) if config.calls_reward else None
-    if not resources.environments:
-        return RolloutRunner(config, SingleTurn(decode, world, monitor), scorer, world, monitor)
-    player = MultiTurn(_rules(resources, resources.environments, decode), world, monitor)
-    return RolloutRunner(config, player, scorer, world, monitor, _saved_episodes(resources))
+    config, world, monitor, pools = resources.config, resources.world, resources.monitor, resources.pools
+    sources = {source.view.origin.key: source for source in resources.sources}
+    decoders, scorers, rules = {}, {}, {}
+    for key, source in sources.items():
+        view = source.view
+        text = reward_text.RewardText(view, resources.base.tokenizer)
+        decoders[key] = functools.partial(decode_reply, text.decode, resources.base.stop_tokens)
+        if key in pools.rewards:
+            if notice := reward_text.notice(view, text.special, resources.inputs.reward_folder(view)):
+                speaker(world, monitor).notice(view.origin.explain(notice))
+            scorers[key] = RewardScorer(pools.rewards[key], resources.inputs.reward_kwargs(view), text)
+        if key in pools.environments:
+            with view.origin.explaining():
+                rules[key] = _rules(resources, source, pools.environments[key], decoders[key])
+    player: Player = SingleTurn(next(iter(decoders.values())), world, monitor, decoders)
+    if rules:
+        multi_turn = MultiTurn(rules, world, monitor)
+        player = multi_turn if len(rules) == len(sources) else Mixed(multi_turn, player, rules.keys())
+    scorer, saved_episodes = by_source(scorers) if scorers else None, _saved_episodes(resources) if rules else None
+    return RolloutRunner(
+        config, player, scorer, world, monitor, saved_episodes, group_sources=_group_sources(resources)
+    )
 
 
-def _rules(resources: Resources, environments: Environments, decode: Callable[[list[int]], str]) -> Rules:
+def _group_sources(resources: Resources) -> set[str]:
+    """Return the sources whose reward scores whole groups. A rank that could not import one may not know."""
+    signatures = {key: pool.signature for key, pool in resources.pools.rewards.items()}
+    concurrency = resources.config.scoring.model_dump(include={"concurrency"}, exclude_defaults=True)
+    if concurrency and not any(signature.is_async for signature in signatures.values()):
+        speaker(resources.world, resources.monitor).notice(
+            f"scoring.concurrency={concurrency['concurrency']}: has no effect, because no reward is an async function "
+            "once it is imported; a decorator must wrap it in an `async def` too"
+        )
+    flags = resources.world.any(*(each.takes_group for each in signatures.values())) if signatures else []
+    return set(itertools.compress(signatures, flags))
+
+
+def _rules(
+    resources: Resources, source: SourcePrompts, environments: Environments, decode: Callable[[list[int]], str]
+) -> Rules:
     from trainer.rollout.vllm.tool_calls import ToolCallParser  # which imports vLLM
 
-    config, base, description = resources.config, resources.base, environments.description
-    seams = Seams(resources.chat, base.tokenizer, config.rollout.max_observation_tokens)
+    view, base, description = source.view, resources.base, environments.description
+    seams = Seams(source.chat, base.tokenizer, view.rollout.max_observation_tokens)
     for notice in seams.check(bool(description.tools), description.takes_text):
-        speaker(resources.world, resources.monitor).notice(notice)
-    parse = ToolCallParser(config, resources.chat, base.tokenizer).parse if description.tools else None
-    encode = next(iter(resources.prompts.values())).with_messages
-    return Rules(config, environments, seams, parse, encode, decode, config.longest(base.architecture.max_positions))
+        speaker(resources.world, resources.monitor).notice(view.origin.explain(notice))
+    parse = ToolCallParser(view, source.chat, base.tokenizer).parse if description.tools else None
+    longest = view.longest(base.architecture.max_positions)
+    return Rules(view, environments, seams, parse, source.stream.with_messages, decode, longest)
 
 
 def _saved_episodes(resources: Resources) -> SavedEpisodes:
@@ -250,7 +278,8 @@ def _saved_episodes(resources: Resources) -> SavedEpisodes:
     model = inputs.get("model.path", config.model.path)
     # Without a checkpoint, nothing else keeps these from changing between two attempts.
     origin = (config.identity(), config.eval, data, model and model.record["files"], inputs.code and inputs.code.name)
-    fingerprint = f"{seeds.derive(config.seed, origin):x}"
+    held_out = [entry.model_dump() for entry in config.data.entries("eval")]
+    fingerprint = f"{seeds.derive(config.seed, origin, *held_out):x}"
     versions = 2 if config.generators else 1
     return SavedEpisodes(config.run_dir / saved.FOLDER, fingerprint, versions, resources.world, resources.monitor)
 
@@ -258,7 +287,8 @@ def _saved_episodes(resources: Resources) -> SavedEpisodes:
 def _collector(resources: Resources) -> RolloutCollector:
     config, flops, prompts = resources.config, Flops(resources.base.architecture), resources.prompts["train"]
     algorithm, runner = algorithms.from_config(config), _runner(resources)
-    return RolloutCollector(config, algorithm, prompts, runner, flops, resources.world, resources.monitor)
+    own = {view.origin.key: algorithms.from_config(view) for view in config.sources("train") if view.origin.split}
+    return RolloutCollector(config, algorithm, prompts, runner, flops, resources.world, resources.monitor, own)
 
 
 def _evaluator(resources: Resources) -> Evaluator:

@@ -1,7 +1,7 @@
 """Measures the model on the held-out rows. It draws on no random stream that training uses."""
 
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
@@ -11,7 +11,8 @@ from trainer.config import Config
 from trainer.core.errors import UserError
 from trainer.core.schema import suggest
 from trainer.learner import Learner
-from trainer.prompts.stream import Prompt, PromptStream
+from trainer.prompts.mixture import Prompts
+from trainer.prompts.stream import Prompt
 from trainer.records.samples import End
 from trainer.rewards import Score
 from trainer.rollout import logged
@@ -36,7 +37,7 @@ class Response(NamedTuple):
     @classmethod
     def of(cls, episode: Episode) -> Self:
         sample, turns = episode.sample, len(episode.transcript.turns) if episode.transcript else None
-        source, played = episode.prompt.row.data_source, episode.end is not End.FAILED
+        source, played = episode.prompt.source_name, episode.end is not End.FAILED
         return cls(source, sample.row, episode.length, sample.truncated, episode.score, turns, played)
 
 
@@ -50,7 +51,7 @@ class Evaluator:
     """Evaluates on `eval_set`, which is None in a run that never does. Its methods are collective."""
 
     config: Config
-    eval_set: PromptStream | None
+    eval_set: Prompts | None
     world: ControlGroup
     monitor: Monitor
 
@@ -62,7 +63,7 @@ class Evaluator:
             prompts, partition, skipped = self._own_prompts(count)
             episodes = runner.start(("eval", step), prompts, partition)
             runner.generate(engine, episodes, sampling, scored=True)
-            runner.score(episodes)
+            runner.score(episodes, partition)
         logged.write_all(config, episodes, runner.player, world.rank)
         most = logged.count(config)
         own = [Response.of(episode) for episode in episodes]
@@ -80,7 +81,7 @@ class Evaluator:
             prompts, _, skipped = self._own_prompts(1)
             by_source = defaultdict(list)
             for row, prompt in prompts.items():
-                by_source[prompt.row.data_source].append(prompt.as_sample(row))
+                by_source[prompt.source_name].append(prompt.as_sample(row))
             sources = sorted(set().union(*self.world.all_gather(set(by_source))))
             sums = {source: learner.measure(by_source[source]) for source in sources}
         unit = "counted_samples" if self.config.algorithm.average == "sequence" else "counted_tokens"
@@ -94,10 +95,10 @@ class Evaluator:
         assert rows
         partition = Partition(range(len(rows.dataset)), count, 1, self.world.size)
         prompts = {group: prompt for group in partition.groups_of(rank) if rows.fits(prompt := rows.at(group))}
-        fitting = sum(partition.locate(id)[0] in prompts for id in partition.ids_of(rank))
-        if not (total := int(self.world.sum([fitting])[0])):
-            raise rows.nothing_fits("eval")
-        return prompts, partition, len(rows.dataset) - total // count
+        groups = (partition.locate(id)[0] for id in partition.ids_of(rank))
+        fitting = self.world.sum_by_name(Counter(prompts[group].source for group in groups if group in prompts))
+        rows.check_some_fit(fitting)
+        return prompts, partition, len(rows.dataset) - int(sum(fitting.values())) // count
 
 
 def response_metrics(responses: Sequence[Response], count: int) -> dict[str, float]:

@@ -10,14 +10,13 @@ from typing import TYPE_CHECKING, Any
 from trainer import data, devices, rewards
 from trainer.checkpoints import contents
 from trainer.config import Config, Model
-from trainer.data import Dataset, Split, open_split, used_splits
+from trainer.data import Split, SplitRows, open_sources
 from trainer.environments.check import taken_columns
-from trainer.environments.pool import EnvironmentPool
 from trainer.models import hub
 from trainer.prompts import splits
 from trainer.prompts.seams import Seams
 from trainer.records.inputs import Inputs
-from trainer.rewards.pool import RewardPool
+from trainer.rollout.pools import Pools
 from trainer.runtime import communicators, distributed, lock
 from trainer.runtime.compile_cache import CompileCache
 from trainer.runtime.distributed import ControlGroup
@@ -54,17 +53,11 @@ class Resources:
 
         workers = config.scoring.workers or min(allocated_cpus(), MAX_REWARD_WORKERS)
         workers *= config.calls_reward and self.generates
-        folder = functools.partial(self.inputs.reward_folder, config)
-        self.reward_pool = RewardPool(config.reward, folder(), workers, config.scoring.timeout_seconds, folder)
-        source, self.environments = self.inputs.source(config), None
-        if config.multi_turn and self.generates:
-            self.environments = EnvironmentPool(self.inputs.with_environment_kwargs(config), source)
-        datasets = {
-            split: open_split(config, split, pinned=self.inputs.data_files(config)) for split in used_splits(config)
-        }
-        self.reward_pool.wait_until_ready()
-        if self.environments:
-            self.environments.wait_until_ready()
+        views = config.views if self.generates else []
+        self.pools = Pools(views, self.inputs, workers, config.generators or attempt.ranks)
+        rows = {split: open_sources(config, split, pinned=self.inputs.data_files(config)) for split in config.splits}
+        self.config = config = config.with_rows(len(rows["train"])) if "train" in rows else config
+        self.pools.wait_until_ready()
 
         self.device = devices.select(
             device_kind, config.model.dtype, attempt.local_rank, allocated_cpus(), self.generates
@@ -73,15 +66,16 @@ class Resources:
         self.world, self.all_ranks, self.weight_sync_group = self._connect()
         hardware = f"{self.device.description}, {self.device.dtype}"
         attempt.say(f"{attempt.ranks} rank(s) on {hardware}, {workers} reward worker(s) each")
-        own_reward, taken = bool(rewards.locate(config.reward)), taken_columns(config, source)
-        for split, dataset in datasets.items():
-            for notice in data.notices(config, split, dataset, own_reward, taken):
-                attempt.say(notice)
+        for split, split_rows in rows.items():
+            for view, dataset in split_rows.sources:
+                own_reward, taken = bool(rewards.locate(view.reward)), taken_columns(view, self.inputs.source(view))
+                for notice in data.notices(view, split, dataset, own_reward, taken):
+                    attempt.say(notice)
 
         self.base = self.pretrained(config.model, "model.path")
         if config.generates:
             self._agree_on_kernels()
-        self.prompts, self.chat, _ = self._prepare(datasets)
+        self.prompts, self.sources, _ = self._prepare(rows)
         for notice in self.base.notices(config):
             attempt.notice(notice)
 
@@ -98,9 +92,7 @@ class Resources:
 
     def close(self) -> None:
         """Wait until all ranks have finished writing, because the first one to exit ends the others."""
-        self.reward_pool.close()
-        if self.environments:
-            self.environments.close()
+        self.pools.close()
         self.all_ranks.barrier()  # until here, the watchdog of a waiting rank hears that the others advance
         self.monitor.disconnect()
         self.all_ranks.barrier()
@@ -131,19 +123,18 @@ class Resources:
         if notice := self.all_ranks.broadcast(notice, self.all_ranks.size - 1):  # the last rank always generates
             self.monitor.attempt.notice(notice)
 
-    def _prepare(self, datasets: dict[Split, Dataset]) -> splits.Splits:
+    def _prepare(self, rows: dict[Split, SplitRows]) -> splits.Splits:
         base, attempt = self.base, self.monitor.attempt
 
         def report(notice: str) -> None:  # only the rank that draws a row learns that it is skipped
             attempt.say(f"notice: {notice}", on_this_rank=True) if attempt.rank else attempt.notice(notice)
 
-        config = self.inputs.with_template(self.config)
-        tools = self.environments.description.tools if self.environments else None
-        prepared = splits.prepare(config, datasets, base.folder, base.architecture, base.tokenizer, report, tools)
-        after_calls = (
-            Seams(prepared.chat, base.tokenizer, config.rollout.max_observation_tokens).stop_tokens if tools else []
-        )
-        base.stop_also(prepared.chat.stop_tokens + after_calls)
+        config, tools = self.inputs.with_template(self.config), self.pools.tools
+        prepared = splits.prepare(config, rows, base.folder, base.architecture, base.tokenizer, report, tools)
+        stop_tokens = list(prepared.sources[0].chat.stop_tokens)
+        for source in (each for each in prepared.sources if tools.get(each.view.origin.key)):
+            stop_tokens += Seams(source.chat, base.tokenizer, config.rollout.max_observation_tokens).stop_tokens
+        base.stop_also(list(dict.fromkeys(stop_tokens)))
         for notice in prepared.notices:
             attempt.say(notice)
         return prepared

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.config import BUILTIN, Config
+from trainer.config.entries import GYM, is_entry
 from trainer.config.types import as_list
 from trainer.core import schema, secrets, yamlio
 from trainer.core.errors import UserError
@@ -17,7 +18,8 @@ from trainer.models import hub
 # The keys that the launcher adds to a run's config.yaml, and that are not part of `Config`.
 LAUNCHER_KEYS = ("gpus", "nodes", "time", "retry", "gates", "cluster")
 CODE = ("reward", "environment", "tools")
-PATHS = ("runs_dir", *CODE, "model.path", "teacher.path", "data.train", "data.eval", "data.chat_template")
+DATA = ("data.train", "data.eval")
+PATHS = ("runs_dir", *CODE, "model.path", "teacher.path", *DATA, "data.chat_template")
 
 
 def absolute(path: str, base: Path) -> str:
@@ -32,13 +34,23 @@ def anchor(values: dict[str, Any], base: Path) -> dict[str, Any]:
         name, _, leaf = key.rpartition(".")
         section = values.get(name) if name else values
         if isinstance(section, dict) and (value := section.get(leaf)):
-            value = as_list(value) if key == "tools" else value  # before a folder's name can add a comma
-            many = isinstance(value, list)
-            section[leaf] = [_anchored(key, item, base) for item in value] if many else _anchored(key, value, base)
+            section[leaf] = _all_anchored(key, value, base)
     return values
 
 
+def _all_anchored(key: str, value: Any, base: Path) -> Any:
+    value = as_list(value) if key == "tools" and value else value  # before a folder's name can add a comma
+    if isinstance(value, list):
+        return [_anchored(key, item, base) for item in value]
+    if key in DATA and isinstance(value, dict) and not is_entry(value):  # changes to sources, by their names
+        return {name: _anchored(key, item, base) if isinstance(item, dict) else item for name, item in value.items()}
+    return _anchored(key, value, base)
+
+
 def _anchored(key: str, value: Any, base: Path) -> Any:
+    if key in DATA and isinstance(value, dict):  # a source of a mixture
+        keys = {"path": key} | {name: name for name in CODE}
+        return value | {name: _all_anchored(keys[name], value[name], base) for name in keys.keys() & value.keys()}
     if not isinstance(value, str) or not value:
         return value
     path = absolute(value, base)
@@ -47,12 +59,21 @@ def _anchored(key: str, value: Any, base: Path) -> Any:
     # os.path.exists returns False, instead of raising, if the name is too long.
     if key == "runs_dir" or os.path.exists(path):  # noqa: PTH110
         return path
-    if key in ("data.train", "data.eval"):
-        if value.startswith(BUILTIN) or hosted.Spec.parse(value):
+    if key in DATA:
+        if value.startswith((BUILTIN, GYM)) or hosted.Spec.parse(value):
             return value
         return absolute(value, Path(glob.escape(str(base)))) if glob.has_magic(value) else path
     on_hub = template.repository(value) if key == "data.chat_template" else hub.looks_like_id(value)
     return value if on_hub else path
+
+
+def check_length(values: dict[str, Any]) -> None:
+    """Refuse one file or command line with two lengths. A run's config.yaml records the steps that its epochs take."""
+    train = values.get("train")
+    if isinstance(train, dict) and train.get("epochs") and train.get("steps") and "version" not in values:
+        raise UserError(
+            f"train.epochs={train['epochs']}: train.steps={train['steps']} gives the run's length too; remove one"
+        )
 
 
 def load(path: Path) -> tuple[Config, str]:
@@ -64,6 +85,7 @@ def load(path: Path) -> tuple[Config, str]:
             raise UserError(
                 f"{path}: only the launcher can resolve `{key}`; pass a run's config.yaml, or a recipe without it"
             )
+    check_length(values)
     cluster = values.get("cluster")
     device = cluster.get("device", "auto") if isinstance(cluster, dict) else "auto"
     return schema.validate(Config, {key: value for key, value in values.items() if key not in LAUNCHER_KEYS}), device

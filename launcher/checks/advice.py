@@ -17,11 +17,13 @@ def check(config: Config) -> None:
             f"with one update per step the probability ratio is 1, so algorithm.{', '.join(clips)} never act; "
             "DAPO's authors take an update for every 32 prompts (algorithm.updates_per_step)"
         )
-    if config.multi_turn and algorithm.overlong_penalty and not config.rollout.max_episode_tokens:
-        console.notice(
-            f"algorithm.overlong_penalty acts only on episodes near {config.response_tokens('train')} tokens, the "
-            "default of rollout.max_episode_tokens; set that to a length that your episodes can reach"
-        )
+    for view in config.sources("train"):
+        if view.multi_turn and algorithm.overlong_penalty and not view.rollout.max_episode_tokens:
+            notice = (
+                f"algorithm.overlong_penalty acts only on episodes near {view.response_tokens('train')} tokens, the "
+                "default of rollout.max_episode_tokens; set that to a length that your episodes can reach"
+            )
+            console.notice(view.origin.explain(notice))
     if train.warmup_steps > train.steps:
         console.notice(
             f"train.warmup_steps={train.warmup_steps}: the run ends at step {train.steps}, before the warm-up does"
@@ -31,9 +33,12 @@ def check(config: Config) -> None:
 
 
 def _check_best_metric(config: Config) -> None:
-    """Refuse a metric that no evaluation has. Only the job knows the names of sources and of a reward's own numbers."""
+    """Refuse a metric that no evaluation has. Only the job knows the sources of plain paths, and a reward's numbers."""
     options = sorted(name for name in metrics.names(config) if name.startswith("eval/") and "skipped" not in name)
     name = config.best_metric
+    sources = [entry.name for entry in config.data.entries("eval")]
+    if sources and name.count("/") > 1 and name.split("/")[1] not in (*sources, "reward"):
+        raise UserError(f"checkpoint.best_metric={name}: names no source of data.eval; those are {', '.join(sources)}")
     overall = f"eval/{name.rpartition('/')[2]}"
     if not name.startswith("eval/") or not (overall in options or "/reward/" in name):
         remedy = suggest(overall, options) or f"choose from {', '.join(options)}"

@@ -13,18 +13,26 @@ from trainer.environments.specs import Source
 
 
 def check(settings: Training) -> None:
-    """Check the files of the environment and the tools, and their imports."""
-    if not settings.multi_turn:
-        return
+    """Check the files of each source's environment and tools, and their imports."""
+    views = [view for view in settings.views if view.multi_turn]
+    for view in views:
+        with view.origin.explaining():
+            _check_source(view)
+    if (parser := settings.rollout.tool_parser) and all(not view.tools and parsed.takes_text(view) for view in views):
+        raise UserError(f"rollout.tool_parser={parser}: has no effect, since the environment has no tools; remove it")
+
+
+def _check_source(settings: Training) -> None:
     parsed.check(settings)
     targets = filter(None, [specs.environment_target(settings), *specs.tool_targets(settings)])
     for file, target in {target.file: target for target in targets if target.file}.items():
         reward_imports.check(settings, file, target.setting, target.folder, provided={"verl"})
     if settings.scores and not rewards.locate(settings.reward) and (classes := parsed.verl_tools(settings)):
-        console.notice(
+        notice = (
             f"{classes[0].setting}: the rewards that verl's tools return do not count with reward={settings.reward}; "
             'to use them, give a reward of your own that reads extra_info["tool_rewards"]'
         )
+        console.notice(settings.origin.explain(notice))
 
 
 def check_template(settings: Training, renderer: Renderer) -> None:
@@ -33,7 +41,7 @@ def check_template(settings: Training, renderer: Renderer) -> None:
     has_tools = bool(settings.tools) or takes_text is False
     if has_tools or takes_text:
         for notice in seams.check(renderer, settings, has_tools, bool(takes_text)):
-            console.notice(notice)
+            console.notice(settings.origin.explain(notice))
 
 
 def check_rows(settings: Training, split: Split, dataset: Dataset, source: Source) -> None:

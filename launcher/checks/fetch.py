@@ -9,7 +9,7 @@ from launcher.config import overrides
 from launcher.config.settings import Training, compose
 from launcher.runs.fork import Fork
 from trainer import data, models
-from trainer.config.data import listed
+from trainer.config.entries import listed
 from trainer.core.errors import UserError
 from trainer.data import hosted, sources, template
 from trainer.models import hub
@@ -34,12 +34,14 @@ def fetch_all(arguments: Sequence[str]) -> None:
         folder = hub.fetch(model, f"{name}.path", cache, ["config.json"])
         models.describe(folder / "config.json", model.path, f"{name}.path", settings.train.backend)
     pins = [f"data.chat_template={settings.data.chat_template}"] * bool(template.repository(given.data.chat_template))
-    for split in data.used_splits(settings):
-        for notice in data.open_split(settings, split, cache=cache).notices:
-            console.notice(notice)
-        specs = getattr(settings.data, split)
-        if any(map(hosted.Spec.parse, listed(specs))):
-            pins.append(f"data.{split}={specs if isinstance(specs, str) else '[' + ','.join(specs) + ']'}")
+    for split in settings.splits:
+        for view, dataset in data.open_sources(settings, split, cache=cache).sources:
+            for notice in dataset.notices:
+                console.notice(view.origin.explain(notice))
+        paths = {f"data.{split}.{entry.name}.path": entry.path for entry in settings.data.entries(split)}
+        for key, specs in (paths or {f"data.{split}": getattr(settings.data, split)}).items():
+            if any(map(hosted.Spec.parse, listed(specs))):
+                pins.append(f"{key}={specs if isinstance(specs, str) else '[' + ','.join(specs) + ']'}")
     for name, model in remote.items():
         hub.weight_files(hub.fetch(model, f"{name}.path", cache), model.path, f"{name}.path")
         pins.append(f"{name}.revision={model.revision}")
@@ -72,10 +74,22 @@ def pin(settings: Training, cache: hub.Cache) -> Training:
     pinned: dict[str, Any] = {}
     if (repository := template.repository(settings.data.chat_template)) is not None:
         pinned["chat_template"] = f"{repository.name}@{cache.download(repository, hub.TOKENIZER_FILES).name}"
-    for split in data.used_splits(settings):
+    for split in settings.splits:
         given = getattr(settings.data, split)
-        selections = [(spec, sources.select(settings.data, split, spec, cache)) for spec in listed(given)]
-        if any(selection for _, selection in selections):
-            specs = [selection.pinned if selection else spec for spec, selection in selections]
-            pinned[split] = specs if isinstance(given, list) else specs[0]
+        if given and settings.data.entries(split):
+            value: Any = [
+                entry.model_copy(update={"path": _pinned(view, split, entry.path, cache)})
+                for entry, view in zip(given, settings.sources(split), strict=True)
+            ]
+        else:
+            value = given and _pinned(settings, split, given, cache)
+        pinned |= {split: value} if value != given else {}
     return settings.model_copy(update=changes | {"data": settings.data.model_copy(update=pinned)})
+
+
+def _pinned(view: Training, split: str, given: str | list[str], cache: hub.Cache) -> str | list[str]:
+    """Return a source's paths with a commit for each that is on the hub."""
+    with view.origin.explaining():
+        selections = [(spec, sources.select(view.data, split, spec, cache)) for spec in listed(given)]
+    specs = [selection.pinned if selection else spec for spec, selection in selections]
+    return specs if isinstance(given, list) else specs[0]

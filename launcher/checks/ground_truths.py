@@ -9,6 +9,7 @@ from typing import Any
 from launcher import console
 from launcher.config.settings import Training
 from trainer import rewards
+from trainer.config import GYM_REWARD
 from trainer.core.errors import UserError
 from trainer.data import Dataset, Split
 from trainer.rewards import maths, spelling
@@ -52,7 +53,7 @@ _checked: dict[tuple[str, Split, str], list[str]] = {}  # the notices of each da
 def check(settings: Training, split: Split, dataset: Dataset) -> None:
     """If a built-in reward scores this split, refuse missing ground truths, and report those that it would misread."""
     scored = settings.algorithm.rewarded if split == "train" else settings.scores
-    if not scored or settings.reward not in rewards.BUILT_IN:
+    if not scored or settings.reward not in rewards.BUILT_IN or settings.reward == GYM_REWARD:
         return
     if dataset.first_without_answer:
         raise UserError(
@@ -63,7 +64,7 @@ def check(settings: Training, split: Split, dataset: Dataset) -> None:
     if key not in _checked:
         _checked[key] = list(_notices(dataset))
     for notice in _checked[key]:
-        console.notice(f"data.{split}: {notice}")
+        console.notice(settings.origin.explain(f"data.{split}: {notice}"))
 
 
 def _notices(dataset: Dataset) -> Iterator[str]:

@@ -10,9 +10,8 @@ from launcher import console
 from launcher.config.profiles import Profile
 from launcher.config.settings import Training
 from launcher.jobs import container
-from trainer import data
 from trainer.config import Model
-from trainer.data import hosted, sources, template
+from trainer.data import hosted, template
 from trainer.models import hub
 from trainer.settings import absolute
 
@@ -26,7 +25,7 @@ def models(settings: Training) -> dict[str, Model]:
 
 def is_used(settings: Training) -> bool:
     """Return whether the run takes a model, a data set or a chat template from the hub."""
-    specs = (spec for split in data.used_splits(settings) for spec in sources.specs(settings.data, split))
+    specs = (spec for split in settings.splits for spec in settings.data.specs(split))
     return (
         any(hub.looks_like_id(model.path) for model in models(settings).values())
         or any(map(hosted.Spec.parse, specs))

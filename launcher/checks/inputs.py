@@ -8,8 +8,9 @@ from pathlib import Path
 from launcher.checks import hub_cache
 from launcher.config.settings import Training
 from launcher.runs.snapshot import COPY_BYTES
+from trainer.config.entries import GYM
 from trainer.core.pinned import BLOCK_BYTES, Pinned, Sampling
-from trainer.data import Dataset, cache_folder, open_split, sources, used_splits
+from trainer.data import Dataset, cache_folder, generated, open_sources, sources
 from trainer.models import hub
 from trainer.records import user_code
 from trainer.records.inputs import NONE, Inputs, named
@@ -21,11 +22,15 @@ IMAGE_SAMPLING = Sampling(3 * BLOCK_BYTES, 3)  # there may be millions, and an e
 def pin(settings: Training, inputs: Inputs) -> None:
     """Pin each local input that the run has not pinned yet, or that `inputs` renews. Those on the hub have a commit."""
     pinned = replace(inputs, renewed=())
-    new = [(key, value) for key, value in named(settings) if os.path.isabs(value) and not inputs.get(key, value)]  # noqa: PTH117
+    local = [(key, value) for key, value in named(settings) if value.startswith(("/", GYM))]
+    new = [(key, value) for key, value in local if not inputs.get(key, value)]
     for key, value in new:
         folder, path = pinned.folder(key, value), Path(value)
         assert folder
-        if key in ("data.train", "data.eval"):
+        if value.startswith(GYM):
+            file = generated.file(value, key.removeprefix("data."), cache_folder(settings), keep=True)
+            Pinned.take(folder, file.parent, [file], copy_bytes=COPY_BYTES)
+        elif key in ("data.train", "data.eval"):
             files = sources.local(value, key.removeprefix("data."))
             Pinned.take(folder, Path(os.path.commonpath([file.parent for file in files])), files, copy_bytes=COPY_BYTES)
         elif not path.exists():  # the doctor's job makes its own model
@@ -37,12 +42,12 @@ def pin(settings: Training, inputs: Inputs) -> None:
             Pinned.take(folder, path, files, copy_bytes=COPY_BYTES)
         else:
             Pinned.take(folder, path.parent, [path], copy_bytes=COPY_BYTES)
-    for split in used_splits(settings):
+    for split in settings.splits:
         if specs := [value for key, value in new if key == f"data.{split}"]:
             # Opening the copies also stores their hashes, which each rank would otherwise compute.
             cache = hub_cache.for_submit(settings, dry=False)
-            dataset = open_split(settings, split, cache=cache, pinned=pinned.data_files(settings))
-            if images := list(_image_paths(dataset)):
+            rows = open_sources(settings, split, cache=cache, pinned=pinned.data_files(settings))
+            if images := [path for dataset in rows.datasets for path in _image_paths(dataset)]:
                 folder = pinned.folder(f"data.{split}", specs[0], images=True)
                 assert folder
                 Pinned.take(folder, Path("/"), images, sampling=IMAGE_SAMPLING)
@@ -58,8 +63,8 @@ def paths(settings: Training, inputs: Inputs = NONE) -> list[Path]:
     code, pinned = user_code.folders(settings), inputs.data_files(settings)
     found = [settings.data.chat_template, cache_folder(settings), *(folder.original for folder in code)]
     found += [source.path for source in hub_cache.models(settings).values()]
-    for split in used_splits(settings):
-        for spec in filter(os.path.isabs, sources.specs(settings.data, split)):
+    for split in settings.splits:
+        for spec in filter(os.path.isabs, settings.data.specs(split)):
             files = pinned.get((split, spec)) or sources.local(spec, split)
             found += [spec, *{file.parent for file in files if str(file) != spec}]
     if hub_cache.environment(settings) and hub_cache.in_job(settings) == hub_cache.on_login_node(settings):

@@ -35,7 +35,9 @@ def check(settings: Training, *, dry: bool, inputs: Inputs = NONE) -> Training:
             vision.pixels(settings, hub.fetch(settings.model, cache=cache, patterns=vision.PROCESSOR_FILES))
         if not student.mappings:
             _print_generic_notices(settings.model, "model.path", cache)
-        _check_chat_template(inputs.with_template(settings), cache)
+        for view in inputs.with_template(settings).views:
+            with view.origin.explaining():
+                _check_chat_template(view, cache)
         stop_token.check(inputs.with_template(settings), cache)
         if teacher_model := settings.teacher_model:
             teacher_architecture = architecture(teacher_model, "teacher", cache, settings.train.backend)

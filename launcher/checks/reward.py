@@ -13,11 +13,36 @@ from trainer.rewards import text
 
 
 def check(settings: Training) -> None:
-    """Check the reward's file, its keyword arguments and its imports."""
-    rewards.check(settings.reward, settings.reward_kwargs)
-    if location := rewards.locate(settings.reward):
-        reward_imports.check(settings, location[0], f"reward={settings.reward}")
-        _notice_removed_tokens(settings)
+    """Check each reward's file, its keyword arguments and its imports."""
+    checked = []
+    for view in settings.views:
+        if (view.calls_reward or not view.origin.split) and (view.reward, view.reward_kwargs) not in checked:
+            checked.append((view.reward, view.reward_kwargs))
+            with view.origin.explaining():
+                _check_source(view)
+    _check_limits(settings, [spec for spec, _ in checked])
+
+
+def _check_source(view: Training) -> None:
+    rewards.check(view.reward, view.reward_kwargs)
+    if location := rewards.locate(view.reward):
+        reward_imports.check(view, location[0], f"reward={view.reward}")
+        _notice_removed_tokens(view)
+
+
+def _check_limits(settings: Training, specs: list[str]) -> None:
+    """Refuse a limit that applies to no reward. A function that its file does not define may be async."""
+    given = settings.scoring.model_dump(exclude_defaults=True)
+    own = [rewards.parsed_signature(spec) for spec in specs if rewards.locate(spec)]
+    if "concurrency" in given and all(signature and not signature.is_async for signature in own):
+        raise UserError(
+            f"scoring.concurrency={given['concurrency']}: has no effect unless a reward is an `async def`; make it "
+            "one, or set scoring.workers instead"
+        )
+    if "calls_per_minute" in given and not own:
+        raise UserError(
+            f"scoring.calls_per_minute={given['calls_per_minute']:g}: has no effect on a built-in reward; remove it"
+        )
 
 
 def _notice_removed_tokens(settings: Training) -> None:
@@ -26,4 +51,4 @@ def _notice_removed_tokens(settings: Training) -> None:
         cache = hub_cache.for_submit(settings, dry=True)
         folder = hub.fetch(settings.model, cache=cache, patterns=hub.TOKENIZER_FILES)
         if notice := text.notice(settings, template.special_tokens(folder)):
-            console.notice(notice)
+            console.notice(settings.origin.explain(notice))

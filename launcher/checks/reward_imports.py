@@ -50,7 +50,7 @@ def check(
             problem = f"{setting}: {each.place} imports `{each.module}`, which {sys.executable} lacks"
             if each.certain and not any(map(EXTENDS_PATH.search, sources)):
                 raise UserError(f"{problem}; install it there, copy it beside {owner}, or set cluster.python")
-            console.notice(f"{problem}; if {owner} needs it, install it before the job starts")
+            console.notice(settings.origin.explain(f"{problem}; if {owner} needs it, install it before the job starts"))
 
 
 def _nodes_use_this_python(settings: Training) -> bool:

@@ -6,45 +6,49 @@ from launcher import console
 from launcher.checks import episodes, ground_truths, hub_cache, model
 from launcher.config.settings import Training
 from trainer import rewards
-from trainer.data import notices, open_split, row_check, template, used_splits
+from trainer.data import Dataset, Split, SplitRows, notices, open_sources, row_check, template
 from trainer.data.rendering import Renderer
 from trainer.environments.check import taken_columns
 from trainer.models import hub, vision
 from trainer.records.inputs import NONE, Inputs
 
 
-def check(settings: Training, *, dry: bool = False, render: bool = True, inputs: Inputs = NONE) -> str:
+def check(settings: Training, *, dry: bool = False, render: bool = True, inputs: Inputs = NONE) -> SplitRows | None:
     """Read and check every row that the run will use, and with `render` also what the chat template makes of it.
 
-    Returns the fingerprint of the training data, or an empty string if that data was not read.
+    Returns the training data, or None if that was not read.
     """
-    fingerprint, cache = "", hub_cache.for_submit(settings, dry=dry)
-    renderer = _renderer(inputs.with_template(settings), cache) if render else None
-    if renderer and settings.multi_turn:
-        episodes.check_template(settings, renderer)
-    source = inputs.source(settings)
-    for split in used_splits(settings):
+    training, cache, renderers = None, hub_cache.for_submit(settings, dry=dry), {}
+    for view in inputs.with_template(settings).views if render else ():
+        with view.origin.explaining():
+            renderers[view.origin.key] = renderer = _renderer(view, cache)
+            if renderer and view.multi_turn:
+                episodes.check_template(view, renderer)
+    for split in settings.splits:
         with hub_cache.unless_uncached(settings):
-            dataset = open_split(settings, split, cache=cache, keep=not dry, pinned=inputs.data_files(settings))
-            ground_truths.check(settings, split, dataset)
-            episodes.check_rows(settings, split, dataset, source)
-            if dataset.first_with_images:
-                teacher_model = settings.teacher_model if split == "train" else None
-                student = model.architecture(settings.model, "model", cache, settings.train.backend)
-                teacher_architecture = (
-                    model.architecture(teacher_model, "teacher", cache, settings.train.backend)
-                    if teacher_model
-                    else None
-                )
-                vision.check_rows(settings, dataset.first_with_images, student, teacher_architecture)
-            own_reward = bool(rewards.locate(settings.reward))
-            found = notices(settings, split, dataset, own_reward, taken_columns(settings, source))
-            found += row_check.check(dataset, split, renderer, not settings.generates) if renderer else []
-            for notice in found:
-                console.notice(notice)
-            if split == "train":
-                fingerprint = dataset.fingerprint
-    return fingerprint
+            rows = open_sources(settings, split, cache=cache, keep=not dry, pinned=inputs.data_files(settings))
+            for view, dataset in zip(settings.sources(split), rows.datasets, strict=True):
+                with view.origin.explaining():
+                    _check_source(view, split, dataset, renderers.get(view.origin.key), cache, inputs)
+            training = rows if split == "train" else training
+    return training
+
+
+def _check_source(
+    view: Training, split: Split, dataset: Dataset, renderer: Renderer | None, cache: hub.Cache, inputs: Inputs
+) -> None:
+    source, backend = inputs.source(view), view.train.backend
+    ground_truths.check(view, split, dataset)
+    episodes.check_rows(view, split, dataset, source)
+    if dataset.first_with_images:
+        teacher = view.teacher_model if split == "train" else None
+        student = model.architecture(view.model, "model", cache, backend)
+        teacher_architecture = model.architecture(teacher, "teacher", cache, backend) if teacher else None
+        vision.check_rows(view, dataset.first_with_images, student, teacher_architecture)
+    found = notices(view, split, dataset, bool(rewards.locate(view.reward)), taken_columns(view, source))
+    found += row_check.check(dataset, split, renderer, not view.generates) if renderer else []
+    for notice in found:
+        console.notice(view.origin.explain(notice))
 
 
 def _renderer(settings: Training, cache: hub.Cache) -> Renderer | None:

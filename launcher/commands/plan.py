@@ -5,11 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from launcher import console
-from launcher.checks import fetch, shapes
+from launcher.checks import fetch, hub_cache, length, shapes
 from launcher.checks.plan.fit import Fit, as_arguments
 from launcher.checks.plan.memory import GIB
+from launcher.config.settings import Training
 from launcher.jobs import layout
-from trainer.models import adapters, positions, vision
+from trainer.core.errors import UserError
+from trainer.data import SplitRows, open_sources
+from trainer.models import adapters, hub, positions, vision
 
 
 def print_plan(arguments: Sequence[str], as_json: bool) -> None:
@@ -19,11 +22,25 @@ def print_plan(arguments: Sequence[str], as_json: bool) -> None:
     adapters.for_backend(model, settings)
     positions.check(settings, model)
     vision.check_settings(settings, model)
+    rows, data = _training_data(settings)
+    settings = settings.with_rows(len(rows)) if rows else settings
     fit = Fit(
         settings, layout.choose(settings, "local" if settings.cluster.scheduler == "local" else "batch"), model, teacher
     )
-    estimates = _estimates(fit)
-    print(json.dumps(estimates, indent=1) if as_json else console.plain("\n".join(_lines(fit, estimates))))
+    estimates = _estimates(fit) | length.facts(settings, rows)
+    data = f"\n{'':14}".join(length.lines(settings, rows)) if rows else data
+    print(json.dumps(estimates, indent=1) if as_json else console.plain("\n".join(_lines(fit, estimates, data))))
+
+
+def _training_data(settings: Training) -> tuple[SplitRows | None, str]:
+    """Return the training data, or why it is not counted. A plan needs none, and so downloads none."""
+    try:
+        cache = hub_cache.for_submit(settings, dry=True)
+        return None if settings.eval.only else open_sources(settings, "train", cache=cache, keep=False), ""
+    except hub.NotCachedError as error:
+        return None, f"not counted, because {error.repository} is not in the hub's cache; `fetch` downloads it"
+    except UserError as error:
+        return None, f"not counted: {error}"
 
 
 def _estimates(fit: Fit) -> dict[str, Any]:
@@ -65,14 +82,14 @@ def _within_nvlink(fit: Fit) -> dict[str, bool]:
     }
 
 
-def _lines(fit: Fit, estimates: dict[str, Any]) -> list[str]:
+def _lines(fit: Fit, estimates: dict[str, Any], data: str) -> list[str]:
     settings, memory, algorithm = fit.settings, fit.memory, fit.settings.algorithm
     samples, longest = algorithm.samples_per_step, settings.longest(fit.sizes.model.max_positions)
     total, trained, updates = fit.sizes.total / 1e9, fit.sizes.trained / 1e9, algorithm.updates_per_step
     # On a cluster with racks, the job's nodes may still happen to share one.
     crosses = "may cross racks" if settings.cluster.nodes_per_rack else "crosses nodes"
-    turns = f" (the prompt, and up to {settings.rollout.max_turns} turns with their observations)"
-    episodes = turns if settings.multi_turn else ""
+    turns = max((view.rollout.max_turns for view in settings.views if view.multi_turn), default=0)
+    episodes = f" (the prompt, and up to {turns} turns with their observations)" if turns else ""
     rows = {
         "model": f"{settings.model.path}: {total:.3g}B parameters, {trained:.3g}B trained",
         "job": f"{fit.layout} (cluster={settings.cluster.name})",
@@ -85,6 +102,7 @@ def _lines(fit: Fit, estimates: dict[str, Any]) -> list[str]:
         and f"{algorithm.prompts_per_step} x {algorithm.samples_per_prompt} = {samples} samples of up to {longest} "
         f"tokens{episodes}, in {updates} update(s); each update has {samples / updates / memory.training.replicas:.4g} "
         "samples per data-parallel rank",
+        "data": data,
         "NVLink": ", ".join(
             f"{key} stays in an NVLink domain of {_domain(fit)} GPUs" if inside else f"{key} {crosses} (slower)"
             for key, inside in estimates["within_nvlink"].items()

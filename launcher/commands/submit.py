@@ -7,9 +7,22 @@ import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from launcher import console
-from launcher.checks import advice, episodes, hub_cache, inputs, model, parallelism, placement, reward, rows, scheduler
+from launcher.checks import (
+    advice,
+    episodes,
+    hub_cache,
+    inputs,
+    length,
+    model,
+    parallelism,
+    placement,
+    reward,
+    rows,
+    scheduler,
+)
 from launcher.config import overrides, paths
 from launcher.config.overrides import Layer
 from launcher.config.settings import Command, Settings, Training, compose, dump, load
@@ -19,6 +32,7 @@ from launcher.runs import Run, event, results, snapshot
 from launcher.runs.fork import Fork
 from trainer.core import files, schema, secrets
 from trainer.core.errors import UserError
+from trainer.data import SplitRows
 from trainer.records import catalog, user_code
 from trainer.records.inputs import NONE, Inputs
 
@@ -42,11 +56,14 @@ class Prepared:
     fork: Fork | None
     job: script.Job
     text: str
+    rows: SplitRows | None = None  # the training data, if it was read
 
 
 def submit(arguments: Sequence[str], command: Sequence[str], *, dry: bool, here: bool) -> Started | None:
     """Check and start a new run. A dry run prints the batch script, changes nothing and returns None."""
     prepared = prepare(arguments, command, dry=dry, here=here)
+    if prepared.rows and isinstance(prepared.settings, Training):
+        console.say("data: " + "\n  ".join(length.lines(prepared.settings, prepared.rows)))
     if dry:
         print(prepared.text, end="")
         return None
@@ -61,6 +78,7 @@ def prepare(
     fork = Fork.find(str(given["from"])) if given.get("from") and not command else None
     settings = compose(given, command, fork.source.config if fork else None, suite)
     _check_name(Run(settings.run_dir))
+    training = None
     if isinstance(settings, Training):
         if settings.fork:
             fork = fork or Fork.find(settings.fork)
@@ -70,15 +88,19 @@ def prepare(
             settings = settings.model_copy(update={"data": today})
         reward.check(settings)
         episodes.check(settings)
-        advice.check(settings)
-        _check_gates(settings)
+        if not settings.train.epochs:  # otherwise the steps are known only when the data has been read
+            _check_steps(settings)
         settings = model.check(settings, dry=dry)
-        rows.check(settings, dry=dry)
+        if (training := rows.check(settings, dry=dry)) and settings.train.epochs:
+            settings = _with_steps(settings, training)
+            if fork:
+                fork.check_length(settings)
+            _check_steps(settings)
     job = _make_job(settings, Path.cwd(), 1, dry=dry, here=here)
     text = script.render(job)
     if dry:
         scheduler.check_dry_run(job, text)
-    return Prepared(arguments, settings, fork, job, text)
+    return Prepared(arguments, settings, fork, job, text, training)
 
 
 def launch(prepared: Prepared) -> Started:
@@ -139,6 +161,7 @@ def resume_run(run: Run, arguments: Sequence[str], *, refresh: bool, dry: bool, 
         settings, pinned, completed_step = _changed(run, arguments), NONE, None
         if isinstance(settings, Training) and isinstance(before, Training):
             refresh = refresh or any(getattr(settings, key) != getattr(before, key) for key in user_code.KEYS)
+            refresh = refresh or _names_new_code(run, before, settings)
             pinned = Inputs(run.folder, _code(run, record["code"]), _renewed(run, arguments, refresh=refresh))
             settings = _check_training(run, settings, pinned, refresh=refresh, dry=dry)
             _check_possible_secrets(run, before, settings)
@@ -147,9 +170,8 @@ def resume_run(run: Run, arguments: Sequence[str], *, refresh: bool, dry: bool, 
                     f"{run.name}: an evaluation is a separate run that is made once; start a new one with `eval`"
                 )
             if now.state == "completed" and settings.train.steps <= before.train.steps:
-                raise UserError(
-                    f"{run.name}: is complete; to train further, set train.steps above {before.train.steps}"
-                )
+                key, value = ("epochs", before.train.epochs) if before.train.epochs else ("steps", before.train.steps)
+                raise UserError(f"{run.name}: is complete; to train further, set train.{key} above {value:.12g}")
             completed_step = before.train.steps if now.state == "completed" else None
             results.check_resumable(run, completed_step)
         elif refresh:
@@ -200,11 +222,30 @@ def _changed(run: Run, arguments: Sequence[str]) -> Settings:
     return compose(given | {"name": run.name, "runs_dir": str(run.folder.parent)}, start=run.config)
 
 
+def _names_new_code(run: Run, before: Training, settings: Training) -> bool:
+    """Return whether a source names code that the run has yet to copy or to check.
+
+    A new copy takes all other code as it is now, too. So a run that has learned something needs `--refresh-code`.
+    """
+    copied = [(each.folder.name, each.file) for each in user_code.named(before)]
+    new = [each for each in user_code.named(settings) if (each.folder.name, each.file) not in copied]
+    if new and catalog.listed(run.folder / "checkpoints"):
+        raise UserError(
+            f"{new[0].folder.key}={new[0].file}: the run has no copy of this file; add --refresh-code, which also "
+            "takes all other code as it is now"
+        )
+    return bool(new) or (not catalog.listed(run.folder / "checkpoints") and _code_of(before) != _code_of(settings))
+
+
+def _code_of(settings: Training) -> list[Any]:
+    return [getattr(view, key) for view in settings.views for key in user_code.KEYS]
+
+
 def _renewed(run: Run, arguments: Sequence[str], *, refresh: bool) -> set[str]:
     """Return the settings whose files a resume takes as they are now, and not as they were at submission."""
     keys = {"data.train", "data.eval"}
     if catalog.listed(run.folder / "checkpoints"):
-        keys &= schema.flatten(overrides.from_arguments(arguments)).keys()
+        keys &= {".".join(key.split(".")[:2]) for key in schema.flatten(overrides.from_arguments(arguments))}
     else:  # nothing has been learned from them, and the user may have mended one
         keys |= {"model.path", "teacher.path", "data.chat_template"}
     return keys | set(user_code.KEYS if refresh else ())
@@ -224,12 +265,14 @@ def _check_training(run: Run, settings: Training, pinned: Inputs, *, refresh: bo
     for notice in pinned.verify(settings):
         console.notice(notice)
     settings = model.check(settings, dry=dry, inputs=pinned)
-    advice.check(settings)
-    _check_gates(settings)
-    fingerprint = rows.check(settings, dry=dry, render=refresh, inputs=pinned)
+    training = rows.check(settings, dry=dry, render=refresh, inputs=pinned)
+    settings = _with_steps(settings, training) if training else settings
+    _check_steps(settings)
     for checkpoint in catalog.listed(run.folder / "checkpoints"):
         with contextlib.suppress(catalog.DamagedError):  # the job reports it, and uses the previous checkpoint
-            catalog.check_continues(catalog.read_manifest(checkpoint), settings, fingerprint)
+            catalog.check_continues(
+                catalog.read_manifest(checkpoint), settings, training.fingerprint if training else ""
+            )
             break
     return settings
 
@@ -245,7 +288,17 @@ def _check_possible_secrets(run: Run, before: Training, settings: Training) -> N
             )
 
 
-def _check_gates(settings: Training) -> None:
+def _with_steps(settings: Training, training: SplitRows) -> Training:
+    """Return the settings with the steps that their epochs take, and say so if an earlier run recorded others."""
+    before, resolved = settings.train, settings.with_rows(len(training))
+    if "steps" in before.model_fields_set and before.steps != resolved.train.steps:
+        console.notice(f"train.epochs={before.epochs:g} now takes {resolved.train.steps} steps, and not {before.steps}")
+    return resolved
+
+
+def _check_steps(settings: Training) -> None:
+    """Run the checks that depend on the number of steps."""
+    advice.check(settings)
     if settings.gates:
         from launcher.runs import gates
 

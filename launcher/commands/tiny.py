@@ -18,11 +18,14 @@ from launcher import console
 from launcher.checks import fetch, hub_cache, shapes
 from launcher.config import overrides
 from launcher.config.settings import Training
-from trainer import models
+from trainer import models, rewards
+from trainer.config.entries import PLACEHOLDER
+from trainer.config.mixture import SETTINGS
 from trainer.core import files, schema
 from trainer.core.errors import UserError
 from trainer.environments.check import taken_columns
 from trainer.models import characters
+from trainer.settings import DATA
 
 # Each value replaces a field only if the model's config has it. The head sizes are ones that vLLM's KV caches support.
 SIZES: dict[str, Any] = {
@@ -40,14 +43,19 @@ def tiny_arguments(arguments: Sequence[str]) -> list[str]:
     """Return `arguments` with the overrides that make the run tiny. The user's values win, except for model paths."""
     given = schema.flatten(overrides.from_arguments(arguments))
     settings = fetch.training_settings(arguments)
-    changes = {f"{name}.path": model(settings, name) for name in hub_cache.models(settings)} | _overrides(settings)
-    changes = {key: value for key, value in changes.items() if key not in given or key.endswith(".path")}
-    task = "the recipe's rows" if _needs_own_rows(settings) else "the built-in addition task"
+    changes: dict[str, Any] = {f"{name}.path": model(settings, name) for name in hub_cache.models(settings)}
+    changes |= {key: value for key, value in _overrides(settings).items() if not _is_given(key, given)}
+    task = "the recipe's rows" if all(map(_needs_own_rows, settings.views)) else "the built-in addition task"
     console.notice(
         f"--tiny uses a random model, {task} and a made-up reward: it tests that the recipe runs, and learns nothing"
     )
     kept = [word for word in arguments if word.partition("=")[0] not in changes]
     return [*kept, *(f"{key}={'null' if value is None else value}" for key, value in changes.items())]
+
+
+def _is_given(key: str, given: dict[str, Any]) -> bool:
+    """Return whether the user has set a key, or has given the whole list of sources that it would change."""
+    return key in given or ".".join(key.split(".")[:2]) in given.keys() & DATA
 
 
 def _needs_own_rows(settings: Training) -> bool:
@@ -60,9 +68,7 @@ def _overrides(settings: Training) -> dict[str, Any]:
     algorithm, train, disaggregated = settings.algorithm, settings.train, bool(settings.generators)
     changes: dict[str, Any] = {"cluster.device": "cpu", "gpus": 2 + disaggregated, "gates": "[]", "train.steps": 2}
     changes |= {"train.warmup_steps": min(train.warmup_steps, 1)}
-    if not _needs_own_rows(settings):
-        changes |= {"data.train": "builtin:addition", "data.eval": "builtin:addition"}
-        changes |= dict.fromkeys(f"data.{key}" for key in ("prompt_column", "answer_column", "response_column"))
+    changes |= _of_sources(settings)
     changes |= {"eval.every_steps": 2 if settings.evaluates else 0}
     changes |= {"algorithm.prompts_per_step": 4, "algorithm.updates_per_step": min(algorithm.updates_per_step, 2)}
     changes |= dict.fromkeys(
@@ -78,18 +84,48 @@ def _overrides(settings: Training) -> dict[str, Any]:
     if settings.generates:
         tp = 1 if disaggregated else min(settings.rollout.tp, 2)
         changes |= {"rollout.gpus": int(disaggregated), "rollout.tp": tp, "rollout.ep": min(settings.rollout.ep, tp)}
-        changes |= {"rollout.max_new_tokens": 8, "algorithm.samples_per_prompt": min(algorithm.samples_per_prompt, 4)}
+        changes |= {"algorithm.samples_per_prompt": min(algorithm.samples_per_prompt, 4)}
         changes |= {"eval.samples_per_prompt": min(settings.eval.samples_per_prompt, 2), "eval.max_new_tokens": None}
         changes |= {"rollout.gpu_memory_utilization": 0.6} | dict.fromkeys(
             f"rollout.vllm.{k}" for k in settings.rollout.vllm
         )
     if settings.multi_turn:
-        changes |= {"rollout.max_turns": min(settings.rollout.max_turns, 3), "rollout.max_observation_tokens": 64}
-        changes |= dict.fromkeys(["rollout.max_episode_tokens", "rollout.tool_parser", "data.tools_in_prompt"])
+        changes |= {"rollout.max_observation_tokens": 64, "rollout.tool_parser": None, "data.tools_in_prompt": None}
+    return changes | {"scoring.calls_per_minute": None}
+
+
+def _of_sources(settings: Training) -> dict[str, Any]:
+    """Return the overrides of the sources' rows, limits and rewards. Each changes the key that a source reads."""
+    changes: dict[str, Any] = {}
+    names = {setting: name for name, setting in SETTINGS.items()}
+    for view in settings.views:
+        origin, own = view.origin, _of_source(view)
+        if not _needs_own_rows(view):
+            own |= dict.fromkeys(f"data.{part}_column" for part in ("prompt", "answer", "response"))
+            if set(PLACEHOLDER.findall(view.data.prompt_template or "")) - {"prompt"}:
+                own["data.prompt_template"] = "{{ prompt }}"
+            if origin.name:
+                changes |= {f"{origin.key}.{name}": None for name in ("rows", "generator_kwargs")}
+            splits = [origin.split] if origin.split else ["train", "eval"]
+            changes |= {
+                f"{origin.key}.path" if origin.name else f"data.{split}": "builtin:addition" for split in splits
+            }
+        for setting, value in own.items():
+            changes[f"{origin.owners[setting]}.{names[setting]}" if setting in origin.owners else setting] = value
+    # Without data.eval, the evaluation's sources follow from those of the training.
+    return {key: value for key, value in changes.items() if settings.data.eval or not key.startswith("data.eval.")}
+
+
+def _of_source(view: Training) -> dict[str, Any]:
+    changes: dict[str, Any] = {"rollout.max_new_tokens": 8} if view.generates else {}
+    if view.multi_turn:
+        changes |= {"rollout.max_turns": min(view.rollout.max_turns, 3), "rollout.max_episode_tokens": None}
         # Each character is a token, also in the tools' descriptions.
-        changes["data.max_prompt_tokens"] = 4 * max(settings.data.max_prompt_tokens, 1024)
-    if settings.scores:
-        changes["reward"] = Path(__file__).parent / "doctor/reward.py"
+        changes["data.max_prompt_tokens"] = 4 * max(view.data.max_prompt_tokens, 1024)
+    if view.scores:
+        signature = rewards.parsed_signature(view.reward)
+        made_up = "doctor/reward.py" if signature and not signature.is_async else "tiny_reward.py"
+        changes["reward"] = Path(__file__).parent / made_up
     return changes
 
 

@@ -8,30 +8,40 @@ from pathlib import Path
 from typing import Any
 
 from launcher import console
-from launcher.config import paths
+from launcher.config import paths, sources
+from trainer.config.entries import is_entry
 from trainer.core import schema, yamlio
 from trainer.core.errors import UserError
+from trainer.settings import DATA
 
 Layer = dict[str, Any]
 
 # The values of these keys are text, even when they look like a YAML list or mapping.
 TEXT_KEYS = ("name", "runs_dir", "from", "recipe", "reward", "environment", "model.path", "teacher.path")
-TEXT_KEYS_OF_DATA = re.compile(r"data\.(\w+_column|\w+_template|system_prompt)")
+TEXT_KEYS_OF_DATA = re.compile(
+    r"data\.((train|eval)\.[\w-]+\.)?(\w+_column|\w+_template|system_prompt|name|reward|environment)"
+)
+PATH_KEYS = re.compile(r"data\.(train|eval)(\.[\w-]+\.path)?")
 TEXT_SECTIONS = ("cluster.env.", "cluster.sbatch.", "cluster.srun.")
 
 
 def merge(low: Mapping[str, Any], high: Mapping[str, Any]) -> Layer:
     """Return `low` overridden by `high`.
 
-    Mappings are merged, and any other value is replaced. An empty section (`train:`) changes nothing.
+    Mappings are merged, and any other value is replaced. An empty section (`train:`) changes nothing. The sources of
+    the data can also be changed one by one.
     """
     return _merge_into(copy.deepcopy(dict(low)), copy.deepcopy(high))
 
 
-def _merge_into(low: Layer, high: Mapping[str, Any]) -> Layer:
+def _merge_into(low: Layer, high: Mapping[str, Any], prefix: str = "") -> Layer:
     for key, value in high.items():
-        if isinstance(low.get(key), dict) and (value is None or isinstance(value, dict)):
-            _merge_into(low[key], value or {})
+        if prefix + key in DATA and sources.is_change(low.get(key), value):
+            low[key] = sources.changed(prefix + key, low[key], value, _merge_into)
+        elif prefix + key in DATA and (value is None or is_entry(value)) and is_entry(low.get(key)):
+            low[key] = value  # another source, and not a change to this one
+        elif isinstance(low.get(key), dict) and (value is None or isinstance(value, dict)):
+            _merge_into(low[key], value or {}, f"{prefix}{key}.")
         else:
             low[key] = value
     return low
@@ -72,8 +82,8 @@ def from_arguments(arguments: Iterable[str]) -> Layer:
         value: Any = yamlio.scalar(text)
         if key.startswith(TEXT_SECTIONS):
             value = None if text == "null" else text
-        elif key in ("data.train", "data.eval"):  # a path or a glob may begin with a bracket too
-            value = yamlio.load(text, argument) if text.startswith("[") and text.endswith("]") else value
+        elif PATH_KEYS.fullmatch(key):  # a path or a glob may begin with a bracket too
+            value = yamlio.load(text, argument) if text[:1] + text[-1:] in ("[]", "{}") else value
         elif text.startswith(("[", "{")) and not is_text(key):
             value = yamlio.load(text, argument)
         if value is None and not text:  # often a shell variable that is not set
@@ -85,6 +95,8 @@ def from_arguments(arguments: Iterable[str]) -> Layer:
     nested = nest(values)
     kept = schema.flatten(nested)
     for key, value in schema.flatten(values).items():
+        if any(other.startswith(f"{split}.") for split in DATA if key.startswith(split) for other in values):
+            continue  # changes to single sources are folded into the list
         if value is not None and kept.get(key, kept.get(f"{key}.extends")) != value:
             console.notice(f"{key}={value!s:.80} is not used, because a later argument replaces it")
     return nested

@@ -19,7 +19,7 @@ from trainer.config.algorithm import PRESETS
 from trainer.core import schema, secrets, yamlio
 from trainer.core.errors import UserError
 from trainer.core.schema import Section
-from trainer.settings import absolute, anchor
+from trainer.settings import absolute, anchor, check_length
 
 DEFAULT_RECIPE = "quickstart"
 
@@ -109,6 +109,7 @@ def compose(
     merged: Layer = {"name": fresh_name(label), "runs_dir": str(here / "runs")}
     for base, values in [*recipes, *blocks, *above]:
         own = anchor(values, base)
+        check_length(own)
         if isinstance(own.get("workdir"), str):
             own["workdir"] = absolute(own["workdir"], base)
         if not isinstance(changes := own.pop("cluster", None) or {}, dict):
@@ -188,6 +189,9 @@ def _check_keys(values: Layer, where: str) -> None:
 def _overlay(low: Layer, high: Layer) -> Layer:
     if high.keys() & {"gpus", "nodes"}:  # either key replaces both
         low = {key: value for key, value in low.items() if key not in ("gpus", "nodes")}
+    ours, below = high.get("train"), low.get("train")
+    if isinstance(ours, dict) and isinstance(below, dict) and (ours.get("epochs") or ours.get("steps")):  # likewise
+        low = low | {"train": {key: value for key, value in below.items() if key not in ("epochs", "steps")}}
     for name in ("model", "teacher"):  # a revision belongs to its path
         ours, below = high.get(name), low.get(name)
         if (

@@ -63,13 +63,21 @@ class Fork:
 
     def apply(self, settings: Training) -> Training:
         """Check that a run with `settings` can start from this checkpoint, and return them with the fork recorded."""
-        if settings.train.steps <= self.step and not settings.eval.only:
-            raise UserError(
-                f"train.steps={settings.train.steps}: the fork starts after step {self.step}; set train.steps above "
-                "that"
-            )
+        if not settings.train.epochs:
+            self.check_length(settings)
         catalog.check_forks(catalog.read_manifest(self.checkpoint), settings)
         return settings.model_copy(update={"fork": f"{self.source.folder}@{self.step}"})
+
+    def check_length(self, settings: Training) -> None:
+        """Refuse a run that would end at or before this checkpoint."""
+        train = settings.train
+        if train.steps <= self.step and not settings.eval.only:
+            start = f"the fork starts after step {self.step}"
+            raise UserError(
+                f"train.epochs={train.epochs:g}: ends at step {train.steps}, but {start}; raise it, or set train.steps"
+                if train.epochs
+                else f"train.steps={train.steps}: {start}; set train.steps above that"
+            )
 
     def link_into(self, folder: Path) -> Path:
         """Hard-link the checkpoint into `folder`, and return the new path.

@@ -23,7 +23,7 @@ class Code(NamedTuple):
 
     folder: Path
     files: Collection[Path]
-    arguments: Mapping[str, object]  # `reward_kwargs` or `environment_kwargs`
+    arguments: Sequence[Mapping[str, object]]  # such as `reward_kwargs`, for each setting that names some of the code
     configurations: Sequence[Mapping[str, object]] = ()  # of verl's tools. As in code, no path in them is redirected
 
 
@@ -76,7 +76,7 @@ def _link_the_rest(folder: Path, copy: Path, code: Path) -> None:
 
 def find(source: Code, workdir: Path, runs_dir: Path) -> Names:
     """Return what some code and its arguments name under its own folder or the working directory."""
-    home, arguments = source.folder, source.arguments
+    home, arguments = source.folder, list(source.arguments)
     code = {path: Module(path) for path in source.files if path.suffix == ".py"}
     texts = {Text(path.parent, *each, in_code=True) for path, module in code.items() for each in module.named()}
     for values, in_code in ((arguments, False), (list(source.configurations), True)):
@@ -84,7 +84,8 @@ def find(source: Code, workdir: Path, runs_dir: Path) -> Names:
     written = {
         pattern
         for path, module in code.items()
-        for text in module.written(arguments)
+        for given in arguments
+        for text in module.written(given)
         for base in (path.parent, workdir)
         for pattern in _patterns(base, text)
         if not covers([pattern], base)

@@ -7,7 +7,6 @@ from pathlib import Path
 import trainer
 from launcher.config.settings import Training
 from launcher.runs import reward_code, reward_files
-from trainer import rewards
 from trainer.environments import specs
 from trainer.records import user_code
 from trainer.records.user_code import CodeFolder
@@ -49,14 +48,12 @@ def edited(target: Path, settings: Training) -> list[CodeFolder]:
 
 
 def _code_in(folder: CodeFolder, settings: Training) -> reward_files.Code:
-    home = folder.original
-    if folder.key == "reward" and (location := rewards.locate(settings.reward)):
-        return reward_files.Code(home, reward_code.modules(location[0]), settings.reward_kwargs)
+    home, named = folder.original, [each for each in user_code.named(settings) if each.folder.name == folder.name]
     files: set[Path] = set()
-    for file in (file for _, file in specs.named_files(settings) if file.parent == home):
+    for file in (each.file for each in named):
         files |= reward_code.modules(file) if file.suffix == ".py" else {file}
-    configured = [target for target in specs.tool_targets(settings) if target.folder == home]
+    targets = (target for view in settings.views for target in specs.tool_targets(view))
+    configured = [target for target in targets if target.folder == home and folder.key != "reward"]
     for target in configured:
         files |= reward_code.modules(target.file, home) if target.file else set()
-    arguments = settings.environment_kwargs if folder.key == "environment" else {}
-    return reward_files.Code(home, files, arguments, [target.config for target in configured])
+    return reward_files.Code(home, files, [each.arguments for each in named], [target.config for target in configured])

@@ -82,7 +82,7 @@ def signal_workers_then_go_on(job):
     for worker in workers:
         worker.send_signal(signal.SIGTERM)
         worker.send_signal(signal.SIGUSR2)
-    outcome = job.resources.reward_pool.submit(
+    outcome = job.resources.pools.rewards[""].submit(
         {"data_source": "", "solution_str": "1", "ground_truth": "", "extra_info": {}}, 0
     )
     return outcome.result().reward, workers == psutil.Process().children()

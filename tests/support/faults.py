@@ -10,7 +10,7 @@ import psutil
 from tests.support import cluster
 from trainer.core import files
 from trainer.records import catalog
-from trainer.rewards.pool import WORKER
+from trainer.rewards.worker_process import WORKER
 
 PARTITIONS = ("requeue", "cancel", "requeue-grace", "cancel-grace")
 SHARE_IN_START_UP = 0.4

@@ -104,7 +104,7 @@ class GameRun(ScriptedRun):
         rules = Rules(config, self, Seams(), parse_calls if self.game.tools else None, encode_prompt, decode, LONGEST)
         scorer = functools.partial(score, self.reward) if config.calls_reward else None
         saved = SavedEpisodes(self.dir / "episodes", self.fingerprint, 1, world, monitor)
-        return RolloutRunner(config, MultiTurn(rules, world, monitor), scorer, world, monitor, saved)
+        return RolloutRunner(config, MultiTurn({"": rules}, world, monitor), scorer, world, monitor, saved)
 
     def stop_at_step(self, number):
         """Request a stop when the environments have been given `number` more replies."""

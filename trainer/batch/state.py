@@ -5,7 +5,7 @@ No random generator has state to keep, because every random stream is derived fr
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, Self, TypedDict
 
 from trainer.batch.partition import Partition, part
 from trainer.batch.samples import Sample
@@ -31,6 +31,18 @@ STATE_KEYS = {
     "evaluation": "evaluation",
     "phase_seconds": "seconds",
 }
+
+
+class Cursor(TypedDict):
+    """Where a run stands in one source of a mixture. The keys are a stored format."""
+
+    next: int  # its position in the source's stream
+    skipped: int  # how many of the rows before that were too long
+    credit: float  # the prompts that it is owed, because its share of a round is rounded
+
+
+# Where a run stands in its stream of prompts. A mixture begins at 0 too, and then has a cursor for each source.
+Position = int | dict[str, Cursor]
 
 
 @dataclass
@@ -86,7 +98,7 @@ class TrainState:
     """The counters of a run, and the batch that it is working on."""
 
     step: int = 0  # the number of finished steps, which also drives the learning-rate schedule
-    data_position: int = 0  # in the stream of prompts
+    data_position: Position = 0
     optimizer_updates: int = 0
     mismatched_steps: int = 0  # consecutive steps above train.max_prob_error
     gpu_seconds: float = 0.0  # spent on the finished steps, since the start or the fork

@@ -15,7 +15,7 @@ from trainer.checkpoints import restore, shards
 from trainer.config import Config
 from trainer.core import files, secrets
 from trainer.devices import Device
-from trainer.prompts.stream import PromptStream
+from trainer.prompts.mixture import Prompts
 from trainer.records import catalog
 from trainer.runtime.distributed import ControlGroup
 from trainer.runtime.monitor import Monitor
@@ -68,7 +68,7 @@ class Checkpointer:
         self.newest = ""  # the name of the newest checkpoint known to be complete
         monitor.save_seconds = sum(view.nbytes for _, _, view in policy.state()) / ASSUMED_BYTES_PER_SECOND
 
-    def resume(self, checkpoint: restore.StoredCheckpoint, prompts: PromptStream) -> TrainState:
+    def resume(self, checkpoint: restore.StoredCheckpoint, prompts: Prompts) -> TrainState:
         """Load a checkpoint into the policy, and return its state with this rank's samples."""
         settings, world = self._config.algorithm, self._world
         state = checkpoint.load(self._policy, self._fingerprint)

@@ -14,7 +14,7 @@ from trainer.checkpoints import shards
 from trainer.config import Config
 from trainer.core.attempt import Attempt
 from trainer.core.errors import StorageError, UserError
-from trainer.prompts.stream import PromptStream
+from trainer.prompts.mixture import Prompts
 from trainer.records import catalog
 from trainer.runtime.distributed import ControlGroup
 
@@ -82,7 +82,7 @@ def find(config: Config, data_fingerprint: str, world: ControlGroup, attempt: At
     return found
 
 
-def reload_images(samples: Sequence[Sample], prompts: PromptStream) -> None:
+def reload_images(samples: Sequence[Sample], prompts: Prompts) -> None:
     """Give restored samples their pixels, which a checkpoint does not hold, and check that the files are unchanged."""
     with_images = [sample for sample in samples if sample.images]
     by_row = {row: prompts[row] for row in {sample.row for sample in with_images}}

@@ -1,15 +1,19 @@
 """The typed settings of a training run."""
 
+import math
+from fractions import Fraction
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PrivateAttr, model_validator
 
-from trainer.config import unused
+from trainer.config import mixture, unused
 from trainer.config.algorithm import AlgorithmConfig, Teacher
-from trainer.config.data import BUILTIN, Data
+from trainer.config.data import Data
 from trainer.config.engines import Lora, Model, Rollout, Train
+from trainer.config.entries import BUILTIN
 from trainer.config.log import Log
+from trainer.config.mixture import GYM_REWARD, NO_REWARD, Origin
 from trainer.config.operation import Checkpoint, Eval, Scoring, Watchdog
 from trainer.config.types import Arguments, Text, as_list, only
 from trainer.core.errors import UserError
@@ -17,6 +21,7 @@ from trainer.core.schema import Section, flatten
 
 __all__ = [
     "BUILTIN",
+    "GYM_REWARD",
     "NO_REWARD",
     "AlgorithmConfig",
     "Base",
@@ -25,13 +30,14 @@ __all__ = [
     "Lora",
     "Model",
     "Rollout",
+    "Split",
     "Text",
     "Train",
     "only",
 ]
 
+Split = Literal["train", "eval"]
 FORMAT = 1
-NO_REWARD = "none"  # the value of `reward` when only the environment gives rewards
 TEMPLATE_TOKENS = 64  # an allowance for what a chat template writes around an observation
 
 # Settings that decide how the work is parallelised, monitored and stored, but not what is learned. They may change when
@@ -108,7 +114,8 @@ class Config(Base):
     reward: Text = Field(
         "math",
         description="The reward function: the built-in `math` or `math_format`, or your own as `FILE.py:function`, "
-        "with the signature of verl's `compute_score`. With an environment, the default is `none`.",
+        "with the signature of verl's `compute_score`, for one response or for a whole group. With an environment, "
+        "the default is `none`.",
     )
     reward_kwargs: Arguments = Field({}, description="Extra keyword arguments for the reward function.")
     reward_special_tokens: bool = Field(
@@ -135,6 +142,7 @@ class Config(Base):
     eval: Eval = Field(default_factory=Eval)
     log: Log = Field(default_factory=Log)
     watchdog: Watchdog = Field(default_factory=Watchdog)
+    _origin: Origin = PrivateAttr(default_factory=Origin)
 
     @model_validator(mode="before")
     @classmethod
@@ -154,8 +162,7 @@ class Config(Base):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         algorithm, evaluation = self.algorithm, self.eval
-        if self.reward == NO_REWARD and not self.environment:
-            raise ValueError(f"reward={NO_REWARD}: needs an environment to give the rewards; name a reward function")
+        mixture.check(self)
         if algorithm.updates_per_step > algorithm.samples_per_step:
             raise ValueError(
                 f"algorithm.updates_per_step={algorithm.updates_per_step}: a step has only "
@@ -174,15 +181,8 @@ class Config(Base):
             )
         if algorithm.name == "distillation" and not self.teacher.path:
             raise ValueError("teacher.path: is required for algorithm.name=distillation; add teacher.path=MODEL")
-        if (algorithm.overlong_tokens or 0) > (limit := self.response_tokens("train")):
-            key = "max_episode_tokens" if self.multi_turn else "max_new_tokens"
-            raise ValueError(
-                f"algorithm.overlong_tokens={algorithm.overlong_tokens}: is above rollout.{key}={limit}; lower it"
-            )
-        if max(self.log.profile_steps, default=0) > self.train.steps:
-            raise ValueError(
-                f"log.profile_steps={self.log.profile_steps}: the run has {self.train.steps} steps; list earlier ones"
-            )
+        if not self.train.epochs and (problem := self._late_profile()):
+            raise ValueError(problem)
         if algorithm.round_prompts * algorithm.max_rounds < algorithm.prompts_per_step:
             raise ValueError(
                 f"algorithm.prompts_per_round={algorithm.round_prompts}: algorithm.max_rounds={algorithm.max_rounds} "
@@ -201,9 +201,50 @@ class Config(Base):
         unused.check(self)
         return self
 
+    def _late_profile(self) -> str | None:
+        steps, late = self.log.profile_steps, max(self.log.profile_steps, default=0) > self.train.steps
+        return f"log.profile_steps={steps}: the run has {self.train.steps} steps; list earlier ones" if late else None
+
+    def with_rows(self, rows: int) -> Self:
+        """Return the settings with the `train.steps` that `train.epochs` takes, if the training data has `rows`."""
+        if not self.train.epochs:
+            return self
+        steps = math.ceil(Fraction(str(self.train.epochs)) * rows / self.algorithm.prompts_per_step)
+        config = self.model_copy(update={"train": self.train.model_copy(update={"steps": steps})})
+        if problem := config._late_profile():
+            raise UserError(problem)
+        return config
+
+    @property
+    def origin(self) -> Origin:
+        """The source that these settings are a view for."""
+        return self._origin
+
+    @property
+    def is_mixture(self) -> bool:
+        """Whether some source has a name, and so may have settings of its own."""
+        return bool(self.data.entries("train") or self.data.entries("eval"))
+
+    @property
+    def splits(self) -> list[Split]:
+        """The splits that the run reads. A view has only that of its source."""
+        wanted: dict[Split, bool] = {"train": not self.eval.only, "eval": self.evaluates}
+        return [split for split in wanted if wanted[split] and self.origin.split in ("", split)]
+
+    def sources(self, split: str) -> list[Self]:
+        """Return the settings as each source of a split has them."""
+        return mixture.views(self, split) if self.is_mixture else [self]
+
+    @property
+    def views(self) -> list[Self]:
+        """The settings as each source that the run reads has them. Without a mixture, all have the run's own."""
+        return [view for split in self.splits for view in self.sources(split)] if self.is_mixture else [self]
+
     @property
     def evaluates(self) -> bool:
         """Whether the run evaluates on held-out data."""
+        if self.origin.split:
+            return self.origin.split == "eval"
         return self.data.held_out is not None and (self.eval.every_steps > 0 or self.eval.only)
 
     @property
@@ -232,12 +273,12 @@ class Config(Base):
     @property
     def calls_reward(self) -> bool:
         """Whether the run has a reward function to call. An environment's rewards may be all that it needs."""
-        return self.scores and self.reward != NO_REWARD
+        return any(view.scores and view.reward != NO_REWARD for view in self.views)
 
     @property
     def multi_turn(self) -> bool:
-        """Whether the policy plays episodes of several turns, with tools or an environment."""
-        return self.generates and bool(self.environment or self.tools)
+        """Whether the policy plays episodes of several turns, with tools or an environment, on any source."""
+        return self.generates and any(view.environment or view.tools for view in self.views)
 
     @property
     def eval_temperature(self) -> float:
@@ -251,6 +292,8 @@ class Config(Base):
 
     def response_tokens(self, split: str) -> int:
         """Return the most tokens that may follow a prompt. In an episode, they include the observations."""
+        if self.is_mixture:
+            return max(view.response_tokens(split) for view in self.sources(split))
         rollout, turn = self.rollout, self.new_tokens(split)
         if not self.multi_turn:
             return turn
@@ -264,16 +307,17 @@ class Config(Base):
             return min(self.data.max_tokens, positions)
         if (new := self.new_tokens(split)) >= positions:
             key = "eval" if split == "eval" and self.eval.max_new_tokens else "rollout"
-            raise UserError(
-                f"{key}.max_new_tokens={new}: the model has only {positions} positions, for prompt and response "
-                "together; lower it, or raise model.max_positions"
-            )
+            problem = f"{key}.max_new_tokens={new}: the model has only {positions} positions, for prompt and response"
+            raise UserError(self.origin.explain(f"{problem} together; lower it, or raise model.max_positions"))
         return min(self.data.max_prompt_tokens, positions - new)
 
     def longest(self, positions: int) -> int:
         """Return the most tokens that a prompt and its response can have together."""
-        splits = ["train"] * (not self.eval.only) + ["eval"] * self.evaluates
-        lengths = (self.max_prompt_length(positions, s) + self.response_tokens(s) * self.generates for s in splits)
+        lengths = (
+            view.max_prompt_length(positions, split) + view.response_tokens(split) * self.generates
+            for split in self.splits
+            for view in self.sources(split)
+        )
         return min(max(lengths), self.model.max_positions or positions)
 
     @property
@@ -289,9 +333,10 @@ class Config(Base):
     def identity(self) -> dict[str, Any]:
         """Return the settings that affect what is learned. A checkpoint is resumed only if they are unchanged."""
         flat = flatten(self.model_dump(mode="json", include=set(Config.model_fields)))
+        flat |= mixture.identity(self)
         flat["rollout.gpus"] = "some" if self.rollout.gpus else 0
         # The data is compared by content, not by path. A constant learning rate does not depend on the number of steps.
-        free = {"data.train"} | ({"train.steps"} if self.train.schedule == "constant" else set())
+        free = {"data.train", "train.epochs"} | ({"train.steps"} if self.train.schedule == "constant" else set())
         return {key: value for key, value in flat.items() if key not in free and not operational(key)}
 
 

@@ -1,31 +1,24 @@
 """The settings of the data: where the rows come from, and how they become prompts."""
 
 import datetime
-import re
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, Field, PlainValidator, PositiveInt
+from pydantic import Field, PlainSerializer, PlainValidator, PositiveInt, ValidationInfo
 
+from trainer.config import entries
+from trainer.config.entries import BUILTIN, Entry, PromptTemplate, listed
 from trainer.config.types import Arguments, Text
 from trainer.core.schema import Section
 
-BUILTIN = "builtin:"
-# Single braces are left alone, because prompts are full of LaTeX: filling in `\boxed{answer}` would leak the answer.
-PLACEHOLDER = re.compile(r"\{\{\s*(\w[\w .-]*?)\s*\}\}")
+
+def _sources(value: Any, info: ValidationInfo) -> Any:
+    return entries.parse(value, f"data.{info.field_name}")
 
 
-def _sources(value: Any) -> Any:
-    if not listed(value) or not all(isinstance(spec, str) and spec for spec in listed(value)):
-        raise ValueError("must be a file, folder, glob or OWNER/NAME:CONFIG:SPLIT, or a list of those")
-    return [str(spec) for spec in value] if isinstance(value, list) else str(value)
-
-
-def _has_placeholder(template: str) -> str:
-    if not PLACEHOLDER.search(template):
-        raise ValueError("would make every prompt the same; write {{ prompt }} or {{ COLUMN }} where the text goes")
-    if re.search(r"\{%|\{\{\s*\w+\s*[|\[(]", template):
-        raise ValueError("takes no Jinja statements or filters; write only {{ prompt }} or {{ COLUMN }}")
-    return template
+def _dumped(sources: Any) -> Any:
+    if isinstance(sources, list) and isinstance(sources[0], Entry):
+        return [entry.model_dump(exclude_none=True) for entry in sources]
+    return sources
 
 
 def _date(value: Any) -> str:
@@ -35,12 +28,7 @@ def _date(value: Any) -> str:
         raise ValueError("is not a date; write it as YYYY-MM-DD") from None
 
 
-def listed(sources: Any) -> list[str]:
-    """Return a value of `data.train` or `data.eval` as a list."""
-    return sources if isinstance(sources, list) else [] if sources is None else [sources]
-
-
-Sources = Annotated[str | list[str], PlainValidator(_sources)]
+Sources = Annotated[str | list[str] | list[Entry], PlainValidator(_sources), PlainSerializer(_dumped)]
 
 
 class Data(Section):
@@ -48,7 +36,8 @@ class Data(Section):
 
     train: Sources = Field(
         description="The training data: a file, folder, glob, hub id (`OWNER/NAME:CONFIG:SPLIT`) or a built-in "
-        "task such as `builtin:addition`, or a list of them. In verl: `train_files`."
+        "task such as `builtin:addition`, or a list of them. A list of entries such as "
+        "`{path: FILE, name: NAME, weight: 3}` is a [mixture](mixtures.md). In verl: `train_files`."
     )
     eval: Sources | None = Field(
         None, description="The evaluation data, in the same forms. A built-in task has its own. In verl: `val_files`."
@@ -68,7 +57,7 @@ class Data(Section):
         description="For `sft`: the column with the response to learn. Default: the first of `response`, `completion`, "
         "`generated_solution`, `solution` and `answer`.",
     )
-    prompt_template: Annotated[str, AfterValidator(_has_placeholder)] | None = Field(
+    prompt_template: PromptTemplate | None = Field(
         None,
         description="A template for each user's message. `{{ prompt }}` stands for the message, and `{{ COLUMN }}` for "
         "any column of the row.",
@@ -111,6 +100,33 @@ class Data(Section):
     shuffle: bool = Field(True, description="Shuffle the rows for each epoch, in an order that depends on `seed`.")
 
     @property
-    def held_out(self) -> str | list[str] | None:
-        """The evaluation data: `data.eval`, or else the built-in tasks of `data.train`, which have their own."""
-        return self.eval or (self.train if all(spec.startswith(BUILTIN) for spec in listed(self.train)) else None)
+    def held_out(self) -> str | list[str] | list[Entry] | None:
+        """The evaluation data: `data.eval`, or else the built-in tasks and generators of `data.train`."""
+        if self.eval:
+            return self.eval
+        if mixed := self.entries("train"):
+            own = [entry for entry in mixed if entry.is_generated or _all_built_in(entry.specs)]
+            return [Entry(path=entry.path, name=entry.name) for entry in own] or None
+        return self.train if _all_built_in(listed(self.train)) else None
+
+    def entries(self, split: str) -> list[Entry]:
+        """Return the sources of a split that is a mixture, or else an empty list."""
+        found = [each for each in listed(self.train if split == "train" else self.held_out) if isinstance(each, Entry)]
+        if split == "train":
+            return found
+        trained = {(entry.name, str(entry.path)): entry.generator_kwargs for entry in self.entries("train")}
+        return [
+            entry.model_copy(update={"generator_kwargs": trained.get((entry.name, str(entry.path)))})
+            if entry.is_generated and entry.generator_kwargs is None
+            else entry
+            for entry in found
+        ]
+
+    def specs(self, split: str) -> list[str]:
+        """Return the files, folders, globs, hub ids, tasks and generators of all sources of a split."""
+        mixed = [spec for entry in self.entries(split) for spec in entry.specs]
+        return mixed or listed(self.train if split == "train" else self.held_out)
+
+
+def _all_built_in(specs: list[str]) -> bool:
+    return all(spec.startswith(BUILTIN) for spec in specs)

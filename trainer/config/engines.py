@@ -124,6 +124,12 @@ class Train(Section):
         100,
         description="The number of training steps. Each trains on one rollout batch. In verl: `total_training_steps`.",
     )
+    epochs: PositiveFloat | None = Field(
+        None,
+        le=1e6,
+        description="The run's length in [epochs](mixtures.md#epochs), instead of `train.steps`. An epoch trains on as "
+        "many prompts as the training data has rows.",
+    )
     lr: NonNegativeFloat = Field(1e-6, description="The peak learning rate.")
     warmup_steps: NonNegativeInt = Field(0, description="Steps of linear learning-rate warm-up.")
     schedule: Literal["constant", "linear", "cosine"] = Field(

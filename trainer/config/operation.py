@@ -10,7 +10,15 @@ class Scoring(Section):
     """`scoring.*`: the processes that run the reward function, the tools and the environment."""
 
     workers: PositiveInt | None = Field(
-        None, description="Reward worker processes per rank. Default: the rank's number of CPUs, at most 8."
+        None, description="Worker processes per rank for each reward. Default: the rank's number of CPUs, at most 8."
+    )
+    concurrency: PositiveInt = Field(
+        64, le=4096, description="The most calls of `async` rewards that a rank has in flight, over all its workers."
+    )
+    calls_per_minute: PositiveFloat | None = Field(
+        None,
+        description="A rate limit for the whole job, on the calls of `async` rewards, or of your other rewards if none "
+        "is `async`. Retries count too. Default: no limit.",
     )
     timeout_seconds: PositiveFloat = Field(
         60,

@@ -5,6 +5,7 @@ from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any
 
 from trainer.config.algorithm import PRESETS
+from trainer.config.mixture import NO_REWARD, SETTINGS
 from trainer.core.schema import flatten
 
 if TYPE_CHECKING:
@@ -17,6 +18,7 @@ GENERATION = (
     "eval.samples_per_prompt eval.temperature eval.top_* eval.max_new_tokens log.samples environment* tools"
 )
 EPISODES = "rollout.max_turns rollout.max_[eo]* rollout.tool_parser rollout.concurrent_episodes rollout.lock_step"
+WORKERS = "scoring.workers scoring.concurrency scoring.calls_per_minute"
 MEGATRON = (
     "train.[cep]p train.*_stage_layers train.sequence_parallel train.dispatcher train.freeze_router "
     "train.optimizer_on_host train.megatron.*"
@@ -41,6 +43,33 @@ def check(config: "Config") -> None:
     for patterns, used, remedy in _conditions(config):
         for key in () if used else _matching(given, patterns):
             raise ValueError(f"{key}={given[key]}: {remedy}")
+    if config.is_mixture and not config.eval.only:
+        _check_sources(config, given)
+
+
+def _check_sources(config: "Config", given: dict[str, Any]) -> None:
+    """Refuse a setting of the run or of a source, unless it has an effect on some source that takes it."""
+    views = [*config.sources("train"), *config.sources("eval")]
+    inheritable = " ".join(f"{setting} {setting}.*" for setting in SETTINGS.values())
+    layers = {"": {key: given[key] for key in _matching(given, inheritable) if given[key] != NO_REWARD}}
+    for split in config.splits:
+        for entry in config.data.entries(split):
+            own = entry.model_dump(include=set(SETTINGS), exclude_none=True)
+            layers[f"data.{split}.{entry.name}"] = flatten({SETTINGS[name]: value for name, value in own.items()})
+    for owner, values in layers.items():
+        for key, value in values.items():
+            setting = next(each for each in SETTINGS.values() if f"{key}.".startswith(f"{each}."))
+            takers = [view for view in views if view.origin.owners.get(setting, "") == owner]
+            if not takers:
+                raise ValueError(f"{key}={value}: has no effect, because every source replaces it; remove it")
+            if all(remedies := [_remedy(view, key) for view in takers]):
+                message = f"{key}={value}: {remedies[0]}"
+                raise ValueError(takers[0].origin.explain(message) if owner else message)
+
+
+def _remedy(view: "Config", key: str) -> str | None:
+    unused = (remedy for patterns, used, remedy in _conditions(view) if not used and _matching({key: None}, patterns))
+    return next(unused, None)
 
 
 def _matching(given: dict[str, Any], patterns: str) -> list[str]:
@@ -60,7 +89,8 @@ def _conditions(config: "Config") -> Iterator[tuple[str, bool, str]]:
     yield "eval.top_*", config.eval_temperature > 0, _unless("eval.temperature is above 0")
     yield "environment_kwargs.*", bool(config.environment), _unless("environment is set")
     yield EPISODES, config.multi_turn or not config.generates, _unless("tools or environment is set")
-    yield "reward_* scoring.workers", config.reward != "none", _unless("reward names a function")
+    rewards = {view.reward for view in config.views}
+    yield f"reward_* {WORKERS}", rewards != {NO_REWARD}, _unless("reward names a function")
     if evaluation.only:
         yield "lora.*", bool(config.fork), "has no effect without a checkpoint; name a run to evaluate, or remove it"
         return
@@ -76,7 +106,7 @@ def _conditions(config: "Config") -> Iterator[tuple[str, bool, str]]:
     yield "data.max_tokens data.response_column", not config.generates, not_in
     yield "teacher.*", algorithm.name == "distillation", not_in
     unscored = not_in + (", or set data.eval" * config.generates)
-    yield "reward reward_* scoring.workers", config.scores or config.reward == "none", unscored
+    yield f"reward reward_* {WORKERS}", config.scores or config.reward == NO_REWARD, unscored
     yield "scoring.*", config.scores or config.multi_turn, unscored
     yield "algorithm.overlong_tokens", algorithm.overlong_penalty > 0, _unless("algorithm.overlong_penalty is above 0")
     yield "algorithm.*_round*", algorithm.dynamic_sampling, _unless("algorithm.dynamic_sampling is true")

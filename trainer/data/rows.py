@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from pydantic_core import from_json
 
-from trainer.config.data import PLACEHOLDER, Data
+from trainer.config.data import Data
+from trainer.config.entries import PLACEHOLDER
 from trainer.data import image_files, layouts
 from trainer.data import messages as chat
 from trainer.data.messages import Message, NothingToLearnError, parse_messages, without_nulls

@@ -138,7 +138,7 @@ def check(renderer: Renderer, config: Config, has_tools: bool, takes_text: bool)
     notices, parser = check_template(renderer, has_tools, takes_text), config.rollout.tool_parser
     if has_tools:
         call_formats.choose(renderer, parser)
-    elif parser:
+    elif parser and not config.origin.split:  # another source of a mixture may have tools
         raise UserError(f"rollout.tool_parser={parser}: has no effect, since the environment has no tools; remove it")
     return notices
 

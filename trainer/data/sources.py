@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from trainer.config import BUILTIN, Data
-from trainer.config.data import listed
+from trainer.config.entries import GYM
 from trainer.core.errors import UserError
-from trainer.data import builtin, formats, hosted
+from trainer.data import builtin, formats, generated, hosted
 from trainer.models import hub
 
 # By split and by its value in the settings: the files that the value stood for at submission, and where to read each.
@@ -31,27 +31,37 @@ class Part:
         return None if self.name.startswith(BUILTIN) else self.copy or Path(self.name)
 
 
-def specs(data: Data, split: str) -> list[str]:
-    """Return the files, folders, globs, hub ids and built-in tasks that the settings give for a split."""
-    return listed(data.train if split == "train" else data.held_out)
-
-
 def select(data: Data, split: str, spec: str, cache: hub.Cache) -> hosted.Selection | None:
     """Return the files that `spec` selects on the hub, or None if it is not a hub id."""
     if not (parsed := hosted.Spec.parse(spec)):
         return None
-    trained = (hosted.Spec.parse(other) for other in specs(data, "train"))
+    trained = (hosted.Spec.parse(other) for other in data.specs("train"))
     return hosted.select(parsed, split, cache, any(other and other.name == parsed.name for other in trained))
 
 
-def parts(data: Data, split: str, cache: hub.Cache, pinned: Pinned = UNPINNED) -> list[Part]:
-    """Return the files of a split in order, downloading those that are on the hub."""
+def parts(
+    data: Data,
+    split: str,
+    cache: hub.Cache,
+    pinned: Pinned = UNPINNED,
+    folder: Path = Path(),
+    keep: bool = False,
+    name: str = "",
+) -> list[Part]:
+    """Return the files of a source in order, downloading those that are on the hub. `name` is the source's own.
+
+    A generator's rows are looked for in `folder`, and with `keep` are written there.
+    """
     found: list[tuple[Part, str]] = []  # each with a longer source name, which is used if the short one is ambiguous
-    for spec in specs(data, split):
+    for spec in data.specs(split):
         if spec.startswith(BUILTIN):
             if spec not in builtin.TASKS:
                 raise UserError(f"data.{split}={spec}: no such built-in task; choose {' or '.join(builtin.TASKS)}")
             found.append((Part(spec, spec.removeprefix(BUILTIN)), ""))
+        elif spec.startswith(GYM):
+            copies = pinned.get((split, spec), {})
+            for path in copies or [generated.file(spec, split, folder, keep)]:
+                found.append((Part(str(path), name, copies.get(path)), ""))
         elif selection := select(data, split, spec, cache):
             source, within = selection.repository.name, f"{selection.config}/{selection.split}"
             found += [(Part(str(path), source), f"{source}/{within}") for path in selection.download(cache)]
@@ -60,6 +70,8 @@ def parts(data: Data, split: str, cache: hub.Cache, pinned: Pinned = UNPINNED) -
             for path in copies or local(spec, split):
                 stem = hosted.SHARD.sub("", Path(path.name.removesuffix(".gz")).stem)
                 found.append((Part(str(path), stem, copies.get(path)), f"{path.parent.name}/{stem}"))
+    if name:
+        return [replace(part, source=name) for part, _ in found]
     # Metrics are kept by source, so gsm8k/test.jsonl and math/test.jsonl must not both be `test`.
     shared = Counter(source for source, _ in {(part.source, longer) for part, longer in found})
     return [replace(part, source=longer) if shared[part.source] > 1 else part for part, longer in found]

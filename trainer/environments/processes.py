@@ -71,7 +71,7 @@ class TemplateProcess:
         with theirs:
             # The order of a set of strings must be the same after a resume.
             arguments, variables = [str(theirs.fileno())], {"PYTHONHASHSEED": "0"}
-            self._process = KeptProcess(TEMPLATE, arguments, theirs.fileno(), output, variables)
+            self._process = KeptProcess(TEMPLATE, arguments, [theirs.fileno()], output, variables)
         self.alive = True
         self.loaded: asyncio.Future[Description | Fault] = asyncio.Future()
         self._life = asyncio.create_task(self._live())

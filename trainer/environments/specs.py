@@ -64,6 +64,12 @@ def tool_targets(config: Config, source: Callable[[Path], Path] = unchanged) -> 
     return targets
 
 
+def setting(config: Config) -> str:
+    """Return the start of a message about a source's environment, or about its tools if it has none."""
+    text = f"environment={config.environment}" if config.environment else f"tools={','.join(config.tools)}"
+    return config.origin.explain(text)
+
+
 def named_files(config: Config) -> list[tuple[str, Path]]:
     """Return each file that `environment` and `tools` name, with that key. No file is read."""
     named = [("environment", spec) for spec in filter(None, [config.environment])]

@@ -1,6 +1,5 @@
 """Prints rows as the model sees them. It reads its request from stdin."""
 
-import contextlib
 import itertools
 import json
 import math
@@ -15,59 +14,75 @@ from trainer import data, models
 from trainer.config import Config
 from trainer.core import schema
 from trainer.core.errors import FatalError
-from trainer.environments.pool import EnvironmentPool
-from trainer.environments.protocol import Environments
 from trainer.preview.episodes import ScriptedPlayer
 from trainer.preview.scoring import Scorer
 from trainer.prompts import splits
 from trainer.prompts.chat import TooLongError
 from trainer.prompts.stream import Prompt, PromptStream
 from trainer.prompts.tokenizer import load as load_tokenizer
+from trainer.records.inputs import NONE
+from trainer.rollout.pools import Pools
 
 MEASURED_ROWS = 2000
 MEASURED_ROWS_WITH_IMAGES = 200
 
 
-def show(config: Config, folder: Path, rows: int, answers: Sequence[str], environments: Environments | None) -> None:
-    """Print each split's lengths, and its first `rows` rows as the model sees them, each with a reward.
+def show(config: Config, folder: Path, rows: int, answers: Sequence[str], pools: Pools) -> None:
+    """Print each source's lengths, and its first `rows` rows as the model sees them, each with a reward.
 
     `folder` holds the model's config and tokenizer. The reward scores `answers`, or by default a correct response. With
     tools or an environment, they are the turns of an episode.
     """
     tokenizer = load_tokenizer(folder, f"model.path={config.model.path}")
     model = models.describe(folder / "config.json", config.model.path, backend=config.train.backend)
-    scorer = Scorer(config, tokenizer) if config.calls_reward else None
-    datasets = {split: data.open_split(config, split) for split in data.used_splits(config)}
-    tools = environments.description.tools if environments else None
-    prepared = splits.prepare(config, datasets, folder, model, tokenizer, _notice, tools)
-    player = (
-        ScriptedPlayer(config, environments, prepared, tokenizer, model.max_positions, answers)
-        if environments
-        else None
-    )
-    for notice in prepared.notices + (player.notices if player else []):
+    pools.wait_until_ready()
+    opened = {split: data.open_sources(config, split) for split in config.splits}
+    prepared = splits.prepare(config, opened, folder, model, tokenizer, _notice, pools.tools)
+    players, notices = {}, list(prepared.notices)
+    for source in prepared.sources:
+        origin = source.view.origin
+        if origin.key in pools.environments and origin.key not in players:
+            with origin.explaining():
+                player = ScriptedPlayer(source, pools.environments[origin.key], tokenizer, model.max_positions, answers)
+            players[origin.key], notices = player, notices + list(map(origin.explain, player.notices))
+    for notice in notices:
         _notice(notice)
-    for split, prompts in prepared.streams.items():
-        limit = config.max_prompt_length(model.max_positions, split)
-        print(f"data.{split}: {_lengths(prompts, config, limit)}")
-        for index in range(min(rows, len(prompts.dataset))):
-            prompt = prompts.usable(index)
-            if not prompt.tokens:
-                print(f"\n--- row {index + 1} ({prompts.dataset.where(index)}): too long or unusable, so not shown")
-                continue
-            scored = scorer if split == "eval" or config.algorithm.rewarded else None
-            if player and prompts.fits(prompt):
-                episode = player.play(split, prompt)
-                sample = episode.sample
-                mask = [False] * len(sample.prompt) + (sample.loss_mask or [])
-                played = Prompt(index, prompt.row, sample.prompt + sample.response, mask, sample.images)
-                _show_row(config, tokenizer, played, too_long=False)
-                player.show_rewards(episode, scored)
-            else:
-                _show_row(config, tokenizer, prompt, too_long=len(prompt.tokens) > limit)
-                if scored and not player:
-                    scored.show(prompt, answers)
-        print()
+    for source in prepared.sources:
+        view, key = source.view, source.view.origin.key
+        scored = key in pools.rewards and (source.split == "eval" or config.algorithm.rewarded)
+        scorer = Scorer(view, pools.rewards[key], tokenizer) if scored else None
+        with view.origin.explaining():
+            _show_source(source, model.max_positions, tokenizer, rows, answers, scorer, players.get(key))
+
+
+def _show_source(
+    source: splits.SourcePrompts,
+    positions: int,
+    tokenizer: Any,
+    rows: int,
+    answers: Sequence[str],
+    scorer: Scorer | None,
+    player: ScriptedPlayer | None,
+) -> None:
+    config, split, prompts = source.view, source.split, source.stream
+    limit = config.max_prompt_length(positions, split)
+    print(f"{config.origin.key or f'data.{split}'}: {_lengths(prompts, config, limit)}")
+    for index in range(min(rows, len(prompts.dataset))):
+        prompt = prompts.usable(index)
+        if not prompt.tokens:
+            print(f"\n--- row {index + 1} ({prompts.dataset.where(index)}): too long or unusable, so not shown")
+        elif player and prompts.fits(prompt):
+            episode = player.play(split, prompt)
+            sample = episode.sample
+            mask = [False] * len(sample.prompt) + (sample.loss_mask or [])
+            played = Prompt(index, prompt.row, sample.prompt + sample.response, mask, sample.images)
+            _show_row(config, tokenizer, played, too_long=False)
+            player.show_rewards(episode, scorer)
+        else:
+            _show_row(config, tokenizer, prompt, too_long=len(prompt.tokens) > limit)
+            if scorer and not player:
+                scorer.show(prompt, answers)
+    print()
 
 
 def _show_row(config: Config, tokenizer: Any, prompt: Prompt, too_long: bool) -> None:
@@ -121,8 +136,11 @@ if __name__ == "__main__":
     request = json.load(sys.stdin)
     try:
         config = schema.validate(Config, request["config"])
-        with contextlib.closing(EnvironmentPool(config)) if config.multi_turn else contextlib.nullcontext() as pool:
-            show(config, Path(request["folder"]), request["rows"], request["answers"], pool)
+        pools = Pools(config.views, NONE, workers=1)
+        try:
+            show(config, Path(request["folder"]), request["rows"], request["answers"], pools)
+        finally:
+            pools.close(wait=True)
     except FatalError as error:
         print(error, file=sys.stderr)
         sys.exit(2)

@@ -8,11 +8,13 @@ from typing import Any
 from trainer.batch.samples import Sample
 from trainer.config import Config
 from trainer.core.errors import UserError
+from trainer.environments import specs
 from trainer.environments.protocol import Environments
 from trainer.preview import script
 from trainer.preview.scoring import Scorer, described
+from trainer.prompts.chat import Chat
 from trainer.prompts.seams import Seams
-from trainer.prompts.splits import Splits
+from trainer.prompts.splits import SourcePrompts
 from trainer.prompts.stream import Prompt
 from trainer.rewards.text import REASONING, RewardText
 from trainer.rollout.engine import Completion, Request, Sampling
@@ -26,16 +28,16 @@ class ScriptedPlayer:
 
     def __init__(
         self,
-        config: Config,
+        source: SourcePrompts,
         environments: Environments,
-        splits: Splits,
         tokenizer: Any,
         positions: int,
         answers: Sequence[str],
     ) -> None:
+        config = source.view
         self._config, self._tokenizer, self._answers = config, tokenizer, answers
         self._text, self._description = RewardText(config, tokenizer), environments.description
-        chat, has_tools = splits.chat, bool(self._description.tools)
+        chat, has_tools = source.chat, bool(self._description.tools)
         seams = Seams(chat, tokenizer, config.rollout.max_observation_tokens)
         self.notices = seams.check(has_tools, self._description.takes_text)
         self._call = None if answers else script.first_call(self._description, chat.renderer)
@@ -45,8 +47,8 @@ class ScriptedPlayer:
         self._turn_end = chat.stop_tokens or [tokenizer.eos_token_id]
         self._call_end = (has_tools and seams.stop_tokens) or self._turn_end
         self._stop_tokens = {*self._turn_end, *self._call_end, tokenizer.eos_token_id}
-        parse = _parser(config, splits, tokenizer).parse if has_tools else None
-        encode = next(iter(splits.streams.values())).with_messages
+        parse = _parser(config, chat, tokenizer).parse if has_tools else None
+        encode = source.stream.with_messages
         decode = functools.partial(decode_reply, self._text.decode, self._stop_tokens)
         self._rules = Rules(config, environments, seams, parse, encode, decode, config.longest(positions))
 
@@ -66,7 +68,7 @@ class ScriptedPlayer:
                 else:
                     awaited = steps.send(awaited.result())
         if transcript.fault:
-            setting = f"environment={config.environment}" if config.environment else f"tools={','.join(config.tools)}"
+            setting = specs.setting(config)
             when = f" at turn {len(transcript.turns)}" * bool(transcript.turns)
             raise UserError(
                 f"{setting}: the episode of row {prompt.index + 1} failed{when}: {transcript.fault}; fix it"
@@ -110,7 +112,7 @@ class ScriptedPlayer:
         return Completion(request.id, kept, [0.0] * len(kept), len(kept) < len(tokens))
 
 
-def _parser(config: Config, splits: Splits, tokenizer: Any) -> Any:
+def _parser(config: Config, chat: Chat, tokenizer: Any) -> Any:
     try:
         from trainer.rollout.vllm.tool_calls import ToolCallParser
     except ImportError as error:
@@ -118,4 +120,4 @@ def _parser(config: Config, splits: Splits, tokenizer: Any) -> Any:
             f"preview needs vLLM to parse tool calls, but it does not import here ({error}); install slurm-rl[train] "
             "on this node, or run preview on one that has it"
         ) from None
-    return ToolCallParser(config, splits.chat, tokenizer)
+    return ToolCallParser(config, chat, tokenizer)

@@ -1,13 +1,14 @@
 """The stream of tokenized prompts. Its order depends only on the seed, and each rank reads only its own share."""
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from trainer.batch.samples import Image, Sample
+from trainer.batch.state import Position
 from trainer.core import seeds
 from trainer.core.errors import UserError
 from trainer.data.dataset import Dataset
@@ -27,11 +28,17 @@ Pool = Callable[[Collection[int], int], list[int]]
 class Prompt:
     """A row with its token ids and its processed images."""
 
-    index: int  # the row's index in its data set
+    index: int  # the row's index in its split
     row: Row
     tokens: list[int]
     loss_mask: list[bool] | None = None  # the loss mask of a complete conversation: true for the assistant's tokens
     images: tuple[Image, ...] = ()
+    source: str = ""  # in a mixture, the key of its source, such as `data.train.math`
+
+    @property
+    def source_name(self) -> str:
+        """The name under which its metrics are reported."""
+        return self.source.rpartition(".")[2] or self.row.data_source
 
     def as_sample(self, id: int) -> Sample:
         assert self.loss_mask
@@ -64,7 +71,7 @@ class PromptStream:
         self.dataset, self._chat, self._max_tokens, self._seed = dataset, chat, max_tokens, seed
         self._conversations, self._image_processor, self._tools = conversations, image_processor, tools
         self._report, self._reported = report, set[int]()
-        self._order = functools.lru_cache(2)(self._shuffle)
+        self._order = functools.lru_cache(2)(functools.partial(permutation, len(dataset), seed or 0))
 
     def __getitem__(self, index: int) -> Prompt:
         return self._encoded(index, self.row(index))
@@ -115,12 +122,15 @@ class PromptStream:
         """Return whether the prompt is within the length limit. A conversation also needs a token to train on."""
         return 0 < len(prompt.tokens) <= self._max_tokens and (prompt.loss_mask is None or any(prompt.loss_mask[1:]))
 
-    def draw(self, position: int, count: int, own: Collection[int], pool: Pool) -> tuple[dict[int, Prompt], int]:
+    def draw(
+        self, position: Position, count: int, own: Collection[int], pool: Pool
+    ) -> tuple[dict[int, Prompt], Position]:
         """Return this rank's share of the next `count` prompts, skipping those that are too long. Collective.
 
         The prompts fill slots 0 to `count - 1`, of which this rank reads those in `own`. The slot of a prompt that does
         not fit goes to the next prompt in the stream. Returns the prompts by slot, and the position that follows them.
         """
+        assert isinstance(position, int)
         prompts = {slot: self.at(position + slot) for slot in own}
         end = position + count
         while unfit := pool([slot for slot, prompt in prompts.items() if not self.fits(prompt)], count):
@@ -129,6 +139,16 @@ class PromptStream:
             prompts |= {slot: self.at(later) for later, slot in enumerate(unfit, end) if slot in prompts}
             end += len(unfit)
         return prompts, end
+
+    def skipped(self, before: Position, after: Position, count: int) -> dict[str, float]:
+        """Return the sums for the metrics of the rows that a draw of `count` prompts has skipped."""
+        assert isinstance(before, int) and isinstance(after, int)
+        return {"skipped_prompts": after - before - count}
+
+    def check_some_fit(self, fitting: Mapping[str, float]) -> None:
+        """Refuse to evaluate without a prompt. `fitting` counts them by `Prompt.source`."""
+        if not any(fitting.values()):
+            raise self.nothing_fits("eval")
 
     def nothing_fits(self, split: str) -> UserError:
         """Return the error for a split in which every row is too long."""
@@ -144,7 +164,7 @@ class PromptStream:
         indices, images = self._image_processor.expand(row, tokens)
         return Prompt(index, row, [tokens[at] for at in indices], mask and [mask[at] for at in indices], images)
 
-    def _shuffle(self, epoch: int) -> np.ndarray:
-        # RandomState's stream is frozen across NumPy releases; Generator's is not.
-        state = np.random.RandomState(seeds.derive(self._seed or 0, "epoch", epoch) % 2**32)
-        return state.permutation(len(self.dataset))
+
+def permutation(rows: int, seed: int, epoch: int) -> np.ndarray:
+    # RandomState's stream is frozen across NumPy releases; Generator's is not.
+    return np.random.RandomState(seeds.derive(seed, "epoch", epoch) % 2**32).permutation(rows)

@@ -147,10 +147,15 @@ def check_continues(manifest: dict[str, Any], config: Config, data_fingerprint: 
     step = manifest["state"]["step"]
     fork = f"restore it, or fork the run with `submit from={config.name}@{step}`"
     if manifest["data"] != data_fingerprint:
+        if names := [entry.name for entry in config.data.entries("train")]:
+            raise UserError(
+                f"data.train: the content, names or order of its sources ({', '.join(names)}) have changed since the "
+                f"run trained on them; {fork}"
+            )
         raise UserError(f"data.train={config.data.train}: its content has changed since the run trained on it; {fork}")
     trained, wanted = secrets.masked(manifest["settings"]), secrets.masked(config.identity())  # a secret may be renewed
-    # A key of the manifest alone no longer affects training, unless it is an entry of a free-form dict.
-    keys = wanted.keys() | {key for key in trained if "_kwargs." in key}
+    # A key of the manifest alone no longer affects training, unless it is in a free-form dict or a source.
+    keys = wanted.keys() | {key for key in trained if "_kwargs." in key or key.startswith("data.train.")}
     for key in sorted(keys, key=lambda key: (key == "train.steps", key)):
         before, now = trained.get(key, _default(key)), wanted.get(key, UNSET)
         if before != now:

@@ -13,7 +13,7 @@ from trainer.config import Config
 from trainer.core.attempt import Attempt
 from trainer.core.errors import UserError
 from trainer.core.pinned import Pinned
-from trainer.data import sources, used_splits
+from trainer.data import sources
 from trainer.environments.specs import Source
 from trainer.records import catalog, user_code
 from trainer.records.reward_files import RewardFiles
@@ -29,13 +29,16 @@ def named(config: Config) -> Iterator[tuple[str, str]]:
         yield "teacher.path", config.teacher_model.path
     if config.data.chat_template:
         yield "data.chat_template", config.data.chat_template
-    for split in used_splits(config):
-        yield from ((f"data.{split}", spec) for spec in sources.specs(config.data, split))
+    for split in config.splits:
+        yield from ((f"data.{split}", spec) for spec in dict.fromkeys(config.data.specs(split)))
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """What the run in `run_dir` has pinned, apart from the settings in `renewed`, which are to be pinned anew."""
+    """What the run in `run_dir` has pinned, apart from the settings in `renewed`, which are to be pinned anew.
+
+    The methods about a reward or an environment take the view of one source.
+    """
 
     run_dir: Path | None = None
     code: Path | None = None  # the run's copy of the code, `code/N`
@@ -56,7 +59,7 @@ class Inputs:
 
     def data_files(self, config: Config) -> sources.Pinned:
         """Return the files that each value of `data.train` and `data.eval` stood for, and where to read them."""
-        specs = [(split, spec) for split in used_splits(config) for spec in sources.specs(config.data, split)]
+        specs = [(split, spec) for split in config.splits for spec in config.data.specs(split)]
         found = {(split, spec): self.get(f"data.{split}", spec) for split, spec in specs}
         return {(split, spec): pinned.locations for (split, spec), pinned in found.items() if pinned}
 
@@ -76,7 +79,7 @@ class Inputs:
     def reward_folder(self, config: Config) -> Path | None:
         """Return the folder to load the reward from: the stand-in for its own, if the original files have changed."""
         folder = user_code.of_reward(config)
-        return (folder and self._stand_in(folder)) or (self.code and self.code / "reward")
+        return (folder and self._stand_in(folder)) or (self.code and self.code / (folder.name if folder else "reward"))
 
     def reward_kwargs(self, config: Config) -> dict[str, Any]:
         """Return `reward_kwargs`, with paths that lead to the run's copies if the original files have changed."""

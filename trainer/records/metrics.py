@@ -106,6 +106,13 @@ TRAIN = (
     Metric("prompt_tokens", "Tokens of the batch that are not trained on"),
     Metric("skipped_prompts", "Rows that were skipped because they are too long, or have a damaged image"),
 )
+# Each source of a mixture has these, as `train/NAME/...`.
+SOURCE = (
+    Metric("reward", "The source's reward. Absent if none of its responses was scored in the step", REWARDED, "scored"),
+    Metric("prompts", "The source's prompts in the batch"),
+    Metric("discarded_prompts", "The source's prompts that were not kept", _with("dynamic_sampling")),
+    Metric("skipped_prompts", "The source's rows that were skipped"),
+)
 EVAL = (
     Metric("accuracy", "The share of responses that are correct", GENERATING),
     Metric("mean@K", "Equal to `eval/accuracy`. `K` is `eval.samples_per_prompt`", GENERATING),
@@ -176,6 +183,8 @@ def of_training(config: Config, sums: Mapping[str, float], lr: float, **counts: 
     totals["compared_samples"] = totals["samples"] - uncompared
     values = {"lr": lr}
     for metric in TRAIN:
+        if config.is_mixture and metric.when is MULTI_TURN and not totals.get("episodes"):
+            continue  # the step has drawn from no source with tools or an environment
         if metric.name not in values and metric.when.holds(config):
             total = totals[metric.total or metric.name]
             count = int(total) if total % 1 == 0 else total
@@ -188,7 +197,21 @@ def of_training(config: Config, sums: Mapping[str, float], lr: float, **counts: 
             values[f"{name}/reward_faults"] = int(total)
         elif kind == "loss" and name:
             values[key] = total / sums["response_tokens"]
+    for entry in config.data.entries("train"):
+        values |= {f"{entry.name}/{name}": value for name, value in _of_source(config, entry.name, sums).items()}
     return {f"train/{name}": value for name, value in values.items()}
+
+
+def _of_source(config: Config, source: str, sums: Mapping[str, float]) -> dict[str, float]:
+    def total(name: str) -> float:
+        return sums.get(f"source/{source}/{name}", 0)
+
+    counts = {metric.name: int(total(metric.name)) for metric in SOURCE if not metric.per and metric.when.holds(config)}
+    return (
+        {"reward": (total("reward") + total("fine_reward")) / total("scored"), **counts}
+        if total("scored")
+        else {**counts}
+    )
 
 
 def of_time(phase_seconds: Mapping[str, float], ranks: int) -> dict[str, float]:
@@ -212,7 +235,11 @@ def of_speed(
 
 def names(config: Config) -> set[str]:
     """Return the metrics that a run can report, except those whose names come from its data, reward or loss."""
-    tables = {"eval": EVAL * config.evaluates} | ({} if config.eval.only else {"train": TRAIN, "time": TIME})
+    tables: dict[str, tuple[Metric, ...]] = {"eval": EVAL * config.evaluates}
+    if not config.eval.only:
+        tables |= {"train": TRAIN, "time": TIME} | {
+            f"train/{each.name}": SOURCE for each in config.data.entries("train")
+        }
     return {
         f"{section}/{metric.name.replace('@K', f'@{config.eval.samples_per_prompt}')}"
         for section, table in tables.items()

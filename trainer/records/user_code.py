@@ -1,9 +1,11 @@
-"""The folders of the user's code that a run keeps copies of: the reward's, and those of its environment and tools."""
+"""The folders of the user's code that a run keeps copies of. Every setting that names a file is in `named`."""
 
 import hashlib
 import os
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from trainer import rewards
 from trainer.config import Config
@@ -26,20 +28,51 @@ class CodeFolder:
         return f"{self.name}-files"
 
 
-def of_reward(config: Config) -> CodeFolder | None:
-    location = rewards.locate(config.reward)
-    return CodeFolder("reward", location[0].parent, "reward") if location else None
+class Named(NamedTuple):
+    """A file of code that a setting names."""
+
+    folder: CodeFolder
+    file: Path
+    arguments: Mapping[str, Any]  # with which it is called. They may name further files
 
 
-def of_episodes(config: Config) -> list[CodeFolder]:
-    """Return the folders of the environment and the tools. Files of one folder share a copy, and so their imports."""
-    folders: dict[Path, CodeFolder] = {}
-    for key, file in specs.named_files(config):
-        name = f"episodes-{hashlib.sha256(os.fsencode(file.parent)).hexdigest()[:12]}"
-        folders.setdefault(file.parent, CodeFolder(key, file.parent, name))
-    return list(folders.values())
+def named(config: Config) -> Iterator[Named]:
+    """Yield each file of code that the settings of any source name."""
+    for view in config.views:
+        if (folder := of_reward(view)) and (location := rewards.locate(view.reward)):
+            yield Named(folder, location[0], view.reward_kwargs)
+        for key, file in specs.named_files(view):
+            yield Named(_of_episode_file(key, file), file, view.environment_kwargs if key == "environment" else {})
 
 
 def folders(config: Config) -> list[CodeFolder]:
-    """Return all folders, in the order of `KEYS`."""
-    return [*filter(None, [of_reward(config)]), *of_episodes(config)]
+    """Return all folders, each once."""
+    return _distinct([each.folder for each in named(config)])
+
+
+def of_reward(view: Config) -> CodeFolder | None:
+    """Return the folder of one source's reward."""
+    if not (location := rewards.locate(view.reward)):
+        return None
+    folder = location[0].parent
+    return CodeFolder("reward", folder, _name("reward", folder) if "reward" in view.origin.owners else "reward")
+
+
+def of_episodes(view: Config) -> list[CodeFolder]:
+    """Return the folders of one source's environment and tools. Files of a folder share a copy and its imports."""
+    return _distinct([_of_episode_file(key, file) for key, file in specs.named_files(view)])
+
+
+def _of_episode_file(key: str, file: Path) -> CodeFolder:
+    return CodeFolder(key, file.parent, _name("episodes", file.parent))
+
+
+def _name(kind: str, folder: Path) -> str:
+    return f"{kind}-{hashlib.sha256(os.fsencode(folder)).hexdigest()[:12]}"
+
+
+def _distinct(every: list[CodeFolder]) -> list[CodeFolder]:
+    first: dict[str, CodeFolder] = {}
+    for folder in every:
+        first.setdefault(folder.name, folder)
+    return list(first.values())

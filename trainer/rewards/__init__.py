@@ -9,19 +9,19 @@ import math
 import os
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from trainer.config import NO_REWARD
+from trainer.config import GYM_REWARD, NO_REWARD
 from trainer.core.errors import UserError
 from trainer.core.schema import suggest
-from trainer.rewards import faults
+from trainer.rewards import faults, gym
 from trainer.rewards.maths import math_format_reward, math_reward
+from trainer.rewards.signatures import ARGUMENTS, GROUP_ARGUMENTS, Signature
 
 Reward = Callable[..., Any]
-BUILT_IN: dict[str, Reward] = {"math": math_reward, "math_format": math_format_reward}
-ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
+BUILT_IN: dict[str, Reward] = {"math": math_reward, "math_format": math_format_reward, GYM_REWARD: gym.gym_reward}
 DEFAULT_FUNCTION = "compute_score"
 MAX_DETAIL_CHARACTERS = 1000
 MODULE, MODULE_FOLDER = "slurm_rl_reward", Path(__file__).with_name("importable")  # every reward file is imported so
@@ -51,9 +51,25 @@ class Score:
 
 def call(reward: Reward, arguments: dict[str, Any]) -> Score:
     """Call a reward, which may be `async`. Raises ValueError if it returns no finite score."""
+    return as_score(result_of(reward, arguments))
+
+
+def result_of(reward: Reward, arguments: dict[str, Any]) -> Any:
+    """Call a function, and wait for it if it is `async`."""
     result = reward(**arguments)
-    if inspect.iscoroutine(result):
-        result = _runner().run(result)
+    return _runner().run(result) if inspect.iscoroutine(result) else result
+
+
+def as_scores(result: Any, count: int) -> list[Score]:
+    """Return the scores of a group of `count` responses. Raises ValueError unless there is one for each."""
+    results = result.tolist() if hasattr(result, "tolist") else result  # an array or a tensor
+    if not isinstance(results, list | tuple) or len(results) != count:
+        raise ValueError(f"returned {result!r:.80}, not a list with a score for each of the {count} responses")
+    return list(map(as_score, results))
+
+
+def as_score(result: Any) -> Score:
+    """Return what a reward has returned as a score. Raises ValueError if it holds no finite one."""
     details = {
         str(key): _detail(value) for key, value in (result if isinstance(result, dict) else {"score": result}).items()
     }
@@ -83,7 +99,7 @@ def locate(spec: str) -> tuple[Path, str] | None:
         return None
     file, _, function = (spec, "", DEFAULT_FUNCTION) if spec.endswith(".py") else spec.rpartition(":")
     if not file.endswith(".py") or not function.isidentifier():
-        raise UserError(f"reward={spec}: is not a reward; give {', '.join(BUILT_IN)}, or FILE.py:function")
+        raise UserError(f"reward={spec}: is not a reward; give math, math_format, or FILE.py:function")
     return Path(file), function
 
 
@@ -101,6 +117,8 @@ def load(spec: str, snapshot: Path | None = None) -> Reward:
     """
     location, source = locate(spec), source_of(spec, snapshot)
     if not (location and source):
+        if spec == GYM_REWARD:
+            gym.library()  # which takes seconds, and so must not count towards the first call
         return BUILT_IN[spec]
     file, name = location
     seen_at = source if snapshot and (snapshot / COMPLETE).exists() else file.absolute()
@@ -120,7 +138,8 @@ def load(spec: str, snapshot: Path | None = None) -> Reward:
 
 def check(spec: str, extra: Mapping[str, Any] = {}) -> None:
     """Check the reward and `extra`, its `reward_kwargs`, by parsing the file. The file is not run."""
-    for key in extra.keys() & ARGUMENTS:
+    signature = parsed_signature(spec)
+    for key in extra.keys() & (GROUP_ARGUMENTS if signature and signature.takes_group else ARGUMENTS):
         raise UserError(f"reward_kwargs.{key}={extra[key]}: is filled in for each response; remove it")
     location = locate(spec)
     if location is None:
@@ -137,10 +156,9 @@ def check(spec: str, extra: Mapping[str, Any] = {}) -> None:
         raise UserError(f"reward={spec}: cannot read {file} ({error.strerror}); check the path") from None
     except (SyntaxError, ValueError) as error:
         raise UserError(f"reward={spec}: is not valid Python ({error}); fix the file") from None
-    functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)}
-    if name in functions:
-        if not functions[name].decorator_list:
-            _check_arguments(spec, functions[name].args, (*ARGUMENTS, *extra))
+    if name in (functions := _functions(tree)):
+        if signature and not functions[name].decorator_list and (problem := signature.problem(extra)):
+            raise UserError(f"reward={spec}: {problem}")
     elif not any(may_bind(node, name) for node in ast.walk(tree)):
         remedy = suggest(name, functions) or f"it defines {', '.join(functions) or 'none'}"
         raise UserError(f"reward={spec}: {file.name} has no function `{name}`; {remedy}")
@@ -155,16 +173,20 @@ def may_bind(node: ast.AST, name: str) -> bool:
     return isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and node.name == name
 
 
-def _check_arguments(spec: str, arguments: ast.arguments, given: tuple[str, ...]) -> None:
-    positional = arguments.posonlyargs + arguments.args
-    required = positional[: len(positional) - len(arguments.defaults)]
-    required += [arg for arg, default in zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True) if not default]
-    named = {argument.arg for argument in arguments.args + arguments.kwonlyargs}
-    unfilled = [argument.arg for argument in required if argument.arg not in named.intersection(given)]
-    unwanted = [] if arguments.kwarg else [name for name in given if name not in named]
-    if unfilled or unwanted:
-        problem = f"needs `{unfilled[0]}`" if unfilled else f"does not take `{unwanted[0]}`"
-        raise UserError(
-            f"reward={spec}: {problem}; it is called with the keyword arguments ({', '.join(given)}), so change its "
-            "signature or reward_kwargs"
-        )
+def parsed_signature(spec: str, snapshot: Path | None = None) -> Signature | None:
+    """Return the signature that the reward's file shows, or None if the function is not defined there.
+
+    A decorator may make any function async, so one that has a decorator counts as async.
+    """
+    location, source = locate(spec), source_of(spec, snapshot)
+    if not (location and source):
+        return Signature()
+    with contextlib.suppress(OSError, SyntaxError, ValueError):
+        if function := _functions(ast.parse(source.read_bytes())).get(location[1]):
+            signature = Signature.parsed(function)
+            return replace(signature, is_async=True) if function.decorator_list else signature
+    return None
+
+
+def _functions(tree: ast.Module) -> dict[str, ast.FunctionDef | ast.AsyncFunctionDef]:
+    return {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)}

@@ -1,44 +1,47 @@
 """Scores responses in worker processes that can be killed, while generation goes on."""
 
-import contextlib
-import queue
+import functools
 import signal
 import threading
-from collections.abc import Callable
 from concurrent.futures import Future
-from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any
 
-import psutil
-
+from trainer import rewards
 from trainer.core.errors import UserError
 from trainer.core.signals import STOP_SIGNALS
-from trainer.rewards import Score
-from trainer.rewards.faults import Cause, Fault
-from trainer.rewards.processes import KeptProcess, Output, ending, import_seconds
-
-Outcome = Score | Fault
-FindSnapshot = Callable[[], Path | None]
-TIMED_OUT = "no result within scoring.timeout_seconds"
-# With `-m`, every child that multiprocessing spawns would import the worker's module again.
-WORKER = "from trainer.rewards.worker import main; main()"
+from trainer.rewards.calls import CallQueue, Limits, Outcome, Pending, Request
+from trainer.rewards.faults import Cause
+from trainer.rewards.processes import Output
+from trainer.rewards.session import Session
+from trainer.rewards.signatures import Signature
+from trainer.rewards.worker_process import FindSnapshot, WorkerProcess
 
 
 class RewardPool:
-    """Worker processes that run the reward, each driven by a thread. A call that exceeds `timeout` is killed."""
+    """Worker processes that run one reward, each driven by a thread. A call that exceeds `timeout` is killed.
+
+    A worker makes one call at a time, unless the reward is async.
+    """
 
     def __init__(
-        self, spec: str, snapshot: Path | None, workers: int, timeout: float, find_snapshot: FindSnapshot | None = None
+        self,
+        spec: str,
+        snapshot: Path | None,
+        workers: int,
+        timeout: float,
+        find_snapshot: FindSnapshot | None = None,
+        limits: Limits | None = None,
     ) -> None:
         """A restarted worker loads the reward from `find_snapshot()`, since files may have been edited by then."""
-        self._requests: queue.SimpleQueue[tuple[Future[Outcome], Any] | None] = queue.SimpleQueue()
-        self._started: list[Future[None]] = [Future() for _ in range(workers)]
-        self._threads, output = [], Output("the reward")
+        self._spec, self._snapshot, self._limits = spec, snapshot, limits or Limits()
+        self._queue = CallQueue(self._limits, spec in rewards.BUILT_IN)
+        find = find_snapshot or (lambda: snapshot)
+        self._new_worker = functools.partial(WorkerProcess, spec, find, timeout, Output("the reward"))
+        self._started: list[Future[Signature | None]] = [Future() for _ in range(workers)]
+        self._threads: list[threading.Thread] = []
         for started in self._started:
-            worker = _Worker(spec, find_snapshot or (lambda: snapshot), timeout, output)
-            self._threads.append(threading.Thread(target=self._serve, args=(worker, snapshot, started), daemon=True))
-            self._threads[-1].start()
+            self._add_worker(started)
 
     def wait_until_ready(self) -> None:
         """Wait until every worker has loaded the reward. Raises UserError if it does not import.
@@ -48,106 +51,60 @@ class RewardPool:
         for started in self._started:
             started.result()
 
-    def submit(self, arguments: dict[str, Any], seed: int) -> Future[Outcome]:
+    @property
+    def signature(self) -> Signature:
+        """How the reward is called. If no worker could import it yet, that is read from its file."""
+        loaded = next(filter(None, (started.result() for started in self._started)), None)
+        return loaded or rewards.parsed_signature(self._spec, self._snapshot) or Signature()
+
+    def submit(self, arguments: dict[str, Any], seed: int, messages: Any = None) -> Future[Outcome]:
         """Queue one reward call. `seed` seeds the worker's random number generators for that call."""
-        future: Future[Outcome] = Future()
-        self._requests.put((future, (arguments, seed)))
-        return future
+        self._queue.add(call := Pending(Request(arguments, seed, messages)))
+        return call.future
 
     def close(self, wait: bool = False) -> None:
         """Stop the workers once the queued calls are done."""
-        for _ in self._threads:
-            self._requests.put(None)
-        for thread in self._threads if wait else ():
-            thread.join()
+        self._queue.close()
+        while wait and (alive := [thread for thread in self._threads if thread.is_alive()]):
+            alive[0].join()
 
-    def _serve(self, worker: "_Worker", snapshot: Path | None, started: Future[None]) -> None:
+    def _add_worker(self, started: Future[Signature | None] | None = None) -> None:
+        thread = threading.Thread(target=self._serve, args=(self._new_worker(), started), daemon=True)
+        thread.start()
+        with self._queue.changed:
+            self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+
+    def _serve(self, worker: WorkerProcess, started: Future[Signature | None] | None) -> None:
         # Slurm signals every process of the job step. Workers inherit this signal mask, so they survive that even while
         # they are starting.
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-        try:
-            if (fault := worker.start(snapshot)) and fault.cause is not Cause.OUTAGE:
-                raise UserError(str(fault))
-        except Exception as error:
-            started.set_exception(error)
-            return
-        started.set_result(None)
-        while item := self._requests.get():
-            future, request = item
+        if started:
             try:
-                future.set_result(worker.call(request))
+                if (fault := worker.start(self._snapshot)) and fault.cause is not Cause.OUTAGE:
+                    raise UserError(str(fault))
             except Exception as error:
-                future.set_exception(error)
+                started.set_exception(error)
+                return
+            self._limits.has_async_reward |= bool(worker.signature and worker.signature.is_async)
+            started.set_result(worker.signature)
+        while self._queue.wait() and self._work(worker):
+            pass
         worker.kill()
 
-
-class _Worker:
-    """One worker process with its keeper, which are restarted after the worker dies or times out."""
-
-    def __init__(self, spec: str, find_snapshot: FindSnapshot, timeout: float, output: Output) -> None:
-        self._spec, self._find_snapshot, self._timeout, self._output = spec, find_snapshot, timeout, output
-        self._process: KeptProcess | None = None
-        self._connection: Connection
-
-    def start(self, snapshot: Path | None) -> Fault | None:
-        """Start the process, and return the fault if it does not load the reward."""
-        self._connection, theirs = Pipe()
-        with theirs:
-            arguments = [str(theirs.fileno()), self._spec, *([str(snapshot)] if snapshot else [])]
-            self._process = KeptProcess(WORKER, arguments, theirs.fileno(), self._output)
-        limit = import_seconds(self._timeout)
-        late = f"reward={self._spec}: did not import within {limit:g} s; fix the file, or raise scoring.timeout_seconds"
+    def _work(self, worker: WorkerProcess) -> bool:
+        """Make one call, or many of an async reward. Return False if another thread has taken over."""
+        outcome: Outcome | Exception | None
         try:
-            fault = self._connection.recv() if self._connection.poll(limit) else Fault(late)
-        except (EOFError, ConnectionError):
-            return Fault(f"reward={self._spec}: its process {self.kill()} while importing it; fix the file")
-        if fault:
-            self.kill()
-        return fault
-
-    def call(self, request: Any) -> Outcome:
-        # A worker may be killed from outside, so its death counts as a reward fault only if it happens twice.
-        deaths = 0
-        for _ in range(5):  # each of Slurm's signals may cost one more call
-            if self._process is None and (fault := self.start(self._find_snapshot())):
-                return fault
+            if not (outcome := worker.restart()) and worker.signature and worker.signature.is_async:
+                (session := Session(worker, self._queue, self._add_worker)).run()
+                return not session.replaced
+        except Exception as error:
+            outcome = error
+        # An import that has failed is no answer to a call that comes much later.
+        if call := self._queue.take(ended=lambda: bool(outcome) and self._queue.empty):
             try:
-                self._connection.send(request)
-                if (outcome := self._receive()) is not None:
-                    return outcome
-                self.kill()
-            except (EOFError, ConnectionError):
-                ending, deaths = self.kill(), deaths + 1
-                if deaths == 2:
-                    return Fault(f"the reward's process {ending}")
-        return Fault("every call was interrupted by SIGTERM or SIGUSR2")
-
-    def _receive(self) -> Outcome | None:
-        """Return the worker's reply. If it takes too long, kill the worker and return a fault."""
-        if not self._connection.poll(self._timeout / 2):
-            earlier, _ = self._activity()
-            if not self._connection.poll(self._timeout / 2):
-                running, connected = self._activity()
-                self.kill()
-                local = Cause.COMPUTING if running & earlier else Cause.UNKNOWN  # one has not slept in between
-                return Fault(f"{TIMED_OUT}={self._timeout:g}", Cause.SERVICE if connected else local)
-        return self._connection.recv()
-
-    def _activity(self) -> tuple[set[tuple[int, int]], bool]:
-        """Return the id of each running process with how often it has slept, and whether any process is connected."""
-        assert self._process
-        running, connected = set(), False
-        for process in psutil.Process(self._process.pid).children(recursive=True):
-            with contextlib.suppress(psutil.Error):
-                if process.status() == psutil.STATUS_RUNNING:
-                    running.add((process.pid, process.num_ctx_switches().voluntary))
-                connected |= any(each.raddr for each in process.net_connections())
-        return running, connected
-
-    def kill(self) -> str:
-        """Kill the worker and every process that it has started. Return how it ended, in words."""
-        if not (process := self._process):
-            return "was not running"
-        code, self._process = process.kill(), None
-        self._connection.close()
-        return ending(code)
+                outcome = outcome or worker.call(call.request)
+            except Exception as error:
+                outcome = error
+            self._queue.finish(call, outcome)
+        return True

@@ -10,6 +10,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
+import psutil
+
 import trainer
 from trainer.core import secrets
 from trainer.rewards import MODULE_FOLDER, keeper
@@ -41,17 +43,22 @@ class Output:
 
 
 class KeptProcess:
-    """A Python process that runs `code`, which must begin with `keeper.fork_worker`. It inherits `descriptor`."""
+    """A Python process that runs `code`, which must begin with `keeper.fork_worker`. It inherits `descriptors`."""
 
     def __init__(
-        self, code: str, arguments: Sequence[str], descriptor: int, output: Output, defaults: Mapping[str, str] = {}
+        self,
+        code: str,
+        arguments: Sequence[str],
+        descriptors: Sequence[int],
+        output: Output,
+        defaults: Mapping[str, str] = {},
     ) -> None:
         """`defaults` are environment variables that apply unless this process has them."""
         path = [Path(trainer.__file__).parents[1], os.environ.get("PYTHONPATH"), MODULE_FOLDER]
         variables = {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(str(each) for each in path if each)}
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-u", "-c", code, *arguments],
-            pass_fds=[descriptor],
+            pass_fds=descriptors,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -72,6 +79,17 @@ class KeptProcess:
         code = self._process.wait()
         self._copier.join(CLEAN_UP_SECONDS)
         return code
+
+
+def activity(pid: int) -> tuple[set[tuple[int, int]], bool]:
+    """Return the id of each running descendant with how often it has slept, and whether any is connected."""
+    running, connected = set(), False
+    for process in psutil.Process(pid).children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if process.status() == psutil.STATUS_RUNNING:
+                running.add((process.pid, process.num_ctx_switches().voluntary))
+            connected |= any(each.raddr for each in process.net_connections())
+    return running, connected
 
 
 def import_seconds(timeout: float) -> float:

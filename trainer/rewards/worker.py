@@ -1,6 +1,7 @@
-"""A reward worker. `main` takes the arguments `SOCKET SPEC [SNAPSHOT]` from the command line."""
+"""A reward worker. `main` takes the arguments `SOCKET PULSE TIMEOUT SPEC [SNAPSHOT]` from the command line."""
 
 import contextlib
+import contextvars
 import faulthandler
 import mmap
 import os
@@ -8,6 +9,7 @@ import random
 import signal
 import sys
 from collections.abc import Iterator
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -18,16 +20,22 @@ from trainer import rewards
 from trainer.core.errors import UserError
 from trainer.core.signals import STOP_SIGNALS
 from trainer.rewards import faults, keeper
+from trainer.rewards.calls import Outcome, Request
 from trainer.rewards.faults import Fault
+from trainer.rewards.signatures import Signature
 
 
-def score(reward: rewards.Reward, arguments: dict[str, Any], seed: int) -> rewards.Score:
-    """Seed the random number generators, and call the reward."""
-    # A reward that draws random numbers must draw the same ones after a resume.
-    random.seed(seed)
-    if numpy := sys.modules.get("numpy"):
-        numpy.random.seed(seed % 2**32)
-    return rewards.call(reward, arguments)
+@dataclass
+class Running:
+    """A call, while it is being made."""
+
+    arguments: dict[str, Any]
+    responses: int = 1
+    connected: bool = False  # whether it has opened a network connection
+    outcome: Outcome | None = None
+
+
+_running: contextvars.ContextVar[Running] = contextvars.ContextVar("running")
 
 
 class Interruptions:
@@ -38,7 +46,7 @@ class Interruptions:
     """
 
     def __init__(self) -> None:
-        self.calling = self.interrupted = False
+        self.calling, self.interrupted = 0, False  # the first counts the calls in flight
         self._handle(self._note)
         os.register_at_fork(after_in_child=lambda: self._handle(signal.SIG_DFL))
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
@@ -48,11 +56,11 @@ class Interruptions:
             signal.signal(number, handler)
 
     def _note(self, number: int, frame: object) -> None:
-        self.interrupted |= self.calling or bool(psutil.Process().children())
+        self.interrupted |= bool(self.calling or psutil.Process().children())
 
 
 class NetworkUse:
-    """Notices when the reward opens a network connection, whichever library it uses."""
+    """Notices when the reward opens a network connection, whichever library it uses. An async call notes its own."""
 
     def __init__(self) -> None:
         self.connected = False
@@ -60,7 +68,53 @@ class NetworkUse:
 
     def _note(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "socket.connect" and isinstance(arguments[1], tuple):
-            self.connected = True
+            (_running.get(None) or self).connected = True
+
+
+class Caller:
+    """Calls the reward, and describes a call that fails. An outcome of None asks for the call to be repeated."""
+
+    def __init__(self, reward: rewards.Reward, folder: Path | None) -> None:
+        self._reward, self._folder, self.signature = reward, folder, Signature.of(reward)
+        self._interruptions, self._network = Interruptions(), NetworkUse()
+
+    def call(self, request: Request) -> Outcome | None:
+        with self._calling(request) as call:
+            call.outcome = self._scores(call, rewards.result_of(self._reward, call.arguments))
+        return call.outcome
+
+    async def call_async(self, request: Request) -> Outcome | None:
+        with self._calling(request) as call:
+            call.outcome = self._scores(call, await self._reward(**call.arguments))
+        return call.outcome
+
+    def _scores(self, call: Running, result: Any) -> Outcome:
+        if self.signature.takes_group:
+            return rewards.as_scores(result, call.responses)
+        return rewards.as_score(result)
+
+    @contextlib.contextmanager
+    def _calling(self, request: Request) -> Iterator[Running]:
+        call = Running(self.signature.select(request.arguments, request.messages))
+        call.responses = len(call.arguments["solution_strs"]) if self.signature.takes_group else 1
+        self._network.connected = False
+        if self.signature.is_async:
+            _running.set(call)
+        # A reward that draws random numbers must draw the same ones after a resume.
+        random.seed(request.seed)
+        if numpy := sys.modules.get("numpy"):
+            numpy.random.seed(request.seed % 2**32)
+        self._interruptions.calling += 1
+        try:
+            with no_fork_returns(self._folder) as raised:
+                yield call
+            if in_child := raised.read().rstrip(b"\0").decode(errors="replace"):
+                call.outcome = Fault(f"a forked child raised {in_child}")
+        except BaseException as error:
+            cause = faults.cause_of(error, call.connected or self._network.connected, str(call.arguments))
+            call.outcome = Fault(faults.describe(error, self._folder), cause)
+        self._interruptions.calling -= 1
+        call.outcome = None if self._interruptions.interrupted else call.outcome
 
 
 @contextlib.contextmanager
@@ -93,10 +147,10 @@ def enter_stand_in(snapshot: Path | None) -> None:
         os.chdir(snapshot / os.fsdecode(way))
 
 
-def serve(connection: Connection, spec: str, snapshot: Path | None) -> None:
-    """Load the reward, send None when ready or else a fault, and then reply to each request.
+def serve(connection: Connection, pulse: int, timeout: float, spec: str, snapshot: Path | None) -> None:
+    """Load the reward, send its signature or else a fault, and then reply to each numbered request.
 
-    A reply is a score, or a fault, or None to ask that the call be repeated in a new worker.
+    A reply has the number, and a score, or a fault, or None to ask that the call be repeated in a new worker.
     """
     source = rewards.source_of(spec, snapshot)
     folder = source and source.parent
@@ -107,28 +161,24 @@ def serve(connection: Connection, spec: str, snapshot: Path | None) -> None:
     except UserError as error:
         connection.send(Fault(str(error), faults.cause_of(error)))
         return
-    interruptions, network = Interruptions(), NetworkUse()
-    connection.send(None)
+    caller = Caller(reward, folder)
+    if caller.signature.is_async:
+        from trainer.rewards.event_loop import EventLoop  # only these workers pay for importing asyncio
+
+        loop = EventLoop(connection, pulse, timeout, caller.call_async)
+        connection.send(caller.signature)
+        loop.run()
+    connection.send(caller.signature)
     while True:
-        arguments, seed = connection.recv()
-        interruptions.calling, network.connected = True, False
-        outcome: rewards.Score | Fault
-        try:
-            with no_fork_returns(folder) as raised:
-                outcome = score(reward, arguments, seed)
-            if in_child := raised.read().rstrip(b"\0").decode(errors="replace"):
-                outcome = Fault(f"a forked child raised {in_child}")
-        except BaseException as error:
-            cause = faults.cause_of(error, network.connected, str(arguments))
-            outcome = Fault(faults.describe(error, folder), cause)
-        interruptions.calling = False
-        connection.send(None if interruptions.interrupted else outcome)
+        number, request = connection.recv()
+        connection.send((number, caller.call(request)))
 
 
 def main() -> None:
-    descriptor = int(sys.argv[1])
-    keeper.fork_worker(descriptor)
-    os.set_inheritable(descriptor, False)
+    descriptor, pulse, timeout, spec, *snapshot = sys.argv[1:]
+    keeper.fork_worker(int(descriptor))
+    for each in (descriptor, pulse):
+        os.set_inheritable(int(each), False)
     faulthandler.enable()
     with contextlib.suppress(EOFError, ConnectionError):  # the rank has ended
-        serve(Connection(descriptor), sys.argv[2], Path(sys.argv[3]) if sys.argv[3:] else None)
+        serve(Connection(int(descriptor)), int(pulse), float(timeout), spec, Path(*snapshot) if snapshot else None)

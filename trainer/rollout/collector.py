@@ -5,16 +5,17 @@ sampling, one round is the whole batch.
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from trainer.algorithms import Algorithm
 from trainer.batch.partition import Partition
-from trainer.batch.state import RolloutBatch, TrainState
+from trainer.batch.state import Position, RolloutBatch, TrainState
 from trainer.config import Config
 from trainer.models.flops import Flops
-from trainer.prompts.stream import Prompt, PromptStream
+from trainer.prompts.mixture import Prompts
+from trainer.prompts.stream import Prompt
 from trainer.rollout import groups, logged
 from trainer.rollout.engine import InferenceEngine, Sampling
 from trainer.rollout.episode import Episode, Label
@@ -42,11 +43,13 @@ class RolloutCollector:
 
     config: Config
     algorithm: Algorithm
-    prompts: PromptStream
+    prompts: Prompts
     runner: RolloutRunner
     flops: Flops
     world: ControlGroup
     monitor: Monitor
+    # By the key of a mixture's source, because the penalty for length depends on the source's limit.
+    algorithm_of: Mapping[str, Algorithm] = field(default_factory=dict)
 
     def collect(self, state: TrainState, host: RolloutHost) -> Iterator[None]:
         """Fill `state.batch`, and yield after each round, when the state can be saved.
@@ -70,18 +73,21 @@ class RolloutCollector:
         else:
             episodes, position = self._generate(label, state, partition, host)
         if not self.runner.saved:  # a stop during the scoring would otherwise lose the responses
-            _add_round(state, partition, episodes, position)
+            _add_round(self.prompts, state, partition, episodes, position)
         zero_variance, sums, uncompared = set[int](), dict[str, float](), Counter[int]()
         if self.algorithm.advantages:
             if not settings.dynamic_sampling:  # no round follows, so the trainer can return while rewards are computed
                 host.release_engine()
             with self.monitor.phase("score"):
-                self.runner.score(episodes)
-            zero_variance, sums, uncompared = groups.assign_advantages(
-                episodes, self.algorithm.advantages, partition, self.world
-            )
+                self.runner.score(episodes, partition)
+            rules = {
+                key: each.advantages
+                for key, each in {"": self.algorithm, **self.algorithm_of}.items()
+                if each.advantages
+            }
+            zero_variance, sums, uncompared = groups.assign_advantages(episodes, rules, partition, self.world)
             sums |= groups.reward_sums(episodes, self.config)
-        _add_round(state, partition, episodes, position)
+        _add_round(self.prompts, state, partition, episodes, position)
         logged.write_all(self.config, episodes, self.runner.player, self.world.rank)
         if not batch.rounds:
             host.log_samples(state.step + 1, logged.some(episodes, self.runner.player, logged.count(self.config)))
@@ -93,13 +99,16 @@ class RolloutCollector:
             kept = self._filter(batch, partition, zero_variance)
         else:
             batch.groups, batch.full = settings.prompts_per_step, True
+        if isinstance(position, dict):
+            firsts = {episode.sample.group: episode.prompt for episode in episodes if not episode.sample.index}
+            batch.add_sums(self.world.sum_by_name(groups.prompt_sums(firsts, kept)))
         if batch.sums.get("reward_faults"):
             own = sum(count for group, count in uncompared.items() if group in kept)
             batch.add_sums({"uncompared_samples": self.world.sum([own])[0]})
 
     def _generate(
         self, label: Label, state: TrainState, partition: Partition, host: RolloutHost
-    ) -> tuple[list[Episode], int]:
+    ) -> tuple[list[Episode], Position]:
         """Return the episodes of the next round, and the position in the stream that follows its prompts."""
         engine, rollout = host.acquire_engine(), self.config.rollout
         with self.monitor.phase("generate"):
@@ -148,19 +157,21 @@ class RolloutCollector:
         return self.flops.forward(segments, sum(episode.length for episode in episodes))
 
 
-def read_conversations(config: Config, prompts: PromptStream, state: TrainState, world: ControlGroup) -> None:
+def read_conversations(config: Config, prompts: Prompts, state: TrainState, world: ControlGroup) -> None:
     """Fill `state.batch` with whole conversations, which need no generation. This is collective."""
     batch = state.batch
     partition = batch.round_partition(config.algorithm, world.size)
     conversations, position = _draw(prompts, state, partition, world)
     batch.samples = [conversation.as_sample(group) for group, conversation in conversations.items()]
-    _advance(state, partition, position)
+    _advance(prompts, state, partition, position)
+    if isinstance(position, dict):
+        batch.add_sums(world.sum_by_name(groups.prompt_sums(conversations, partition.groups)))
     batch.rounds, batch.groups, batch.full = 1, len(partition.groups), True
 
 
 def _draw(
-    prompts: PromptStream, state: TrainState, partition: Partition, world: ControlGroup
-) -> tuple[dict[int, Prompt], int]:
+    prompts: Prompts, state: TrainState, partition: Partition, world: ControlGroup
+) -> tuple[dict[int, Prompt], Position]:
     """Return the prompts of this rank's groups in a round, and the position in the stream after all ranks' prompts."""
     first = partition.groups.start
     own = dict.fromkeys(group - first for group in partition.groups_of(world.rank))
@@ -168,14 +179,16 @@ def _draw(
     return {first + offset: prompt for offset, prompt in drawn.items()}, position
 
 
-def _add_round(state: TrainState, partition: Partition, episodes: Sequence[Episode], position: int) -> None:
+def _add_round(
+    prompts: Prompts, state: TrainState, partition: Partition, episodes: Sequence[Episode], position: Position
+) -> None:
     """Put a generated round into the state, unless it is there already."""
     if not state.batch.has_unscored_round:
-        _advance(state, partition, position)
+        _advance(prompts, state, partition, position)
         state.batch.samples += [episode.sample for episode in episodes]
         state.batch.has_unscored_round = True
 
 
-def _advance(state: TrainState, partition: Partition, position: int) -> None:
-    state.batch.add_sums({"skipped_prompts": position - state.data_position - len(partition.groups)})
+def _advance(prompts: Prompts, state: TrainState, partition: Partition, position: Position) -> None:
+    state.batch.add_sums(prompts.skipped(state.data_position, position, len(partition.groups)))
     state.data_position = position

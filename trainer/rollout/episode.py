@@ -1,7 +1,7 @@
 """An episode: one sample in the making, with its seeds, what was said in it, and its score."""
 
 from concurrent.futures import Future
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
 from trainer.batch.samples import Sample
@@ -12,6 +12,7 @@ from trainer.prompts.stream import Prompt
 from trainer.records.samples import End
 from trainer.rewards import Score
 from trainer.rewards.faults import Fault
+from trainer.rollout.engine import Sampling
 from trainer.rollout.scoring import Verdict
 
 # The split of some episodes and when they are played, such as ("train", 3). It is a part of their seeds.
@@ -84,8 +85,12 @@ class Episode:
     prompt: Prompt  # as it was drawn
     sample: Sample  # its response is empty until it has been generated
     transcript: Transcript | None = None  # only with tools or an environment
-    pending: Future[Verdict] | None = None  # the call of the reward function
+    pending: Future[Verdict] | None = None  # the call of the reward function, which may be for the whole group
     verdict: Verdict | None = None
+    max_new_tokens: int | None = None  # the limit of its source, in a mixture
+
+    def limited(self, sampling: Sampling) -> Sampling:
+        return replace(sampling, max_new_tokens=self.max_new_tokens) if self.max_new_tokens else sampling
 
     def seed(self, purpose: str, *within: int) -> int:
         """Return a seed that depends only on the run's seed and on this episode's place in the run."""

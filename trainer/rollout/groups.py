@@ -2,12 +2,13 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from trainer.algorithms.advantages import Outcome, overlong_penalty
 from trainer.batch.partition import Partition
 from trainer.config import Config
+from trainer.prompts.stream import Prompt
 from trainer.records.samples import End
 from trainer.rollout.episode import Episode
 from trainer.runtime.distributed import ControlGroup
@@ -36,18 +37,18 @@ class Comparison(NamedTuple):
 
 def assign_advantages(
     episodes: Sequence[Episode],
-    advantages: Callable[[Sequence[Outcome]], list[float]],
+    advantages: Mapping[str, Callable[[Sequence[Outcome]], list[float]]],
     partition: Partition,
     world: ControlGroup,
 ) -> Comparison:
-    """Set the advantage of each episode's sample. This is collective."""
+    """Set the advantage of each episode's sample, by the rule for its `Prompt.source`. This is collective."""
     own = {episode.sample.id: _result(episode) for episode in episodes}
     results = own | _results_of_other_ranks(episodes, own, partition, world)
     zero_variance, counts = set(), {"all_right_prompts": 0.0, "all_wrong_prompts": 0.0}
     by_group, uncompared = {}, Counter[int]()
-    for group in dict.fromkeys(episode.sample.group for episode in episodes):
+    for group, source in {episode.sample.group: episode.prompt.source for episode in episodes}.items():
         ids = partition.members(group)
-        by_group[group] = advantages([results[id].outcome for id in ids])
+        by_group[group] = advantages[source]([results[id].outcome for id in ids])
         scored = [results[id] for id in ids if not math.isnan(results[id].reward)]
         if len({result.reward for result in scored}) < 2:
             zero_variance.add(group)
@@ -67,22 +68,32 @@ def reward_sums(episodes: Sequence[Episode], config: Config) -> dict[str, float]
         float, dict.fromkeys(("scored", "reward", "fine_reward", "reward_faults", "overlong_penalty"), 0.0)
     )
     sums["generated_tokens"] = sum(episode.length for episode in episodes)
+    limits = {view.origin.key: view.response_tokens("train") for view in config.sources("train")}
     for episode in episodes:
+        prompt = episode.prompt
         if not (score := episode.score):
             sums["reward_faults"] += 1
-            sums[f"faults/{episode.prompt.row.data_source}"] += 1
+            sums[f"faults/{prompt.source_name}"] += 1
             continue
         # Each of the two parts adds up without rounding, so the mean does not depend on the number of ranks.
         fine = math.remainder(score.reward, 2.0**-26)
-        sums["scored"] += 1
-        sums["reward"] += score.reward - fine
-        sums["fine_reward"] += fine
+        for prefix in ("", f"source/{prompt.source_name}/") if prompt.source else ("",):
+            sums[f"{prefix}scored"] += 1
+            sums[f"{prefix}reward"] += score.reward - fine
+            sums[f"{prefix}fine_reward"] += fine
         length = len(episode.sample.response)
-        sums["overlong_penalty"] += overlong_penalty(length, config.response_tokens("train"), config.algorithm)
+        sums["overlong_penalty"] += overlong_penalty(length, limits[prompt.source], config.algorithm)
         for name, value in score.numbers.items():
             sums[f"sum/{name}"] += value
             sums[f"count/{name}"] += 1
     return dict(sums)
+
+
+def prompt_sums(prompts: Mapping[int, Prompt], kept: Collection[int]) -> Counter[str]:
+    """Count some groups' prompts for the metrics of their sources. `kept` are the groups that are trained on."""
+    return Counter(
+        f"source/{prompt.source_name}/{'discarded_' * (group not in kept)}prompts" for group, prompt in prompts.items()
+    )
 
 
 def episode_sums(episodes: Sequence[Episode]) -> dict[str, float]:

@@ -26,7 +26,7 @@ def some(episodes: Sequence[Episode], player: Player, most: int) -> list[Record]
 
 def choose(records: Sequence[Record], most: int) -> list[Record]:
     """Return the first `most` records, but make room for one fault of each data source."""
-    faults = {record["data_source"]: record for record in reversed(records) if "error" in record}
+    faults = {(each.get("source"), each["data_source"]): each for each in reversed(records) if "error" in each}
     return list({record["id"]: record for record in (*faults.values(), *records)}.values())[:most]
 
 
@@ -42,6 +42,7 @@ def record(episode: Episode, player: Player) -> Record:
     sample, row, score, transcript = episode.sample, episode.prompt.row, episode.score, episode.transcript
     prompt = (transcript and transcript.opening) or row.messages
     values = {"id": sample.id, "row": sample.row, "data_source": row.data_source, "prompt": prompt}
+    values |= {"source": episode.prompt.source_name} if episode.prompt.source else {}
     values |= {"images": list(map(str, row.images))} if row.images else {}
     values |= {"response": player.response_text(episode), "truncated": sample.truncated}
     values |= {"ground_truth": row.ground_truth, "reward": score and score.reward, "details": score and score.details}

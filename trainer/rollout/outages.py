@@ -10,7 +10,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, wait
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from trainer.config import Config
 from trainer.core import files
@@ -190,9 +190,11 @@ class Retries:
         source, error = min(away.items())
         limit = f"scoring.outage_minutes={config.scoring.outage_minutes:g}"
         if give_up:
+            view = next((each for each in config.views if each.origin.name == source.partition("/")[0]), config)
             raise RewardOutageError(
-                f"reward={config.reward}: its service has been away for {limit} (data source {source}: {error}). "
-                "Restore the service. If a response itself causes this error, catch the error in the reward"
+                f"{view.origin.explain(f'reward={view.reward}')}: its service has been away for {limit} (data source "
+                f"{source}: {error}). Restore the service. If a response itself causes this error, catch the "
+                "error in the reward"
             )
         tell = attempt.say if self.history.outage_noticed else attempt.notice
         tell(f"the reward's service seems to be away (data source {source}: {error}); retrying for up to {limit}")
@@ -226,4 +228,4 @@ def _varied(probes: Sequence[Probe]) -> list[Probe]:
 
     by_row = sorted(probes, key=lambda probe: repeats(rows, (probe[1], probe[0].prompt.index)))
     chosen = sorted(by_row, key=lambda probe: repeats(rewards, probe[1]))[:PROBES]
-    return [(call._replace(prompt=replace(call.prompt, images=())), reward) for call, reward in chosen]  # no pixels
+    return [(call.without_pixels(), reward) for call, reward in chosen]

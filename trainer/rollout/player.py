@@ -1,7 +1,7 @@
-"""The interface of a player, which generates a round's responses, and the player for tasks with a single turn."""
+"""The interface of a player, which generates responses, and the players for single turns and for mixtures."""
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
 from trainer.core.errors import Stop
@@ -39,6 +39,7 @@ class SingleTurn:
     decode: Callable[[list[int]], str]  # the text of a response, as the reward is to see it
     world: "ControlGroup"
     monitor: "Monitor"
+    decode_of: Mapping[str, Callable[[list[int]], str]] = field(default_factory=dict)  # by source, where that differs
 
     def play(
         self, engine: InferenceEngine, episodes: Sequence[Episode], sampling: Sampling, ended: Callable[[Episode], None]
@@ -46,7 +47,8 @@ class SingleTurn:
         """A stop discards all responses, because the other requests of a batch affect the last bits of each one."""
         waiting = {episode.sample.id: episode for episode in episodes}
         requests = [
-            Request(id, e.sample.prompt, e.seed("sample"), sampling, e.sample.images) for id, e in waiting.items()
+            Request(id, e.sample.prompt, e.seed("sample"), e.limited(sampling), e.sample.images)
+            for id, e in waiting.items()
         ]
         for completion in generate(engine, requests, self.monitor.keep_going):
             episode = waiting.pop(completion.id)
@@ -60,7 +62,34 @@ class SingleTurn:
         return Call(episode.prompt, episode.seed("reward"), self.response_text(episode))
 
     def response_text(self, episode: Episode) -> str:
-        return self.decode(episode.sample.response)
+        return self.decode_of.get(episode.prompt.source, self.decode)(episode.sample.response)
+
+
+@dataclass(frozen=True)
+class Mixed:
+    """Plays the episodes of the sources with several turns, and then generates for the other sources.
+
+    The single turns are a batch of their own, so that the timing of the environments cannot affect their rounding.
+    """
+
+    multi_turn: Player
+    single_turn: Player
+    multi_turn_sources: Collection[str]
+
+    def play(
+        self, engine: InferenceEngine, episodes: Sequence[Episode], sampling: Sampling, ended: Callable[[Episode], None]
+    ) -> None:
+        for player in (self.multi_turn, self.single_turn):
+            player.play(engine, [episode for episode in episodes if self._of(episode) is player], sampling, ended)
+
+    def reward_call(self, episode: Episode) -> Call:
+        return self._of(episode).reward_call(episode)
+
+    def response_text(self, episode: Episode) -> str:
+        return self._of(episode).response_text(episode)
+
+    def _of(self, episode: Episode) -> Player:
+        return self.multi_turn if episode.prompt.source in self.multi_turn_sources else self.single_turn
 
 
 def decode_reply(decode: Callable[[list[int]], str], stop_tokens: Collection[int], tokens: list[int]) -> str:

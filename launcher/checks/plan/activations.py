@@ -57,7 +57,8 @@ def keys_per_token(config: Config, model: Architecture, tokens: int) -> float:
     responses = algorithm.samples_per_prompt
     if responses == 1:
         return 1
-    prompt = min(config.data.max_prompt_tokens, config.model.max_positions or model.max_positions)
+    longest = max(view.data.max_prompt_tokens for view in config.sources("train"))
+    prompt = min(longest, config.model.max_positions or model.max_positions)
     copies = -(-algorithm.prompts_per_step // algorithm.updates_per_step) * (responses - 1) * prompt  # in a full update
     return min(KEYS_PER_TOKEN * responses / (KEYS_PER_TOKEN - 1 + responses), 1 + copies / tokens)
 

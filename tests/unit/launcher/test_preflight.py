@@ -47,7 +47,7 @@ def test_a_teacher_may_have_more_tokens_and_needs_answers_only_where_they_are_sc
 
 def test_evaluating_alone_does_not_read_the_training_data(user):
     settings = user.settings("recipe=r.yaml", "eval.only=true", "data.train=gone.jsonl", "data.eval=data.jsonl")
-    assert row_checks.check(settings) == ""
+    assert row_checks.check(settings) is None
     assert user.folder / "data.jsonl" in inputs.paths(settings)
 
 

@@ -1,10 +1,11 @@
 """The player for episodes of several turns. It outlasts an outage of the environment, and reports its failures."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from trainer.core.errors import BrokenRewardError, RewardOutageError, Stop
+from trainer.environments import specs
 from trainer.rewards.faults import Cause
 from trainer.rollout import outages
 from trainer.rollout.engine import InferenceEngine, Sampling
@@ -21,24 +22,25 @@ from trainer.runtime.monitor import Monitor
 class MultiTurn:
     """A `Player` for runs with tools or an environment."""
 
-    rules: Rules
+    rules: Mapping[str, Rules]  # by `Prompt.source`
     world: ControlGroup
     monitor: Monitor
-    _noticed: set[str] = field(default_factory=set, init=False)  # the kinds of notice that this attempt has given
+    _noticed: dict[str, set[str]] = field(default_factory=dict, init=False)
 
     def play(
         self, engine: InferenceEngine, episodes: Sequence[Episode], sampling: Sampling, ended: Callable[[Episode], None]
     ) -> None:
         """After a stop, every episode holds the turns that were complete."""
+        settings = next(iter(self.rules.values())).config.rollout
 
         def steps(episode: Episode) -> Steps[None]:
             if _transcript(episode).fault or not episode.end:
-                yield from self.rules.steps(episode, sampling)
+                yield from self.rules[episode.prompt.source].steps(episode, sampling)
             if not _transcript(episode).fault:
                 ended(episode)
 
         def play_all(some: Sequence[Episode]) -> None:
-            scheduler = Scheduler(engine, map(steps, some), self.rules.config.rollout, self.monitor.keep_going)
+            scheduler = Scheduler(engine, map(steps, some), settings, self.monitor.keep_going)
             all_ended = scheduler.run()
             # The stop signal itself makes calls fail, and the next attempt plays those episodes to their end.
             interrupted = self.monitor.stop_requested and any(_transcript(episode).fault for episode in some)
@@ -46,17 +48,30 @@ class MultiTurn:
                 raise Stop
 
         play_all(episodes)
-        self._outlast_outage(episodes, play_all)
-        self._report_failures(episodes)
-        self._report_long_prompts(episodes)
+        for source, rules in self.rules.items():
+            own = [episode for episode in episodes if episode.prompt.source == source]
+            review = _Review(rules, self.world, self.monitor, self._noticed.setdefault(source, set()))
+            review.outlast_outage(own, play_all)
+            review.report_failures(own)
+            review.report_long_prompts(own)
 
     def reward_call(self, episode: Episode) -> Call:
-        return self.rules.reward_call(episode)
+        return self.rules[episode.prompt.source].reward_call(episode)
 
     def response_text(self, episode: Episode) -> str:
         return "\n".join(turn.reply for turn in _transcript(episode).turns)
 
-    def _outlast_outage(self, episodes: Sequence[Episode], play_all: Callable[[Sequence[Episode]], None]) -> None:
+
+@dataclass(frozen=True)
+class _Review:
+    """Looks at the episodes of one source after they have been played. Its public methods are collective."""
+
+    rules: Rules
+    world: ControlGroup
+    monitor: Monitor
+    _noticed: set[str]  # the kinds of notice that this attempt has given
+
+    def outlast_outage(self, episodes: Sequence[Episode], play_all: Callable[[Sequence[Episode]], None]) -> None:
         """Continue the episodes that could not reach a service, for as long as most of those that need one cannot.
 
         A failure that only a few episodes or a single row have may never pass, so those are left out instead.
@@ -84,17 +99,17 @@ class MultiTurn:
         transcript = _transcript(episode)
         return not transcript.fault and bool(self.rules.config.environment or transcript.results)
 
-    def _report_long_prompts(self, episodes: Sequence[Episode]) -> None:
+    def report_long_prompts(self, episodes: Sequence[Episode]) -> None:
         limit = self.rules.config.data.max_prompt_tokens
         longest = int(self.world.max([max((len(episode.sample.prompt) for episode in episodes), default=0)])[0])
         if longest > limit and "long" not in self._noticed:
-            self._tell(
-                "long",
+            text = (
                 f"data.max_prompt_tokens={limit}: with the text from `reset`, a prompt has {longest} tokens. It is "
-                "played, but may leave less room for its turns; raise the setting",
+                "played, but may leave less room for its turns; raise the setting"
             )
+            self._tell("long", self.rules.config.origin.explain(text))
 
-    def _report_failures(self, episodes: Sequence[Episode]) -> None:
+    def report_failures(self, episodes: Sequence[Episode]) -> None:
         transcripts = [_transcript(episode) for episode in episodes]
         counts = [sum(bool(t.fault) for t in transcripts), sum(t.restarted for t in transcripts), len(episodes)]
         failed, restarted, total = map(int, self.world.sum(counts))
@@ -105,7 +120,7 @@ class MultiTurn:
         if not failed:
             return
         error = self._first_error(episodes)
-        if failed == total:
+        if failed == total and not self.rules.config.origin.name:  # a step may have only one prompt of a named source
             raise BrokenRewardError(
                 f"{self._setting}: failed in every episode ({error}); fix it, then resume with --refresh-code"
             )
@@ -123,8 +138,7 @@ class MultiTurn:
 
     @property
     def _setting(self) -> str:
-        config = self.rules.config
-        return f"environment={config.environment}" if config.environment else f"tools={','.join(config.tools)}"
+        return specs.setting(self.rules.config)
 
 
 def _transcript(episode: Episode) -> Transcript:

@@ -18,8 +18,8 @@ from trainer.data.rendering import RowError
 from trainer.environments.protocol import Environment, EnvironmentFaultError, Environments, ToolCall
 from trainer.prompts.stream import Prompt
 from trainer.records.samples import End
+from trainer.rewards.calls import TIMED_OUT
 from trainer.rewards.faults import Cause, Fault
-from trainer.rewards.pool import TIMED_OUT
 from trainer.rollout.engine import Completion, Request, Sampling
 from trainer.rollout.episode import Episode, Transcript, Turn
 from trainer.rollout.scoring import Call
@@ -46,7 +46,7 @@ class _DivergedError(Exception):
 
 @dataclass(frozen=True)
 class Rules:
-    """What all episodes of a run have in common."""
+    """What all episodes of a source have in common."""
 
     config: Config
     environments: Environments
@@ -87,7 +87,8 @@ class Rules:
         transcript, sample = episode.transcript, episode.sample
         assert transcript
         start = transcript.turns[-1].start if self.config.reward in rewards.BUILT_IN else 0
-        prompt = replace(episode.prompt, tokens=sample.prompt + sample.response[:start])
+        row = episode.prompt.row._replace(messages=transcript.opening)
+        prompt = replace(episode.prompt, row=row, tokens=sample.prompt + sample.response[:start])
         info = {
             "num_turns": 2 * len(transcript.turns),  # verl counts the prompt and the observations too
             "tool_rewards": [reward for result in transcript.results for reward in result.tool_rewards],
@@ -156,7 +157,7 @@ class Rules:
         if (room := self._room(episode) - len(inserted)) < 1:
             return False
         context = sample.prompt + sample.response + inserted
-        limited = replace(sampling, max_new_tokens=min(sampling.max_new_tokens, room))
+        limited = replace(sampling, max_new_tokens=min(episode.limited(sampling).max_new_tokens, room))
         request_id = number << 32 | sample.id  # each turn has its own
         reply: Completion = yield Request(request_id, context, episode.seed("sample", number), limited, sample.images)
 

@@ -94,7 +94,7 @@ class SavedEpisodes:
 
         A one-step-off run repeats its last updates on the same batch, so it can use those of the next version too.
         """
-        records = []
+        records: list[dict[str, Any]] = []
         for path in self.world.broadcast(sorted(self.folder.glob("rank-*.json")))[self.world.rank :: self.world.size]:
             try:
                 content = json.loads(path.read_bytes())
