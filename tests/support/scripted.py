@@ -190,8 +190,8 @@ class ScriptedRun:
 
     def trainer(self):
         config, world, monitor, policy = self.config, ControlGroup(), Monitor(Attempt(folder=self.dir)), TablePolicy()
-        rows = Rows(Row([], row, self.sources[row % len(self.sources)], {}) for row in range(ROWS))
-        prompts = PromptStream(rows, SimpleNamespace(prompt=lambda row: [1, 1 + row.ground_truth % 4]), 9, None)
+        prompts, held_out = self.prompts("train"), self.prompts("eval") if config.evaluates else None
+        rows = prompts.dataset
         algorithm = algorithms.from_config(config)
         runner = self.runner(prompts, world, monitor)
         flops = SimpleNamespace(forward=lambda segments, targets: 1.0)
@@ -200,7 +200,7 @@ class ScriptedRun:
         checkpoints = Checkpointer(config, rows.fingerprint, policy, world, DEVICE, monitor)
         stored = restore.find(config, rows.fingerprint, world, monitor.attempt)
         state = checkpoints.resume(stored, prompts) if stored else TrainState()
-        tracker, evaluator = Tracker(config, state, world, monitor), Evaluator(config, prompts, world, monitor)
+        tracker, evaluator = Tracker(config, state, world, monitor), Evaluator(config, held_out, world, monitor)
         transfer = SimpleNamespace(stream=lambda read, _: [("table", read())], route=SimpleNamespace(wanted=["table"]))
         common = (config, learner, DEVICE, world, monitor)
         self.engine = ScriptedEngine()
@@ -208,6 +208,10 @@ class ScriptedRun:
         export = functools.partial(torch.save, policy.table, self.dir / "table.pt")
         cache = CompileCache(self.dir, monitor.attempt)
         return Trainer(config, state, placement, learner, checkpoints, tracker, export, cache, world, monitor)
+
+    def prompts(self, split):
+        rows = Rows(Row([], row, self.sources[row % len(self.sources)], {}) for row in range(ROWS))
+        return PromptStream(rows, SimpleNamespace(prompt=lambda row: [1, 1 + row.ground_truth % 4]), 9, None)
 
     def runner(self, prompts, world, monitor):
         player = SingleTurn(decode, world, monitor)

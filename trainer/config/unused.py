@@ -1,5 +1,6 @@
 """Refuses settings that would have no effect on the run."""
 
+import json
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any
@@ -61,10 +62,18 @@ def _check_sources(config: "Config", given: dict[str, Any]) -> None:
             setting = next(each for each in SETTINGS.values() if f"{key}.".startswith(f"{each}."))
             takers = [view for view in views if view.origin.owners.get(setting, "") == owner]
             if not takers:
-                raise ValueError(f"{key}={value}: has no effect, because every source replaces it; remove it")
+                remedy = f"remove it, or set {setting}={_default(config, setting)}" if key == setting else "remove it"
+                raise ValueError(f"{key}={value}: has no effect, because every source replaces it; {remedy}")
             if all(remedies := [_remedy(view, key) for view in takers]):
                 message = f"{key}={value}: {remedies[0]}"
                 raise ValueError(takers[0].origin.explain(message) if owner else message)
+
+
+def _default(config: "Config", setting: str) -> str:
+    """Return a setting's default as it is written on the command line."""
+    section, _, name = setting.rpartition(".")
+    default = type(getattr(config, section) if section else config).model_fields[name].default
+    return default if isinstance(default, str) else json.dumps(default)
 
 
 def _remedy(view: "Config", key: str) -> str | None:

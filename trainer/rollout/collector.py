@@ -5,11 +5,12 @@ sampling, one round is the whole batch.
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from trainer.algorithms import Algorithm
+from trainer.algorithms.advantages import Outcome
 from trainer.batch.partition import Partition
 from trainer.batch.state import Position, RolloutBatch, TrainState
 from trainer.config import Config
@@ -80,12 +81,9 @@ class RolloutCollector:
                 host.release_engine()
             with self.monitor.phase("score"):
                 self.runner.score(episodes, partition)
-            rules = {
-                key: each.advantages
-                for key, each in {"": self.algorithm, **self.algorithm_of}.items()
-                if each.advantages
-            }
-            zero_variance, sums, uncompared = groups.assign_advantages(episodes, rules, partition, self.world)
+            zero_variance, sums, uncompared = groups.assign_advantages(
+                episodes, self._advantages, partition, self.world
+            )
             sums |= groups.reward_sums(episodes, self.config)
         _add_round(self.prompts, state, partition, episodes, position)
         logged.write_all(self.config, episodes, self.runner.player, self.world.rank)
@@ -105,6 +103,12 @@ class RolloutCollector:
         if batch.sums.get("reward_faults"):
             own = sum(count for group, count in uncompared.items() if group in kept)
             batch.add_sums({"uncompared_samples": self.world.sum([own])[0]})
+
+    @property
+    def _advantages(self) -> Mapping[str, Callable[[Sequence[Outcome]], list[float]]]:
+        """The rule for each source's advantages."""
+        every = {view.origin.key: self.algorithm for view in self.config.sources("train")} | dict(self.algorithm_of)
+        return {key: algorithm.advantages for key, algorithm in every.items() if algorithm.advantages}
 
     def _generate(
         self, label: Label, state: TrainState, partition: Partition, host: RolloutHost

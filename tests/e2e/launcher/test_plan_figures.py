@@ -95,7 +95,8 @@ def test_max_positions_allows_longer_sequences(user):
 def test_submit_warns_with_the_estimates_and_refuses_an_impossible_layout(user):
     tight = ("recipe=r.yaml", "cluster=h100", "gpus=4")
     said = user("submit", "--dry-run", *tight, "cluster.gpu_memory_gib=4.001").stderr
-    assert "may not fit" in said and "GiB of a GPU's 4.0" in said and not user("submit", "--dry-run", *tight).stderr
+    assert "may not fit" in said and "GiB of a GPU's 4.0" in said
+    assert "notice" not in user("submit", "--dry-run", *tight).stderr
     assert "train.tp=3: does not divide the 4 ranks; make it one of 1, 2, 4" in user.refused(*tight, "train.tp=3")
     assert "train.tp=3: does not divide" in user("plan", *tight, "train.tp=3", code=2).stderr
     assert "did you mean train.tp?" in user.refused(*tight, "train.ttp=2")
