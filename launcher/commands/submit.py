@@ -88,7 +88,7 @@ def prepare(
             settings = settings.model_copy(update={"data": today})
         reward.check(settings)
         episodes.check(settings)
-        if not settings.train.epochs:  # otherwise the steps are known only when the data has been read
+        if settings.eval.only or not settings.train.epochs:  # epochs become steps only when the data has been read
             _check_steps(settings)
         settings = model.check(settings, dry=dry)
         if (training := rows.check(settings, dry=dry)) and settings.train.epochs:

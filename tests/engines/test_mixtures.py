@@ -76,3 +76,16 @@ def test_unscored_groups_of_a_checkpoint_are_scored_whole_on_another_number_of_r
     stopped.go(3)
     drawn = [[(group[0]["source"], group[0]["row"]) for group in check_records(run)] for run in (whole, stopped)]
     assert drawn[0] == drawn[1] and [row["step"] for row in stopped.metrics()] == [0, 1, 2]
+
+
+@pytest.mark.full
+def test_sft_follows_the_weights_and_reports_each_sources_loss(new_run, tmp_path):
+    rows = [{"prompt": f"{n}?", "text": str(n * n)} for n in range(5)]
+    path = tiny.make_data(tmp_path / "rows.jsonl", rows)
+    sources = [{"path": path, "name": "a", "response_column": "text"}, {"path": "builtin:addition", "weight": 3}]
+    sft = {"algorithm": {"name": "sft", "prompts_per_step": 4}, "rollout": {}, "reward": "math", "train.steps": 2}
+    run = new_run(sft | {"data": {"train": sources, "eval": [{"path": path, "name": "a"}]}})
+    run.go(2)
+    first, *steps = run.metrics()
+    assert [(row["train/a/prompts"], row["train/addition/prompts"]) for row in steps] == [(1, 3)] * 2
+    assert first["eval/a/loss"] == first["eval/loss"] > steps[-1]["eval/loss"]

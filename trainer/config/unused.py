@@ -44,7 +44,7 @@ def check(config: "Config") -> None:
     for patterns, used, remedy in _conditions(config):
         for key in () if used else _matching(given, patterns):
             raise ValueError(f"{key}={given[key]}: {remedy}")
-    if config.is_mixture and not config.eval.only:
+    if config.is_mixture:
         _check_sources(config, given)
 
 

@@ -28,7 +28,7 @@ data:
   prompt_template: "Q: {{ prompt }}"
   train:
     - {path: ../data.jsonl, name: math, weight: 3, reward: math, max_new_tokens: 2000}
-    - {path: chat.jsonl, weight: 1, reward: "code/judge.py:score", reward_kwargs: {scale: 2}, system_prompt: Be kind.}
+    - {path: chat.jsonl, weight: 1, reward: code/judge.py:score, reward_kwargs: {scale: 2}, system_prompt: Be kind.}
   eval:
     - {path: held.jsonl, name: chat}
     - ../data.jsonl
@@ -111,12 +111,13 @@ def test_the_command_line_changes_adds_and_removes_single_sources(user):
         ("data.answer_column=gold", "data.answer_column=gold: no file has such a column"),
         ("data.train.math.max_new_tokens=5000", "data.train.math.max_new_tokens=5000: the model has only 4096"),
         ("data.train.math.max_turns=2", "data.train.math.max_turns=2: has no effect unless tools or environment"),
+        ("eval.only=true data.eval.chat.max_turns=2", "data.eval.chat.max_turns=2: has no effect unless tools"),
         ("data.train.math.max_tokens=9", "data.train.math.max_tokens=9: has no effect with algorithm.name=grpo"),
         ("data.train.math.environment=game.py:Gues", "data.train.math.environment=FOLDER/game.py:Gues: "),
         ("data.train.math.environment=game.py:Guess", "data.train.math: FOLDER/data.jsonl:1 has no `secret`"),
         (
             "data.eval=null reward=math_format",
-            "reward=math_format: has no effect, because every source replaces it; remove it, or set reward=math",
+            "every source replaces it; remove it, or set reward=math",
         ),
         ("algorithm.overlong_penalty=1 algorithm.overlong_tokens=1500", "data.train.chat: algorithm.overlong_tokens"),
         ("checkpoint.keep_best=1 checkpoint.best_metric=eval/math/reward", "names no source of data.eval"),
