@@ -100,6 +100,8 @@ def _of_sources(settings: Training) -> dict[str, Any]:
     names = {setting: name for name, setting in SETTINGS.items()}
     for view in settings.views:
         origin, own = view.origin, _of_source(view)
+        if "data.chat_template_kwargs" in origin.owners:  # the tiny model's template reads none
+            own["data.chat_template_kwargs"] = None
         if not _needs_own_rows(view):
             own |= dict.fromkeys(f"data.{part}_column" for part in ("prompt", "answer", "response"))
             if set(PLACEHOLDER.findall(view.data.prompt_template or "")) - {"prompt"}:

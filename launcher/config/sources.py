@@ -15,7 +15,7 @@ def is_change(low: Any, high: Any) -> bool:
 
 
 def changed(key: str, sources: Any, changes: dict[str, Any], merge: Callable[[Any, Any], Any]) -> list[Any]:
-    """Return `sources` with `changes`. A new name with a `path` adds a source, and None removes one."""
+    """Return `sources` with `changes`. A new name with a `path` adds a source, and None removes one or its key."""
     items = list(listed(sources))
     for name, change in changes.items():
         names = list(map(name_of, items))
@@ -32,5 +32,8 @@ def changed(key: str, sources: Any, changes: dict[str, Any], merge: Callable[[An
             del items[names.index(name)]
         else:
             item = items[at := names.index(name)]
-            items[at] = merge((item if isinstance(item, dict) else {"path": item}) | {"name": name}, change)
+            own = (item if isinstance(item, dict) else {"path": item}) | {"name": name}
+            items[at] = merge(
+                {field: value for field, value in own.items() if change.get(field, "") is not None}, change
+            )
     return items

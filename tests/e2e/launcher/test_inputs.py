@@ -180,7 +180,7 @@ Path(__file__).with_suffix(".toml"), "a sentence. With / marks", "", "/", ".", "
         user.write(name, "")
     user.write("helper.py", "open('lists/stop.txt')")
     arguments = {"lists": [str(user.folder / "given.txt")], "count": 3}
-    code = reward_files.Code(user.folder, reward_code.modules(user.write("reward.py", source)), arguments)
+    code = reward_files.Code(user.folder, reward_code.modules(user.write("reward.py", source)), [arguments])
     names = reward_files.find(code, user.folder, user.folder / "runs")
     found = {path for pattern in names.certain + names.guessed for path in names.matches(pattern)}
     assert sorted(found) == [user.folder / name for name in wanted]

@@ -34,7 +34,7 @@ data:
     - ../data.jsonl
 algorithm: {prompts_per_step: 8}
 """
-MIX = "recipe=mix/r.yaml"
+MIX, SHIPPED = "recipe=mix/r.yaml", "recipe=qwen3-4b-mixture"
 
 
 @pytest.fixture(autouse=True)
@@ -165,6 +165,7 @@ def test_a_later_length_replaces_an_earlier_one_of_either_kind(user):
 def test_tiny_keeps_the_sources_and_replaces_their_rows_rewards_and_limits(user):
     arguments = [MIX, "model.path=Qwen/Qwen3-4B", "scoring.concurrency=8", "data.train.chat.max_new_tokens=5"]
     config = user.settings(*tiny_arguments(arguments))
+    assert not any(view.data.chat_template_kwargs for view in user.settings(*tiny_arguments([SHIPPED])).views)
     assert [
         (view.origin.weight, view.reward.rpartition("/")[2], view.rollout.max_new_tokens) for view in config.views
     ] == [
