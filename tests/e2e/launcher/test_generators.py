@@ -42,7 +42,7 @@ def test_only_a_full_score_in_the_last_answer_after_the_reasoning_is_correct():
     assert 0 < partial.reward < 1 and not partial.correct
 
 
-@pytest.mark.parametrize("name", ["spiral_matrix", "string_insertion", "binary_matrix", "puzzle24"])
+@pytest.mark.parametrize("name", ["spiral_matrix", "string_insertion", "binary_matrix", "simple_integration"])
 def test_a_scorer_does_not_run_the_answer_as_python(name, tmp_path):
     (row,) = generated.rows(name, {}, "train", 1)
     assert score(row, f"<answer>{row['ground_truth']}</answer>").correct
