@@ -22,11 +22,13 @@ def check(config: Config) -> None:
             f"rollout.top_p={config.rollout.top_p} without rollout.top_k: each sampled token is stored with all that "
             "were left to sample from, which may be thousands; watch train/kept_tokens, or set rollout.top_k"
         )
-    if config.multi_turn and algorithm.overlong_penalty and not config.rollout.max_episode_tokens:
-        console.notice(
-            f"algorithm.overlong_penalty acts only on episodes near {config.response_tokens('train')} tokens, the "
-            "default of rollout.max_episode_tokens; set that to a length that your episodes can reach"
-        )
+    for view in config.sources("train"):
+        if view.multi_turn and algorithm.overlong_penalty and not view.rollout.max_episode_tokens:
+            notice = (
+                f"algorithm.overlong_penalty acts only on episodes near {view.response_tokens('train')} tokens, the "
+                "default of rollout.max_episode_tokens; set that to a length that your episodes can reach"
+            )
+            console.notice(view.origin.explain(notice))
     if train.warmup_steps > train.steps:
         console.notice(
             f"train.warmup_steps={train.warmup_steps}: the run ends at step {train.steps}, before the warm-up does"
@@ -58,9 +60,12 @@ def _check_trust_region(algorithm: AlgorithmConfig) -> None:
 
 
 def _check_best_metric(config: Config) -> None:
-    """Refuse a metric that no evaluation has. Only the job knows the names of sources and of a reward's own numbers."""
+    """Refuse a metric that no evaluation has. Only the job knows the sources of plain paths, and a reward's numbers."""
     options = sorted(name for name in metrics.names(config) if name.startswith("eval/") and "skipped" not in name)
     name = config.best_metric
+    sources = [entry.name for entry in config.data.entries("eval")]
+    if sources and name.count("/") > 1 and name.split("/")[1] not in (*sources, "reward"):
+        raise UserError(f"checkpoint.best_metric={name}: names no source of data.eval; those are {', '.join(sources)}")
     overall = f"eval/{name.rpartition('/')[2]}"
     if not name.startswith("eval/") or not (overall in options or "/reward/" in name):
         remedy = suggest(overall, options) or f"choose from {', '.join(options)}"
