@@ -90,6 +90,7 @@ def _trainer(resources: Resources) -> Trainer:
     layout = TrainLayout.of(config, base.architecture, ranks, teacher_model.architecture if teacher_model else None)
     generating = f"; generating with {_rollout_layout(resources)}" if config.generates else ""
     monitor.attempt.say(f"training with {layout}{generating}")
+    algorithm = _algorithm(resources, config)  # first, so that a mistake in a user's file shows at once
     checkpoint = restore.find(config, prompts.dataset.fingerprint, world, monitor.attempt)
 
     # The engine measures the free memory as it starts, so it comes first. Each leaves the GPU empty for the next.
@@ -101,7 +102,7 @@ def _trainer(resources: Resources) -> Trainer:
     with base.stored.leaving(checkpoint.replaces(config)) if checkpoint else contextlib.nullcontext():
         policy = backends.policy(config, base, layout, device, monitor.heartbeat)
 
-    learner = Learner(config, algorithms.from_config(config), policy, world, device.micro_batch_tokens)
+    learner = Learner(config, algorithm, policy, world, device.micro_batch_tokens)
     checkpoints = Checkpointer(config, prompts.dataset.fingerprint, policy, world, device, monitor)
     state = checkpoints.resume(checkpoint, prompts) if checkpoint else TrainState()
     tracker = Tracker(config, state, world, monitor)
@@ -284,10 +285,14 @@ def _saved_episodes(resources: Resources) -> SavedEpisodes:
     return SavedEpisodes(config.run_dir / saved.FOLDER, fingerprint, versions, resources.world, resources.monitor)
 
 
+def _algorithm(resources: Resources, view: Config) -> algorithms.Algorithm:
+    return algorithms.from_config(*resources.inputs.algorithm(view))
+
+
 def _collector(resources: Resources) -> RolloutCollector:
     config, flops, prompts = resources.config, Flops(resources.base.architecture), resources.prompts["train"]
-    algorithm, runner = algorithms.from_config(config), _runner(resources)
-    own = {view.origin.key: algorithms.from_config(view) for view in config.sources("train") if view.origin.split}
+    algorithm, runner = _algorithm(resources, config), _runner(resources)
+    own = {view.origin.key: _algorithm(resources, view) for view in config.sources("train") if view.origin.split}
     return RolloutCollector(config, algorithm, prompts, runner, flops, resources.world, resources.monitor, own)
 
 

@@ -17,9 +17,10 @@ from trainer.models import hub
 
 # The keys that the launcher adds to a run's config.yaml, and that are not part of `Config`.
 LAUNCHER_KEYS = ("gpus", "nodes", "time", "retry", "gates", "cluster")
-CODE = ("reward", "environment", "tools")
+CODE = ("reward", "environment", "tools")  # a source of a mixture can have its own
+ALGORITHM_CODE = ("algorithm.loss", "algorithm.advantage")
 DATA = ("data.train", "data.eval")
-PATHS = ("runs_dir", *CODE, "model.path", "teacher.path", *DATA, "data.chat_template")
+PATHS = ("runs_dir", *CODE, *ALGORITHM_CODE, "model.path", "teacher.path", *DATA, "data.chat_template")
 
 
 def absolute(path: str, base: Path) -> str:
@@ -54,7 +55,7 @@ def _anchored(key: str, value: Any, base: Path) -> Any:
     if not isinstance(value, str) or not value:
         return value
     path = absolute(value, base)
-    if key in CODE:
+    if key in CODE + ALGORITHM_CODE:
         return path if re.search(r"\.(py|ya?ml)", value, re.IGNORECASE) else value
     # os.path.exists returns False, instead of raising, if the name is too long.
     if key == "runs_dir" or os.path.exists(path):  # noqa: PTH110

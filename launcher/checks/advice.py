@@ -11,10 +11,6 @@ from trainer.records import metrics
 def check(config: Config) -> None:
     algorithm, train = config.algorithm, config.train
     if config.eval.only:
-        if config.rollout.cuts_distribution and config.eval.top_p == 1 and not config.eval.top_k:
-            console.notice(
-                "rollout.top_p and rollout.top_k apply only to training; here, use eval.top_p and eval.top_k"
-            )
         return
     _check_trust_region(algorithm)
     if config.rollout.top_p < 1 and not config.rollout.top_k:

@@ -43,7 +43,7 @@ def check(
     variables = {name: value for name, value in (os.environ | settings.cluster.env).items() if value is not None}
     command = [sys.executable, "-P", "-c", PRINT_MISSING, *packages]
     missing = subprocess.run(command, env=variables, capture_output=True, text=True).stdout.split()
-    owner = "the " + setting.partition("=")[0].removesuffix("s")
+    owner = "the " + setting.partition("=")[0].removeprefix("algorithm.").replace("tools", "tool")
     for each in sorted(imports, key=lambda each: not each.certain):
         if each.module in missing:
             missing.remove(each.module)

@@ -12,6 +12,7 @@ from typing import Any
 from launcher import console
 from launcher.checks import (
     advice,
+    algorithm,
     episodes,
     hub_cache,
     inputs,
@@ -88,6 +89,7 @@ def prepare(
             settings = settings.model_copy(update={"data": today})
         reward.check(settings)
         episodes.check(settings)
+        algorithm.check(settings)
         if settings.eval.only or not settings.train.epochs:  # epochs become steps only when the data has been read
             _check_steps(settings)
         settings = model.check(settings, dry=dry)
@@ -135,6 +137,8 @@ def submit_evaluation(arguments: Sequence[str], *, dry: bool, here: bool) -> Sta
             "an evaluation with one sample per prompt is greedy and ignores rollout.temperature; set "
             "eval.temperature to sample"
         )
+    for key in {"rollout.top_p", "rollout.top_k"}.intersection(keys):
+        console.notice(f"{key} applies only to training; an evaluation uses {key.replace('rollout', 'eval')}")
     return submit([*named, "eval.only=true"], (), dry=dry, here=here)
 
 
@@ -160,7 +164,7 @@ def resume_run(run: Run, arguments: Sequence[str], *, refresh: bool, dry: bool, 
         record, before = run.record(), load(run.config)
         settings, pinned, completed_step = _changed(run, arguments), NONE, None
         if isinstance(settings, Training) and isinstance(before, Training):
-            refresh = refresh or any(getattr(settings, key) != getattr(before, key) for key in user_code.KEYS)
+            refresh = refresh or user_code.choices(settings) != user_code.choices(before)
             refresh = refresh or _names_new_code(run, before, settings)
             pinned = Inputs(run.folder, _code(run, record["code"]), _renewed(run, arguments, refresh=refresh))
             settings = _check_training(run, settings, pinned, refresh=refresh, dry=dry)
@@ -238,7 +242,7 @@ def _names_new_code(run: Run, before: Training, settings: Training) -> bool:
 
 
 def _code_of(settings: Training) -> list[Any]:
-    return [getattr(view, key) for view in settings.views for key in user_code.KEYS]
+    return [user_code.choices(view) for view in settings.views]
 
 
 def _renewed(run: Run, arguments: Sequence[str], *, refresh: bool) -> set[str]:
@@ -255,6 +259,7 @@ def _check_training(run: Run, settings: Training, pinned: Inputs, *, refresh: bo
     if refresh:
         reward.check(settings)
         episodes.check(settings)
+        algorithm.check(settings)
     elif pinned.code:
         for key in dict.fromkeys(folder.key for folder in snapshot.edited(pinned.code, settings)):
             owner = "tools'" if key == "tools" else f"{key}'s"

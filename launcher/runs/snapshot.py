@@ -53,7 +53,7 @@ def _code_in(folder: CodeFolder, settings: Training) -> reward_files.Code:
     for file in (each.file for each in named):
         files |= reward_code.modules(file) if file.suffix == ".py" else {file}
     targets = (target for view in settings.views for target in specs.tool_targets(view))
-    configured = [target for target in targets if target.folder == home and folder.key != "reward"]
+    configured = [target for target in targets if target.folder == home and folder.key in ("environment", "tools")]
     for target in configured:
         files |= reward_code.modules(target.file, home) if target.file else set()
     return reward_files.Code(home, files, [each.arguments for each in named], [target.config for target in configured])

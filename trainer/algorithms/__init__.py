@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from trainer.algorithms import advantages, corrections, custom, losses
 from trainer.algorithms.advantages import Outcome
 from trainer.config import Config
-from trainer.environments.modules import Modules
 from trainer.environments.specs import Source, unchanged
 from trainer.records import algorithm_code
 
@@ -26,13 +25,13 @@ class Algorithm:
 
 def _policy_gradient(config: Config, source: Source) -> Algorithm:
     settings = config.algorithm
-    own, modules = algorithm_code.targets(settings, source), Modules()
+    own = algorithm_code.targets(settings, source)
     if "loss" in own:
-        loss = functools.partial(custom.loss, function=custom.UserFunction(own["loss"], settings.loss_kwargs, modules))
+        loss = functools.partial(custom.loss, function=custom.UserFunction(own["loss"], settings.loss_kwargs))
     else:
         loss = functools.partial(losses.POLICY_LOSSES[settings.loss], settings=settings)
     if "advantage" in own:
-        function = custom.UserFunction(own["advantage"], settings.advantage_kwargs, modules)
+        function = custom.UserFunction(own["advantage"], settings.advantage_kwargs)
         rule = functools.partial(custom.advantages, function=function)
     else:
         rule = functools.partial(advantages.of_outcomes, settings=settings)

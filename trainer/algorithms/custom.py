@@ -19,16 +19,18 @@ from trainer.environments.modules import Modules
 from trainer.environments.specs import Target
 from trainer.rewards import faults
 
+MODULES = Modules()  # one for the process, so that it keeps apart equally named modules of different folders
+
 
 class UserFunction:
     """A function from a user's file. Its errors end the run, because another attempt would only repeat them."""
 
-    def __init__(self, target: Target, extra: Mapping[str, Any], modules: Modules) -> None:
+    def __init__(self, target: Target, extra: Mapping[str, Any]) -> None:
         """`extra` holds the keyword arguments that the settings add to each call."""
         self._target, self._extra = target, extra
         path = list(sys.path)
         with contextlib.chdir(Path.cwd()):  # loading may enter the run's copy of the user's folder
-            self._function, self._folder = modules.load(target)
+            self._function, self._folder = MODULES.load(target)
         # From now on the user's folder comes last, so that its files hide no module that the engines import later.
         sys.path[:] = dict.fromkeys(path + sys.path)
 

@@ -37,10 +37,10 @@ class Data(Section):
     train: Sources = Field(
         description="The training data: a file, folder, glob, hub id (`OWNER/NAME:CONFIG:SPLIT`) or a built-in "
         "task such as `builtin:addition`, or a list of them. A list of entries such as "
-        "`{path: FILE, name: NAME, weight: 3}` is a [mixture](mixtures.md). In verl: `train_files`."
+        "`{path: FILE, name: NAME, weight: 3}` is a [mixture](mixtures.md)."
     )
     eval: Sources | None = Field(
-        None, description="The evaluation data, in the same forms. A built-in task has its own. In verl: `val_files`."
+        None, description="The evaluation data, in the same forms. A built-in task has its own."
     )
     prompt_column: Text | None = Field(
         None,
@@ -86,7 +86,7 @@ class Data(Section):
     )
     max_prompt_tokens: PositiveInt = Field(
         1024,
-        description="Prompts with more tokens are skipped and counted, never truncated. In verl: `max_prompt_length`.",
+        description="Prompts with more tokens are skipped and counted, never truncated.",
     )
     max_tokens: PositiveInt = Field(
         4096, description="For `sft`: conversations with more tokens are skipped and counted, never truncated."

@@ -37,8 +37,7 @@ class Checkpoint(Section):
 
     every_steps: NonNegativeInt = Field(
         10,
-        description="Save a checkpoint at this interval, in steps; 0 turns this off. The last step is always saved. In "
-        "verl: `save_freq`.",
+        description="Save a checkpoint at this interval, in steps; 0 turns this off. The last step is always saved.",
     )
     every_minutes: NonNegativeFloat = Field(
         30,
@@ -64,13 +63,14 @@ class Eval(Section):
     every_steps: NonNegativeInt = Field(
         10,
         description="Evaluate at this interval, in steps, and before the first step and after the last; 0 turns "
-        "evaluation off. In verl: `test_freq`.",
+        "evaluation off.",
     )
     samples_per_prompt: PositiveInt = Field(
-        1, description="Responses sampled for each evaluation prompt. In verl: `val_kwargs.n`."
+        1, description="Responses sampled for each evaluation prompt."
     )
     temperature: NonNegativeFloat | None = Field(
         None,
+        le=2,
         description="The sampling temperature in evaluation. Default: 0 (greedy) with one sample per prompt, otherwise "
         "`rollout.temperature`.",
     )

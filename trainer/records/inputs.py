@@ -87,17 +87,27 @@ class Inputs:
 
     def source(self, config: Config) -> Source:
         """Return the mapping from each file of the environment and the tools to the copy that is to be loaded."""
-        copies = {
-            folder.original: self._stand_in(folder) or self.code / folder.name
-            for folder in user_code.of_episodes(config)
-            if self.code and folder.key not in self.renewed and (self.code / folder.name).is_dir()
-        }
-        return lambda file: copies.get(file.parent, file.parent) / file.name
+        return self._source(user_code.of_episodes(config))
+
+    def algorithm[C: Config](self, config: C) -> tuple[C, Source]:
+        """Return for the user's loss and advantage function what `with_environment_kwargs` and `source` do."""
+        named = list(user_code.of_algorithm(config))
+        arguments = {f"{each.folder.key}_kwargs": self._redirected(each.folder, dict(each.arguments)) for each in named}
+        redirected = config.model_copy(update={"algorithm": config.algorithm.model_copy(update=arguments)})
+        return redirected, self._source([each.folder for each in named])
 
     def with_environment_kwargs[C: Config](self, config: C) -> C:
         """Return the settings with `environment_kwargs` redirected as `reward_kwargs` are."""
         folder = user_code.of_episodes(config)[0] if config.environment else None
         return config.model_copy(update={"environment_kwargs": self._redirected(folder, config.environment_kwargs)})
+
+    def _source(self, folders: Sequence[CodeFolder]) -> Source:
+        copies = {
+            folder.original: self._stand_in(folder) or self.code / folder.name
+            for folder in folders
+            if self.code and folder.key not in self.renewed and (self.code / folder.name).is_dir()
+        }
+        return lambda file: copies.get(file.parent, file.parent) / file.name
 
     def _pinned_beside(self, folder: CodeFolder) -> Pinned | None:
         return Pinned.read(self.code / folder.files_name) if self.code and folder.key not in self.renewed else None

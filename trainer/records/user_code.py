@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 from trainer import rewards
 from trainer.config import Config
 from trainer.environments import specs
+from trainer.records import algorithm_code
 
-KEYS = ("reward", "environment", "tools")
+SOURCE_KEYS = ("reward", "environment", "tools")
+KEYS = (*SOURCE_KEYS, "loss", "advantage")  # the last two are under `algorithm`
 
 
 @dataclass(frozen=True)
@@ -37,12 +39,27 @@ class Named(NamedTuple):
 
 
 def named(config: Config) -> Iterator[Named]:
-    """Yield each file of code that the settings of any source name."""
+    """Yield each file of code that the settings name."""
     for view in config.views:
         if (folder := of_reward(view)) and (location := rewards.locate(view.reward)):
             yield Named(folder, location[0], view.reward_kwargs)
         for key, file in specs.named_files(view):
             yield Named(_of_episode_file(key, file), file, view.environment_kwargs if key == "environment" else {})
+    yield from of_algorithm(config)
+
+
+def of_algorithm(config: Config) -> Iterator[Named]:
+    """Yield the files of the user's own loss and advantage function. A run that only evaluates needs neither."""
+    targets = {} if config.eval.only else algorithm_code.targets(config.algorithm)
+    for key, target in targets.items():
+        assert target.file
+        folder = CodeFolder(key, target.file.parent, _name("algorithm", target.file.parent))
+        yield Named(folder, target.file, getattr(config.algorithm, f"{key}_kwargs"))
+
+
+def choices(config: Config) -> list[Any]:
+    """Return the values of the run's own settings that choose code."""
+    return [*(getattr(config, key) for key in SOURCE_KEYS), config.algorithm.loss, config.algorithm.advantage]
 
 
 def folders(config: Config) -> list[CodeFolder]:
