@@ -50,6 +50,7 @@ def metric_table(title: str, section: str, table: Sequence[metrics.Metric]) -> s
 def metrics_tables() -> str:
     sections = [
         ("Training", "train", metrics.TRAIN),
+        ("Each source of a mixture", "train/NAME", metrics.SOURCE),
         ("Evaluation", "eval", metrics.EVAL),
         ("Time and memory", "time", metrics.TIME),
     ]

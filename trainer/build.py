@@ -16,6 +16,7 @@ from trainer.batch.state import TrainState
 from trainer.checkpoints import restore, shards
 from trainer.checkpoints.checkpointer import Checkpointer
 from trainer.checkpoints.trained import CheckpointWeights
+from trainer.config import Config
 from trainer.core import seeds
 from trainer.core.errors import CollectiveError
 from trainer.environments.protocol import Environments
@@ -78,7 +79,12 @@ def worker(resources: Resources) -> Iterator[Worker]:
         resources.close()
         raise
     except Exception as error:
-        resources.rescue.end(error, built.prepare_last_save)
+        try:
+            resources.rescue.end(error, built.prepare_last_save)
+        finally:
+            if not isinstance(built, RolloutServer):
+                with contextlib.suppress(OSError):  # the first error is the one to report
+                    built.tracker.close("failed")
     built.close(None)
     resources.close()
 

@@ -23,6 +23,7 @@ from launcher.checks import (
     reward,
     rows,
     scheduler,
+    trackers,
 )
 from launcher.config import overrides, paths
 from launcher.config.overrides import Layer
@@ -92,6 +93,7 @@ def prepare(
         algorithm.check(settings)
         if settings.eval.only or not settings.train.epochs:  # epochs become steps only when the data has been read
             _check_steps(settings)
+        trackers.check(settings)
         settings = model.check(settings, dry=dry)
         if (training := rows.check(settings, dry=dry)) and settings.train.epochs:
             settings = _with_steps(settings, training)
@@ -270,6 +272,7 @@ def _check_training(run: Run, settings: Training, pinned: Inputs, *, refresh: bo
     for notice in pinned.verify(settings):
         console.notice(notice)
     settings = model.check(settings, dry=dry, inputs=pinned)
+    trackers.check(settings, None if refresh else pinned.code)
     training = rows.check(settings, dry=dry, render=refresh, inputs=pinned)
     settings = _with_steps(settings, training) if training else settings
     _check_steps(settings)
@@ -336,8 +339,9 @@ def _make_job(
         parallelism.check(settings, job_layout)
     env = {"RL_REWARD_SNAPSHOT": str(_code(run, code) / "reward")}
     env |= hub_cache.environment(settings) | cuda_queues.environment(settings, job_layout.device)
+    env |= trackers.environment(settings)
     arguments = ["-P", "-m", "trainer", str(run.config)]
-    mounts = [run.folder, *inputs.paths(settings, pinned)]
+    mounts = [run.folder, *inputs.paths(settings, pinned), *trackers.paths(settings)]
     return script.Job(
         *common, workdir, arguments, under_python=True, code=_code(run, code), env=env, paths=mounts, divides_cpus=True
     )

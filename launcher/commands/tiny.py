@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher import console
-from launcher.checks import fetch, hub_cache, shapes
+from launcher.checks import fetch, hub_cache, shapes, trackers
 from launcher.config import overrides
 from launcher.config.settings import Training
 from trainer import models, rewards
@@ -44,7 +44,8 @@ def tiny_arguments(arguments: Sequence[str]) -> list[str]:
     given = schema.flatten(overrides.from_arguments(arguments))
     settings = fetch.training_settings(arguments)
     changes: dict[str, Any] = {f"{name}.path": model(settings, name) for name in hub_cache.models(settings)}
-    changes |= {key: value for key, value in _overrides(settings).items() if not _is_given(key, given)}
+    wanted = _overrides(settings) | trackers.tiny_overrides(settings, given)
+    changes |= {key: value for key, value in wanted.items() if not _is_given(key, given)}
     task = "the recipe's rows" if all(map(_needs_own_rows, settings.views)) else "the built-in addition task"
     console.notice(
         f"--tiny uses a random model, {task} and a made-up reward: it tests that the recipe runs, and learns nothing"

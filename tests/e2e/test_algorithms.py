@@ -65,3 +65,27 @@ def test_dynamic_sampling_that_finds_nothing_is_not_requeued(slurm, user, model)
     status = run.status()
     assert causes(status) == ["no_signal"] and "8 were all right and 0 all wrong" in status["failure"]["error"]
     assert slurm.accounted(run.job_id) == ["FAILED"] and (run.folder / "checkpoints/step-000000+4").is_dir()
+
+
+OWN_LOSS = """
+from own_helper import SCALE
+def loss(logprobs, old_logprobs, advantages, shift):
+    return -advantages * (logprobs - old_logprobs).exp(), {"scale": SCALE + shift}
+def advantage(rewards):
+    return rewards - rewards.mean()
+"""
+
+
+def test_a_users_loss_learns_from_the_runs_copy_and_a_mistake_in_it_is_not_queued(tmp_path, model):
+    user = User(tmp_path)
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/own.py").write_text(OWN_LOSS)
+    (tmp_path / "mine/own_helper.py").write_text("SCALE = 2")
+    own = (*task(user, model), "algorithm.loss=mine/own.py:loss", "algorithm.advantage=mine/own.py:advantage")
+    assert "add algorithm.loss_kwargs.shift=VALUE" in user("submit", *own, code=2).stderr
+    run = user.submit(*own, "algorithm.loss_kwargs.shift=1", "train.steps=2", "--wait")
+    (tmp_path / "mine/own_helper.py").write_text("SCALE = 50")
+    assert "the loss's files have been edited" in user("resume", run.name, "train.steps=16", "--wait").stderr
+    rows = run.metrics()
+    assert rows[0]["train/reward"] < 0.4 and rows[-1]["train/reward"] > 0.9
+    assert [row["train/loss/scale"] for row in rows] == [3] * 16

@@ -65,9 +65,7 @@ class Eval(Section):
         description="Evaluate at this interval, in steps, and before the first step and after the last; 0 turns "
         "evaluation off.",
     )
-    samples_per_prompt: PositiveInt = Field(
-        1, description="Responses sampled for each evaluation prompt."
-    )
+    samples_per_prompt: PositiveInt = Field(1, description="Responses sampled for each evaluation prompt.")
     temperature: NonNegativeFloat | None = Field(
         None,
         le=2,

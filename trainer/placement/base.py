@@ -11,7 +11,7 @@ from trainer.core.errors import CollectiveError
 from trainer.devices import Device
 from trainer.evaluation import Evaluator
 from trainer.learner import Learner
-from trainer.prompts.stream import PromptStream
+from trainer.prompts.mixture import Prompts
 from trainer.rollout.collector import read_conversations
 from trainer.runtime.distributed import ControlGroup
 from trainer.runtime.monitor import Monitor
@@ -63,7 +63,7 @@ class Placement(ABC):
 class TrainOnly(Placement):
     """Reads whole conversations from the data. There is no inference engine, so the trainer keeps the GPUs."""
 
-    conversations: PromptStream
+    conversations: Prompts
     evaluator: Evaluator
 
     def collect(self, state: TrainState) -> Iterator[None]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trainer.batch.samples import Sample
-from trainer.batch.state import RolloutBatch
+from trainer.batch.state import Position, RolloutBatch
 from trainer.core.errors import CollectiveError
 from trainer.runtime.distributed import ControlGroup
 from trainer.runtime.monitor import Monitor
@@ -20,7 +20,7 @@ class Generate:
     """Asks for the batch of `step`. Beyond the run's last step, the reply has an empty batch."""
 
     step: int
-    data_position: int
+    data_position: Position
     batch: RolloutBatch  # the rounds that have already been tried, without samples
 
 
@@ -42,7 +42,7 @@ class Generated:
     """The reply to `Generate`. The samples follow separately, each to its owner."""
 
     batch: RolloutBatch
-    data_position: int
+    data_position: Position
     phase_seconds: dict[str, float]
     memory_bytes: int
     records: list[dict[str, Any]] = field(default_factory=list)  # for `samples/`

@@ -14,7 +14,10 @@ from trainer.core import schema
 from trainer.core.errors import UserError
 from trainer.records.findings import Finding
 
-FIXED_KEYS = ("recipe", "from", "command", "model.path", "model.revision", "data.", "reward", "retry.")
+FIXED_KEYS = (
+    *("recipe", "from", "command", "model.path", "model.revision", "data.", "reward", "retry."),
+    *("log.wandb.", "log.mlflow."),
+)
 INDENT = 32
 
 
