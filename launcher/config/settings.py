@@ -208,7 +208,7 @@ def _overlay(low: Layer, high: Layer) -> Layer:
 
 def _without_presets(stored: Layer, changes: Layer) -> Layer:
     """Return a run's `algorithm` section without the defaults that must not override those of another name or loss."""
-    choice = {key: stored[key] for key in ("name", "loss") if key in stored}
+    choice: Layer = {key: stored[key] for key in ("name", "loss") if key in stored}
     before, after = preset(choice), preset(choice | changes)
     defaults = AlgorithmConfig().model_dump() | before
     dropped = [key for key in before | after if before != after and yamlio.infer(stored.get(key)) == defaults[key]]

@@ -95,8 +95,8 @@ def test_getting_started_can_be_followed_up_to_the_queue(user, monkeypatch):
     [
         ("models-and-scaling.md", "Tuning", r".+"),
         ("runs.md", "Resuming", r"(?m)^\|.*"),
-        # Only the table's first column, since the others hold the keys of verl and NeMo RL.
-        ("getting-started.md", "Coming from verl or NeMo RL", r"(?m)^\|[^|]*|^[- ] .*"),
+        # Only the table's second column, since the others hold the keys of verl and NeMo RL.
+        ("coming-from-verl.md", "Equivalent settings", r"(?m)^\|[^|]*\| ((?:(?!`log\.)[^|])*)"),
     ],
 )
 def test_advice_names_real_settings(page, heading, pattern):
