@@ -15,7 +15,7 @@ from trainer.evaluation import check_best_metric
 from trainer.learner import Learner
 from trainer.learner.objective import learning_rate
 from trainer.placement.base import Placement
-from trainer.records import catalog, metrics
+from trainer.records import catalog, derived, metrics
 from trainer.runtime import profiling
 from trainer.runtime.compile_cache import CompileCache
 from trainer.runtime.distributed import ControlGroup
@@ -167,14 +167,8 @@ class Trainer:
 
     def _check_signal(self) -> None:
         """Fail if dynamic sampling could not fill the batch. A resume tries the prompts that follow."""
-        batch, sums = self.state.batch, self.state.batch.sums
-        if not batch.full:
-            raise NoSignalError(
-                f"algorithm.dynamic_sampling: in {batch.rounds} rounds no prompt's responses differed in reward; of "
-                f"{sums['discarded_prompts']:.0f} prompts, {sums['all_right_prompts']:.0f} were all right and "
-                f"{sums['all_wrong_prompts']:.0f} all wrong. The run is saved; check the reward, or fork it with "
-                "other data"
-            )
+        if not self.state.batch.full:
+            raise NoSignalError(derived.no_signal(self.config, self.state.batch.rounds, self.state.batch.sums))
 
     def _check_prob_error(self, prob_error: float) -> None:
         """Fail if the samples keep coming from another model than the trained one, which has no other symptom."""

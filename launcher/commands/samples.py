@@ -69,7 +69,7 @@ class Query:
             (not self.failed or sample.failed)
             and (not self.by_reward or sample.reward is not None)
             and self.end in (None, sample.end)
-            and self.source in (None, sample.record.get("data_source"))
+            and self.source in (None, sample.record.get("data_source"), sample.record.get("source"))
         )
 
 

@@ -39,7 +39,8 @@ def cut_off(window: Window, run: str) -> Explanation:
                 "the policy only repeats itself.",
             ),
         }
-        if window.mean(most := max(limits, key=window.mean)):
+        most, episodes = max(limits, key=window.mean), window.episode_share()
+        if window.mean(most) and (episodes == 1 or episodes * window.mean(most) >= window.cut_off() / 2):
             fact, remedy = f"{window.mean(most):.0%} of the {limits[most][0]}", limits[most][1]
     if derived.sources_set(config, "max_new_tokens", "max_turns", "max_episode_tokens"):
         remedy += " For a source that has its own limit, raise that one."
@@ -62,7 +63,7 @@ def no_signal(window: Window, run: str) -> Explanation:
             more += ", or set algorithm.dynamic_sampling=true"
     easier = f"use easier data in data.train, or {more}"
     check = f"Check with `samples {run}` that the reward"
-    if window.cut_off() >= 0.5 and window.score <= 0.2:
+    if window.cut_off() >= 0.5 and (window.accuracy is None or window.score <= 0.2):
         check = f"This may be only because {window.cut_off():.0%} were cut off. {check}"
     if wrong >= 0.75 * share > 0:
         remedy = f"{check} accepts right answers. If it does, {easier}."

@@ -64,8 +64,8 @@ def _cut_off(window: Window, run: str) -> Explanation | None:
 RULES = (
     Rule(Window.without_lr, (1, 1, 1), causes.zero_lr, certain=True),
     Rule(Window.skipped_updates, (0.9, 0.5, 0.5), causes.skipped_updates, certain=True),
-    Rule(Window.faults, (0.5, 0.25, 0.1), causes.reward_faults),
-    Rule(Window.cut_off, (0.95, 0.5, 0.5), _cut_off, normal_at_top=True),
+    Rule(Window.faults, (0.25, 0.2, 0.1), causes.reward_faults),
+    Rule(Window.cut_off, (0.8, 0.5, 0.5), _cut_off, normal_at_top=True),
     Rule(Window.without_signal, (0.98, 0.9, 0.8), causes.no_signal, normal_at_top=True),
     Rule(Window.without_signal, (0.98, 0.9, 0.8), causes.low_entropy, normal_at_top=True),
     Rule(lambda window: window.mean("train/masked_share"), (0.9, 0.5, 0.5), causes.masked),

@@ -67,7 +67,7 @@ class Sample:
 
     def describe(self, *keys: str) -> list[str]:
         """Return `KEY VALUE` for each of these keys that has a value."""
-        values = self.record | {"source": self.record.get("data_source"), "end": self.end}
+        values = {"source": self.record.get("data_source")} | self.record | {"end": self.end}
         return [f"{key} {_brief(values[key])}" for key in keys if values.get(key) not in (None, "")]
 
 

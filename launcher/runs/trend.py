@@ -7,6 +7,7 @@ from itertools import pairwise
 
 MIN_RISE = 0.05  # a smaller rise counts as none, however steady it is
 FIRST_STEPS = 10
+NOISE_STEPS = 20
 PEAK_STEPS = 5  # the peak is the highest mean of this many rewards in a row
 
 
@@ -27,6 +28,8 @@ def risen_from(rewards: Sequence[float], recent: int) -> float | None:
     last, earlier = rewards[-recent:], rewards[:-recent]
     now = statistics.fmean(last)
     noise = math.sqrt(statistics.fmean((after - before) ** 2 for before, after in pairwise(last)) / 2)
+    # A few differences may all be small by chance. Unlike a mean, the median of more is not raised by one real jump.
+    noise = max(noise, statistics.median(abs(after - before) for before, after in pairwise(rewards[-NOISE_STEPS:])))
     peak = max(statistics.fmean(rewards[index : index + PEAK_STEPS]) for index in range(len(earlier)))
     # A task may be learned in one step or in hundreds, so the start is tried at every length.
     for count in range(1, min(len(earlier), FIRST_STEPS) + 1):

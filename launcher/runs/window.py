@@ -53,8 +53,14 @@ class Window:
 
     def cut_off(self) -> float:
         """Return the share of the responses, episodes or turns that a limit ended."""
-        ended = self.mean("train/truncated_share") + self.mean("train/ended/max_turns")
-        return min(max(ended, self.mean("train/cut_off_turn_share")), 1)
+        episodes = self.episode_share()
+        ended = self.mean("train/truncated_share") + episodes * self.mean("train/ended/max_turns")
+        return min(max(ended, episodes * self.mean("train/cut_off_turn_share")), 1)
+
+    def episode_share(self) -> float:
+        """Return the share of the responses that are episodes. In a mixture, other sources may have single turns."""
+        sources = self.config.sources("train")
+        return sum(view.origin.weight * view.multi_turn for view in sources) / sum(v.origin.weight for v in sources)
 
     def cut_off_is_paid(self) -> bool:
         """Return whether the score is too high to come only from the responses that were not cut off."""

@@ -63,7 +63,7 @@ def test_dynamic_sampling_that_finds_nothing_is_not_requeued(slurm, user, model)
     constant = task(user, model, "def compute_score(**arguments): return 1")
     run = user.submit(*TWO_NODES, *constant, "algorithm.name=dapo", "algorithm.max_rounds=2", "--wait", code=1)
     status = run.status()
-    assert causes(status) == ["no_signal"] and "8 were all right and 0 all wrong" in status["failure"]["error"]
+    assert causes(status) == ["no_signal"] and "8 had only rewards above 0" in status["failure"]["error"]
     assert slurm.accounted(run.job_id) == ["FAILED"] and (run.folder / "checkpoints/step-000000+4").is_dir()
 
 

@@ -76,7 +76,9 @@ def test_rewards_that_never_differ_stop_the_run_and_a_resume_counts_what_was_dis
     )
     run = new_run(dapo | {"reward": reward, "algorithm.max_rounds": 2, "train.steps": 1})
     failure = run.go(2, ends=1).note("failure")
-    assert failure["cause"] == "no_signal" and "of 6 prompts, 2 were all right and 4 all wrong" in failure["error"]
+    assert (
+        failure["cause"] == "no_signal" and "6 prompts, 2 had only rewards above 0 and 4 had none" in failure["error"]
+    )
     assert catalog.read_manifest(run.dir / "checkpoints/step-000000+4")["state"]["position"] == 6
 
     tiny.make_reward(tmp_path / "reward.py", tiny.MIXED_REWARD)

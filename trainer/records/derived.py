@@ -32,7 +32,27 @@ def knows_correct(config: Config, metrics: Container[str]) -> bool:
     """
     if sources_set(config, "reward", "reward_kwargs", "environment", "tools"):
         return False
+    if len({view.reward for view in config.views}) > 1:  # a generator brings its own
+        return False
     if "train/reward/acc" in metrics or "eval/reward/acc" in metrics:
         return True
     wrong = config.reward_kwargs.get("wrong", 0)
     return config.reward == "math" and not config.multi_turn and isinstance(wrong, int | float) and wrong <= 0
+
+
+def no_signal(config: Config, rounds: int, sums: Mapping[str, float]) -> str:
+    """Explain from a step's sums why dynamic sampling has kept no group in its rounds."""
+    right, wrong = ("were all right", "all wrong")
+    if not knows_correct(config, ["train/reward/acc"] * ("sum/acc" in sums)):
+        right, wrong = "had only rewards above 0", "had none"
+    remedy = "check the reward, or fork it with other data"
+    if (cut_off := sums.get("cut_off_responses", 0) / max(sums["scored"] + sums["reward_faults"], 1)) >= 0.5:
+        remedy += (
+            f", or with more than rollout.max_new_tokens={config.rollout.max_new_tokens}, because {cut_off:.0%} of the "
+            "responses were cut off"
+        )
+    return (
+        f"algorithm.dynamic_sampling: in {rounds} rounds no prompt's responses differed in reward; of "
+        f"{sums['discarded_prompts']:.0f} prompts, {sums['all_right_prompts']:.0f} {right} and "
+        f"{sums['all_wrong_prompts']:.0f} {wrong}. The run is saved; {remedy}"
+    )

@@ -68,6 +68,7 @@ def reward_sums(episodes: Sequence[Episode], config: Config) -> dict[str, float]
         float, dict.fromkeys(("scored", "reward", "fine_reward", "reward_faults", "overlong_penalty"), 0.0)
     )
     sums["generated_tokens"] = sum(episode.length for episode in episodes)
+    sums["cut_off_responses"] = sum(episode.sample.truncated for episode in episodes)
     limits = {view.origin.key: view.response_tokens("train") for view in config.sources("train")}
     for episode in episodes:
         prompt = episode.prompt

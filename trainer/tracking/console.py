@@ -29,7 +29,7 @@ def headline(config: Config, metrics: Mapping[str, float]) -> str:
     values = {**metrics, "train/response_length": derived.response_length(config, metrics)}
     if not derived.knows_correct(config, metrics):
         values["eval/accuracy"] = None
-    elif config.reward == "math":  # it has only two values, so its mean adds nothing to the accuracy
+    elif all(view.reward == "math" for view in config.views):  # with only two values, its mean adds nothing
         values["eval/reward"] = None
     return "  ".join(form.format(values[name]) for name, form in HEADLINE.items() if values.get(name) is not None)
 

@@ -63,7 +63,8 @@ class MlflowRun(Destination):
             folder = Path(run.folder, "mlflow")
             uri, artifacts = f"{SQLITE}{folder / 'mlflow.db'}", (folder / "artifacts").as_uri()
         if uri.startswith(SQLITE):
-            _create_database(Path(uri.removeprefix(SQLITE)))
+            _create_database(database := Path(uri.removeprefix(SQLITE)))
+            artifacts = artifacts or (database.absolute().parent / "mlartifacts").as_uri()  # not the working directory
         self._client, self._names = MlflowClient(uri), Names(stored_as_files=not DATABASES.match(uri))
         assert log.mlflow.experiment
         theirs = self._find_or_create(self._experiment(log.mlflow.experiment, artifacts), run)
@@ -133,7 +134,10 @@ def _create_database(path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory() as local, tempfile.TemporaryDirectory(dir=path.parent) as beside:
             MlflowClient(f"{SQLITE}{local}/new.db").search_experiments()
+            copy = shutil.copy(f"{local}/new.db", beside)
             try:
-                os.link(shutil.copy(f"{local}/new.db", beside), path)
+                os.link(copy, path)
             except FileExistsError:
                 return  # another run has been quicker
+            except OSError:  # the file system has no hard links
+                Path(copy).rename(path)

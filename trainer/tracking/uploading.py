@@ -23,7 +23,7 @@ from trainer.tracking.destination import Description
 PROGRAM = "trainer.tracking.upload"
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 15.0, 300.0  # before an uploader that has failed is replaced
 # How long the end of an attempt waits for the tracker. By then, the checkpoint has been saved.
-WAIT_SECONDS = {"completed": 30.0, "stopped": 10.0, "failed": 10.0}
+WAIT_SECONDS = {"completed": 60.0, "stopped": 20.0, "failed": 20.0}
 
 
 class UploadingLogger(Logger):

@@ -165,7 +165,11 @@ def _time(facts: Facts, config: Training) -> Iterator[str]:
             "algorithm.updates_per_step together."
         )
     remedies = {
-        "score": ("Waiting for rewards", "Raise scoring.workers, with cluster.cpus_per_task, or speed the reward up."),
+        "score": (
+            "Waiting for rewards",
+            "Raise scoring.workers, with cluster.cpus_per_task, or speed the reward up. For an async "
+            "reward, raise scoring.concurrency and scoring.calls_per_minute.",
+        ),
         "evaluate": ("Evaluation", f"Raise eval.every_steps (now {config.eval.every_steps}), or use fewer rows."),
         "save": ("Saving", "Raise checkpoint.every_steps and checkpoint.every_minutes."),
     }

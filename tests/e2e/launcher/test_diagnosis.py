@@ -15,6 +15,7 @@ from tests.support.stored_metrics import ALL_RIGHT, ALL_WRONG, CUT_OFF, OWN_REWA
 from trainer.core import schema
 
 GAME = "environment=game.py:Game"
+WITH_A_GAME = "data.train=[{path: data.jsonl, weight: 9}, {path: data.jsonl, name: game, environment: 'g.py:Game'}]"
 FAULTS = {"train/reward_faults": 256, "train/judge/reward_faults": 250, "train/a/b/reward_faults": 6}
 # A reward that pays 0.1 for the form alone. Without `acc`, the trainer counts that as right.
 FORM_ONLY = ALL_RIGHT | {"train/reward": 0.1}
@@ -92,6 +93,31 @@ CASES = {
         ["all_wrong", "low_entropy"],
         "Raise rollout.temperature (now 0.1)",
     ),
+    "a few steps, nearly all cut off": (
+        [CUT_OFF | {"train/truncated_share": 0.9}] * 3,
+        [],
+        ["truncated", "all_wrong"],
+        "90%",
+    ),
+    "cut off, with a bonus for the form": (
+        [FORM_ONLY | {"train/reward": 0.3, "train/truncated_share": 1}] * 6,
+        [OWN_REWARD],
+        ["equal_rewards"],
+        "100% were cut off",
+    ),
+    "a few steps with faults": ([{"train/reward_faults": 200}] * 3, [], ["reward_faults"], "39%"),
+    "single turns cut off beside a game": (
+        [{"train/reward": 0, "train/truncated_share": 0.9, "train/ended/max_turns": 0.02}] * 6,
+        [WITH_A_GAME],
+        ["truncated"],
+        "90% of the responses were cut off",
+    ),
+    "a generator's accuracy is not the run's": (
+        [CUT_OFF | {"train/reward/acc": 1}] * 6,
+        ["data.train=[data.jsonl, 'reasoning-gym:leg_counting']"],
+        ["truncated", "equal_rewards"],
+        "98%",
+    ),
     "clipped": ([{"train/clipped_share": 0.7}] * 6, [], ["clipped"], "70% of the tokens"),
     "masked": ([{"train/masked_share": 0.7}] * 6, [], ["masked"], "70% of the tokens were masked"),
 }
@@ -107,6 +133,7 @@ def test_the_cause_of_a_flat_reward_is_named_with_real_settings(user, steps, arg
 
 
 HEALTHY = {
+    "a small source runs out of turns": ([{"train/reward": 0, "train/ended/max_turns": 0.9}] * 25, [WITH_A_GAME]),
     "flat without a cause": ([{}] * 25, []),
     "two bad steps": ([CUT_OFF] * 2 + rewards(0.1, 0.2, 0.3), []),
     "learned in one step": (rewards(0.2) + [AT_THE_TOP] * 25, [OWN_REWARD]),
@@ -206,7 +233,7 @@ def test_follow_says_each_cause_once_as_it_appears(user, monkeypatch, capsys):
 
     monkeypatch.setattr(logs, "watch", watch)
     logs.wait_for_run(run, 1, said.append)
-    patterns = ["1 to 3, 98% of the responses were cut off", "1 to 3, 100% .* no signal", "7 to 11, the reward failed"]
+    patterns = ["1 to 3, 98% of the responses were cut off", "1 to 3, 100% .* no signal", "5 to 9, the reward failed"]
     assert len(said) == 3 and "not learning" not in capsys.readouterr().err
     assert all(re.match(f"run: not learning: In steps {each}", line) for each, line in zip(patterns, said, strict=True))
     logs.print_logs(run, rank=None, attempt=None, follow=True)

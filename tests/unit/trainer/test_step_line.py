@@ -6,6 +6,7 @@ from launcher.runs import Run, diagnosis
 from tests.support.scripted import SETTINGS, ScriptedRun, one_rank, share_of_threes
 from trainer.config import Config
 from trainer.core import schema
+from trainer.core.errors import NoSignalError
 from trainer.tracking.console import headline
 
 __all__ = ["one_rank"]  # importing the fixture applies it to every test here
@@ -55,3 +56,9 @@ def test_the_loops_own_metrics_are_diagnosed(tmp_path, capsys, reward, changes, 
         path.write_text("".join(rows[:count]))
         said += [finding.cause for finding in diagnosis.diagnose(Run(run.dir), run.config).findings]
     assert set(said) == set(expected)
+
+
+def test_dynamic_sampling_that_finds_nothing_names_the_length_limit_and_calls_nothing_right(tmp_path):
+    changes = OWN | {"algorithm.dynamic_sampling": True, "algorithm.max_rounds": 2, "rollout.max_new_tokens": 1}
+    with pytest.raises(NoSignalError, match=r"6 had only rewards above 0.*max_new_tokens=1, because \d+% of the resp"):
+        ScriptedRun(tmp_path / "run", changes, lambda row, reply: 0.1).attempt()
