@@ -12,6 +12,7 @@ def check(config: Config) -> None:
     algorithm, train = config.algorithm, config.train
     if config.eval.only:
         return
+    _check_evaluation_sources(config)
     _check_trust_region(algorithm)
     if config.rollout.top_p < 1 and not config.rollout.top_k:
         console.notice(
@@ -31,6 +32,22 @@ def check(config: Config) -> None:
         )
     if config.checkpoint.keep_best:
         _check_best_metric(config)
+
+
+def _check_evaluation_sources(config: Config) -> None:
+    """Say so if an evaluation takes a reward or a template from the run that no training source uses."""
+    trained = config.sources("train")
+    for view in config.sources("eval") if config.evaluates and config.data.entries("train") else ():
+        unused = [
+            key
+            for key in ("reward", "data.prompt_template")
+            if key not in view.origin.owners and all(key in each.origin.owners for each in trained)
+        ]
+        if unused:
+            console.notice(
+                f"{view.origin.key or 'data.eval'} takes the run's {' and '.join(unused)}, which every training source "
+                f"replaces; to take a source's instead, write it as {{path: ..., name: {trained[0].origin.name}}}"
+            )
 
 
 def _check_trust_region(algorithm: AlgorithmConfig) -> None:

@@ -28,6 +28,10 @@ def _check_source(view: Training) -> None:
     if location := rewards.locate(view.reward):
         reward_imports.check(view, location[0], f"reward={view.reward}")
         _notice_removed_tokens(view)
+        signature = rewards.parsed_signature(view.reward)
+        if signature and "messages" in signature.named - {*signature.required, *view.reward_kwargs}:
+            notice = f"reward={view.reward}: gets the prompt as `messages` only if that parameter has no default"
+            console.notice(view.origin.explain(notice))
 
 
 def _check_limits(settings: Training, specs: list[str]) -> None:
@@ -42,6 +46,13 @@ def _check_limits(settings: Training, specs: list[str]) -> None:
     if "calls_per_minute" in given and not own:
         raise UserError(
             f"scoring.calls_per_minute={given['calls_per_minute']:g}: has no effect on a built-in reward; remove it"
+        )
+    plain = [
+        spec for spec in specs if rewards.locate(spec) and (s := rewards.parsed_signature(spec)) and not s.is_async
+    ]
+    if "calls_per_minute" in given and 0 < len(plain) < len(own):
+        console.notice(
+            f"scoring.calls_per_minute limits only the async rewards of this run, and not {', '.join(plain)}"
         )
 
 

@@ -34,6 +34,8 @@ def _impossible(gate: Gate, config: "Config") -> str | None:
         return "the run does not evaluate; set data.eval and eval.every_steps, or remove the gate"
     if problem := _unknown(gate.metric, config):
         return problem
+    if gate.span and len(gate.steps(config.train.steps)) == 1 and _is_rare(gate.metric, config):
+        return f"some steps draw no prompt of this source; write mean({gate.metric}, -10..last) instead"
     tail = (config.fork or "0").rpartition("@")[2]
     forked = int(tail) if tail.isdecimal() else 0
     first, last = (forked, forked) if config.eval.only else (int(section != "eval"), config.train.steps)
@@ -50,6 +52,13 @@ def _impossible(gate: Gate, config: "Config") -> str | None:
     return None
 
 
+def _is_rare(metric: str, config: "Config") -> bool:
+    """Return whether the metric is the reward of a source whose share of a step is less than one prompt."""
+    sources = [view.origin for view in config.sources("train")]
+    prompts = config.algorithm.prompts_per_step / sum(each.weight for each in sources)
+    return any(metric == f"train/{each.name}/reward" and each.weight * prompts < 1 for each in sources)
+
+
 def _unknown(metric: str, config: "Config") -> str | None:
     from trainer.core import schema
     from trainer.records import metrics
@@ -57,6 +66,9 @@ def _unknown(metric: str, config: "Config") -> str | None:
     known, count = metrics.names(config), config.eval.samples_per_prompt
     section, name = metric.partition("/")[0], metric.rpartition("/")[2]
     overall = f"eval/{name}" if section == "eval" else metric  # each data source has the same metrics
+    sources, parts = [entry.name for entry in config.data.entries("eval")], metric.split("/")
+    if section == "eval" and sources and len(parts) > 2 and parts[1] not in (*sources, "reward"):
+        return f"names no source of data.eval; those are {', '.join(sources)}"
     # A reward and a loss name their own metrics.
     if overall in known or any(f"/{kind}/" in metric and f"{section}/{kind}" in known for kind in ("reward", "loss")):
         return None

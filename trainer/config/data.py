@@ -114,9 +114,15 @@ class Data(Section):
         found = [each for each in listed(self.train if split == "train" else self.held_out) if isinstance(each, Entry)]
         if split == "train":
             return found
-        trained = {(entry.name, str(entry.path)): entry.generator_kwargs for entry in self.entries("train")}
+
+        def trained_with(entry: Entry) -> dict[str, Any] | None:
+            """Return the arguments of this generator's training source: that of the same name, or else the only one."""
+            same = [each for each in self.entries("train") if each.path == entry.path]
+            same = [each for each in same if each.name == entry.name] or same
+            return same[0].generator_kwargs if len(same) == 1 else None
+
         return [
-            entry.model_copy(update={"generator_kwargs": trained.get((entry.name, str(entry.path)))})
+            entry.model_copy(update={"generator_kwargs": trained_with(entry)})
             if entry.is_generated and entry.generator_kwargs is None
             else entry
             for entry in found

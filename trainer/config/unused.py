@@ -54,6 +54,8 @@ def check(config: "Config") -> None:
 def _check_sources(config: "Config", given: dict[str, Any]) -> None:
     """Refuse a setting of the run or of a source, unless it has an effect on some source that takes it."""
     views = [*config.sources("train"), *config.sources("eval")]
+    if (limit := config.eval.max_new_tokens) and not any(view.eval.max_new_tokens for view in config.sources("eval")):
+        raise ValueError(f"eval.max_new_tokens={limit}: has no effect, because every source replaces it; remove it")
     inheritable = " ".join(f"{setting} {setting}.*" for setting in SETTINGS.values())
     layers = {"": {key: given[key] for key in _matching(given, inheritable) if given[key] != NO_REWARD}}
     for split in config.splits:
@@ -66,6 +68,8 @@ def _check_sources(config: "Config", given: dict[str, Any]) -> None:
             takers = [view for view in views if view.origin.owners.get(setting, "") == owner]
             if not takers:
                 remedy = f"remove it, or set {setting}={_default(config, setting)}" if key == setting else "remove it"
+                own_key = f"{views[0].origin.key}.{key.removeprefix('data.').removeprefix('rollout.')}"
+                remedy += f"; to change a source, set a key such as {own_key}"
                 raise ValueError(f"{key}={value}: has no effect, because every source replaces it; {remedy}")
             if all(remedies := [_remedy(view, key) for view in takers]):
                 message = f"{key}={value}: {remedies[0]}"

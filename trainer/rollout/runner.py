@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from trainer.batch.partition import Partition
 from trainer.batch.samples import Sample
 from trainer.config import Config
+from trainer.core import files
 from trainer.core.errors import BrokenRewardError
 from trainer.environments import specs
 from trainer.prompts.stream import Prompt
@@ -166,8 +167,16 @@ class RolloutRunner:
         self.totals.update({name: int(count) for name, count in sums.items()})
         for key, view in self.views.items():
             never = not self.totals[f"scored {key}"] and self.totals[f"drawn {key}"] >= BROKEN_AFTER_PROMPTS
+            if never and self._was_scored_before(view):
+                never, self.totals[f"scored {key}"] = False, 1
             if f"drawn {key}" in sums and (never or not sums["scored"]):
                 failed = [(e.end, e.verdict.error) for e in episodes if e.prompt.source == key and e.verdict]
                 end, error = next(each for some in self.world.all_gather(failed[:1]) for each in some)
                 setting = specs.setting(view) if end is End.FAILED else view.origin.explain(f"reward={view.reward}")
                 raise BrokenRewardError(f"{setting}: failed on every response ({error}); {MEND}")
+
+    def _was_scored_before(self, view: Config) -> bool:
+        """Return whether an earlier attempt has logged a reward of this source."""
+        name = f"{view.origin.split}/{view.origin.name}/reward"
+        rows = files.read_rows(self.config.run_dir / "metrics.jsonl") if self.world.rank == 0 else []
+        return self.world.broadcast(any(name in row for row in rows))

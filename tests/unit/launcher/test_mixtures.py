@@ -184,3 +184,30 @@ def test_a_secret_of_a_source_is_not_printed(user):
         entry = {"path": "data.jsonl", "name": "a", "reward": "math", "reward_kwargs": {"api_key": key}}
         user.write("secret.yaml", form({"extends": "r.yaml", "data": {"train": [entry]}}))
         assert "data.train.a.reward_kwargs.api_key=***" in user.refused("recipe=secret.yaml")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "says"),
+    [
+        (["gates=eval/caht/reward@last > 0"], "names no source of data.eval; those are chat, data"),
+        (
+            ["gates=train/chat/reward@last > 0", "data.train.chat.weight=0.1"],
+            "write mean(train/chat/reward, -10..last)",
+        ),
+        (["data.eval=[{path: data.jsonl, max_new_tokens: 9}]", "eval.max_new_tokens=5"], "every source replaces it"),
+    ],
+)
+def test_what_would_fail_or_be_ignored_only_in_the_run_is_refused(user, arguments, says):
+    assert says in user.refused(MIX, *arguments)
+
+
+def test_a_reward_that_the_rate_limit_skips_and_an_evaluation_unlike_the_training_are_noticed(user):
+    changes = ("data.train.math.reward=mix/code/judge.py:plain", "scoring.calls_per_minute=60")
+    said = user("submit", "--dry-run", MIX, *changes).stderr
+    assert "limits only the async rewards" in said and "data.eval.data takes the run's reward, which every" in said
+
+
+def test_a_held_out_generator_has_the_arguments_of_its_only_training_source(user):
+    train = "data.train=[{path: 'reasoning-gym:countdown', name: cd, generator_kwargs: {max_numbers: 4}}]"
+    data = user.settings("recipe=r.yaml", train, "data.eval=reasoning-gym:countdown").data
+    assert data.entries("eval")[0].generator_kwargs == {"max_numbers": 4}

@@ -198,3 +198,13 @@ def test_a_run_is_not_resumed_with_other_settings_for_a_source(tmp_path, key, va
     run.config = Config(**scripted.merged(scripted.SETTINGS, MIXED | changed))
     with pytest.raises(UserError, match=rf"data\.train\.a\.{key}=.*: the run has trained with"):
         run.trainer()
+
+
+def test_a_source_that_has_worked_before_a_resume_may_fail_after_it(tmp_path, monkeypatch):
+    monkeypatch.setattr("trainer.rollout.runner.Retries", lambda *_: SimpleNamespace(run=lambda: None))
+    run = MixedRun(tmp_path / "run", {"data.eval": None, "eval": {}, "train.steps": 3})
+    assert run.attempt()
+    run.config = run.config.model_copy(update={"train": run.config.train.model_copy(update={"steps": 9})})
+    run.judge = lambda call: None
+    assert run.attempt()
+    assert sum(row["train/b/prompts"] for row in run.metrics()[3:]) > 4 and "train/b/reward" not in run.metrics()[-1]
