@@ -1,6 +1,6 @@
 # GRPO of Qwen3-4B on a mixture: three parts of GSM8K with the `math` reward, and one part of open-ended prompts that a
 # judge grades. Serve the judge yourself, and set data.train.chat.reward_kwargs.url to its address. If it needs a key,
-# export JUDGE_API_KEY. The settings are a starting point, and have not been run on their hardware.
+# export JUDGE_API_KEY. The settings are a starting point. Not yet run on its hardware.
 model: {path: Qwen/Qwen3-4B}
 gpus: 8
 time: 4:00:00

@@ -30,7 +30,8 @@ def test_it_resumes_and_ends_like_its_unbroken_twin(user, flags):
 
     # The twin ran on one kind of CPU, and this one may round differently.
     expected = trained(map(json.loads, (twin / "metrics.jsonl").read_text().splitlines()))
-    assert trained(run.metrics()) == [pytest.approx(row, rel=1e-4, abs=1e-6) for row in expected]
+    found = [{key: row[key] for key in old} for row, old in zip(run.metrics(), expected, strict=True)]  # some are newer
+    assert found == [pytest.approx(row, rel=1e-4, abs=1e-6) for row in expected]
     weights, twins = (load_file(folder / "hf/model.safetensors") for folder in (run.folder, twin))
     assert weights.keys() == twins.keys()
     for name in weights:

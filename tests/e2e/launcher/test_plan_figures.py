@@ -9,16 +9,20 @@ from tests.support.launcher import LIBRARY, no_network, plan
 
 __all__ = ["no_network"]  # importing the fixture applies it to every test here
 
+# The recipes that are not ports of a peer's.
+OTHER_CREDITS = {"gspo-qwen3-30b-a3b": "of the GSPO paper.", "qwen3-4b-mixture": "The settings are a starting point."}
+
 
 def test_the_library_has_every_row_and_is_listed(user):
     listed = user("list").stdout
-    assert len(LIBRARY) == 18 and all(f"recipe={name} " in listed for name in LIBRARY) and "cluster=gb200" in listed
+    assert len(LIBRARY) == 20 and all(f"recipe={name} " in listed for name in LIBRARY) and "cluster=gb200" in listed
 
 
 @pytest.mark.parametrize("recipe", LIBRARY)
 def test_every_recipe_has_its_credit_its_mark_and_gates(user, recipe):
     text = (paths.shipped("recipes") / f"{recipe}.yaml").read_text()
-    assert re.search(r"# Settings from (NeMo RL|SkyRL|verl)'s \S+.* Not yet run on its hardware", text)
+    credit = OTHER_CREDITS.get(recipe, r"# Settings from (NeMo RL|SkyRL|verl)'s \S+.*")
+    assert re.search(f"{credit} Not yet run on its hardware", text)
     for cluster in ("h100", "gb200"):
         settings = user.settings(f"recipe={recipe}", f"cluster={cluster}")
         largest = "235b" in recipe or "deepseek" in recipe
