@@ -119,7 +119,7 @@ def trainer_of_one_rank(ranks: int) -> Trainer:
     rows: Any = [Row([], n, "none", {}) for n in range(100_000)]
     # One object stands in for everything that would move tensors or write files.
     idle: Any = SimpleNamespace(
-        offload=nothing, restore=nothing, run=lambda *_: {}, step=float, spent=float, overdue=bool
+        offload=nothing, restore=nothing, run=lambda *_: {}, step=float, spent=float, overdue=bool, mark=nothing
     )
     idle.weights = idle.gradients = idle.optimizer_state = idle.route = idle.read_for_engine = idle
     idle.layout, idle.packs, idle.stream, idle.wanted = TrainLayout.of(config, model, ranks), True, nothing, ()

@@ -8,6 +8,7 @@ from launcher.runs import snapshot
 from tests.support import tiny
 from tests.support.harness import rank
 from tests.support.hooks import at, together
+from trainer.config import Data
 
 # While a rank's file is not empty, each call takes a character from it and fails, with an error that tells nothing.
 JUDGED = f"""
@@ -80,7 +81,8 @@ def test_a_worker_that_restarts_after_an_edit_reads_the_runs_copy(new_run, tmp_p
     (tmp_path / "weight.txt").write_text("1")
     reward = tiny.make_reward(tmp_path / "reward.py", WEIGHTED)
     run = new_run({"reward": reward, "train.steps": 2})
-    snapshot.take(run.dir / "code/1", Training.model_construct(reward=reward, runs_dir=str(run.folder)), tmp_path)
+    settings = Training.model_construct(reward=reward, runs_dir=str(run.folder), data=Data(train="rows.jsonl"))
+    snapshot.take(run.dir / "code/1", settings, tmp_path)
     hook = at("generate", 2, functools.partial(edit_weight, tmp_path))
     run.go(hook=hook, variables={"RL_REWARD_SNAPSHOT": str(run.dir / "code/1/reward")})
     assert [row["train/reward"] for row in run.metrics()[1:]] == [1, 1]
