@@ -16,7 +16,7 @@ from trainer.batch.state import TrainState
 from trainer.checkpoints import restore, shards
 from trainer.checkpoints.checkpointer import Checkpointer
 from trainer.checkpoints.trained import CheckpointWeights
-from trainer.config import Config
+from trainer.config import Config, budgets
 from trainer.core import seeds
 from trainer.core.errors import CollectiveError
 from trainer.environments.protocol import Environments
@@ -46,6 +46,7 @@ from trainer.rollout.multi_turn import saved
 from trainer.rollout.multi_turn.player import MultiTurn
 from trainer.rollout.multi_turn.rules import Rules
 from trainer.rollout.multi_turn.saved import SavedEpisodes
+from trainer.rollout.partial import PartialCollector
 from trainer.rollout.player import Mixed, Player, SingleTurn, decode_reply
 from trainer.rollout.runner import RolloutRunner
 from trainer.rollout.scoring import RewardScorer, by_source
@@ -299,7 +300,9 @@ def _collector(resources: Resources) -> RolloutCollector:
     config, flops, prompts = resources.config, Flops(resources.base.architecture), resources.prompts["train"]
     algorithm, runner = _algorithm(resources, config), _runner(resources)
     own = {view.origin.key: _algorithm(resources, view) for view in config.sources("train") if view.origin.split}
-    return RolloutCollector(config, algorithm, prompts, runner, flops, resources.world, resources.monitor, own)
+    budgets.check_open_episodes(config, resources.world.size)
+    kind = PartialCollector if config.rollout.partial else RolloutCollector
+    return kind(config, algorithm, prompts, runner, flops, resources.world, resources.monitor, own)
 
 
 def _evaluator(resources: Resources) -> Evaluator:

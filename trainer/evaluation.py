@@ -64,7 +64,7 @@ class Evaluator:
             episodes = runner.start(("eval", step), prompts, partition)
             runner.generate(engine, episodes, sampling, scored=True)
             runner.score(episodes, partition)
-        logged.write_all(config, episodes, runner.player, world.rank)
+        logged.write_all(config, ("eval", step), episodes, runner.player, world.rank)
         most = logged.count(config)
         own = [Response.of(episode) for episode in episodes]
         gathered = world.gather((own, logged.some(episodes, runner.player, -(-most // world.size) + 1)))

@@ -159,7 +159,8 @@ class Trainer:
         self.tracker.log_step(state, values | evaluation, self.placement.usage, self.placement.device.flops_per_second)
         self.monitor.seconds.clear()
         state.step, state.evaluation, state.batch = state.step + 1, evaluation, self.placement.next_batch()
-        self._check_prob_error(values.get("train/prob_error", 1.0))
+        if "train/prob_error" in values:
+            self._check_prob_error(values["train/prob_error"])
         every = config.checkpoint.every_steps
         if (every and state.step % every == 0) or (evaluation and config.checkpoint.keep_best):
             self.world.barrier()  # if a rank has failed while logging, the others must not begin to save without it

@@ -5,12 +5,14 @@ from launcher.checks import shapes
 from launcher.checks.plan.fit import Fit
 from launcher.config.settings import Training
 from launcher.jobs.layout import Layout
+from trainer.config import budgets
 from trainer.models import adapters, hub
 from trainer.models.parallel import RolloutLayout, TrainLayout
 
 
 def check(settings: Training, layout: Layout) -> None:
     """Check the parallel layouts and LoRA adapters against the models, whose configs `model.check` has fetched."""
+    budgets.check_open_episodes(settings, layout.ranks)
     try:
         student, teacher_architecture = shapes.architectures(settings, dry=True)
     except hub.NotCachedError:  # only in a dry run, which has already printed a notice

@@ -7,6 +7,7 @@ import pytest
 from tests.compat import goldens
 
 EVERYDAY = ("grpo", "one-step-off")
+NEWER_METRICS = ("train/response_length", "train/decode_steps")  # than the records
 
 
 @pytest.fixture(scope="module")
@@ -34,8 +35,8 @@ def test_a_run_gives_the_recorded_results(folder, case):
     of the first step.
     """
     found, recorded = goldens.run(folder, case), json.loads((goldens.FOLDER / f"{case}.json").read_text())
-    for rows in (found["metrics"], recorded["metrics"]):  # it is newer than the records, and follows from two in them
-        rows[:] = [{name: value for name, value in row.items() if name != "train/response_length"} for row in rows]
+    for rows in (found["metrics"], recorded["metrics"]):
+        rows[:] = [{name: value for name, value in row.items() if name not in NEWER_METRICS} for row in rows]
     assert [list(row) for row in found["metrics"]] == [list(row) for row in recorded["metrics"]]
     assert found["samples"].keys() == recorded["samples"].keys()
     for name, records in recorded["samples"].items():  # later releases add fields

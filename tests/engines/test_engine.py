@@ -394,13 +394,13 @@ def test_requests_can_join_a_running_batch_and_the_unfinished_ones_can_be_aborte
 
 
 def steps_in_flight_at_each_reset(rig, folder):
-    from trainer.rollout.engine import Request, Sampling, generate
+    from trainer.rollout.engine import Generation, Request, Sampling
 
     core, in_flight = rig.engine.llm.llm_engine.engine_core.engine_core, []
     rig.wake_with(folder)
     for keep_going in (lambda: True, itertools.chain([True] * 3, itertools.repeat(False)).__next__, lambda: True):
         requests = [Request(id, prompt(id), id, Sampling(1.0, 200, for_training=True)) for id in range(2)]
-        ended = list(generate(rig.engine, requests, keep_going))
+        ended = list(Generation(rig.engine, requests, keep_going))
         assert all(len(each.routes) == len(prompt(each.id)) + len(each.tokens) - 1 for each in ended)
         in_flight.append((len(core.batch_queue), sum(not each.truncated for each in ended)))
     return in_flight

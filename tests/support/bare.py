@@ -87,8 +87,8 @@ def each_case(folder, ranks, body, cases):
 def respond(engine, prompts, temperature, new_tokens, keep_going=lambda: True):
     """Return a sample for each prompt that the engine completes. `prompts` is by id, which is also the seed."""
     from trainer.batch.samples import Sample
-    from trainer.rollout.engine import Request, Sampling, generate
+    from trainer.rollout.engine import Generation, Request, Sampling
 
     requests = [Request(id, prompt, id, Sampling(temperature, new_tokens)) for id, prompt in prompts.items()]
-    completions = generate(engine, requests, keep_going)
+    completions = Generation(engine, requests, keep_going)
     return [Sample(each.id, prompts[each.id], each.tokens, each.logprobs, each.truncated) for each in completions]

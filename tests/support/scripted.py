@@ -32,6 +32,7 @@ from trainer.prompts.stream import PromptStream
 from trainer.rewards import Score, faults
 from trainer.rollout.collector import RolloutCollector
 from trainer.rollout.engine import Completion
+from trainer.rollout.partial import PartialCollector
 from trainer.rollout.player import SingleTurn, decode_reply
 from trainer.rollout.runner import RolloutRunner
 from trainer.rollout.scoring import Verdict
@@ -195,7 +196,8 @@ class ScriptedRun:
         algorithm = algorithms.from_config(config)
         runner = self.runner(prompts, world, monitor)
         flops = SimpleNamespace(forward=lambda segments, targets: 1.0)
-        collector = RolloutCollector(config, algorithm, prompts, runner, flops, world, monitor)
+        kind = PartialCollector if config.rollout.partial else RolloutCollector
+        collector = kind(config, algorithm, prompts, runner, flops, world, monitor)
         learner = Learner(config, algorithm, policy, world, 12)
         checkpoints = Checkpointer(config, rows.fingerprint, policy, world, DEVICE, monitor)
         stored = restore.find(config, rows.fingerprint, world, monitor.attempt)

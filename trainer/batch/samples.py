@@ -71,6 +71,8 @@ class Sample:
     kept: KeptSets | None = None  # with top-p or top-k sampling, a set for each token of the response
     # With routing replay, the experts of every token that the model reads, the prompt's too: [tokens, layers, top_k].
     routes: np.ndarray | None = None
+    # With partial rollouts, the version of the weights that sampled each token: how many steps older than the step's.
+    lags: list[int] | None = field(default=None, metadata=column(dtype="int64", stored_as="lags"))
 
     def __len__(self) -> int:
         """Return the number of tokens that the model reads. The last token is only predicted."""

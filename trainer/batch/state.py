@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self, TypedDict
 
+from trainer.batch.carried import Carried
 from trainer.batch.partition import Partition, part
 from trainer.batch.samples import Sample
 from trainer.config import AlgorithmConfig
@@ -30,6 +31,7 @@ STATE_KEYS = {
     "gpu_seconds": "gpu_seconds",
     "evaluation": "evaluation",
     "phase_seconds": "seconds",
+    "round_tokens": "round_tokens",
 }
 
 
@@ -105,6 +107,9 @@ class TrainState:
     evaluation: dict[str, float] = field(default_factory=dict)  # of the last finished step, if it had one
     batch: RolloutBatch = field(default_factory=RolloutBatch)
     phase_seconds: dict[str, float] = field(default_factory=dict)  # spent on the step in progress
+    # With partial rollouts: this rank's samples in the slots, and the tokens per episode that the last round needed.
+    carried: list[Carried] = field(default_factory=list)
+    round_tokens: int = 0
 
     @property
     def stage(self) -> int:

@@ -29,11 +29,13 @@ class Snapshot(NamedTuple):
     name: str
     state: dict[str, Any]
     samples: list[dict[str, Any]]
+    carried: list[dict[str, Any]]
 
 
 def _snapshot(state: TrainState) -> Snapshot:
     samples = [sample.to_record() for sample in state.batch.samples]
-    return Snapshot(catalog.name_of(state.step, state.stage), copy.deepcopy(state.to_record()), samples)
+    name, record = catalog.name_of(state.step, state.stage), copy.deepcopy(state.to_record())
+    return Snapshot(name, record, samples, [each.to_record() for each in state.carried])
 
 
 class Checkpointer:
@@ -74,7 +76,8 @@ class Checkpointer:
         state = checkpoint.load(self._policy, self._fingerprint)
         ids = state.batch.ids_to_restore(settings, world.rank, world.size)
         state.batch.samples = shards.read_samples(checkpoint.path, checkpoint.index, ids, settings.samples_per_prompt)
-        restore.reload_images(state.batch.samples, prompts)
+        state.carried = checkpoint.carried(self._config, self._fingerprint, world, self._monitor.attempt)
+        restore.reload_images([*state.batch.samples, *(each.sample for each in state.carried)], prompts)
         self.newest = "" if checkpoint.forked else checkpoint.path.name
         self._monitor.seconds.update(state.phase_seconds)
         self._monitor.save_seconds = checkpoint.manifest["save_seconds"]
@@ -131,7 +134,6 @@ class Checkpointer:
         return snapshot.name not in (self.newest, catalog.name_of(0, 0))
 
     def _start_writing(self, snapshot: Snapshot) -> None:
-        name, record, samples = snapshot
         self._last_started = time.monotonic()
         views = (
             self._buffers
@@ -140,12 +142,14 @@ class Checkpointer:
         )
         # They are copied, because training changes the originals, and the next offload frees them.
         tensors = {key: view.to("cpu", copy=True) for key, view in views.items()}
-        self._pending = self._thread.submit(self._write, name, self._header | {"state": record}, tensors, samples)
+        self._pending = self._thread.submit(self._write, snapshot, tensors)
 
-    def _write(self, name: str, manifest: dict[str, Any], tensors: dict[str, Tensor], samples: list[Any]) -> None:
+    def _write(self, snapshot: Snapshot, tensors: dict[str, Tensor]) -> None:
+        name, record, *samples = snapshot
+        manifest = self._header | {"state": record}
         result: shards.Index | str
         try:
-            result = shards.write(self._folder / f".{name}.draft", self._world.rank, tensors, samples)
+            result = shards.write(self._folder / f".{name}.draft", self._world.rank, tensors, *samples)
         except (OSError, SafetensorError) as error:
             result = f"rank {self._world.rank}: {error}"
         tensors.clear()

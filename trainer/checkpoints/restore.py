@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.backends.base import Policy
+from trainer.batch.carried import Carried, slots
 from trainer.batch.samples import Sample
 from trainer.batch.state import RolloutBatch, TrainState
 from trainer.checkpoints import shards
@@ -40,6 +41,22 @@ class StoredCheckpoint:
         shards.Reader(self.path, self.index).fill(policy.state(copies=True))
         policy.resume(state.optimizer_updates)
         return state
+
+    def carried(self, config: Config, data_fingerprint: str, world: ControlGroup, attempt: Attempt) -> list[Carried]:
+        """Return this rank's share of the samples that partial rollouts have started.
+
+        A fork continues them only if it generates in the same way.
+        """
+        size, stored = config.algorithm.samples_per_prompt, sum(len(e.get("carried", ())) for e in self.index.values())
+        if not stored:
+            return []
+        if self.forked and (key := catalog.changed_generation(self.manifest, config, data_fingerprint)):
+            attempt.notice(
+                f"{key} differs from the forked run, so the {stored} responses that its partial rollouts had started "
+                "are left out"
+            )
+            return []
+        return shards.read_carried(self.path, self.index, set(slots(config, world.size).ids_of(world.rank)), size)
 
     def replaces(self, config: Config) -> Callable[[str], bool]:
         """Return a test for the tensors of the base model that need not be read, because this checkpoint holds them.

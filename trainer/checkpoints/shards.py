@@ -7,7 +7,7 @@ can read what another has written.
 import json
 import shutil
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from trainer.batch.carried import Carried
 from trainer.batch.samples import Sample, array_as_text
 from trainer.core import files
 from trainer.core.errors import UserError
@@ -22,27 +23,35 @@ from trainer.models.slices import TensorSlice
 from trainer.records import catalog
 
 Index = dict[str, dict[str, Any]]  # file -> its checksum, and the tensors or samples in it
+Record = dict[str, Any]
 
 
 def key_of(kind: str, region: TensorSlice) -> str:
     return f"{kind}/{region.name}@{','.join(map(str, region.offset))}"
 
 
-def write(folder: Path, rank: int, tensors: dict[str, Tensor], samples: list[dict[str, Any]]) -> Index:
-    """Write one rank's tensors and samples, and return their entries for the index."""
+def write(
+    folder: Path, rank: int, tensors: dict[str, Tensor], samples: Sequence[Record], carried: Sequence[Record] = ()
+) -> Index:
+    """Write one rank's tensors, its samples and those that partial rollouts carry, and return their index entries."""
     folder.mkdir(parents=True, exist_ok=True)
-    tensor_file, sample_file = folder / f"rank-{rank:05}.safetensors", folder / f"rank-{rank:05}.samples.json"
-    files.write_atomic(sample_file, json.dumps(samples, default=array_as_text))
+    index: Index = {}
+    for kind, records in {"samples": samples, **({"carried": carried} if carried else {})}.items():
+        sample_file = folder / f"rank-{rank:05}.{kind}.json"
+        # An observation may hold a secret, which cannot be masked without changing the episode.
+        private = any(record.get("transcript") for record in records)
+        files.write_atomic(sample_file, json.dumps(records, default=array_as_text), private=private)
+        index[sample_file.name] = {"crc32": catalog.checksum(sample_file), kind: [record["id"] for record in records]}
+    tensor_file = folder / f"rank-{rank:05}.safetensors"
     save_file(tensors, tensor_file)
-    shutil.copymode(sample_file, tensor_file)
+    shutil.copymode(tensor_file.with_suffix(".samples.json"), tensor_file)
     files.sync(tensor_file)
     return {
         tensor_file.name: {
             "crc32": catalog.checksum(tensor_file),
             "tensors": {key: list(tensor.shape) for key, tensor in tensors.items()},
         },
-        sample_file.name: {"crc32": catalog.checksum(sample_file), "samples": [sample["id"] for sample in samples]},
-    }
+    } | index
 
 
 def verified(folder: Path, rank: int, ranks: int) -> tuple[dict[str, Any], Index]:
@@ -99,6 +108,15 @@ class Reader:
 
 def read_samples(folder: Path, index: Index, ids: set[int], group_size: int) -> list[Sample]:
     """Return the samples with these ids in order, from whichever ranks' files hold them."""
-    holders = [file for file, entry in index.items() if ids.intersection(entry.get("samples", ()))]
+    return [Sample.from_record(record, group_size) for record in _records(folder, index, "samples", ids)]
+
+
+def read_carried(folder: Path, index: Index, ids: set[int], group_size: int) -> list[Carried]:
+    """Like `read_samples`, for the samples that partial rollouts carry."""
+    return [Carried.from_record(record, group_size) for record in _records(folder, index, "carried", ids)]
+
+
+def _records(folder: Path, index: Index, kind: str, ids: set[int]) -> list[Record]:
+    holders = [file for file, entry in index.items() if ids.intersection(entry.get(kind, ()))]
     found = [record for file in holders for record in json.loads((folder / file).read_bytes()) if record["id"] in ids]
-    return [Sample.from_record(record, group_size) for record in sorted(found, key=lambda record: record["id"])]
+    return sorted(found, key=lambda record: record["id"])

@@ -38,6 +38,7 @@ __all__ = [
 
 Split = Literal["train", "eval"]
 FORMAT = 1
+TRUE = ("1", "1.0", "on", "t", "true", "y", "yes")  # what pydantic reads as true
 TEMPLATE_TOKENS = 64  # an allowance for what a chat template writes around an observation
 
 # Settings that decide how the work is parallelised, monitored and stored, but not what is learned. They may change when
@@ -147,9 +148,11 @@ class Config(Base):
     @model_validator(mode="before")
     @classmethod
     def _default_importance_cap(cls, values: Any) -> Any:
-        """Turn on truncated importance sampling for one-step-off runs, whose rollouts are off-policy."""
+        """Turn on truncated importance sampling for one-step-off runs and partial rollouts, which are off-policy."""
         rollout, algorithm = values.get("rollout"), values.get("algorithm") or {}
-        lagged = isinstance(rollout, dict) and str(rollout.get("gpus", 0)) != "0" and isinstance(algorithm, dict)
+        if not (isinstance(rollout, dict) and isinstance(algorithm, dict)):
+            return values
+        lagged = str(rollout.get("gpus", 0)) != "0" or str(rollout.get("partial")).lower() in TRUE
         if lagged and algorithm.get("importance_cap") is None and algorithm.get("name") in (None, "grpo", "dapo"):
             return values | {"algorithm": algorithm | {"importance_cap": 2.0}}
         return values
@@ -182,6 +185,8 @@ class Config(Base):
         if algorithm.name == "distillation" and not self.teacher.path:
             raise ValueError("teacher.path: is required for algorithm.name=distillation; add teacher.path=MODEL")
         if not self.train.epochs and (problem := self._late_profile()):
+            raise ValueError(problem)
+        if self.rollout.partial and (problem := self._partial_problem()):
             raise ValueError(problem)
         if algorithm.round_prompts * algorithm.max_rounds < algorithm.prompts_per_step:
             raise ValueError(
@@ -219,6 +224,27 @@ class Config(Base):
     @classmethod
     def translate(cls, key: str) -> str:
         return verl.remedy(key)
+
+    def _partial_problem(self) -> str | None:
+        algorithm, rollout, started = self.algorithm, self.rollout, self.round_prompts
+        if rollout.gpus:
+            return (
+                f"rollout.partial=true: needs generation and training on the same GPUs, but "
+                f"rollout.gpus={rollout.gpus} separates them; remove one of the two"
+            )
+        if started <= algorithm.prompts_per_step:
+            return (
+                f"algorithm.prompts_per_round={started}: rollout.partial=true must start more prompts than the "
+                f"{algorithm.prompts_per_step} of a step; raise it, or remove it to get twice as many"
+            )
+        # A later round of dynamic sampling may start all its groups when the step has room for only one more.
+        if rollout.max_lag < (least := -(-started // algorithm.prompts_per_step) - (not algorithm.dynamic_sampling)):
+            return (
+                f"rollout.max_lag={rollout.max_lag}: at {algorithm.prompts_per_step} prompts a step, the {started} "
+                f"that a round starts cannot all be trained on in time; raise it to {least}, or lower "
+                "algorithm.prompts_per_round"
+            )
+        return None
 
     def _late_profile(self) -> str | None:
         steps, late = self.log.profile_steps, max(self.log.profile_steps, default=0) > self.train.steps
@@ -270,6 +296,12 @@ class Config(Base):
     def generates(self) -> bool:
         """Whether the run generates responses with vLLM. If it does not, its rows are complete conversations."""
         return self.algorithm.name != "sft" or self.eval.only
+
+    @property
+    def round_prompts(self) -> int:
+        """The number of prompts that a round of generation works on."""
+        algorithm = self.algorithm
+        return algorithm.prompts_per_round or algorithm.prompts_per_step * (2 if self.rollout.partial else 1)
 
     @property
     def generators(self) -> int:

@@ -162,7 +162,7 @@ class AlgorithmConfig(Section):
         None,
         ge=1,
         description="Truncated importance sampling (TIS): weight each token by the ratio of the trainer's probability "
-        "to vLLM's, capped at this value. Default: off, or 2 with `rollout.gpus`.",
+        "to vLLM's, capped at this value. Default: off, or 2 with `rollout.gpus` or `rollout.partial`.",
     )
     token_mask: Bounds | None = Field(
         None,
@@ -199,8 +199,8 @@ class AlgorithmConfig(Section):
     )
     prompts_per_round: PositiveInt | None = Field(
         None,
-        description="With dynamic sampling, the prompts per round of generation. Default: "
-        "`algorithm.prompts_per_step`.",
+        description="With dynamic sampling or `rollout.partial`, the prompts per round of generation. Default: "
+        "`algorithm.prompts_per_step`, or twice that with `rollout.partial`.",
     )
     max_rounds: PositiveInt = Field(
         10,
@@ -247,7 +247,7 @@ class AlgorithmConfig(Section):
 
     @property
     def round_prompts(self) -> int:
-        """The number of prompts in one round of generation."""
+        """The number of prompts in one round of generation, without partial rollouts."""
         return self.prompts_per_round or self.prompts_per_step
 
 

@@ -1,6 +1,7 @@
 """Batch sizes that bound the memory of vLLM and of the trainer. They are here because `plan` needs them too."""
 
 from trainer.config import Config
+from trainer.core.errors import UserError
 
 GPU_TOKENS, CPU_TOKENS = 4096, 1024  # the default tokens per micro-batch, before multiplying by `train.cp`
 CHUNK_LOGITS = 1 << 26  # how many logits the output head computes at a time
@@ -15,7 +16,7 @@ def engine_batch(config: Config, replicas: int, length: int) -> tuple[int, int]:
     `length` is the length of the longest sequence. The user's own `rollout.vllm` values take precedence.
     """
     given, algorithm = config.rollout.vllm, config.algorithm
-    wanted = -(-algorithm.round_prompts * algorithm.samples_per_prompt // replicas)
+    wanted = -(-config.round_prompts * algorithm.samples_per_prompt // replicas)
     sequences = (
         ENGINE_SEQUENCES[-1] if config.eval.only else min(max(wanted, ENGINE_SEQUENCES[0]), ENGINE_SEQUENCES[-1])
     )
@@ -24,3 +25,16 @@ def engine_batch(config: Config, replicas: int, length: int) -> tuple[int, int]:
         ENGINE_TOKENS, given.get("max_num_seqs", 0), length if whole_prompts else 0
     )
     return tokens, given.get("max_num_seqs") or min(sequences, tokens)
+
+
+def check_open_episodes(config: Config, ranks: int) -> None:
+    """Refuse partial rollouts with more episodes than a rank may play at once, since each keeps its process."""
+    if not (config.rollout.partial and any(view.multi_turn for view in config.sources("train"))) or config.eval.only:
+        return
+    needed = -(-config.round_prompts * config.algorithm.samples_per_prompt // ranks)
+    if needed > config.rollout.concurrent_episodes:
+        raise UserError(
+            f"rollout.concurrent_episodes={config.rollout.concurrent_episodes}: with rollout.partial=true, each of the "
+            f"{ranks} rank(s) keeps up to {needed} episodes open; raise it to that, or lower "
+            f"algorithm.prompts_per_round from {config.round_prompts}"
+        )

@@ -100,6 +100,16 @@ class Rollout(Section):
         description="The number of GPUs that only generate, one step ahead of training (disaggregated, one step "
         "off-policy). With 0, generation and training are colocated and alternate on all GPUs.",
     )
+    partial: bool = Field(
+        False,
+        description="[Partial rollouts](partial-rollouts.md): start more prompts than a step needs, train on those "
+        "that finish first, and continue the others under the new weights.",
+    )
+    max_lag: PositiveInt = Field(
+        4,
+        description="With `rollout.partial`, the most steps between sampling a token and training on it. At that age, "
+        "a step waits for the token's group.",
+    )
     tp: PositiveInt = Field(
         1, description="vLLM's tensor-parallel size: the GPUs per vLLM replica. A replica may span nodes."
     )

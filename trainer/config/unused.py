@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 BUILT_IN_ADVANTAGES = "algorithm.baseline algorithm.divide_by_std"
 POLICY_GRADIENT = (
     f"{BUILT_IN_ADVANTAGES} algorithm.advantage* algorithm.overlong_* algorithm.dynamic_sampling algorithm.loss* "
-    "algorithm.*clip* algorithm.*_coef algorithm.importance_cap algorithm.*_mask rollout.gpus train.routing_replay"
+    "algorithm.*clip* algorithm.*_coef algorithm.importance_cap algorithm.*_mask rollout.gpus rollout.partial "
+    "train.routing_replay"
 )
 GENERATION = (
     "rollout.[!b]* algorithm.samples_per_prompt algorithm.mask_truncated data.max_prompt_tokens train.max_prob_error "
@@ -140,7 +141,10 @@ def _conditions(config: "Config") -> Iterator[tuple[str, bool, str]]:
     yield f"reward reward_* {WORKERS}", config.scores or config.reward == NO_REWARD, unscored
     yield "scoring.*", config.scores or config.multi_turn, unscored
     yield "algorithm.overlong_tokens", algorithm.overlong_penalty > 0, _unless("algorithm.overlong_penalty is above 0")
-    yield "algorithm.*_round*", algorithm.dynamic_sampling, _unless("algorithm.dynamic_sampling is true")
+    yield "algorithm.max_rounds", algorithm.dynamic_sampling, _unless("algorithm.dynamic_sampling is true")
+    in_rounds = algorithm.dynamic_sampling or config.rollout.partial
+    yield "algorithm.prompts_per_round", in_rounds, _unless("algorithm.dynamic_sampling is true, or rollout.partial is")
+    yield "rollout.max_lag", config.rollout.partial, _unless("rollout.partial is true")
     yield "checkpoint.best_metric", config.checkpoint.keep_best > 0, _unless("checkpoint.keep_best is above 0")
     yield "lora.alpha lora.targets rollout.merge_lora", config.lora.rank > 0, _unless("lora.rank is above 0")
     yield "train.*_stage_layers", train.pp > 1, _unless("train.pp is above 1")

@@ -43,6 +43,9 @@ def micro_batch_loss(
     measured |= {"entropy": stats.entropy, "loss": value}
     if "rollout_logprobs" in batch.columns:
         measured["prob_error"] = (old - batch.columns["rollout_logprobs"]).abs().exp()
+    if "lags" in batch.columns:  # the engines can only be compared under equal weights
+        fresh = batch.columns["lags"] == 0
+        measured |= {"checked_error": measured["prob_error"].where(fresh, 0), "checked_tokens": fresh}
     return value, {name: values.detach().double().sum() for name, values in measured.items()}
 
 

@@ -21,6 +21,11 @@ from trainer.models import hub
 
 FORMAT = 1
 UNSET = "(not set)"
+# The beginnings of the settings that decide which responses are started, and how they are generated.
+GENERATION = (
+    *("algorithm.dynamic_sampling", "algorithm.prompts_per_", "algorithm.samples_per_prompt", "data.", "environment"),
+    *("model.max_positions", "rollout.", "tools", "train.routing_replay"),
+)
 NAME = re.compile(r"step-(\d+)(?:\+(\d+))?")
 
 
@@ -137,6 +142,15 @@ def check_forks(manifest: dict[str, Any], config: Config) -> None:
                 f"{key}={wanted[key]}: the checkpoint holds what was trained with {before}; keep that, or start "
                 "a new run with the other's hf/ folder as model.path"
             )
+
+
+def changed_generation(manifest: dict[str, Any], config: Config, data_fingerprint: str) -> str | None:
+    """Return a setting that keeps a fork from continuing the responses that its source has started, if there is one."""
+    if manifest["data"] != data_fingerprint:
+        return "data.train"
+    trained, wanted = secrets.masked(manifest["settings"]), secrets.masked(config.identity())
+    keys = sorted(key for key in trained.keys() | wanted.keys() if key.startswith(GENERATION))
+    return next((key for key in keys if trained.get(key, _default(key)) != wanted.get(key, _default(key))), None)
 
 
 def check_continues(manifest: dict[str, Any], config: Config, data_fingerprint: str) -> None:

@@ -32,7 +32,8 @@ REFERENCE = Condition(
 CUT = Condition("`rollout.top_p`, `rollout.top_k`", lambda config: config.rollout.cuts_distribution)
 SFT = Condition("`sft`", lambda config: not config.generates)
 MULTI_TURN = Condition("`tools`, `environment`", lambda config: config.multi_turn)
-ONE_STEP_OFF = Condition("`rollout.gpus`", lambda config: config.generators)
+PARTIAL = Condition("`rollout.partial`", lambda config: config.rollout.partial)
+LAGGING = Condition("`rollout.gpus`, `rollout.partial`", lambda config: config.generators or config.rollout.partial)
 
 
 def _with(setting: str) -> Condition:
@@ -58,7 +59,7 @@ DENOMINATORS = {
     "samples": "samples of the batch",
     "compared_samples": "samples of the batch that have a reward, and another in their group to compare it with",
     "response_tokens": "trained tokens",
-    "checked_tokens": "trained tokens (of one sample in eight, if the batch was generated ahead)",
+    "checked_tokens": "trained tokens that are not stale (of one sample in eight, if the batch was generated ahead)",
     "updates": "updates",
     "applied_updates": "updates that were not skipped",
 }
@@ -88,6 +89,16 @@ TRAIN = (
         "Response tokens that were generated, including those of discarded prompts",
         _with("dynamic_sampling"),
     ),
+    Metric(
+        "decode_steps",
+        "Steps of the slowest vLLM replica. For episodes, whose steps depend on timing, it is the fewest that would do",
+        GENERATING,
+    ),
+    Metric(
+        "stale_share", "Tokens that were sampled in an earlier step, under older weights", PARTIAL, "response_tokens"
+    ),
+    Metric("max_lag", "The age of the batch's oldest token, in steps", PARTIAL),
+    Metric("carried_prompts", "Prompts that have been started, and are left for later steps", PARTIAL),
     Metric("loss", "The loss", per="updates"),
     Metric("grad_norm", "The gradient's norm before clipping", per="applied_updates"),
     Metric("lr", "The learning rate"),
@@ -102,15 +113,15 @@ TRAIN = (
     Metric("kept_tokens", "The number of tokens that were left to sample from", CUT, "response_tokens"),
     Metric(
         "prob_error",
-        "exp(abs(vLLM's log-prob - the trainer's)) under the same weights. Ideally 1",
+        "exp(abs(vLLM's log-prob - the trainer's)) under the same weights. Ideally 1. Absent if all tokens are stale",
         GENERATING,
         "checked_tokens",
         "checked_error",
     ),
     Metric(
         "lag_error",
-        "Like `train/prob_error`, but under the trainer's weights, which are newer than vLLM's from step 2 on",
-        ONE_STEP_OFF,
+        "Like `train/prob_error`, but under the trainer's weights, also for tokens that older weights have sampled",
+        LAGGING,
         "response_tokens",
         "prob_error",
     ),
@@ -190,6 +201,8 @@ def of_loss(config: Config) -> list[str]:
 def of_training(config: Config, sums: Mapping[str, float], lr: float, **counts: int) -> dict[str, float]:
     """Return a step's `train/` metrics from its sums, and from the `counts` of its rounds, prompts and updates."""
     totals = {"checked_error": sums["prob_error"], "checked_tokens": sums["response_tokens"], **sums, **counts}
+    totals.setdefault("decode_steps", 0)  # a batch from the checkpoint of an earlier release has no count
+    totals["stale_share"] = totals["response_tokens"] - totals["checked_tokens"]
     totals["applied_updates"] = totals["updates"] - totals["skipped_updates"]
     totals["reward"] = sums.get("reward", 0) + sums.get("fine_reward", 0)
     uncompared = sums.get("uncompared_samples", 0)  # their advantage is 0 because of reward faults
@@ -203,6 +216,8 @@ def of_training(config: Config, sums: Mapping[str, float], lr: float, **counts: 
             total = totals[metric.total or metric.name]
             count = int(total) if total % 1 == 0 else total
             values[metric.name] = total / max(totals[metric.per], 1) if metric.per else count
+    if config.rollout.partial and not sums.get("checked_tokens"):
+        del values["prob_error"]
     for key, total in sums.items():
         kind, _, name = key.partition("/")
         if kind == "sum":  # another number in a reward's dict

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 from trainer.algorithms import Algorithm
 from trainer.algorithms.advantages import Outcome
 from trainer.batch.partition import Partition
+from trainer.batch.samples import Sample
 from trainer.batch.state import Position, RolloutBatch, TrainState
 from trainer.config import Config
 from trainer.models.flops import Flops
@@ -20,6 +21,7 @@ from trainer.prompts.stream import Prompt
 from trainer.rollout import groups, logged
 from trainer.rollout.engine import InferenceEngine, Sampling
 from trainer.rollout.episode import Episode, Label
+from trainer.rollout.groups import Comparison
 from trainer.rollout.runner import RolloutRunner
 from trainer.runtime.distributed import ControlGroup
 from trainer.runtime.monitor import Monitor
@@ -70,39 +72,61 @@ class RolloutCollector:
         partition = batch.round_partition(settings, self.world.size)
         label = ("train", state.step + 1, *([batch.rounds] if batch.rounds else []))
         if batch.has_unscored_round:
-            episodes, position = self._unscored(label, batch, partition), state.data_position
+            episodes, position, steps = self._unscored(label, batch, partition), state.data_position, 0.0
         else:
-            episodes, position = self._generate(label, state, partition, host)
+            episodes, position, steps = self._generate(label, state, partition, host)
         if not self.runner.saved:  # a stop during the scoring would otherwise lose the responses
-            _add_round(self.prompts, state, partition, episodes, position)
-        zero_variance, sums, uncompared = set[int](), dict[str, float](), Counter[int]()
-        if self.algorithm.advantages:
-            if not settings.dynamic_sampling:  # no round follows, so the trainer can return while rewards are computed
-                host.release_engine()
-            with self.monitor.phase("score"):
-                self.runner.score(episodes, partition)
-            zero_variance, sums, uncompared = groups.assign_advantages(
-                episodes, self._advantages, partition, self.world
-            )
-            sums |= groups.reward_sums(episodes, self.config)
-        _add_round(self.prompts, state, partition, episodes, position)
-        logged.write_all(self.config, episodes, self.runner.player, self.world.rank)
+            _add_round(self.prompts, state, partition, episodes, position, steps)
+        comparison = self._compare(episodes, partition, host)
+        _add_round(self.prompts, state, partition, episodes, position, steps)
+        self._report(state, episodes, comparison)
         if not batch.rounds:
             host.log_samples(state.step + 1, logged.some(episodes, self.runner.player, logged.count(self.config)))
-        sums |= groups.episode_sums(episodes) if self.config.multi_turn else {}
-        batch.add_sums(self.world.sum_by_name(sums | {"generated_flops": self._generation_flops(episodes)}))
         batch.rounds, batch.has_unscored_round = batch.rounds + 1, False
         kept: Collection[int] = partition.groups
         if settings.dynamic_sampling:
-            kept = self._filter(batch, partition, zero_variance)
+            kept = self._filter(batch, partition, comparison.zero_variance)
         else:
             batch.groups, batch.full = settings.prompts_per_step, True
-        if isinstance(position, dict):
+        self._count_kept(state, episodes, kept, comparison)
+
+    def _compare(self, episodes: Sequence[Episode], partition: Partition, host: RolloutHost) -> Comparison:
+        """Score the episodes of whole groups, and give them their advantages."""
+        if not self.algorithm.advantages:
+            return Comparison(set(), {}, Counter())
+        if not self.config.algorithm.dynamic_sampling:  # no round follows, so the trainer can return during the scoring
+            host.release_engine()
+        with self.monitor.phase("score"):
+            self.runner.score(episodes, partition)
+        return self._assign_advantages(episodes, partition)
+
+    def _assign_advantages(self, episodes: Sequence[Episode], partition: Partition) -> Comparison:
+        return groups.assign_advantages(episodes, self._advantages, partition, self.world)
+
+    def _report(self, state: TrainState, episodes: Sequence[Episode], comparison: Comparison) -> None:
+        """Write a round's episodes to `samples/`, and add them to the step's metrics."""
+        label = ("train", state.step + 1, state.batch.rounds)
+        logged.write_all(self.config, label, episodes, self.runner.player, self.world.rank)
+        sums = comparison.counts | (groups.reward_sums(episodes, self.config) if self.algorithm.advantages else {})
+        sums |= groups.episode_sums(episodes) if self.config.multi_turn else {}
+        state.batch.add_sums(self.world.sum_by_name(sums | {"generated_flops": self._generation_flops(episodes)}))
+
+    def _count_kept(
+        self, state: TrainState, episodes: Sequence[Episode], kept: Collection[int], comparison: Comparison
+    ) -> None:
+        """Add the metrics that depend on which of a round's groups are kept."""
+        batch = state.batch
+        if isinstance(state.data_position, dict):
             firsts = {episode.sample.group: episode.prompt for episode in episodes if not episode.sample.index}
             batch.add_sums(self.world.sum_by_name(groups.prompt_sums(firsts, kept)))
         if batch.sums.get("reward_faults"):
-            own = sum(count for group, count in uncompared.items() if group in kept)
+            own = sum(count for group, count in comparison.uncompared.items() if group in kept)
             batch.add_sums({"uncompared_samples": self.world.sum([own])[0]})
+
+    @property
+    def _sampling(self) -> Sampling:
+        rollout = self.config.rollout
+        return Sampling(rollout.temperature, rollout.max_new_tokens, rollout.top_p, rollout.top_k, for_training=True)
 
     @property
     def _advantages(self) -> Mapping[str, Callable[[Sequence[Outcome]], list[float]]]:
@@ -112,17 +136,14 @@ class RolloutCollector:
 
     def _generate(
         self, label: Label, state: TrainState, partition: Partition, host: RolloutHost
-    ) -> tuple[list[Episode], Position]:
-        """Return the episodes of the next round, and the position in the stream that follows its prompts."""
-        engine, rollout = host.acquire_engine(), self.config.rollout
+    ) -> tuple[list[Episode], Position, float]:
+        """Return the next round's episodes, the position in the stream after its prompts, and its decode steps."""
+        engine = host.acquire_engine()
         with self.monitor.phase("generate"):
             prompts, position = _draw(self.prompts, state, partition, self.world)
             episodes = self.runner.start(label, prompts, partition)
-            sampling = Sampling(
-                rollout.temperature, rollout.max_new_tokens, rollout.top_p, rollout.top_k, for_training=True
-            )
-            self.runner.generate(engine, episodes, sampling, scored=self.algorithm.advantages is not None)
-        return episodes, position
+            steps = self.runner.generate(engine, episodes, self._sampling, self.algorithm.advantages is not None)
+            return episodes, position, self.world.max([steps])[0]
 
     def _unscored(self, label: Label, batch: RolloutBatch, partition: Partition) -> list[Episode]:
         """Return the episodes of the unscored round that a checkpoint has brought."""
@@ -139,19 +160,25 @@ class RolloutCollector:
         useless = set(world.flagged([group - first for group in zero_variance], len(partition.groups)))
         wanted = [group for group in partition.groups if group - first not in useless]
         renumbered = {old: new for new, old in enumerate(wanted[: settings.prompts_per_step - first], first)}
-        batch.samples = [sample for sample in batch.samples if sample.group < first] + [
-            replace(
-                sample, group=renumbered[sample.group], id=partition.members(renumbered[sample.group])[sample.index]
-            )
-            for sample in batch.samples
-            if sample.group in renumbered
-        ]
-        batch.groups += len(renumbered)
-        batch.add_sums({"discarded_prompts": len(partition.groups) - len(renumbered)})
-        if batch.groups == settings.prompts_per_step or (batch.groups and self._out_of_rounds(batch)):
-            received = world.exchange(batch.by_owner(batch.partition(settings, world.size), world.size))
-            batch.samples, batch.full = sorted(received, key=lambda sample: sample.id), True
+        new = [sample for sample in batch.samples if sample.group >= first]
+        batch.samples = [sample for sample in batch.samples if sample.group < first]
+        self._keep(batch, new, renumbered, len(partition.groups) - len(renumbered))
         return renumbered.keys()
+
+    def _keep(self, batch: RolloutBatch, samples: Sequence[Sample], numbers: Mapping[int, int], discarded: int) -> None:
+        """Add the groups in `numbers` to the batch, under their new numbers. A full batch goes to its owners."""
+        settings, world = self.config.algorithm, self.world
+        batch.groups += len(numbers)
+        partition = batch.partition(settings, world.size)
+        batch.samples += [
+            replace(sample, group=numbers[sample.group], id=partition.members(numbers[sample.group])[sample.index])
+            for sample in samples
+            if sample.group in numbers
+        ]
+        batch.add_sums({"discarded_prompts": discarded})
+        if batch.groups == settings.prompts_per_step or (batch.groups and self._out_of_rounds(batch)):
+            received = world.exchange(batch.by_owner(partition, world.size))
+            batch.samples, batch.full = sorted(received, key=lambda sample: sample.id), True
 
     def _out_of_rounds(self, batch: RolloutBatch) -> bool:
         return batch.rounds - batch.fruitless_rounds >= self.config.algorithm.max_rounds
@@ -186,12 +213,18 @@ def _draw(
 
 
 def _add_round(
-    prompts: Prompts, state: TrainState, partition: Partition, episodes: Sequence[Episode], position: Position
+    prompts: Prompts,
+    state: TrainState,
+    partition: Partition,
+    episodes: Sequence[Episode],
+    position: Position,
+    decode_steps: float,
 ) -> None:
     """Put a generated round into the state, unless it is there already."""
     if not state.batch.has_unscored_round:
         _advance(prompts, state, partition, position)
         state.batch.samples += [episode.sample for episode in episodes]
+        state.batch.add_sums({"decode_steps": decode_steps})
         state.batch.has_unscored_round = True
 
 

@@ -1,7 +1,7 @@
 """The interface of an inference engine. This module does not import vLLM."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, Protocol
 
 import numpy as np
@@ -31,6 +31,7 @@ class Request:
     sampling: Sampling
     images: tuple[Image, ...] = ()
     routed_tokens: int = 0  # of the prompt, whose experts are known from earlier turns
+    written_tokens: int = 0  # of the prompt's end, which are the start of this reply. A stop string may begin in them
 
 
 @dataclass(frozen=True)
@@ -94,16 +95,25 @@ class InferenceEngine(Protocol):
         """Allocate one part again."""
 
 
-def generate(
-    engine: InferenceEngine, requests: Sequence[Request], keep_going: Callable[[], bool]
-) -> Iterator[Completion]:
-    """Yield the completions of some requests as they finish. All ranks of the replica must read to the end.
+@dataclass
+class Generation:
+    """Iterates over the completions of some requests as they finish. All ranks of the replica must read to the end.
 
     Shortly after `keep_going()` is false on any of them, the remaining requests are aborted.
     """
+
+    engine: InferenceEngine
+    requests: Sequence[Request]
+    keep_going: Callable[[], bool]
     # The cache may come from older weights, and reusing it would make a round's numbers depend on the round before.
-    engine.reset_cache()
-    engine.add(requests)
-    for _ in engine.ticks(keep_going):
-        yield from engine.step()
-    engine.abort()
+    keep_cache: bool = False
+    steps: int = field(default=0, init=False)  # that the engine has taken
+
+    def __iter__(self) -> Iterator[Completion]:
+        if not self.keep_cache:
+            self.engine.reset_cache()
+        self.engine.add(self.requests)
+        for _ in self.engine.ticks(self.keep_going):
+            self.steps += 1
+            yield from self.engine.step()
+        self.engine.abort()

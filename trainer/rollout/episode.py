@@ -1,5 +1,6 @@
 """An episode: one sample in the making, with its seeds, what was said in it, and its score."""
 
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
@@ -7,12 +8,12 @@ from typing import Any, Self
 from trainer.batch.samples import Sample
 from trainer.core import seeds
 from trainer.data.messages import Message
-from trainer.environments.protocol import StepResult, ToolCall
+from trainer.environments.protocol import Environment, StepResult, ToolCall
 from trainer.prompts.stream import Prompt
 from trainer.records.samples import End
 from trainer.rewards import Score
 from trainer.rewards.faults import Fault
-from trainer.rollout.engine import Sampling
+from trainer.rollout.engine import Completion, Request, Sampling
 from trainer.rollout.scoring import Verdict
 
 # The split of some episodes and when they are played, such as ("train", 3). It is a part of their seeds.
@@ -40,6 +41,7 @@ class Transcript:
     final_score: Score = field(default_factory=lambda: Score(0.0))  # the environment's, beside its steps' rewards
     restarted: bool = False
     fault: Fault | None = None  # if it has failed
+    open_turn: int | None = None  # where a reply begins in the response, if it has been left unfinished
 
     @property
     def results(self) -> list[StepResult]:
@@ -71,7 +73,7 @@ class Transcript:
             for turn in record["turns"]
         ]
         end, score = record["end"] and End(record["end"]), Score(**record["final_score"])
-        return cls(record["opening"], turns, end, score, record["restarted"])
+        return cls(record["opening"], turns, end, score, record["restarted"], open_turn=record.get("open_turn"))
 
 
 def _result(record: dict[str, Any] | None) -> StepResult | None:
@@ -88,9 +90,35 @@ class Episode:
     pending: Future[Verdict] | None = None  # the call of the reward function, which may be for the whole group
     verdict: Verdict | None = None
     max_new_tokens: int | None = None  # the limit of its source, in a mixture
+    # These are for partial rollouts.
+    round_tokens: int = 0  # that it has sampled in the current round
+    allowance: int | None = None  # the `round_tokens` at which it is left unfinished
+    unfinished: bool = False
+    environment: Environment | None = None  # it stays open while the episode is unfinished
 
     def limited(self, sampling: Sampling) -> Sampling:
         return replace(sampling, max_new_tokens=self.max_new_tokens) if self.max_new_tokens else sampling
+
+    def request(
+        self, id: int, sampling: Sampling, turn: Sequence[int] = (), inserted: Sequence[int] = (), written: int = 0
+    ) -> Request:
+        """Ask for a reply, or for the rest of one if the response ends in its first `written` tokens."""
+        sample, tokens = self.sample, sampling.max_new_tokens - written
+        if self.allowance is not None:
+            tokens = min(tokens, self.allowance - self.round_tokens)
+        # With its old seed, the rest of a reply might be sampled with the same random numbers as its start.
+        seed = self.seed("continue", *turn, written) if written else self.seed("sample", *turn)
+        context, routed = (
+            [*sample.prompt, *sample.response, *inserted],
+            len(() if sample.routes is None else sample.routes),
+        )
+        return Request(id, context, seed, replace(sampling, max_new_tokens=tokens), sample.images, routed, written)
+
+    def take(self, completion: Completion, room: int, inserted: Sequence[int] = ()) -> None:
+        """Add a completion to the sample. `room` is how many more tokens the reply could have had."""
+        completion.add_to(self.sample, inserted)
+        self.round_tokens += len(completion.tokens)
+        self.unfinished = completion.truncated and self.round_tokens == self.allowance and len(completion.tokens) < room
 
     def seed(self, purpose: str, *within: int) -> int:
         """Return a seed that depends only on the run's seed and on this episode's place in the run."""

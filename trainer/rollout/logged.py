@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from trainer.config import Config
 from trainer.records import samples
 from trainer.records.samples import Record
-from trainer.rollout.episode import Episode
+from trainer.rollout.episode import Episode, Label
 from trainer.rollout.player import Player
 
 SHOWN_OF_ALL = 16  # with `log.samples=all`, the number that the loggers get
@@ -30,10 +30,10 @@ def choose(records: Sequence[Record], most: int) -> list[Record]:
     return list({record["id"]: record for record in (*faults.values(), *records)}.values())[:most]
 
 
-def write_all(config: Config, episodes: Sequence[Episode], player: Player, rank: int) -> None:
+def write_all(config: Config, label: Label, episodes: Sequence[Episode], player: Player, rank: int) -> None:
     """With `log.samples=all`, write a rank's episodes of one round or evaluation to a file of their own."""
     if config.log.samples == "all" and episodes:
-        kind, step, *later_round = episodes[0].label
+        kind, step, *later_round = label
         file = samples.path(config.run_dir, kind, step, (sum(later_round), rank))
         samples.write(file, (record(episode, player) for episode in episodes))
 
@@ -48,6 +48,7 @@ def record(episode: Episode, player: Player) -> Record:
     values |= {"ground_truth": row.ground_truth, "reward": score and score.reward, "details": score and score.details}
     values |= {"length": episode.length, "end": episode.end}
     values |= {"advantage": sample.advantage} if episode.verdict and episode.split == "train" else {}
+    values |= {"lag": sample.lags[0]} if sample.lags else {}
     values |= {"turns": len(transcript.turns), "conversation": transcript.conversation} if transcript else {}
     error = episode.verdict.error if episode.verdict else transcript and transcript.fault
     return values | ({"error": str(error)} if error else {})

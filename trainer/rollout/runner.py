@@ -32,7 +32,7 @@ BROKEN_AFTER_PROMPTS = 4  # of a source of a mixture, if every response to them 
 
 @dataclass(frozen=True)
 class RolloutRunner:
-    """Plays this rank's episodes. All methods but `resume` are collective, and so are their errors."""
+    """Plays this rank's episodes. Its methods and their errors are collective, but for `new_episodes` and `resume`."""
 
     config: Config
     player: Player
@@ -55,15 +55,20 @@ class RolloutRunner:
             self.saved.use_weights(version)
 
     def start(self, label: Label, prompts: Mapping[int, Prompt], partition: Partition) -> list[Episode]:
-        """Begin an episode for each id that this rank owns and whose group is in `prompts`."""
+        """Begin this rank's episodes, with whatever the last attempt has saved of them."""
+        episodes = self.new_episodes(label, prompts, partition)
+        if self.saved:
+            self.saved.track(label, episodes, partition)
+        return episodes
+
+    def new_episodes(self, label: Label, prompts: Mapping[int, Prompt], partition: Partition) -> list[Episode]:
+        """Return an episode for each id that this rank owns and whose group is in `prompts`."""
         episodes = []
         for id in partition.ids_of(self.world.rank):
             group, index = partition.locate(id)
             if prompt := prompts.get(group):
                 sample = Sample(id, prompt.tokens, [], row=prompt.index, group=group, index=index, images=prompt.images)
                 episodes.append(self.resume(label, prompt, sample))
-        if self.saved:
-            self.saved.track(label, episodes, partition)
         return episodes
 
     def resume(self, label: Label, prompt: Prompt, sample: Sample) -> Episode:
@@ -71,8 +76,21 @@ class RolloutRunner:
         limit = self.views[prompt.source].new_tokens(label[0]) if prompt.source else None
         return Episode(self.config.seed, label, prompt, sample, max_new_tokens=limit)
 
-    def generate(self, engine: InferenceEngine, episodes: Sequence[Episode], sampling: Sampling, scored: bool) -> None:
-        """Fill in each episode's sample. If `scored`, its scoring starts as soon as it, or its group, is complete."""
+    def generate(self, engine: InferenceEngine, episodes: Sequence[Episode], sampling: Sampling, scored: bool) -> int:
+        """Play the episodes to their end, report those that failed, and return the decode steps."""
+        steps = self.play(engine, episodes, sampling, scored)
+        self.player.review(episodes)
+        return steps
+
+    def play(
+        self,
+        engine: InferenceEngine,
+        episodes: Sequence[Episode],
+        sampling: Sampling,
+        scored: bool,
+        keep_cache: bool = False,
+    ) -> int:
+        """Call `Player.play`. If `scored`, an episode's scoring starts as soon as it, or its group, is complete."""
         complete: dict[int, dict[int, Call]] = defaultdict(dict)  # by group and index
         sizes = {"train": self.config.algorithm.samples_per_prompt, "eval": self.config.eval.samples_per_prompt}
 
@@ -87,7 +105,8 @@ class RolloutRunner:
                 call = Call.of_group([group[index] for index in sorted(group)])
             episode.pending = self.scorer(call)
 
-        self.player.play(engine, episodes, replace(sampling, stop=tuple(self.config.rollout.stop)), ended)
+        sampling = replace(sampling, stop=tuple(self.config.rollout.stop))
+        return self.player.play(engine, episodes, sampling, ended, keep_cache)
 
     def score(self, episodes: Sequence[Episode], partition: Partition) -> None:
         """Give every episode its verdict: the sum of the environment's rewards and the reward function's."""

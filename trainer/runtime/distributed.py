@@ -11,6 +11,7 @@ from datetime import timedelta
 from itertools import groupby
 from typing import Any, Self, cast
 
+import numpy as np
 import psutil
 import torch
 import torch.distributed as dist
@@ -128,6 +129,13 @@ class ControlGroup:
     def max(self, values: Sequence[float]) -> list[float]:
         """Return the element-wise maximum over the ranks, in float64."""
         return self._reduce(values, dist.ReduceOp.MAX)
+
+    def max_of_array(self, values: np.ndarray) -> np.ndarray:
+        """Return the element-wise maximum over the ranks, in the array's own type."""
+        self._entering()
+        tensor = torch.tensor(values, device="cpu")
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self._group)
+        return tensor.numpy()
 
     def sum_by_name(self, values: Mapping[str, float]) -> dict[str, float]:
         """Return each name's sum over the ranks. The names are gathered only if they differ between ranks."""

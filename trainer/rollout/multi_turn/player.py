@@ -1,7 +1,7 @@
 """The player for episodes of several turns. It outlasts an outage of the environment, and reports its failures."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from trainer.core.errors import BrokenRewardError, RewardOutageError, Stop
@@ -13,6 +13,7 @@ from trainer.rollout.episode import Episode, Transcript
 from trainer.rollout.fault_notices import speaker
 from trainer.rollout.multi_turn.rules import Rules, Steps
 from trainer.rollout.multi_turn.scheduler import Scheduler
+from trainer.rollout.player import Ended
 from trainer.rollout.scoring import Call
 from trainer.runtime.distributed import ControlGroup
 from trainer.runtime.monitor import Monitor
@@ -28,32 +29,47 @@ class MultiTurn:
     _noticed: dict[str, set[str]] = field(default_factory=dict, init=False)
 
     def play(
-        self, engine: InferenceEngine, episodes: Sequence[Episode], sampling: Sampling, ended: Callable[[Episode], None]
-    ) -> None:
-        """After a stop, every episode holds the turns that were complete."""
+        self, engine: InferenceEngine, episodes: Sequence[Episode], sampling: Sampling, ended: Ended, keep_cache: bool
+    ) -> int:
+        """After a stop, every episode holds the turns that were complete.
+
+        The engine's own count of steps depends on the environments' timing, so the longest episode's tokens count.
+        """
+        answers = {episode.sample.id: len(_transcript(episode).results) for episode in episodes}
+        sampled = {episode.sample.id: episode.round_tokens for episode in episodes}
         settings = next(iter(self.rules.values())).config.rollout
 
         def steps(episode: Episode) -> Steps[None]:
             if _transcript(episode).fault or not episode.end:
                 yield from self.rules[episode.prompt.source].steps(episode, sampling)
-            if not _transcript(episode).fault:
+            if not (_transcript(episode).fault or episode.unfinished):
                 ended(episode)
 
         def play_all(some: Sequence[Episode]) -> None:
             scheduler = Scheduler(engine, map(steps, some), settings, self.monitor.keep_going)
-            all_ended = scheduler.run()
+            all_ended = scheduler.run(keep_cache)
             # The stop signal itself makes calls fail, and the next attempt plays those episodes to their end.
             interrupted = self.monitor.stop_requested and any(_transcript(episode).fault for episode in some)
             if self.world.any(interrupted or not all_ended)[0]:
                 raise Stop
 
         play_all(episodes)
-        for source, rules in self.rules.items():
-            own = [episode for episode in episodes if episode.prompt.source == source]
-            review = _Review(rules, self.world, self.monitor, self._noticed.setdefault(source, set()))
+        # One that has only been generated for says nothing about a service.
+        tried = [e for e in episodes if not e.unfinished or len(_transcript(e).results) > answers[e.sample.id]]
+        for review, own in self._reviews(tried):
             review.outlast_outage(own, play_all)
+        # Without an allowance, the tokens that an earlier attempt has saved count too, as in an unbroken run.
+        return max((e.round_tokens - sampled[e.sample.id] if e.allowance else e.length for e in episodes), default=0)
+
+    def review(self, episodes: Sequence[Episode]) -> None:
+        for review, own in self._reviews(episodes):
             review.report_failures(own)
             review.report_long_prompts(own)
+
+    def _reviews(self, episodes: Sequence[Episode]) -> Iterator[tuple["_Review", list[Episode]]]:
+        for source, rules in self.rules.items():
+            own = [episode for episode in episodes if episode.prompt.source == source]
+            yield _Review(rules, self.world, self.monitor, self._noticed.setdefault(source, set())), own
 
     def reward_call(self, episode: Episode) -> Call:
         return self.rules[episode.prompt.source].reward_call(episode)
@@ -81,7 +97,7 @@ class _Review:
             away = [episode for episode in episodes if self._awaits_service(_transcript(episode))]
             counts = [len(away), len({episode.sample.group for episode in away}), sum(map(self._was_served, episodes))]
             failed, groups, served, late = self.world.sum([*counts, time.monotonic() - began > 60 * minutes])
-            if failed <= served or groups < min(2, self.rules.config.algorithm.round_prompts):
+            if failed <= served or groups < min(2, self.rules.config.round_prompts):
                 return
             error, limit = self._first_error(away), f"scoring.outage_minutes={minutes:g}"
             if late:

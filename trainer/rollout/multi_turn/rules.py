@@ -44,6 +44,10 @@ class _DivergedError(Exception):
     """A new instance of the environment has answered a recorded reply in another way than the first did."""
 
 
+class _OutOfAllowanceError(Exception):
+    """The episode must be left unfinished for now."""
+
+
 @dataclass(frozen=True)
 class Rules:
     """What all episodes of a source have in common."""
@@ -58,15 +62,22 @@ class Rules:
     longest: int  # the most tokens of a prompt and its response together
 
     def steps(self, episode: Episode, sampling: Sampling) -> Steps[None]:
-        """Play an episode to its end. If it has turns already, they are first replayed into a new environment."""
+        """Play an episode to its end, or until it has used up its allowance.
+
+        If it has turns already but no open environment, they are first replayed into a new one.
+        """
         transcript = episode.transcript = episode.transcript or Transcript()
         transcript.end, transcript.fault, pauses = None, None, list(RETRY_PAUSES)
-        if not self.can_replay(transcript):
+        still_open, episode.environment, episode.unfinished = episode.environment, None, False
+        if not (still_open or self.can_replay(transcript)):
             _start_again(episode, transcript)
         while True:
-            environment = self.environments.open(episode.prompt.row, episode.environment_seed)
+            environment = still_open or self.environments.open(episode.prompt.row, episode.environment_seed)
             try:
-                return (yield from self._play(episode, transcript, environment, sampling))
+                return (yield from self._play(episode, transcript, environment, sampling, bool(still_open)))
+            except _OutOfAllowanceError:
+                episode.environment, episode.unfinished = environment, True
+                return None
             except _DivergedError:
                 _start_again(episode, transcript)
                 continue
@@ -75,7 +86,9 @@ class Rules:
             except EnvironmentFaultError as error:
                 fault = error.fault
             finally:
-                environment.close()
+                still_open = None
+                if not episode.environment:
+                    environment.close()
             if not (pauses and self.can_replay(transcript)) or fault.cause is Cause.COMPUTING:
                 transcript.end, transcript.fault = End.FAILED, fault
                 return None
@@ -101,14 +114,16 @@ class Rules:
         return self.environments.description.replay or not transcript.turns
 
     def _play(
-        self, episode: Episode, transcript: Transcript, environment: Environment, sampling: Sampling
+        self, episode: Episode, transcript: Transcript, environment: Environment, sampling: Sampling, begun: bool
     ) -> Steps[None]:
-        opening = yield environment.reset()
-        if not transcript.turns:
-            self._open(episode, transcript, opening)
-        elif _as_saved(opening) != transcript.opening:
-            raise _DivergedError
-        end = yield from self._turns(episode, transcript, environment, sampling)
+        """`begun` says that the environment has already been given the recorded turns."""
+        if not begun:
+            opening = yield environment.reset()
+            if not episode.sample.response:
+                self._open(episode, transcript, opening)
+            elif _as_saved(opening) != transcript.opening:
+                raise _DivergedError
+        end = yield from self._turns(episode, transcript, environment, sampling, len(transcript.turns) * begun)
         transcript.final_score = yield environment.finish()
         transcript.end, episode.sample.truncated = end, end in (End.LENGTH, End.MAX_EPISODE_TOKENS)
 
@@ -124,10 +139,10 @@ class Rules:
         sample.prompt, sample.images = prompt.tokens, prompt.images
 
     def _turns(
-        self, episode: Episode, transcript: Transcript, environment: Environment, sampling: Sampling
+        self, episode: Episode, transcript: Transcript, environment: Environment, sampling: Sampling, first: int
     ) -> Steps[End]:
         """Alternate between the policy and the environment, and return why that has ended."""
-        for number in range(self.config.rollout.max_turns):
+        for number in range(first, self.config.rollout.max_turns):
             recorded = number < len(transcript.turns)
             if not recorded and not (yield from self._generate(episode, transcript, sampling)):
                 return End.MAX_EPISODE_TOKENS
@@ -152,21 +167,26 @@ class Rules:
         """
         sample, number, tools = episode.sample, len(transcript.turns), episode.prompt.row.tools
         inserted = []
-        if number and (last := transcript.turns[-1]).result:
+        if number and transcript.open_turn is None and (last := transcript.turns[-1]).result:
             inserted = self.seams.between(sample.response[-1], last.calls, last.result.observation, tools)
         if (room := self._room(episode) - len(inserted)) < 1:
             return False
-        context = sample.prompt + sample.response + inserted
-        limited = replace(sampling, max_new_tokens=min(episode.limited(sampling).max_new_tokens, room))
+        if episode.round_tokens == episode.allowance:
+            raise _OutOfAllowanceError
+        written = 0 if transcript.open_turn is None else len(sample.response) - transcript.open_turn
+        start = len(sample.response) + len(inserted) - written
+        limited = replace(sampling, max_new_tokens=min(episode.limited(sampling).max_new_tokens, written + room))
         request_id = number << 32 | sample.id  # each turn has its own
-        seed, routed = episode.seed("sample", number), 0 if sample.routes is None else len(sample.routes)
-        reply: Completion = yield Request(request_id, context, seed, limited, sample.images, routed)
+        reply: Completion = yield episode.request(request_id, limited, [number], inserted, written)
 
-        calls = self.parse_calls(context, reply.tokens, tools) if self.parse_calls and not reply.truncated else []
-        start = len(sample.response) + len(inserted)
-        transcript.turns.append(Turn(self.decode(reply.tokens), calls, start, reply.truncated))
-        reply.add_to(sample, inserted)
+        episode.take(reply, limited.max_new_tokens - written, inserted)
         sample.loss_mask = [*(sample.loss_mask or ()), *[False] * len(inserted), *[True] * len(reply.tokens)]
+        transcript.open_turn = start if episode.unfinished else None
+        if episode.unfinished:
+            raise _OutOfAllowanceError
+        context, tokens = sample.prompt + sample.response[:start], sample.response[start:]
+        calls = self.parse_calls(context, tokens, tools) if self.parse_calls and not reply.truncated else []
+        transcript.turns.append(Turn(self.decode(tokens), calls, start, reply.truncated))
         return True
 
     def _room(self, episode: Episode) -> int:
@@ -181,9 +201,9 @@ def _as_saved(messages: list[Message]) -> list[Message]:
 
 
 def _start_again(episode: Episode, transcript: Transcript) -> None:
-    transcript.turns, transcript.restarted = [], True
+    transcript.turns, transcript.open_turn, transcript.restarted = [], None, True
     episode.sample.response, episode.sample.rollout_logprobs, episode.sample.loss_mask = [], None, None
-    episode.sample.kept = episode.sample.routes = None
+    episode.sample.kept = episode.sample.routes = episode.sample.lags = None
 
 
 def _timer(seconds: float) -> Future[None]:

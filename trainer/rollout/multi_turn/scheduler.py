@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from trainer.config import Rollout
-from trainer.rollout.engine import Completion, InferenceEngine, Request, generate
+from trainer.rollout.engine import Completion, Generation, InferenceEngine, Request
 from trainer.rollout.multi_turn.rules import Steps
 
 # How long a rank with nothing to generate waits for its environments, before it asks its replica's other ranks again.
@@ -33,9 +33,10 @@ class Scheduler:
         self._new_requests: list[Request] = []
         self._answered: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()
 
-    def run(self) -> bool:
+    def run(self, keep_cache: bool = False) -> bool:
         """Play until all episodes have ended or a stop is requested, and return whether this rank's have all ended."""
-        self._engine.reset_cache()  # it may come from older weights
+        if not keep_cache:  # it may come from older weights
+            self._engine.reset_cache()
         try:
             self._loop()
             self._engine.abort()
@@ -69,7 +70,7 @@ class Scheduler:
 
     def _generate_whole_turn(self, requests: list[Request]) -> None:
         """Generate one batch from an empty cache. A stop discards all of it, so that the next attempt has the same."""
-        completions = list(generate(self._engine, requests, self._keep_going))
+        completions = list(Generation(self._engine, requests, self._keep_going))
         if not self._engine.any(len(completions) < len(requests))[0]:
             self._deliver(completions)
 

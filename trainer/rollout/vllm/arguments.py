@@ -28,7 +28,8 @@ def engine_arguments(config: Config, base: Pretrained, device: Device, layout: R
     model = base.architecture
     length = config.longest(model.max_positions)
     kv_bytes = model.cached_numbers(layout.tp) * device.dtype.itemsize * (length + SPARE_TOKENS)
-    sequences = -(-config.algorithm.samples_per_step // layout.replicas)
+    prompts = max(config.algorithm.prompts_per_step, config.round_prompts)
+    sequences = -(-prompts * config.algorithm.samples_per_prompt // layout.replicas)
     overrides = (model.tied, _positions(config, model), VLLM_ONLY if model.has_family else ())
     ours = {
         "model": str(base.folder),

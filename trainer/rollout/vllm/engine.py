@@ -11,6 +11,7 @@ import torch
 from vllm import LLM, CompletionOutput, ModelRegistry, SamplingParams
 from vllm.distributed import get_tp_group
 from vllm.sampling_params import RequestOutputKind
+from vllm.v1.engine.detokenizer import IncrementalDetokenizer
 
 from trainer.batch.kept import KeptSets
 from trainer.config import Config
@@ -59,6 +60,18 @@ def _abort_in_order(core: Any) -> None:
     core.abort_requests = lambda ids: [abort([id]) for id in ids]
 
 
+def _search_from_start_of_reply(llm: LLM, name: str, request: Request, options: SamplingParams) -> None:
+    """Let vLLM find a stop string that begins in the written part of a reply, which it takes for the prompt's end."""
+    outputs, written = llm.llm_engine.output_processor, request.prompt[-request.written_tokens :]
+    at_start = types.SimpleNamespace(
+        request_id=name, sampling_params=options, prompt_token_ids=request.prompt[: -len(written)], prompt_embeds=None
+    )
+    detokenizer = IncrementalDetokenizer.from_new_request(outputs.tokenizer, at_start)
+    detokenizer.update(written, False)
+    del detokenizer.token_ids[-len(written) :]  # it keeps their text, but must not return them again
+    outputs.request_states[name].detokenizer = detokenizer
+
+
 class VllmEngine:
     """An `InferenceEngine`. All generating ranks must build it together, and it starts asleep."""
 
@@ -87,7 +100,9 @@ class VllmEngine:
                 replay.report_kept_sets(self.llm, request.sampling.for_training)
             self._unfinished[name] = request
             options, lora = self._sampling_params(request), self._adapters.request
-            self.llm.llm_engine.add_request(name, inputs(request), options, lora_request=lora)
+            internal_name = self.llm.llm_engine.add_request(name, inputs(request), options, lora_request=lora)
+            if request.written_tokens and request.sampling.stop:
+                _search_from_start_of_reply(self.llm, internal_name, request, options)
 
     def ticks(self, keep_going: Callable[[], bool]) -> Iterator[None]:
         for _ in self._replica.steps(keep_going) if self._unfinished else ():
