@@ -11,7 +11,7 @@ from trainer.core.attempt import EXIT_STOPPED
 
 PARTIAL = {
     "algorithm": {"prompts_per_step": 3, "samples_per_prompt": 3, "updates_per_step": 2, "kl_coef": 0.05},
-    "rollout": {"partial": True, "max_new_tokens": 48},
+    "rollout": {"partial": True, "max_new_tokens": 48, "stop": list("012345")},
     "train": {"steps": 4, "lr": 3e-3},
     "eval": {"every_steps": 0},
     "log.samples": "all",
@@ -81,7 +81,7 @@ def test_a_stop_string_is_found_across_the_cut_between_two_steps(new_run):
 @pytest.mark.full
 def test_episodes_go_on_across_steps_and_resume_exactly(new_run, tmp_path):
     game = {"environment": games.write(tmp_path, games.COUNT, "Count"), "reward": "none", "eval.every_steps": 2}
-    changes = PARTIAL | game | {"rollout.max_new_tokens": 8, "rollout.max_turns": 6, "rollout.lock_step": True}
+    changes = PARTIAL | game | {"rollout.max_new_tokens": 16, "rollout.max_turns": 12, "rollout.lock_step": True}
     whole, stopped = new_run(changes), new_run(changes)
     whole.go(2)
     check_metrics(whole)
