@@ -120,6 +120,7 @@ def recipe_cases(cluster, folder):
             "batch": [tokens, sequences],
             "expert_workspace": engine.expert_workspace(model, rollout, tokens),
         }
+        expected |= {"largest_decode_graph": sequences} if expected["graphs"] else {}
         yield recipe, path / "run.yaml", expected
 
 

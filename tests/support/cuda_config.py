@@ -154,6 +154,7 @@ def examine(config_file, device):
         "quantization": resolved.model_config.quantization,
         "layout": [parallel.world_size, parallel.data_parallel_size, parallel.enable_expert_parallel],
         "batch": [scheduler.max_num_batched_tokens, scheduler.max_num_seqs],
+        "largest_decode_graph": max(resolved.compilation_config.decode_cudagraph_capture_request_sizes or [0]),
         "lora": resolved.lora_config and resolved.lora_config.max_lora_rank,
         "fused_all_reduce": resolved.compilation_config.pass_config.fuse_allreduce_rms,
     }

@@ -72,6 +72,8 @@ class Cuda(Device):
         return {
             "max_num_batched_tokens": tokens,
             "max_num_seqs": sequences,
+            # On an H100, vLLM's own decode graphs would end at 512 sequences.
+            "compilation_config": {"max_decode_cudagraph_capture_requests": sequences},
             "disable_custom_all_reduce": allocator.expandable(os.environ),
         }
 

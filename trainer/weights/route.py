@@ -62,6 +62,15 @@ class Bucket:
     load: np.ndarray  # [2, ranks]: the bytes that each rank sends and receives
     slabs: list[Slab] = field(default_factory=list)
 
+    def order_by_layer(self) -> None:
+        """Put each layer's weights together, because vLLM's loaders start afresh whenever the layer changes.
+
+        The first and the last weight stay in place, since they may be continued from or in another bucket.
+        """
+        if self.slabs:
+            ends = {self.slabs[-1].weight.name: 1, self.slabs[0].weight.name: -1}
+            self.slabs.sort(key=lambda slab: (ends.get(slab.weight.name, 0), slab.weight.layer, slab.weight.routed))
+
 
 class Route:
     """One rank's plan for a transfer: the slices that it needs, and its messages in each bucket."""
@@ -95,6 +104,8 @@ class Route:
                     [m._replace(region=replace(m.region, name=weight.name)) for m in ms] for ms in messages
                 )
                 self.buckets[-1].slabs.append(Slab(weight, sends, receives, number == len(kinds[kind])))
+        for bucket in self.buckets:
+            bucket.order_by_layer()
 
     def _interleaved(self, weights: Sequence[Weight]) -> Iterator[Weight]:
         """Interleave the weights of pipeline stages and expert-parallel ranks, so that all send in every bucket."""
