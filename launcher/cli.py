@@ -96,7 +96,7 @@ def main() -> None:
 @click.argument("settings", nargs=-1, metavar="[KEY=VALUE]...")
 @click.option("--json", "as_json", is_flag=True, help="Print the estimates as one JSON object.")
 def plan(settings: tuple[str, ...], as_json: bool) -> None:
-    """Show the parallel layout and memory use of a run, and what to change if it does not fit."""
+    """Estimate the memory, step time and GPU-hours of a run, and propose a layout that fits or is faster."""
     from launcher.commands.plan import print_plan
 
     print_plan(settings, as_json)

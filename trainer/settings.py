@@ -16,7 +16,7 @@ from trainer.data import hosted, template
 from trainer.models import hub
 
 # The keys that the launcher adds to a run's config.yaml, and that are not part of `Config`.
-LAUNCHER_KEYS = ("gpus", "nodes", "time", "retry", "gates", "cluster")
+LAUNCHER_KEYS = ("gpus", "nodes", "time", "retry", "gates", "cluster", "parallelism", "plan")
 CODE = ("reward", "environment", "tools")  # a source of a mixture can have its own
 ALGORITHM_CODE = ("algorithm.loss", "algorithm.advantage")
 DATA = ("data.train", "data.eval")
@@ -86,6 +86,11 @@ def load(path: Path) -> tuple[Config, str]:
             raise UserError(
                 f"{path}: only the launcher can resolve `{key}`; pass a run's config.yaml, or a recipe without it"
             )
+    if values.get("parallelism", "manual") != "manual" and "plan.chosen_for_gpus" not in schema.flatten(values):
+        raise UserError(
+            f"{path}: parallelism={values['parallelism']}: only the launcher chooses a layout; pass a run's "
+            "config.yaml, or replace this key with the settings that `plan` prints"
+        )
     check_length(values)
     cluster = values.get("cluster")
     device = cluster.get("device", "auto") if isinstance(cluster, dict) else "auto"

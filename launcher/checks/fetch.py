@@ -49,11 +49,11 @@ def fetch_all(arguments: Sequence[str]) -> None:
     print(console.plain("\n".join(pins)))
 
 
-def training_settings(arguments: Sequence[str]) -> Training:
+def training_settings(arguments: Sequence[str], *, needs_data: bool = True) -> Training:
     """Return the training settings that `submit` would compose from the same arguments."""
     given = overrides.from_arguments(arguments)
     start = Fork.find(str(given["from"])).source.config if given.get("from") else None
-    settings = compose(given, (), start)
+    settings = compose(given, (), start, needs_data=needs_data)
     if not isinstance(settings, Training):
         raise UserError(
             f"command={settings.command[0]}: a command has no model or data; give a training recipe instead"

@@ -1,39 +1,59 @@
-"""`plan`: prints a run's layout and memory estimates, as text or JSON."""
+"""`plan`: prints a run's layout and its estimates of memory and time, as text or JSON."""
 
 import json
 from collections.abc import Sequence
 from typing import Any
 
 from launcher import console
-from launcher.checks import fetch, hub_cache, length, shapes
-from launcher.checks.plan.fit import Fit, as_arguments
+from launcher.checks import auto_layout, fetch, hub_cache, length, shapes
+from launcher.checks.plan import search, step_time
+from launcher.checks.plan.fit import Fit
 from launcher.checks.plan.memory import GIB
-from launcher.config.settings import Training
+from launcher.checks.plan.step_time import StepTime, Timer
+from launcher.config import duration
+from launcher.config.planning import KEYS, as_arguments
+from launcher.config.settings import NO_DATA, Training
 from launcher.jobs import layout
 from trainer.core.errors import UserError
 from trainer.data import SplitRows, open_sources
 from trainer.models import adapters, hub, positions, vision
 
+WORTH_PROPOSING = 0.9  # a layout that fits gets a proposal if that takes at most this share of its time
+
 
 def print_plan(arguments: Sequence[str], as_json: bool) -> None:
     """Print the estimates for the run that `submit` would make of the same arguments."""
-    settings = fetch.training_settings(arguments)
+    settings = fetch.training_settings(arguments, needs_data=False)
     model, teacher = shapes.architectures(settings)
     adapters.for_backend(model, settings)
     positions.check(settings, model)
     vision.check_settings(settings, model)
     rows, data = _training_data(settings)
     settings = settings.with_rows(len(rows)) if rows else settings
-    fit = Fit(
-        settings, layout.choose(settings, "local" if settings.cluster.scheduler == "local" else "batch"), model, teacher
-    )
+    mode, chosen, choice = layout.mode_of(settings.cluster), "", None
+    if settings.parallelism == "auto":
+        settings, choice = auto_layout.choose(
+            Fit(settings, auto_layout.job_before_choice(settings, mode), model, teacher)
+        )
+        chosen = auto_layout.describe(settings, choice)
+    fit = Fit(settings, layout.choose(settings, mode), model, teacher)
     estimates = _estimates(fit) | length.facts(settings, rows)
+    timer = Timer(fit, fit.layout)
+    time = timer.step(settings)
+    estimates |= _time_estimates(fit, timer, time, estimates["steps"]) | _proposals(fit, time)
+    estimates["chosen"] = choice and as_arguments(
+        {k: v for k, v in choice.changes.items() if k in settings.plan.chosen}
+    )
     data = f"\n{'':14}".join(length.lines(settings, rows)) if rows else data
-    print(json.dumps(estimates, indent=1) if as_json else console.plain("\n".join(_lines(fit, estimates, data))))
+    shown = _memory_rows(fit, estimates, data, chosen) | _time_rows(fit, time, estimates) | _proposal_rows(estimates)
+    text = "\n".join(f"{label:13} {text}" for label, text in shown.items() if text)
+    print(json.dumps(estimates, indent=1) if as_json else console.plain(text))
 
 
 def _training_data(settings: Training) -> tuple[SplitRows | None, str]:
     """Return the training data, or why it is not counted. A plan needs none, and so downloads none."""
+    if settings.data.train == NO_DATA:
+        return None, "not counted, because data.train is not set"
     try:
         cache = hub_cache.for_submit(settings, dry=True)
         return None if settings.eval.only else open_sources(settings, "train", cache=cache, keep=False), ""
@@ -45,13 +65,11 @@ def _training_data(settings: Training) -> tuple[SplitRows | None, str]:
 
 def _estimates(fit: Fit) -> dict[str, Any]:
     memory, problems = fit.memory, list(fit.problems().values())
-    proposal = fit.proposal() if problems else None
     return {
         "fits": not problems,
         "peak_gib": memory.peak / GIB,
         "gpu_gib": fit.capacity / GIB or None,
         "problems": problems,
-        "proposal": proposal and as_arguments(proposal),
         "nodes": fit.layout.nodes,
         "gpus": fit.layout.ranks,
         "parameters": fit.sizes.total,
@@ -65,6 +83,36 @@ def _estimates(fit: Fit) -> dict[str, Any]:
         "host_gib_per_node": memory.host * fit.layout.tasks_per_node / GIB,
         "checkpoint_gib": memory.checkpoint / GIB,
     }
+
+
+def _time_estimates(fit: Fit, timer: Timer, time: StepTime, steps: int | None) -> dict[str, Any]:
+    """Return the fields about time. An evaluation has no steps, so all but its assumptions are None."""
+    work, trains = timer.workload, not fit.settings.eval.only
+    tokens = fit.settings.algorithm.samples_per_step * (work.prompt + work.response)
+    times = {
+        "seconds_per_step": time.seconds,
+        "gpu_hours": steps and steps * time.seconds * fit.layout.ranks / 3600,
+        "tokens_per_second_per_gpu": tokens / time.seconds / fit.layout.ranks,
+        "step_seconds": {name: time.terms[name] for name in step_time.TERMS if name in time.terms},
+        "limited_by": time.limit,
+    }
+    assumed = {"prompt_tokens": work.prompt, "response_tokens": work.response, "rounds": work.rounds}
+    return (times if trains else dict.fromkeys(times)) | {"assumed": assumed | {"rates": timer.hardware.speeds.name}}
+
+
+def _proposals(fit: Fit, time: StepTime) -> dict[str, Any]:
+    """Return `proposal` for a run that does not fit, and `faster` for one that fits and could be much faster."""
+    fields: dict[str, Any] = dict.fromkeys(("proposal", "faster", "proposed_seconds_per_step"))
+    settings, name, found = fit.settings, "proposal" if fit.problems() else "faster", None
+    if name == "proposal":
+        found = search.proposal(fit)
+    elif fit.capacity and len(settings.plan.chosen) < len(KEYS):  # otherwise `auto` has made the same search
+        found = search.proposal(fit, most_gpus=fit.layout.ranks)
+        found = found if found and found.time.seconds <= WORTH_PROPOSING * time.seconds else None
+    if found:
+        seconds = None if settings.eval.only else found.time.seconds
+        fields |= {name: as_arguments(found.changes), "proposed_seconds_per_step": seconds}
+    return fields
 
 
 def _domain(fit: Fit) -> int:
@@ -82,17 +130,22 @@ def _within_nvlink(fit: Fit) -> dict[str, bool]:
     }
 
 
-def _lines(fit: Fit, estimates: dict[str, Any], data: str) -> list[str]:
+def _count(parameters: int) -> str:
+    return f"{parameters / 1e9:.3g}B" if parameters >= 999.5e6 else f"{parameters / 1e6:.3g}M"
+
+
+def _memory_rows(fit: Fit, estimates: dict[str, Any], data: str, chosen: str) -> dict[str, Any]:
     settings, memory, algorithm = fit.settings, fit.memory, fit.settings.algorithm
     samples, longest = algorithm.samples_per_step, settings.longest(fit.sizes.model.max_positions)
-    total, trained, updates = fit.sizes.total / 1e9, fit.sizes.trained / 1e9, algorithm.updates_per_step
+    total, trained, updates = _count(fit.sizes.total), _count(fit.sizes.trained), algorithm.updates_per_step
     # On a cluster with racks, the job's nodes may still happen to share one.
     crosses = "may cross racks" if settings.cluster.nodes_per_rack else "crosses nodes"
     turns = max((view.rollout.max_turns for view in settings.views if view.multi_turn), default=0)
     episodes = f" (the prompt, and up to {turns} turns with their observations)" if turns else ""
     rows = {
-        "model": f"{settings.model.path}: {total:.3g}B parameters, {trained:.3g}B trained",
+        "model": f"{settings.model.path}: {total} parameters, {trained} trained",
         "job": f"{fit.layout} (cluster={settings.cluster.name})",
+        "chosen": chosen,
         "training": memory.training
         and f"{memory.training.ranks} rank(s): {memory.training} ({settings.train.backend})",
         "generation": memory.rollout
@@ -114,14 +167,53 @@ def _lines(fit: Fit, estimates: dict[str, Any], data: str) -> list[str]:
     rows["host"] = f"{estimates['host_gib_per_node']:.0f} GiB per node"
     rows["checkpoint"] = f"{estimates['checkpoint_gib']:.4g} GiB each" if memory.checkpoint else ""
     if not estimates["fits"]:
-        remedy = " ".join(
-            estimates["proposal"] or ["none, as no change that was tried helps; try LoRA or shorter sequences"]
-        )
-        rows |= {"DOES NOT FIT": "; ".join(estimates["problems"]), "proposal": remedy}
+        rows["DOES NOT FIT"] = "; ".join(estimates["problems"])
     elif fit.capacity:
         rows["fits"] = f"{estimates['peak_gib']:.1f} of {estimates['gpu_gib']:.1f} GiB, by estimate"
     else:
         rows["not checked"] = (
             "the GPU memory is unknown; set cluster.gpu_memory_gib" if fit.on_gpu else "it runs on CPUs"
         )
-    return [f"{label:13} {text}" for label, text in rows.items() if text]
+    return rows
+
+
+def _seconds(seconds: float) -> str:
+    return f"{seconds:,.0f}" if seconds >= 10 else f"{seconds:.2g}"
+
+
+def _time_rows(fit: Fit, time: StepTime, estimates: dict[str, Any]) -> dict[str, str]:
+    """Return the rows about time. A run that does not fit would take none."""
+    settings, assumed = fit.settings, estimates["assumed"]
+    if settings.eval.only or not estimates["fits"]:
+        return {}
+    parts = {"generation": step_time.GENERATION_TERMS, "training": step_time.TRAINING_TERMS}
+    parts["switching"] = step_time.SYNC_TERMS
+    lines = [f"about {_seconds(time.seconds)} s, by estimate" + "; generation and training overlap" * time.overlapped]
+    for label, names in parts.items():
+        terms = {name: time.terms[name] for name in names if time.terms.get(name, 0) >= time.seconds / 1000}
+        if terms:
+            listed = " + ".join(f"{_seconds(seconds)} {name.replace('_', ' ')}" for name, seconds in terms.items())
+            lines.append(f"{label} {_seconds(time.part(names))} s = {listed}")
+    rows = {"step": f"\n{'':14}".join(lines)}
+    rows["limited by"] = f"{step_time.TERMS[time.limit]} ({time.terms[time.limit] / time.seconds:.0%} of the step)"
+    if steps := estimates["steps"]:
+        rows["run"] = (
+            f"about {_seconds(estimates['gpu_hours'])} GPU-hours and {duration.readable(round(steps * time.seconds))} "
+            f"for {steps:,} steps, by estimate, without start-up, scoring, evaluation and saving"
+        )
+    rows["assuming"] = (
+        f"responses of {assumed['response_tokens']:,.0f} tokens (plan.response_tokens) and prompts of "
+        f"{assumed['prompt_tokens']:,.0f} (plan.prompt_tokens) on average, "
+        + f"{assumed['rounds']:g} round(s) per step (plan.rounds), " * settings.algorithm.dynamic_sampling
+        + f"and {assumed['rates']} rates"
+        + " with those of cluster.rates" * bool(settings.cluster.rates.model_dump(exclude_none=True))
+    )
+    return rows
+
+
+def _proposal_rows(estimates: dict[str, Any]) -> dict[str, str]:
+    if estimates["fits"] and not estimates["faster"]:
+        return {}
+    label, seconds = "faster" if estimates["fits"] else "proposal", estimates["proposed_seconds_per_step"]
+    rows = {label: " ".join(estimates[label] or ["none, as no layout fits; try LoRA or shorter sequences"])}
+    return rows | ({"its step": f"about {_seconds(seconds)} s, by estimate"} if seconds else {})

@@ -29,7 +29,6 @@ from launcher.config import overrides, paths
 from launcher.config.overrides import Layer
 from launcher.config.settings import Command, Settings, Training, compose, dump, load
 from launcher.jobs import cuda_queues, layout, script, start
-from launcher.jobs.layout import Mode
 from launcher.runs import Run, event, results, snapshot
 from launcher.runs.fork import Fork
 from trainer.core import files, schema, secrets
@@ -100,6 +99,10 @@ def prepare(
             if fork:
                 fork.check_length(settings)
             _check_steps(settings)
+        if settings.parallelism == "auto":
+            from launcher.checks import auto_layout
+
+            settings = auto_layout.for_submit(settings, layout.mode_of(settings.cluster, here=here))
     job = _make_job(settings, Path.cwd(), 1, dry=dry, here=here)
     text = script.render(job)
     if dry:
@@ -180,6 +183,7 @@ def resume_run(run: Run, arguments: Sequence[str], *, refresh: bool, dry: bool, 
                 raise UserError(f"{run.name}: is complete; to train further, set train.{key} above {value:.12g}")
             completed_step = before.train.steps if now.state == "completed" else None
             results.check_resumable(run, completed_step)
+            settings = _with_layout(settings, before, arguments, refresh=refresh, here=here)
         elif refresh:
             raise UserError(
                 "--refresh-code: a command's code is not copied into the run, so there is nothing to refresh; remove "
@@ -226,6 +230,25 @@ def _changed(run: Run, arguments: Sequence[str]) -> Settings:
         )
     # The directory may have been moved or renamed.
     return compose(given | {"name": run.name, "runs_dir": str(run.folder.parent)}, start=run.config)
+
+
+def _with_layout(
+    settings: Training, before: Training, arguments: Sequence[str], *, refresh: bool, here: bool
+) -> Training:
+    """Return a resumed run's settings with the layout that `parallelism=auto` keeps or chooses."""
+    if settings.parallelism == "auto":
+        from launcher.checks import auto_layout
+
+        given = schema.flatten(overrides.from_arguments(arguments))
+        settings = auto_layout.for_resume(settings, layout.mode_of(settings.cluster, here=here), before, given)
+    # A config.yaml lists every key that its copy of the trainer knows, and that trainer would reject any other.
+    if not refresh and (unknown := {"parallelism", "plan"} & settings.model_fields_set - before.model_fields_set):
+        console.notice(
+            "the run's copy of the trainer is older than `parallelism` and `plan.*`, so they are not stored, and the "
+            "layout is stored as if you had given it; add --refresh-code to store them"
+        )
+        return Training.model_validate(settings.model_dump(mode="json", exclude_unset=True, exclude=unknown))
+    return settings
 
 
 def _names_new_code(run: Run, before: Training, settings: Training) -> bool:
@@ -329,7 +352,7 @@ def _make_job(
 ) -> script.Job:
     """Size and check the job. `check_parallelism` must be False if the model does not exist yet."""
     cluster, run = settings.cluster, Run(settings.run_dir)
-    mode: Mode = "here" if here else "local" if cluster.scheduler == "local" else "batch"
+    mode = layout.mode_of(cluster, here=here)
     job_layout = layout.choose(settings, mode)
     placement.check(settings, mode, job_layout, dry=dry)
     common = (settings.name, run.folder, mode, cluster, job_layout, settings.time, settings.retry)

@@ -45,6 +45,7 @@ def tiny_arguments(arguments: Sequence[str]) -> list[str]:
     settings = fetch.training_settings(arguments)
     changes: dict[str, Any] = {f"{name}.path": model(settings, name) for name in hub_cache.models(settings)}
     wanted = _overrides(settings) | trackers.tiny_overrides(settings, given)
+    wanted = {key: value for key, value in wanted.items() if key not in settings.plan.chosen}  # for the tiny model
     changes |= {key: value for key, value in wanted.items() if not _is_given(key, given)}
     task = "the recipe's rows" if all(map(_needs_own_rows, settings.views)) else "the built-in addition task"
     console.notice(

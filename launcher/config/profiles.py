@@ -134,6 +134,31 @@ class Container(Section):
         return values
 
 
+class Rates(Section):
+    """The speeds that one GPU reaches in practice, for the time estimate. Each defaults to that of its generation."""
+
+    matmul_tflops: PositiveFloat | None = Field(
+        None,
+        description="The bfloat16 TFLOP/s of a GPU's large matrix products. Like the other rates, it is for the "
+        "[time estimate](planning.md#rates), and its default follows from `cluster.compute_capability`.",
+    )
+    memory_gb_per_second: PositiveFloat | None = Field(None, description="The bandwidth of a GPU's memory.")
+    nvlink_gb_per_second: PositiveFloat | None = Field(
+        None, description="What a GPU sends per second within an NVLink domain."
+    )
+    network_gb_per_second: PositiveFloat | None = Field(
+        None, description="What a GPU sends per second to other NVLink domains."
+    )
+    host_gb_per_second: PositiveFloat | None = Field(
+        None, description="What a GPU copies per second to or from host memory, while the node's other GPUs do too."
+    )
+    slowdown: PositiveFloat | None = Field(
+        None,
+        description="How many times as long a step takes as those rates imply. Default: 1.7 on GPUs, which was "
+        "[fitted to published speeds](planning.md#comparison-with-published-speeds), and 1 on CPU.",
+    )
+
+
 class Profile(Section):
     """The `cluster` section of the settings."""
 
@@ -166,6 +191,7 @@ class Profile(Section):
         None,
         description="The GPUs' generation: 9.0 for Hopper, 10.0 for Blackwell. Default: older than Blackwell.",
     )
+    rates: Rates = Field(default_factory=Rates)
     nodes_per_rack: PositiveInt | None = Field(None, description="Nodes in one NVLink domain.")
     segment: NonNegativeInt | None = Field(
         None,
@@ -288,7 +314,7 @@ def overlay(low: overrides.Layer, high: overrides.Layer) -> overrides.Layer:
     return overrides.merge(low, high)
 
 
-MAPPINGS = ("sbatch", "srun", "env", "container")
+MAPPINGS = ("sbatch", "srun", "env", "container", "rates")
 
 
 def validate(values: overrides.Layer) -> Profile:

@@ -1,18 +1,20 @@
 """Composes a recipe, a profile and the command line into the settings of one run."""
 
+import copy
 import functools
 import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt
 
 from launcher import console
-from launcher.config import duration, inherited, overrides, paths, profiles
+from launcher.config import duration, inherited, overrides, paths, planning, profiles
 from launcher.config.gate_syntax import Gate
 from launcher.config.overrides import Layer
+from launcher.config.planning import Changes, Plan
 from launcher.config.profiles import Profile
 from trainer.config import AlgorithmConfig, Base, Config, Text
 from trainer.config.algorithm import preset
@@ -22,6 +24,7 @@ from trainer.core.schema import Section
 from trainer.settings import absolute, anchor, check_length
 
 DEFAULT_RECIPE = "quickstart"
+NO_DATA = "/no-data"  # stands for `data.train` where a command needs none
 
 
 class Retry(Section):
@@ -67,6 +70,24 @@ class Resources(Base):
 class Training(Resources, Config):
     """The settings of a run of the trainer."""
 
+    parallelism: Literal["manual", "auto"] = Field(
+        "manual",
+        description="`auto` [chooses](planning.md#choosing-the-layout) the parallel sizes, the micro-batch, "
+        "recomputation and vLLM's share of memory, except for those that you give. `manual` uses their defaults.",
+    )
+    plan: Plan = Field(default_factory=Plan)
+
+    def value(self, key: str) -> Any:
+        """Return the value of a dotted key."""
+        return functools.reduce(getattr, key.split("."), self)
+
+    def changed(self, changes: Changes) -> Self:
+        """Return a copy with other values for keys such as `gpus` or `train.tp`. It is not validated."""
+        update = {key: value for key, value in changes.items() if "." not in key}
+        for name, values in overrides.nest({key: changes[key] for key in changes if "." in key}).items():
+            update[name] = getattr(self, name).model_copy(update=values)
+        return self.model_copy(update=update)
+
 
 class Command(Resources):
     """The settings of a run of the user's own command."""
@@ -79,15 +100,22 @@ Settings = Training | Command
 
 
 def compose(
-    given: Layer, command: Sequence[str] = (), start: Path | None = None, suite: Sequence[tuple[Path, Layer]] = ()
+    given: Layer,
+    command: Sequence[str] = (),
+    start: Path | None = None,
+    suite: Sequence[tuple[Path, Layer]] = (),
+    *,
+    needs_data: bool = True,
 ) -> Settings:
     """Return the validated settings of one run.
 
     `given` is the command line. `start` is an earlier run's config.yaml, which takes the place of a recipe except for
     its name. `suite` holds a suite's layers, each with the folder that its paths are relative to. Only the command line
-    overrides them.
+    overrides them. With `parallelism=auto`, the keys that are left to it have their defaults, and `plan.chosen` lists
+    them.
     """
-    given, here = dict(given), Path.cwd()
+    given, here = copy.deepcopy(given), Path.cwd()
+    suite = copy.deepcopy(suite)
     earlier_run = start.parent.name if start and "recipe" not in given else None
     requested = functools.reduce(overrides.merge, [*(values for _, values in suite), given])
     if "recipe" in given:
@@ -102,8 +130,10 @@ def compose(
         _adapt_default_recipe(files[-1][1], given)
 
     recipes, above = [(path.parent, values) for path, values in files], [*suite, (here, given)]
+    stored = [values for _, values in recipes if planning.is_stored(values)]
     cluster = _choose_profile(recipes + above)
     blocks = [(base, block) for base, values in recipes for block in _blocks(values.pop("per_cluster", None), cluster)]
+    free = planning.release([*recipes, *blocks, *above], stored)
     evaluates = schema.flatten(given).get("eval.only") == "true"
     label = Path(command[0]).name if command else "eval" if evaluates else "fork" if start else files[-1][0].stem
     merged: Layer = {"name": fresh_name(label), "runs_dir": str(here / "runs")}
@@ -121,8 +151,12 @@ def compose(
         merged = _overlay(merged, own)
     if command:
         merged["command"] = list(command)
+    elif free is not None and isinstance(merged.setdefault("plan", {}), dict):
+        merged["plan"]["chosen"] = free
     if evaluates and isinstance(data := merged.get("data"), dict) and "eval" in data:
         data.setdefault("train", data["eval"])  # required, and never read
+    if not needs_data and "command" not in merged and isinstance(merged.setdefault("data", {}), dict):
+        merged["data"].setdefault("train", NO_DATA)
     if evaluates and "gates" not in given and merged.pop("gates", None):
         console.notice("an evaluation does not take the gates of a training run; to give it gates, set gates=")
     try:

@@ -37,6 +37,10 @@ class Layout:
         return f"{self.ranks} {kind} rank{'s' * (self.ranks > 1)} on {self.nodes} node{'s' * (self.nodes > 1)}"
 
 
+def mode_of(cluster: Profile, *, here: bool = False) -> Mode:
+    return "here" if here else "local" if cluster.scheduler == "local" else "batch"
+
+
 def choose(settings: Resources, mode: Mode) -> Layout:
     """Return the layout of a run in this mode."""
     if mode == "local":

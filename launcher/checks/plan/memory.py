@@ -1,5 +1,6 @@
 """Estimates the memory of the most heavily loaded rank in each phase of a step."""
 
+import functools
 from dataclasses import dataclass
 
 from launcher.checks.plan import activations
@@ -12,8 +13,32 @@ from trainer.models.parallel import RolloutLayout, TrainLayout
 GIB = 2**30
 # Assumed, and not measured on a GPU.
 FIXED = 4 * GIB  # CUDA's context, NCCL's buffers, and what vLLM keeps while it sleeps
+KEPT_TOKENS = 256  # in the set that `rollout.top_p` keeps at one position, if `rollout.top_k` does not limit it
 
 Parts = dict[str, int]
+
+
+@dataclass(frozen=True)
+class Engine:
+    """The memory of one rank of vLLM, in bytes."""
+
+    layout: RolloutLayout
+    weights: int
+    held: int  # the weights and the LoRA adapters
+    parts: Parts
+    cache: int  # what its share of the GPU leaves for the KV cache
+    sequence: int  # the cache of one full-length sequence
+
+
+@dataclass(frozen=True)
+class Trainer:
+    """The memory of the trainer's fullest rank, in bytes."""
+
+    layout: TrainLayout
+    phases: dict[str, Parts]
+    state: Parts
+    weights: Parts  # of the model and of the teacher
+    host: int
 
 
 @dataclass(frozen=True)
@@ -59,65 +84,114 @@ def work(settings: Training, sizes: Sizes, layout: TrainLayout, stage: int, toke
     )
 
 
-def estimate(
-    settings: Training, sizes: Sizes, teacher: Sizes | None, ranks: int, capacity: int, on_gpu: bool
-) -> Memory:
-    """Return the memory of a run on `ranks` GPUs of `capacity` bytes. Raise UserError if its layout is invalid."""
-    model, train = sizes.model, settings.train
-    itemsize = 2 if on_gpu or settings.model.dtype == "bfloat16" else 4
-    fixed, longest = {"fixed": FIXED * on_gpu}, settings.longest(model.max_positions)
-    rollout = RolloutLayout.of(settings, model, ranks) if settings.generates else None
-    phases: dict[str, Parts] = {}
-    alone: Parts = {}
-    sequences, engine = None, 0
-    if rollout:
-        engine, sequence = itemsize * sizes.engine(rollout), itemsize * longest * model.cached_numbers(rollout.tp)
-        alone["vLLM"] = engine
-        engine += vllm.adapter_bytes(settings, model, rollout.tp, itemsize)
-        engine_work = vllm.work(settings, model, rollout) if on_gpu else 0
-        available = (
-            int(settings.rollout.gpu_memory_utilization * capacity) - engine - engine_work if on_gpu else 2 * GIB
-        )
-        sequences = max(available, 0) // sequence
-        phases["generate"] = {"vLLM": engine + engine_work, "cache": max(available, sequence)} | fixed
-    if settings.eval.only:
-        return Memory(phases, 0, 0, sequences, None, rollout, alone)
+class Estimator:
+    """Estimates a run's memory in any layout, on GPUs of `capacity` bytes.
 
-    layout = TrainLayout.of(settings, model, ranks, teacher.model if teacher else None)
-    budget = train.micro_batch_tokens or (GPU_TOKENS if on_gpu else CPU_TOKENS) * train.cp
-    tokens, forward_tokens = max(budget, longest), max(train.logprob_batch_tokens or 2 * budget, longest)
-    stages = [state(settings, sizes, layout, stage, itemsize) for stage in range(layout.pp)]
-    alone["the trainer"] = max(parts["weights"] for parts in stages)
-    trains = []
-    for stage, parts in enumerate(stages):
-        passing = work(settings, sizes, layout, stage, tokens, itemsize)
-        passing = max(passing, activations.forward_peak(settings, model, layout, stage, forward_tokens, itemsize))
-        trains.append(parts | {"optimizer": parts["optimizer"] * (not train.optimizer_on_host), "activations": passing})
-    phases["train"] = max(trains, key=lambda parts: sum(parts.values())) | fixed
-    fullest = max(stages, key=lambda parts: sum(parts.values()))
-    weights, checkpoint = fullest["weights"], 12 * sizes.trained
-    # A save copies the rank's share of the state. Everything else that is not on the GPU waits on the host.
-    host = checkpoint // layout.ranks * (2 if settings.generators else 1)
-    host += weights * ((settings.algorithm.needs_reference and not settings.lora.rank) + 2 * bool(settings.generators))
-    if rollout:
-        buckets = {"buckets": int(2 * settings.rollout.bucket_mib * 2**20) + 2 * itemsize * sizes.largest}
-        beside = phases["generate"] if settings.generators else {"weights": weights, "vLLM": engine} | fixed
-        phases["hand-over"] = beside | buckets
-        host += 2 * vllm.adapter_bytes(settings, model, 1, itemsize)  # as they arrive, and vLLM's pinned copy
-    if train.optimizer_on_host:
-        host += fullest["optimizer"] * 4 // 3
-    if rollout and not settings.generators:
-        host += weights + fullest["optimizer"] * (not train.optimizer_on_host)
-    if teacher:
-        teacher_layout = TrainLayout.of_teacher(settings, teacher.model, ranks)
-        held = max(
-            teacher.stage(teacher_layout, stage).frozen + teacher.stage(teacher_layout, stage).trained
-            for stage in range(teacher_layout.pp)
+    Its methods take the run's settings with the layout in question, and raise UserError if that layout is invalid.
+    """
+
+    def __init__(self, settings: Training, sizes: Sizes, teacher: Sizes | None, capacity: int, on_gpu: bool) -> None:
+        self.sizes, self.teacher, self.capacity, self.on_gpu = sizes, teacher, capacity, on_gpu
+        self.itemsize = 2 if on_gpu or settings.model.dtype == "bfloat16" else 4
+        self.longest = settings.longest(sizes.model.max_positions)
+        self._fixed = {"fixed": FIXED * on_gpu}
+        self._adapters = functools.cache(lambda tp: vllm.adapter_bytes(settings, sizes.model, tp, self.itemsize))
+        self._replayed = _replayed_bytes(settings, sizes) * self.longest
+
+    def whole(self, settings: Training, ranks: int) -> Memory:
+        """Return the memory of the run on `ranks` GPUs."""
+        engine = self.engine(settings, ranks) if settings.generates else None
+        return self.combined(settings, engine, None if settings.eval.only else self.trainer(settings, ranks))
+
+    def budget(self, settings: Training) -> int:
+        """Return the tokens that are packed into one micro-batch."""
+        return settings.train.micro_batch_tokens or (GPU_TOKENS if self.on_gpu else CPU_TOKENS) * settings.train.cp
+
+    def engine(self, settings: Training, ranks: int) -> Engine:
+        model = self.sizes.model
+        layout = RolloutLayout.of(settings, model, ranks)
+        weights = self.itemsize * self.sizes.engine(layout)
+        sequence = self.itemsize * self.longest * model.cached_numbers(layout.tp)
+        held = weights + self._adapters(layout.tp)
+        used = held + (vllm.work(settings, model, layout) if self.on_gpu else 0)
+        cache = int(settings.rollout.gpu_memory_utilization * self.capacity) - used if self.on_gpu else 2 * GIB
+        parts = {"vLLM": used, "cache": max(cache, sequence)} | self._fixed
+        return Engine(layout, weights, held, parts, max(cache, 0), sequence)
+
+    def trainer(self, settings: Training, ranks: int) -> Trainer:
+        sizes, train, algorithm, itemsize = self.sizes, settings.train, settings.algorithm, self.itemsize
+        layout = TrainLayout.of(settings, sizes.model, ranks, self.teacher.model if self.teacher else None)
+        budget = self.budget(settings)
+        tokens, forward_tokens = max(budget, self.longest), max(train.logprob_batch_tokens or 2 * budget, self.longest)
+        stages = [state(settings, sizes, layout, stage, itemsize) for stage in range(layout.pp)]
+        trains = []
+        for stage in _demanding_stages(sizes, layout):
+            passing = max(
+                work(settings, sizes, layout, stage, tokens, itemsize),
+                activations.forward_peak(settings, sizes.model, layout, stage, forward_tokens, itemsize),
+            )
+            on_gpu = stages[stage]["optimizer"] * (not train.optimizer_on_host)
+            trains.append(stages[stage] | {"optimizer": on_gpu, "activations": passing})
+        phases = {"train": max(trains, key=lambda parts: sum(parts.values())) | self._fixed}
+        alone = {"the trainer": max(parts["weights"] for parts in stages)}
+        fullest = max(stages, key=lambda parts: sum(parts.values()))
+        weights = fullest["weights"]
+        # A save copies the rank's share of the state. Everything else that is not on the GPU waits on the host.
+        host = 12 * sizes.trained // layout.ranks * (2 if settings.generators else 1)
+        host += weights * ((algorithm.needs_reference and not settings.lora.rank) + 2 * bool(settings.generators))
+        # A rank has the samples that it owns, and those that its replica trains on in one update.
+        samples = algorithm.samples_per_step
+        host += self._replayed * (
+            -(-samples // layout.ranks) - (-samples // algorithm.updates_per_step // layout.replicas)
         )
-        held = itemsize * held // (teacher_layout.replicas if train.backend == "fsdp" else 1)
-        alone["the teacher"] = held
-        passing = activations.forward_peak(
-            settings, teacher.model, teacher_layout, teacher_layout.pp - 1, forward_tokens, itemsize
-        )
-        phases["teach"], host = {"teacher": held, "activations": passing} | fixed, host + held
-    return Memory(phases, host, checkpoint, sequences, layout, rollout, alone)
+        if settings.generates:
+            host += 2 * self._adapters(1)  # as they arrive, and vLLM's pinned copy
+        if train.optimizer_on_host:
+            host += fullest["optimizer"] * 4 // 3
+        if settings.generates and not settings.generators:
+            host += weights + fullest["optimizer"] * (not train.optimizer_on_host)
+        if self.teacher:
+            teaching = self._teaching(settings, self.teacher, ranks, forward_tokens)
+            phases["teach"], alone["the teacher"], host = teaching, teaching["teacher"], host + teaching["teacher"]
+        return Trainer(layout, phases, fullest, alone, host)
+
+    def combined(self, settings: Training, engine: Engine | None, trainer: Trainer | None) -> Memory:
+        """Return the memory of a run with this engine and this trainer, which meet in the weight sync."""
+        phases = {"generate": engine.parts} if engine else {}
+        sequences, rollout = (engine.cache // engine.sequence, engine.layout) if engine else (None, None)
+        alone = {"vLLM": engine.weights} if engine else {}
+        if not trainer:
+            return Memory(phases, 0, 0, sequences, None, rollout, alone)
+        phases |= trainer.phases
+        if engine:
+            buckets = int(2 * settings.rollout.bucket_mib * 2**20) + 2 * self.itemsize * self.sizes.largest
+            both = {"weights": trainer.state["weights"], "vLLM": engine.held} | self._fixed
+            phases["hand-over"] = (engine.parts if settings.generators else both) | {"buckets": buckets}
+        checkpoint = 12 * self.sizes.trained
+        return Memory(phases, trainer.host, checkpoint, sequences, trainer.layout, rollout, alone | trainer.weights)
+
+    def _teaching(self, settings: Training, teacher: Sizes, ranks: int, tokens: int) -> Parts:
+        layout = TrainLayout.of_teacher(settings, teacher.model, ranks)
+        stages = (teacher.stage(layout, stage) for stage in range(layout.pp))
+        held = self.itemsize * max(each.frozen + each.trained for each in stages)
+        held //= layout.replicas if settings.train.backend == "fsdp" else 1
+        passing = activations.forward_peak(settings, teacher.model, layout, layout.pp - 1, tokens, self.itemsize)
+        return {"teacher": held, "activations": passing} | self._fixed
+
+
+def _demanding_stages(sizes: Sizes, layout: TrainLayout) -> list[int]:
+    """Return the stages that may be the fullest. Of equal middle stages, the first has most micro-batches in flight."""
+    first_of_kind: dict[object, int] = {}
+    for stage in range(1, layout.pp - 1):
+        first_of_kind.setdefault(sizes.stage(layout, stage), stage)
+    return sorted({0, *first_of_kind.values(), layout.pp - 1})
+
+
+def _replayed_bytes(settings: Training, sizes: Sizes) -> int:
+    """Return the host bytes per token of what the trainer replays: the kept set of top-p or top-k, and the routes."""
+    rollout, experts = settings.rollout, sizes.model.experts
+    kept = min(rollout.top_k or KEPT_TOKENS, sizes.model.vocabulary)
+    found = 4 * (1 + kept) if rollout.cuts_distribution else 0
+    if settings.train.routing_replay and experts:
+        found += sizes.model.num_layers * experts.top_k * (1 if experts.num_experts <= 256 else 2)
+    return found

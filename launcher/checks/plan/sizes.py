@@ -37,11 +37,13 @@ class Sizes:
         self.model = model
         weights = model.weights or _assumed(model)
         factors = [weight for adapter in adapters.describe(model, lora) for weight in (adapter.down, adapter.up)]
+        factors = factors if model.has_family else _assumed_factors(model, lora)
         self._base = _kinds(weights)
         self._kinds = {True: _kinds([*filter(trained, weights), *factors])}
         self._kinds[False] = _kinds(weight for weight in weights if not trained(weight))
         self.total = sum(weight.region.size * count for weight, count in self._base.items())
         self.trained = sum(weight.region.size * count for weight, count in self._kinds[True].items())
+        self.tensors = len(weights)
         self.largest = max(weight.region.size for weight in self._base)
         self.tables = sum(weight.region.size for weight in self._base if weight.vocabulary)
         self._layers = functools.cache(self._by_layer)
@@ -71,7 +73,12 @@ class Sizes:
 
 def _kinds(weights: Iterable[Weight]) -> Counter[Weight]:
     """Count the weights that differ only in their name or their expert, so that each kind is measured once."""
-    return Counter(replace(weight, name="", expert=weight.expert and 0) for weight in weights)
+    kinds: dict[tuple[object, ...], list[Weight]] = {}
+    for weight in weights:  # `replace` is too slow for the tens of thousands of a large model
+        kinds.setdefault(tuple((vars(weight) | {"name": "", "expert": weight.expert and 0}).values()), []).append(
+            weight
+        )
+    return Counter({replace(alike[0], name="", expert=alike[0].expert and 0): len(alike) for alike in kinds.values()})
 
 
 def _assumed(model: Architecture) -> list[Weight]:
@@ -86,3 +93,14 @@ def _assumed(model: Architecture) -> list[Weight]:
     return [table, replace(table, layer=model.num_layers - 1)] + [
         Weight("", (rows(layer), model.hidden), index, axis=0) for index, layer in enumerate(model.layers)
     ]
+
+
+def _assumed_factors(model: Architecture, lora: Lora) -> list[Weight]:
+    """Return stand-in LoRA factors for a model without a family, as if every linear layer of a Llama had an adapter."""
+
+    def channels(layer: Layer) -> int:
+        attention, mlp = layer.mixer, layer.mlp
+        of_mlp = 0 if isinstance(mlp, Experts) else 3 * (model.hidden + mlp.ffn_hidden_size)
+        return 4 * model.hidden + 2 * (attention.heads + attention.kv_heads) * attention.head_size + of_mlp
+
+    return [Weight("", (channels(layer), lora.rank), index) for index, layer in enumerate(model.layers) if lora.rank]

@@ -16,7 +16,7 @@ from trainer.records.findings import Finding
 
 FIXED_KEYS = (
     *("recipe", "from", "command", "model.path", "model.revision", "data.", "reward", "retry."),
-    *("log.wandb.", "log.mlflow."),
+    *("log.wandb.", "log.mlflow.", "parallelism", "plan."),
 )
 INDENT = 32
 

@@ -1,0 +1,134 @@
+"""Estimates the seconds of one round of generation, on the replica that gets the round's longest response."""
+
+import math
+
+from launcher.checks.plan.hardware import Hardware
+from launcher.checks.plan.layer_costs import LayerCost, ModelCosts, imbalance
+from launcher.checks.plan.memory import Engine
+from launcher.checks.plan.workload import Workload
+from launcher.config.settings import Training
+from trainer.config.budgets import engine_batch
+
+SEQUENCE_SECONDS = 40e-6  # of vLLM's Python for each sequence in a step, which runs beside the GPU's work
+LOGIT_PASSES = 6  # how often sampling reads or writes the float32 logits
+TILE = 128  # shards of an expert with fewer channels than this do not fill the kernel's tiles
+ADAPTER_KERNELS = 8  # in each layer, if vLLM applies LoRA adapters itself
+
+
+class Replica:
+    """One vLLM replica."""
+
+    def __init__(
+        self, settings: Training, costs: ModelCosts, hardware: Hardware, engine: Engine, itemsize: int
+    ) -> None:
+        self._settings, self._costs, self._engine, self._itemsize = settings, costs, engine, itemsize
+        self._speeds, self._tp = hardware.speeds, engine.layout.tp
+        self._group = hardware.group(self._tp, 1, engine.layout.ranks)
+        adapters = ADAPTER_KERNELS * (engine.held > engine.weights)
+        self._kernels = sum(count * (layer.operators + adapters) for layer, count in costs.kinds.items())
+        self._eager = settings.rollout.vllm.get("enforce_eager") or hardware.speeds.name == "CPU"
+
+    def round(self, workload: Workload) -> dict[str, float]:
+        """Return the seconds of a round, by cause.
+
+        `decode` is what the tokens would take if the batch stayed full and the KV cache had no limit. `cache_waves` is
+        what the limit adds, and `tail` is what is added because the batch empties while the longest responses go on.
+        """
+        settings, layout, model = self._settings, self._engine.layout, self._costs.model
+        samples = -(-workload.round_samples // layout.replicas)
+        chunk, batch = engine_batch(settings, layout.replicas, settings.longest(model.max_positions))
+        batch = min(samples, batch, settings.rollout.concurrent_episodes * self._tp if settings.multi_turn else batch)
+        # If the GPU's memory is unknown or the run does not fit, the cache is taken to have no limit.
+        cache = self._engine.cache if self._engine.cache >= self._engine.sequence else math.inf
+        # Each stretch of positions has its end, and the number of responses that reach it.
+        lengths = workload.lengths
+        stretches = [(end, samples * (1 - index / len(lengths))) for index, end in enumerate(lengths)]
+        longest = workload.longest_of(workload.round_samples)
+        decode = limited = whole = evicted = start = 0.0
+        for end, reaching in [*stretches, (longest, 0)]:
+            if (end := min(end, longest)) <= start:
+                continue
+            steps, context = (end - start) * workload.sampled_share, workload.prompt + (start + end) / 2
+            # The responses to a prompt share its blocks of the cache.
+            cached = context - workload.prompt * (1 - 1 / min(workload.group, samples))
+            room = max(cache / self._cache_bytes(cached), 1)
+            alive, full = max(reaching, 1), min(batch, room)
+            decode += steps * reaching / batch * self.decode_step(batch, context)
+            limited += steps * reaching / full * self.decode_step(full, context)
+            whole += steps * max(alive / full, 1) * self.decode_step(min(alive, full), context)
+            evicted, start = max(evicted, (min(alive, batch) - room) * cached), end
+        prompts = -(-samples // workload.group) * workload.prompt
+        observations = samples * workload.response * (1 - workload.sampled_share)
+        return {
+            "prefill": self._prefill(prompts, workload.prompt / 2, chunk)
+            + self._prefill(observations, workload.context, chunk),
+            "decode": decode,
+            # vLLM makes room by evicting sequences, and computes them again later.
+            "cache_waves": max(limited - decode, 0) + self._prefill(evicted, workload.context, chunk),
+            "tail": max(whole - limited, 0),
+        }
+
+    def decode_step(self, sequences: float, context: float) -> float:
+        """Return the seconds in which each of `sequences` gets one more token, after `context` tokens."""
+        speeds, model = self._speeds, self._costs.model
+        reading = self._cache_bytes(context) / speeds.memory
+        attention = max(reading, self._attention(context, absorbed=True))
+        logits = 4 * sequences * model.vocabulary
+        head = self._product(self._costs.head, self._costs.head * sequences, speeds.matmul)
+        gpu = self._layers(sequences) + sequences * attention + head
+        gpu += self._group.gather(logits) + LOGIT_PASSES * logits / speeds.memory
+        return max(gpu, sequences * SEQUENCE_SECONDS + self._eager * self._kernels * speeds.launch)
+
+    def _prefill(self, tokens: float, context: float, chunk: int) -> float:
+        if tokens <= 0:
+            return 0
+        steps = math.ceil(tokens / chunk)
+        return steps * self._layers(tokens / steps) + tokens * self._attention(context, absorbed=False)
+
+    def _layers(self, tokens: float) -> float:
+        """Return the seconds of all layers for a step of `tokens`, without the attention kernel."""
+        speeds, seconds = self._speeds, self._kernels * self._speeds.kernel
+        reduction = self._group.all_reduce(tokens * self._costs.model.hidden * self._itemsize)
+        for layer, count in self._costs.kinds.items():
+            each = self._product(layer.dense, layer.dense * tokens, speeds.matmul) + 2 * reduction
+            each += tokens * layer.traffic * self._itemsize / self._tp / speeds.memory
+            seconds += count * (each + self._experts(layer, tokens) if layer.experts else each)
+        return seconds
+
+    def _experts(self, layer: LayerCost, tokens: float) -> float:
+        """Return the seconds of a layer's routed experts. Only those that some token has chosen are read."""
+        ep, rate = self._engine.layout.ep, self._speeds.matmul * self._speeds.experts_share
+        chosen, work = 1 - (1 - layer.top_k / layer.experts) ** tokens, layer.active * tokens
+        if ep > 1:  # all ranks wait for the one whose experts were chosen most
+            chosen = min(chosen + math.sqrt(2 * math.log(ep) * chosen * (1 - chosen) * ep / layer.experts), 1)
+            return self._product(layer.routed * chosen, work * imbalance(ep), rate)
+        width = layer.routed / (3 * self._costs.model.hidden * layer.experts * self._tp)
+        return self._product(layer.routed * chosen, work, rate) * max(math.sqrt(TILE / width), 1)
+
+    def _product(self, parameters: float, multiplications: float, rate: float) -> float:
+        """Return the seconds of a matrix product, which waits for either its weights or its arithmetic."""
+        return max(parameters * self._itemsize / self._speeds.memory, 2 * multiplications / rate) / self._tp
+
+    def _attention(self, context: float, *, absorbed: bool) -> float:
+        """Return the seconds of one token's arithmetic in attention. In decoding, MLA works on the latent vectors."""
+
+        def pair(layer: LayerCost) -> int:
+            shape = layer.attention
+            if absorbed and shape.latent:
+                return 2 * shape.heads * (2 * shape.latent.key_rank + shape.rope.size)
+            return layer.pair_flops
+
+        flops = sum(count * pair(layer) * layer.keys(context) for layer, count in self._costs.kinds.items())
+        return flops / self._tp / (self._speeds.matmul * self._speeds.attention_share)
+
+    def _cache_bytes(self, context: float) -> float:
+        """Return the bytes of the KV cache that one sequence has on a rank while it is decoded."""
+
+        def per_token(layer: LayerCost) -> int:
+            shape = layer.attention
+            if shape.latent:
+                return shape.latent.key_rank + shape.rope.size
+            return 2 * max(shape.kv_heads // self._tp, 1) * shape.head_size
+
+        numbers = sum(count * per_token(layer) * layer.keys(context) for layer, count in self._costs.kinds.items())
+        return numbers * self._itemsize
