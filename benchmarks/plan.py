@@ -82,9 +82,7 @@ def published() -> None:
         cells = [model, f"{gpus} {cluster.upper()}", mode, f"{speed:,}", f"{ratios[-1]:.2f}", shown]
         print(f"| {' | '.join(cells)} | {estimate / speed:.2f} |")
     middle = statistics.median(ratios)
-    print(
-        f"\nBefore fitting, the ratios are from {min(ratios):.2f} to {max(ratios):.2f}, with a median of {middle:.2f}.\n"
-    )
+    print(f"\nBefore fitting, the ratios go from {min(ratios):.2f} to {max(ratios):.2f}, median {middle:.2f}.\n")
 
 
 def by_hand() -> None:

@@ -93,6 +93,7 @@ def _overrides(settings: Training) -> dict[str, Any]:
         )
     if settings.multi_turn:
         changes |= {"rollout.max_observation_tokens": 64, "rollout.tool_parser": None, "data.tools_in_prompt": None}
+    changes |= {f"plan.{name}": None for name in ("prompt_tokens", "response_tokens") if getattr(settings.plan, name)}
     return changes | {"scoring.calls_per_minute": None}
 
 

@@ -83,10 +83,12 @@ class Training(Resources, Config):
 
     def changed(self, changes: Changes) -> Self:
         """Return a copy with other values for keys such as `gpus` or `train.tp`. It is not validated."""
-        update = {key: value for key, value in changes.items() if "." not in key}
-        for name, values in overrides.nest({key: changes[key] for key in changes if "." in key}).items():
-            update[name] = getattr(self, name).model_copy(update=values)
-        return self.model_copy(update=update)
+        sections: dict[str, Changes] = {"": {}}
+        for key, value in changes.items():
+            section, _, name = key.rpartition(".")
+            sections.setdefault(section, {})[name] = value
+        update = {name: getattr(self, name).model_copy(update=values) for name, values in sections.items() if name}
+        return self.model_copy(update=sections[""] | update)
 
 
 class Command(Resources):

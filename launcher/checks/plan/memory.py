@@ -155,6 +155,12 @@ class Estimator:
             phases["teach"], alone["the teacher"], host = teaching, teaching["teacher"], host + teaching["teacher"]
         return Trainer(layout, phases, fullest, alone, host)
 
+    def hand_over(self, settings: Training, engine: Engine, weights: int) -> Parts:
+        """Return the memory of the weight sync. `weights` are the trainer's, which a colocated rank still holds."""
+        buckets = int(2 * settings.rollout.bucket_mib * 2**20) + 2 * self.itemsize * self.sizes.largest
+        beside = engine.parts if settings.generators else {"weights": weights, "vLLM": engine.held} | self._fixed
+        return beside | {"buckets": buckets}
+
     def combined(self, settings: Training, engine: Engine | None, trainer: Trainer | None) -> Memory:
         """Return the memory of a run with this engine and this trainer, which meet in the weight sync."""
         phases = {"generate": engine.parts} if engine else {}
@@ -164,9 +170,7 @@ class Estimator:
             return Memory(phases, 0, 0, sequences, None, rollout, alone)
         phases |= trainer.phases
         if engine:
-            buckets = int(2 * settings.rollout.bucket_mib * 2**20) + 2 * self.itemsize * self.sizes.largest
-            both = {"weights": trainer.state["weights"], "vLLM": engine.held} | self._fixed
-            phases["hand-over"] = (engine.parts if settings.generators else both) | {"buckets": buckets}
+            phases["hand-over"] = self.hand_over(settings, engine, trainer.state["weights"])
         checkpoint = 12 * self.sizes.trained
         return Memory(phases, trainer.host, checkpoint, sequences, trainer.layout, rollout, alone | trainer.weights)
 

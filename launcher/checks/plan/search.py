@@ -6,11 +6,13 @@ options breaks ties, in favour of less parallelism.
 """
 
 import contextlib
+import functools
+import heapq
+import itertools
 import math
 import os
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
 from typing import Any
 
 from launcher.checks.plan import memory
@@ -31,6 +33,7 @@ WIDE_MARGIN = 0.10  # the share of a GPU's memory that a chosen layout leaves fr
 MOST_GPUS = 4096
 LARGEST = {"train.tp": 8, "train.pp": 32, "train.cp": 16, "train.ep": 64, "rollout.tp": 64}
 SHARES = (0.6, 0.65, 0.7, 0.75, 0.8, 0.85)  # for `rollout.gpu_memory_utilization`
+BUDGET, SAVINGS = "train.micro_batch_tokens", ("train.recompute", "train.optimizer_on_host")
 BUDGETS = (1024, 2048, 4096, 8192, 16384, 32768)  # tokens per micro-batch and context-parallel rank
 # A setting that costs a scarce resource is chosen only if it saves at least this share of the trainer's time.
 DOUBLING_GAIN = 0.02  # twice the micro-batch, above the default, which needs more of the least certain memory
@@ -85,10 +88,9 @@ def proposal(fit: Fit, free: Collection[str] = planning.KEYS, most_gpus: int = M
         # A split into stages belongs to one pipeline size.
         stages = dict.fromkeys(planning.STAGE_KEYS) if "train.pp" in free else {}
         if found := fastest(fit, free, job, size | stages):
-            changes = size | found.changes | stages
-            budget = "train.micro_batch_tokens"
-            if not settings.value(budget) and changes.get(budget) == GPU_TOKENS * changes.get("train.cp", 1):
-                del changes[budget]  # it is the default
+            changes: Changes = size | found.changes | stages
+            if not settings.value(BUDGET) and changes.get(BUDGET) == GPU_TOKENS * changes.get("train.cp", 1):
+                del changes[BUDGET]  # it is the default
             return replace(found, changes={key: new for key, new in changes.items() if new != settings.value(key)})
     return None
 
@@ -106,22 +108,20 @@ class _Search:
         self._fit, self._settings, self._ranks, self._free = fit, settings, job.ranks, free
         self._timer, self._model = Timer(fit, job), fit.sizes.model
         self._engines = sorted(self._engine_options(), key=self._engine_rank) if settings.generates else []
-        self._trainers: list[tuple[_Option, Changes]] | None = None
         self._estimated: dict[tuple[Any, ...], Trainer] = {}
 
     def best(self, margin: float) -> Choice | None:
         """Return the fastest layout that leaves `margin` of each GPU's memory free."""
-        fit, settings = self._fit, self._settings
+        settings = self._settings
         engines: Sequence[tuple[_Option, Engine | None]] = [(NO_SIDE, None)]
         if settings.generates:
             engines = [(option, engine) for option, engine in self._engines if self._engine_fits(engine, margin)]
         if not engines:
             return None
         best, least = None, (math.inf, math.inf)
-        for option, trainer in [(NO_SIDE, None)] if settings.eval.only else self._fitting_trainers(margin):
+        for option, weights in [(NO_SIDE, 0)] if settings.eval.only else self._fitting_trainers(margin):
             for engine_option, engine in engines:
-                syncing = fit.estimator.combined(settings, engine, trainer).phases.get("hand-over", {})
-                if fit.holds(syncing, margin):
+                if not engine or self._can_sync(engine, weights, margin):
                     time = StepTime(engine_option.terms | option.terms, bool(settings.generators))
                     cost = (time.seconds + option.cost - sum(option.terms.values()), engine_option.cost + option.cost)
                     if cost < least:
@@ -148,7 +148,7 @@ class _Search:
         for tp in self._sizes("rollout.tp", settings.generators or self._ranks, most):
             spread = [1, tp] if self._model.experts and tp > 1 else [1]
             shares = self._values(key, SHARES) if self._fit.on_gpu else [None]
-            for ep, share in product(self._values("rollout.ep", spread), shares):
+            for ep, share in itertools.product(self._values("rollout.ep", spread), shares):
                 changes: Changes = {"rollout.tp": tp} | ({"rollout.ep": ep} if self._model.experts else {})
                 changes |= {key: share} if share else {}
                 with contextlib.suppress(UserError):
@@ -170,60 +170,79 @@ class _Search:
         # vLLM measures itself and keeps to its share, so the wider margin belongs inside that share: without room for
         # one sequence, it does not start.
         spare = engine.cache - engine.sequence >= (margin - MARGIN) * self._fit.capacity
-        return spare and self._fit.holds(engine.parts)
+        return spare and self._fit.holds(engine.parts) and self._can_sync(engine, 0, margin)
 
-    def _fitting_trainers(self, margin: float) -> Iterator[tuple[_Option, Trainer | None]]:
-        """Yield the trainer's options that fit, fastest first."""
-        if self._trainers is None:
-            self._trainers = sorted(self._trainer_options(), key=lambda each: round(each[0].cost, 6))
-        fit = self._fit
-        for option, leanest in self._trainers:
+    def _can_sync(self, engine: Engine, weights: int, margin: float) -> bool:
+        parts = self._fit.estimator.hand_over(self._settings, engine, weights)
+        return self._settings.eval.only or self._fit.holds(parts, margin)
+
+    def _fitting_trainers(self, margin: float) -> Iterator[tuple[_Option, int]]:
+        """Yield the trainer's options that fit, fastest first, each with the bytes of its weights on a rank.
+
+        Recomputation and the optimizer on the host only cost time, so they are tried once an option without them fails.
+        """
+        fit, order = self._fit, itertools.count()
+        queue = [(round(each[0].cost, 6), next(order), *each) for each in self._plain_trainers]
+        heapq.heapify(queue)
+        tried = set()
+        while queue:
+            _, _, option, layout, leanest = heapq.heappop(queue)
             # If a layout does not fit with its most frugal settings, the others need not be estimated.
-            if all(
-                fit.holds(parts, margin)
-                for each in (leanest, option.changes)
-                for parts in self._memory(each).phases.values()
-            ):
+            if not self._holds(leanest, margin):
+                continue
+            if self._holds(option.changes, margin):
                 trainer = self._memory(option.changes)
                 if not fit.host_capacity or trainer.host <= fit.host_capacity:
-                    yield option, trainer
+                    yield option, trainer.state["weights"]
+                continue
+            for key in SAVINGS:
+                changes = option.changes | {key: leanest.get(key)}
+                if key in leanest and changes != option.changes and (values := tuple(changes.values())) not in tried:
+                    tried.add(values)
+                    slower = self._trainer_option(changes, layout)
+                    heapq.heappush(queue, (round(slower.cost, 6), next(order), slower, layout, leanest))
+
+    def _holds(self, changes: Changes, margin: float) -> bool:
+        return all(self._fit.holds(parts, margin) for parts in self._memory(changes).phases.values())
 
     def _memory(self, changes: Changes) -> Trainer:
-        if (key := tuple(changes.items())) not in self._estimated:
+        if (key := tuple(changes.values())) not in self._estimated:
             self._estimated[key] = self._fit.estimator.trainer(self._settings.changed(changes), self._ranks)
         return self._estimated[key]
 
-    def _trainer_options(self) -> Iterator[tuple[_Option, Changes]]:
-        """Yield each option, with the settings that need the least GPU memory in the same layout."""
-        fit, train = self._fit, self._settings.train
-        for sizes, layout in self._layouts():
-            options: dict[str, Sequence[Any]] = {}
-            if fit.on_gpu:  # on a CPU, memory is not checked, and so is not traded for time
-                budgets = sorted({tokens * layout.cp for tokens in BUDGETS} | self._one_sample(layout.cp))
-                default = GPU_TOKENS * layout.cp
-                options["train.micro_batch_tokens"] = sorted(budgets, key=lambda tokens: abs(tokens - default))
-                recomputes = any(name.startswith("recompute_") for name in train.megatron)
-                options["train.recompute"] = [True] if recomputes else [False, True]
-                if train.backend == "megatron":
-                    options["train.optimizer_on_host"] = [False, True]
-            options = {key: self._values(key, values) for key, values in options.items()}
-            leanest = sizes | {key: (min if "tokens" in key else max)(values) for key, values in options.items()}
-            stages = [
-                memory.state(fit.settings, fit.sizes, layout, each, fit.estimator.itemsize) for each in range(layout.pp)
-            ]
-            state = max(stages, key=lambda parts: sum(parts.values())) | {"fixed": memory.FIXED}
-            for values in product(*options.values()):
-                changes = sizes | dict(zip(options, values, strict=True))
-                if fit.holds(state | {"optimizer": 0} if changes.get("train.optimizer_on_host") else state):
-                    terms = self._timer.training(changed := self._settings.changed(changes), layout)
-                    doublings = max(math.log2(fit.estimator.budget(changed) / (GPU_TOKENS * layout.cp)), 0)
-                    handicap = DOUBLING_GAIN * doublings + HOST_GAIN * changed.train.optimizer_on_host
-                    yield _Option(changes, terms, sum(terms.values()) * (1 + handicap)), leanest
+    def _trainer_option(self, changes: Changes, layout: TrainLayout) -> _Option:
+        terms = self._timer.training(changed := self._settings.changed(changes), layout)
+        doublings = max(math.log2(self._fit.estimator.budget(changed) / (GPU_TOKENS * layout.cp)), 0)
+        handicap = DOUBLING_GAIN * doublings + HOST_GAIN * changed.train.optimizer_on_host
+        return _Option(changes, terms, sum(terms.values()) * (1 + handicap))
 
-    def _one_sample(self, cp: int) -> set[int]:
-        """Return the longest sample's length as a budget, because a smaller one saves no memory in training."""
-        longest = self._fit.estimator.longest
-        return {longest} if BUDGETS[0] * cp < longest < BUDGETS[-1] * cp else set()
+    @functools.cached_property
+    def _plain_trainers(self) -> list[tuple[_Option, TrainLayout, Changes]]:
+        """Each layout and micro-batch without SAVINGS, and the settings that need the least memory in that layout."""
+        fit, train, found = self._fit, self._settings.train, []
+        if not fit.on_gpu:  # memory is not checked there, and so is not traded for time
+            return [(self._trainer_option(sizes, layout), layout, sizes) for sizes, layout in self._layouts()]
+        recomputes = any(name.startswith("recompute_") for name in train.megatron)
+        savings = {"train.recompute": self._values("train.recompute", [recomputes, True])}
+        if train.backend == "megatron":
+            savings["train.optimizer_on_host"] = self._values("train.optimizer_on_host", [False, True])
+        plain, lean = ({key: values[end] for key, values in savings.items()} for end in (0, -1))
+        for sizes, layout in self._layouts():
+            state = memory.state(self._settings, fit.sizes, layout, layout.pp // 2, fit.estimator.itemsize)
+            if fit.holds({"state": state["weights"] + state["gradients"], "fixed": memory.FIXED}):
+                budgets = self._values(BUDGET, self._budgets(layout.cp))
+                leanest = sizes | {BUDGET: min(budgets)} | lean
+                found += [(self._trainer_option(sizes | {BUDGET: n} | plain, layout), layout, leanest) for n in budgets]
+        return found
+
+    def _budgets(self, cp: int) -> list[int]:
+        """Return the tokens per micro-batch to try, from the default outwards.
+
+        One of them is the longest sample's length, because a smaller budget saves no memory in training.
+        """
+        budgets, longest = {tokens * cp for tokens in BUDGETS}, self._fit.estimator.longest
+        budgets |= {longest} if min(budgets) < longest < max(budgets) else set()
+        return sorted(budgets, key=lambda tokens: (abs(tokens - GPU_TOKENS * cp), tokens))
 
     def _layouts(self) -> Iterator[tuple[Changes, TrainLayout]]:
         """Yield the valid parallel sizes of the trainer, each with its layout."""
@@ -237,7 +256,7 @@ class _Search:
             options["train.cp"] = self._sizes("train.cp", ranks, fit.estimator.longest / GPU_TOKENS)
             if model.experts or (teacher and teacher.experts):
                 options["train.ep"] = self._sizes("train.ep", ranks)
-        for values in sorted(product(*options.values()), key=math.prod):
+        for values in sorted(itertools.product(*options.values()), key=math.prod):
             changed = settings.changed(sizes := dict(zip(options, values, strict=True)))
             if changed.train.sequence_parallel and changed.train.tp == 1:
                 continue

@@ -3,13 +3,16 @@
 import functools
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from operator import attrgetter
 
 from trainer.config import Lora
 from trainer.models import Architecture, adapters
 from trainer.models.architecture import TOWER, Experts, Layer
 from trainer.models.parallel import RolloutLayout, TrainLayout
 from trainer.models.weights import Weight
+
+_TRAITS = attrgetter(*(field.name for field in fields(Weight) if field.name not in ("name", "expert")))
 
 
 @dataclass(frozen=True)
@@ -75,9 +78,7 @@ def _kinds(weights: Iterable[Weight]) -> Counter[Weight]:
     """Count the weights that differ only in their name or their expert, so that each kind is measured once."""
     kinds: dict[tuple[object, ...], list[Weight]] = {}
     for weight in weights:  # `replace` is too slow for the tens of thousands of a large model
-        kinds.setdefault(tuple((vars(weight) | {"name": "", "expert": weight.expert and 0}).values()), []).append(
-            weight
-        )
+        kinds.setdefault((_TRAITS(weight), weight.expert is None), []).append(weight)
     return Counter({replace(alike[0], name="", expert=alike[0].expert and 0): len(alike) for alike in kinds.values()})
 
 

@@ -41,8 +41,9 @@ class Workload:
         prompts = [view.max_prompt_length(model.max_positions, split) for view in views]
         limits = [min(view.response_tokens(split), longest) for view in views] if settings.generates else prompts
         shares = (PROMPT_SHARE, RESPONSE_SHARE) if settings.generates else (SFT_SHARE, SFT_SHARE)
-        _check("plan.prompt_tokens", given.prompt_tokens, max(prompts), "a prompt's length")
-        _check("plan.response_tokens", given.response_tokens, max(limits), "a response's length")
+        if not settings.eval.only:  # an evaluation inherits them from its run, and may have lower limits
+            _check("plan.prompt_tokens", given.prompt_tokens, max(prompts), "a prompt's length")
+            _check("plan.response_tokens", given.response_tokens, max(limits), "a response's length")
         prompt = given.prompt_tokens or max(shares[0] * math.sumprod(weights, prompts), 1)
         response = given.response_tokens or max(shares[1] * math.sumprod(weights, limits), 1)
         sampled = math.sumprod(weights, [_sampled_share(view, split) for view in views])
