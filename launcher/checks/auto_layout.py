@@ -101,10 +101,13 @@ def _why_not(fit: Fit) -> str:
     problem = f"parallelism=auto: no layout fits {settings.model.path} on {fit.layout}"
     problem += f" with {' '.join(as_arguments(given))}" * bool(given)
     problem += f" ({problems['host']})" if problems.keys() == {"host"} else ""
-    found = (search.proposal(fit, settings.plan.chosen), search.proposal(fit) if given else None)
+    found = [search.proposal(fit, settings.plan.chosen)]
+    if given:  # with other values for them, fewer GPUs may do
+        fewer = found[0].changes["gpus"] - 1 if found[0] else search.MOST_GPUS
+        found.append(search.proposal(fit, most_gpus=fewer))
     remedies = []
     for proposal in filter(None, found):
         # Only the size and the given keys need be changed, since `auto` finds the rest again.
         changes = {key: value for key, value in proposal.changes.items() if key not in settings.plan.chosen}
         remedies.append(f"add {' '.join(as_arguments(changes))}")
-    return f"{problem}; {', or '.join(dict.fromkeys(remedies)) or 'use LoRA, shorter sequences or a smaller model'}"
+    return f"{problem}; {', or '.join(remedies) or 'use LoRA, shorter sequences or a smaller model'}"

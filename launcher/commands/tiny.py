@@ -40,10 +40,14 @@ PROCESSOR = {"image_processor_type": "Qwen2VLImageProcessor", "processor_class":
 
 
 def tiny_arguments(arguments: Sequence[str]) -> list[str]:
-    """Return `arguments` with the overrides that make the run tiny. The user's values win, except for model paths."""
+    """Return `arguments` with the overrides that make the run tiny.
+
+    The user's values win, except for model paths and the lengths that `plan.*` assumes.
+    """
     given = schema.flatten(overrides.from_arguments(arguments))
     settings = fetch.training_settings(arguments)
     changes: dict[str, Any] = {f"{name}.path": model(settings, name) for name in hub_cache.models(settings)}
+    changes |= {f"plan.{name}": None for name in ("prompt_tokens", "response_tokens") if getattr(settings.plan, name)}
     wanted = _overrides(settings) | trackers.tiny_overrides(settings, given)
     wanted = {key: value for key, value in wanted.items() if key not in settings.plan.chosen}  # for the tiny model
     changes |= {key: value for key, value in wanted.items() if not _is_given(key, given)}
@@ -93,7 +97,6 @@ def _overrides(settings: Training) -> dict[str, Any]:
         )
     if settings.multi_turn:
         changes |= {"rollout.max_observation_tokens": 64, "rollout.tool_parser": None, "data.tools_in_prompt": None}
-    changes |= {f"plan.{name}": None for name in ("prompt_tokens", "response_tokens") if getattr(settings.plan, name)}
     return changes | {"scoring.calls_per_minute": None}
 
 

@@ -97,6 +97,14 @@ def test_the_memory_of_the_state_and_of_each_pass_is_within_a_tenth_of_the_plan(
     assert planned == pytest.approx(measured, rel=0.1)
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("name", FSDP)
+def test_the_peak_under_fsdp_is_at_most_a_fifth_below_the_plan(result_of, name):
+    """Only the sums compare, because FSDP2 makes its gradients during the pass and the plan counts them as state."""
+    measured, planned = (result_of(name)[key] for key in ("measured", "planned"))
+    assert 0.97 < (planned["state"] + planned["training"]) / (measured["state"] + measured["training"]) < 1.2
+
+
 @pytest.mark.parametrize("name", cases(FURTHER, FSDP))
 def test_no_device_is_mixed_up_and_nothing_is_summed_in_bfloat16(result_of, name):
     assert result_of(name)["faults"] == []

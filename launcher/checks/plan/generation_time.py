@@ -32,7 +32,7 @@ class Replica:
         """Return the seconds of a round, by cause.
 
         `decode` is what the tokens would take if the batch stayed full and the KV cache had no limit. `cache_waves` is
-        what the limit adds, and `tail` is what is added because the batch empties while the longest responses go on.
+        what the limit adds, and `tail` is what is added because the last batch empties while its longest go on.
         """
         settings, layout, model = self._settings, self._engine.layout, self._costs.model
         samples = -(-workload.round_samples // layout.replicas)
@@ -40,23 +40,24 @@ class Replica:
         batch = min(samples, batch, settings.rollout.concurrent_episodes * self._tp if settings.multi_turn else batch)
         # If the GPU's memory is unknown or the run does not fit, the cache is taken to have no limit.
         cache = self._engine.cache if self._engine.cache >= self._engine.sequence else math.inf
-        # Each stretch of positions has its end, and the number of responses that reach it.
-        lengths = workload.lengths
-        stretches = [(end, samples * (1 - index / len(lengths))) for index, end in enumerate(lengths)]
+        shared = workload.prompt * (1 - 1 / min(workload.group, samples))  # of the cache, by the responses to a prompt
+        last_wave = min(batch, max(cache / self._cache_bytes(workload.context - shared), 1))
+        # Each stretch of positions has its end, and the share of the responses that reach it.
+        stretches = [(end, 1 - index / len(workload.lengths)) for index, end in enumerate(workload.lengths)]
         longest = workload.longest_of(workload.round_samples)
-        decode = limited = whole = evicted = start = 0.0
+        decode = limited = tail = evicted = start = 0.0
         for end, reaching in [*stretches, (longest, 0)]:
             if (end := min(end, longest)) <= start:
                 continue
             steps, context = (end - start) * workload.sampled_share, workload.prompt + (start + end) / 2
-            # The responses to a prompt share its blocks of the cache.
-            cached = context - workload.prompt * (1 - 1 / min(workload.group, samples))
-            room = max(cache / self._cache_bytes(cached), 1)
-            alive, full = max(reaching, 1), min(batch, room)
-            decode += steps * reaching / batch * self.decode_step(batch, context)
-            limited += steps * reaching / full * self.decode_step(full, context)
-            whole += steps * max(alive / full, 1) * self.decode_step(min(alive, full), context)
-            evicted, start = max(evicted, (min(alive, batch) - room) * cached), end
+            room = max(cache / self._cache_bytes(context - shared), 1)
+            full = min(batch, room)
+            per_token = self.decode_step(full, context) / full
+            decode += steps * reaching * samples * self.decode_step(batch, context) / batch
+            limited += steps * reaching * samples * per_token
+            if (alive := max(reaching * last_wave, 1)) < full or not reaching:
+                tail += steps * (self.decode_step(alive, context) - reaching * last_wave * per_token)
+            evicted, start = max(evicted, (min(reaching * samples, batch) - room) * (context - shared)), end
         prompts = -(-samples // workload.group) * workload.prompt
         observations = samples * workload.response * (1 - workload.sampled_share)
         return {
@@ -65,7 +66,7 @@ class Replica:
             "decode": decode,
             # vLLM makes room by evicting sequences, and computes them again later.
             "cache_waves": max(limited - decode, 0) + self._prefill(evicted, workload.context, chunk),
-            "tail": max(whole - limited, 0),
+            "tail": max(tail, 0),
         }
 
     def decode_step(self, sequences: float, context: float) -> float:

@@ -78,10 +78,14 @@ def work(settings: Training, sizes: Sizes, layout: TrainLayout, stage: int, toke
     kept = activations.peak(settings, sizes.model, layout, stage, tokens, itemsize)
     if settings.train.backend == "megatron":
         return kept
-    # FSDP gathers the embedding, the head and two layers, and a gradient of each waits to be reduced.
-    return kept + (itemsize + 4) * (
-        sizes.tables + 2 * (sizes.total - sizes.tables) // (sizes.model.num_layers * layout.tp)
-    )
+    # FSDP has gathered the embedding, the head and two layers.
+    model, layer = sizes.model, (sizes.total - sizes.tables) // (sizes.model.num_layers * layout.tp)
+    kept += itemsize * (sizes.tables + 2 * layer)
+    if settings.lora.rank:
+        return kept
+    # The head's gradient waits for the embedding's, while each layer's is reduced in float32. The two are reduced last,
+    # when the activations are gone.
+    return max(kept + itemsize * model.vocabulary * model.hidden + 4 * layer, (itemsize + 4) * sizes.tables)
 
 
 class Estimator:

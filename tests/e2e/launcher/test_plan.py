@@ -42,7 +42,7 @@ def test_what_does_not_fit_gets_overrides_that_do(user):
         ("model.path=Qwen/Qwen3-32B algorithm.name=sft", "train.optimizer_on_host=true"),
         (
             "model.path=Qwen/Qwen2.5-7B-Instruct gpus=32 model.max_positions=132096 rollout.max_new_tokens=131072",
-            "train.cp=4",
+            "train.cp=8",
         ),
     ],
 )

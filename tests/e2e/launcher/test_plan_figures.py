@@ -64,13 +64,11 @@ def test_the_shipped_shapes_have_the_published_sizes(user, recipe, billions):
     assert round(plan(user, f"recipe={recipe}", "cluster=gb200")["parameters"] / 1e9, 1) == billions
 
 
-def test_the_cheapest_remedy_comes_first(user):
+def test_the_remedy_is_the_layout_that_auto_would_choose(user):
     seven = ("recipe=grpo", "model.path=Qwen/Qwen2.5-7B-Instruct", "data.train=data.jsonl", "cluster=h100")
-    assert plan(user, *seven, "train.micro_batch_tokens=6144")["proposal"] == ["train.optimizer_on_host=true"]
-    assert plan(user, *seven, "train.micro_batch_tokens=65536")["proposal"] == ["train.micro_batch_tokens=4096"]
-    # The budget is halved no further than it must be.
-    roomy = (*seven, "cluster=gb200", "gpus=8", "train.micro_batch_tokens=65536")
-    assert plan(user, *roomy)["proposal"] == ["train.micro_batch_tokens=16384"]
+    too_large, automatic = plan(user, *seven, "train.micro_batch_tokens=65536"), plan(user, *seven, "parallelism=auto")
+    assert too_large["proposal"] and set(too_large["proposal"]) <= set(automatic["chosen"])
+    assert too_large["proposed_seconds_per_step"] == pytest.approx(automatic["seconds_per_step"])
 
 
 @pytest.mark.parametrize(
