@@ -60,14 +60,31 @@ class Replica:
             evicted, start = max(evicted, (min(reaching * samples, batch) - room) * (context - shared)), end
         prompts = -(-samples // workload.group) * workload.prompt
         observations = samples * workload.response * (1 - workload.sampled_share)
+        carried = 0.0  # the unfinished responses, which are read again under the new weights
+        if settings.rollout.partial and not settings.eval.only:
+            steps = self._partial_steps(workload)
+            alive = samples * workload.response / steps
+            tail = steps * workload.sampled_share * self.decode_step(min(alive, last_wave), workload.context) - limited
+            carried = min(alive, samples * (settings.round_prompts / settings.algorithm.prompts_per_step - 1))
         return {
             "prefill": self._prefill(prompts, workload.prompt / 2, chunk)
-            + self._prefill(observations, workload.context, chunk),
+            + self._prefill(observations + carried * workload.context, workload.context, chunk),
             "decode": decode,
             # vLLM makes room by evicting sequences, and computes them again later.
             "cache_waves": max(limited - decode, 0) + self._prefill(evicted, workload.context, chunk),
             "tail": max(tail, 0),
         }
+
+    def _partial_steps(self, workload: Workload) -> float:
+        """Return how many tokens an unfinished response gains in a round of partial rollouts.
+
+        A group holds its slot until its longest response ends, and on average for half a round more.
+        """
+        settings = self._settings
+        share = settings.algorithm.prompts_per_step / settings.round_prompts
+        longest = workload.longest_of(workload.round_samples)
+        in_time = longest / (settings.rollout.max_lag * workload.rounds + 1)
+        return min(max(workload.longest_of(workload.group) * share / (1 - share / 2), in_time), longest)
 
     def decode_step(self, sequences: float, context: float) -> float:
         """Return the seconds in which each of `sequences` gets one more token, after `context` tokens."""

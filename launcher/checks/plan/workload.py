@@ -51,7 +51,8 @@ class Workload:
             group = settings.eval.samples_per_prompt
             return cls(prompt, response, max(limits), sampled, group, EVALUATED_PROMPTS * group, 1)
         group = algorithm.samples_per_prompt
-        return cls(prompt, response, max(limits), sampled, group, algorithm.round_prompts * group, _rounds(settings))
+        samples = _finished_prompts(settings) * group
+        return cls(prompt, response, max(limits), sampled, group, samples, _rounds(settings))
 
     @functools.cached_property
     def _median(self) -> float:
@@ -90,6 +91,11 @@ def _sampled_share(view: Training, split: str) -> float:
     return turn / (turn + view.rollout.max_observation_tokens) if view.multi_turn else 1
 
 
+def _finished_prompts(settings: Training) -> int:
+    """Return how many prompts a round finishes. Partial rollouts work on more."""
+    return settings.algorithm.prompts_per_step if settings.rollout.partial else settings.round_prompts
+
+
 def _rounds(settings: Training) -> float:
     algorithm, given = settings.algorithm, settings.plan.rounds
     if not algorithm.dynamic_sampling:
@@ -100,5 +106,5 @@ def _rounds(settings: Training) -> float:
         return 1
     _check("plan.rounds", given, algorithm.max_rounds, "the rounds (algorithm.max_rounds)")
     return given or min(
-        math.ceil(algorithm.prompts_per_step / (KEPT_SHARE * algorithm.round_prompts)), algorithm.max_rounds
+        math.ceil(algorithm.prompts_per_step / (KEPT_SHARE * _finished_prompts(settings))), algorithm.max_rounds
     )

@@ -45,6 +45,8 @@ def test_it_needs_no_data_and_prints_what_it_assumes(user):
         ("cluster=gb200", "", "compute"),
         ("", "rollout.gpu_memory_utilization=0.3", "cache_waves"),
         ("plan.response_tokens=4096", "", "tail"),
+        ("rollout.partial=true plan.response_tokens=500", "plan.response_tokens=500", "tail"),
+        ("", "rollout.partial=true", "prefill"),
         ("rollout.tp=8", "rollout.tp=16", "decode"),
         ("", "train.tp=8", "communication"),
         ("cluster=gb200 train.tp=8", "cluster=gb200 train.tp=8 cluster.segment=0", "communication"),
