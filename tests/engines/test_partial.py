@@ -8,6 +8,7 @@ from tests.support import games, tiny
 from tests.support.harness import copy_checkpoints, record, when_built
 from tests.support.hooks import around_learner, at, signal_every_process, stop_with_scores_outstanding
 from trainer.core.attempt import EXIT_STOPPED
+from trainer.rollout.engine import Generation, Request, Sampling
 
 PARTIAL = {
     "algorithm": {"prompts_per_step": 3, "samples_per_prompt": 3, "updates_per_step": 2, "kl_coef": 0.05},
@@ -16,8 +17,7 @@ PARTIAL = {
     "eval": {"every_steps": 0},
     "log.samples": "all",
 }
-# A response ends once a digit follows a vowel, which takes two tokens.
-STOPS = [vowel + digit for vowel in "aeiou" for digit in "0123456789"]
+UNEVEN_REWARD = "def compute_score(solution_str, **unused):\n    return len(solution_str) % 3 == 0\n"
 
 
 def record_samples():
@@ -66,16 +66,23 @@ def test_unfinished_responses_survive_a_stop_and_another_number_of_ranks_trains_
     assert responses(alone) == responses(whole)
 
 
-def test_a_stop_string_is_found_across_the_cut_between_two_steps(new_run):
-    sizes = {"algorithm.prompts_per_step": 8, "rollout.stop": STOPS, "train.steps": 8, "rollout.max_new_tokens": 24}
-    samples, split = trained(new_run(PARTIAL | sizes).go(hook=record_samples)), 0
-    for sample in samples:
-        pieces = [tiny.VOCABULARY[token] for token in sample.response]
-        assert not any(stop in "".join(pieces[:-1]) for stop in STOPS)
-        found = "".join(pieces[-2:]) in STOPS
-        assert found or sample.response[-1] in (tiny.EOS, tiny.END) or len(pieces) == 24
-        split += found and sample.lags[-2] != sample.lags[-1]
-    assert split
+def continue_across_a_stop_string(job):
+    prompt = [tiny.BOS, 20, 21, 22]
+    with job.generating() as engine:
+
+        def reply(written, stop=(), declared=True):
+            sampling = Sampling(0.0, 8 - len(written), stop=stop)
+            request = Request(0, prompt + written, 0, sampling, written_tokens=len(written) * declared)
+            return [(each.tokens, each.truncated) for each in Generation(engine, [request], lambda: True)]
+
+        [(whole, _)] = reply([])
+        stop = ("".join(tiny.VOCABULARY[token] for token in whole[:3]),)
+        return whole, reply(whole[:2], stop), reply(whole[:2], stop, declared=False)
+
+
+def test_a_stop_string_is_found_across_a_cut(new_run):
+    [(whole, continued, as_prompt)] = new_run(PARTIAL).go(body=continue_across_a_stop_string).results()
+    assert continued == [(whole[2:3], False)] != as_prompt
 
 
 @pytest.mark.full
@@ -94,7 +101,7 @@ def test_episodes_go_on_across_steps_and_resume_exactly(new_run, tmp_path):
 def test_kept_sets_and_routes_are_carried_with_dynamic_sampling_on_a_replica_of_two(new_run, tiny_model, tmp_path):
     changes = PARTIAL | {
         "model.path": tiny_model("qwen3_moe"),
-        "reward": tiny.make_reward(tmp_path / "reward.py", tiny.MIXED_REWARD),
+        "reward": tiny.make_reward(tmp_path / "reward.py", UNEVEN_REWARD),
         "algorithm.dynamic_sampling": True,
         "rollout.tp": 2,
         "rollout.top_k": 30,

@@ -108,17 +108,23 @@ class Episode:
             tokens = min(tokens, self.allowance - self.round_tokens)
         # With its old seed, the rest of a reply might be sampled with the same random numbers as its start.
         seed = self.seed("continue", *turn, written) if written else self.seed("sample", *turn)
-        context, routed = (
-            [*sample.prompt, *sample.response, *inserted],
-            len(() if sample.routes is None else sample.routes),
-        )
+        context = [*sample.prompt, *sample.response, *inserted]
+        routed = 0 if sample.routes is None or self._is_stale else len(sample.routes)
         return Request(id, context, seed, replace(sampling, max_new_tokens=tokens), sample.images, routed, written)
 
     def take(self, completion: Completion, room: int, inserted: Sequence[int] = ()) -> None:
         """Add a completion to the sample. `room` is how many more tokens the reply could have had."""
+        if self._is_stale:  # the engine has read the sample again, and may have chosen other experts this time
+            self.sample.routes = None
         completion.add_to(self.sample, inserted)
         self.round_tokens += len(completion.tokens)
         self.unfinished = completion.truncated and self.round_tokens == self.allowance and len(completion.tokens) < room
+
+    @property
+    def _is_stale(self) -> bool:
+        """Whether the sample's last token comes from older weights."""
+        lags = self.sample.lags or []
+        return len(lags) == len(self.sample.response) > 0 and lags[-1] > 0
 
     def seed(self, purpose: str, *within: int) -> int:
         """Return a seed that depends only on the run's seed and on this episode's place in the run."""
