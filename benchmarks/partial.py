@@ -22,7 +22,7 @@ LONG_TAILS = {
     "train": {"steps": 12, "lr": 1e-7},
 }
 LEARNING = merged(tiny.LEARNS, {"rollout.max_new_tokens": 16, "train.steps": 24})
-SEEDS, LAST_STEPS = 3, 4
+SEEDS = 3
 
 
 def train(folder: Path, settings: dict[str, Any], partial: bool, seed: int = 0) -> list[dict[str, float]]:
@@ -45,18 +45,18 @@ def main() -> None:
         tiny.make_model(folder / "model")
         tiny.make_data(folder / "rows.jsonl")
         tiny.make_reward(folder / "reward.py")
-        print("partial  decode steps  trained tokens  stale share  ratio  last rewards, by seed  their stale share")
+        print("partial  decode steps  trained tokens  stale share  ratio  mean/last reward of each seed  stale share")
         baseline = 0.0
         for partial in (False, True):
             rows = train(folder, LONG_TAILS, partial)
             steps, tokens = total(rows, "decode_steps"), total(rows, "response_tokens")
             baseline = baseline or steps / tokens
             runs = [train(folder, LEARNING, partial, seed) for seed in range(SEEDS)]
-            rewards = " ".join(f"{total(run[-LAST_STEPS:], 'reward') / LAST_STEPS:.3f}" for run in runs)
+            rewards = " ".join(f"{total(run, 'reward') / len(run):.2f}/{run[-1]['train/reward']:.2f}" for run in runs)
             stale = statistics.fmean(total(run, "stale_share") / len(run) for run in runs)
             print(
                 f"{partial!s:7} {steps:13.0f} {tokens:15.0f} {total(rows, 'stale_share') / len(rows):12.2f} "
-                f"{steps / tokens / baseline:6.2f}  {rewards:21} {stale:18.2f}",
+                f"{steps / tokens / baseline:6.2f}  {rewards:29} {stale:12.2f}",
                 flush=True,
             )
 

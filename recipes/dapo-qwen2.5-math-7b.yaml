@@ -21,7 +21,7 @@ train: {steps: 20, lr: 1e-6, warmup_steps: 10, weight_decay: 0.1, cp: 2}
 eval: {every_steps: 20, samples_per_prompt: 32}
 gates:
   - median(train/prob_error) < 1.1
-  - train/prob_error@20 < 1.05
+  - max(train/prob_error, 19..20) < 1.05
   - train/reward@20 > -0.45
 per_cluster:
   h100: {train: {tp: 2}}

@@ -5,6 +5,6 @@ gpus: 256
 rollout: {gpus: 128, tp: 16, gpu_memory_utilization: 0.8}
 gates:
   - median(train/prob_error) < 1.1
-  - train/prob_error@10 < 1.1
+  - max(train/prob_error, 9..10) < 1.1
 per_cluster:
   h100: {gpus: 512, rollout: {gpus: 256, tp: 32}}

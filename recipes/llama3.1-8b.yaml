@@ -6,4 +6,4 @@ gpus: 16
 train: {backend: fsdp, steps: 500, lr: 3e-7, warmup_steps: 13}
 gates:
   - median(train/prob_error) < 1.1
-  - train/prob_error@100 < 1.1
+  - max(train/prob_error, 99..100) < 1.1

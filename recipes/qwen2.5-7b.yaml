@@ -8,13 +8,13 @@ rollout: {tp: 2}
 train: {steps: 30, lr: 5e-6, warmup_steps: 50}
 gates:
   - median(train/prob_error) < 1.1
-  - train/prob_error@30 < 1.1
+  - max(train/prob_error, 29..30) < 1.1
   - mean(train/reward) > 0.56
 per_cluster:
   h100: {train: {tp: 2}}
   gb200:  # adds the source's gates for this hardware
     gates:
       - median(train/prob_error) < 1.1
-      - train/prob_error@30 < 1.1
+      - max(train/prob_error, 29..30) < 1.1
       - mean(train/reward) > 0.56
       - mean(time/step, 2..last) < 60

@@ -10,6 +10,6 @@ rollout: {max_new_tokens: 7680, tp: 8}
 train: {steps: 10, lr: 5e-7, warmup_steps: 2, weight_decay: 0, tp: 2, pp: 4, cp: 2, ep: 16, recompute: true, freeze_router: true}
 gates:
   - median(train/prob_error) < 1.1
-  - train/prob_error@10 < 1.1
+  - max(train/prob_error, 9..10) < 1.1
 per_cluster:
   h100: {gpus: 128, rollout: {tp: 16}, train: {pp: 8}}

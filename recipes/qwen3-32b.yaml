@@ -8,7 +8,7 @@ rollout: {tp: 2}
 train: {steps: 10, lr: 3e-7, warmup_steps: 2, tp: 2, pp: 4}
 gates:
   - median(train/prob_error) < 1.1
-  - train/prob_error@10 < 1.1
+  - max(train/prob_error, 9..10) < 1.1
   - mean(time/step, -6..-2) < 400
 per_cluster:
   h100: {gpus: 32, rollout: {tp: 4}, train: {tp: 4}}

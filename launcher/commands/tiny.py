@@ -97,6 +97,7 @@ def _overrides(settings: Training) -> dict[str, Any]:
         )
     if settings.multi_turn:
         changes |= {"rollout.max_observation_tokens": 64, "rollout.tool_parser": None, "data.tools_in_prompt": None}
+        changes |= {"rollout.concurrent_episodes": None} if settings.rollout.partial else {}
     return changes | {"scoring.calls_per_minute": None}
 
 

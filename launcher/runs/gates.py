@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from launcher.runs import Run
     from trainer.config import Config
 
+GENERATED = ("train/prob_error", "time/generate", "time/handover", "time/handback")  # only by a step that generates
 SPEED = "time/tokens_per_second_per_gpu"
 
 
@@ -36,6 +37,8 @@ def _impossible(gate: Gate, config: "Config") -> str | None:
         return problem
     if gate.span and len(gate.steps(config.train.steps)) == 1 and _is_rare(gate.metric, config):
         return f"some steps draw no prompt of this source; write mean({gate.metric}, -10..last) instead"
+    if gate.span and len(gate.steps(config.train.steps)) == 1 and config.rollout.partial and gate.metric in GENERATED:
+        return f"with rollout.partial=true, some steps generate nothing; write max({gate.metric}, -4..last) instead"
     tail = (config.fork or "0").rpartition("@")[2]
     forked = int(tail) if tail.isdecimal() else 0
     first, last = (forked, forked) if config.eval.only else (int(section != "eval"), config.train.steps)
@@ -122,7 +125,9 @@ def speed(history: History) -> float | None:
     The first step is left out if there are others, because it compiles and warms up.
     """
     speeds = [value for _, value in history.points(SPEED)]
-    return statistics.fmean((speeds[1:] or speeds)[-5:]) if speeds else None
+    # With partial rollouts, steps of about equal size take very different times.
+    mean = statistics.harmonic_mean if "train/stale_share" in history.names else statistics.fmean
+    return mean((speeds[1:] or speeds)[-5:]) if speeds else None
 
 
 def _verdict(text: str, history: History) -> Verdict:

@@ -143,8 +143,9 @@ def count_work():
     @when_built
     def _(job):
         def generate(original, engine, episodes, *arguments, **options):
-            original(engine, episodes, *arguments, **options)
+            steps = original(engine, episodes, *arguments, **options)
             record("work", ("generate", episodes[0].seed("sample")))
+            return steps
 
         def update(original, samples, lr):
             sums = original(samples, lr)

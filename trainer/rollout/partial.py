@@ -52,7 +52,7 @@ class PartialCollector(RolloutCollector):
         # With dynamic sampling, the rewards decide how many groups are needed.
         finished = table.oldest_finished.tolist()[: None if settings.dynamic_sampling else settings.prompts_per_step]
         scored = self._of(set(finished))
-        self.runner.player.review(scored)
+        self.runner.player.review(self._episodes)
         comparison = self._compare(scored, slots, host)
         useless = set()
         if settings.dynamic_sampling:
@@ -130,6 +130,12 @@ class PartialCollector(RolloutCollector):
             lag = max((sample.lags[0] for sample in batch.samples if sample.lags), default=0)
             waiting = sum(not each.sample.index for each in state.carried)
             batch.add_sums({"max_lag": self.world.max([lag])[0], "carried_prompts": self.world.sum([waiting])[0]})
+            left, config = batch.sums["carried_prompts"], self.config
+            if left and state.step + 1 == config.train.steps and not config.algorithm.dynamic_sampling:
+                self.monitor.attempt.notice(
+                    f"train.steps={config.train.steps}: {left:.0f} prompts were started for later steps, and are not "
+                    "trained on; resume with more steps to use them"
+                )
 
     def _restored(self, stored: Carried) -> Episode:
         episode = self.runner.resume(stored.label, self.prompts[stored.sample.row], replace(stored.sample))

@@ -11,6 +11,7 @@ from typing import Self
 import numpy as np
 
 from trainer.config import Config
+from trainer.records.samples import End
 from trainer.rollout.episode import Episode
 from trainer.runtime.distributed import ControlGroup
 
@@ -23,16 +24,17 @@ class SlotTable:
     round: np.ndarray  # within that step
     finished: np.ndarray
     tokens: np.ndarray  # the most that one of its episodes has sampled in the current round
+    healthy: np.ndarray  # whether one of its episodes has not failed
 
     @classmethod
     def of(cls, episodes: Sequence[Episode], slots: int, world: ControlGroup) -> Self:
         """Put the table together from the episodes of all ranks. This is collective."""
-        own = np.zeros((slots, 4), np.int32)
+        own = np.zeros((slots, 5), np.int32)
         for episode in episodes:
-            row = (*episode.label[1:], episode.unfinished, episode.round_tokens)
+            row = (*episode.label[1:], episode.unfinished, episode.round_tokens, episode.end is not End.FAILED)
             own[episode.sample.group] = np.maximum(own[episode.sample.group], row)
-        step, round, unfinished, tokens = world.max_of_array(own).T
-        return cls(step, round, (step > 0) & (unfinished == 0), tokens)
+        step, round, unfinished, tokens, healthy = world.max_of_array(own).T
+        return cls(step, round, (step > 0) & (unfinished == 0), tokens, healthy > 0)
 
     @property
     def free(self) -> np.ndarray:
@@ -60,6 +62,9 @@ class SlotTable:
         many for each step until their deadline must be trained on now.
         """
         size = config.algorithm.prompts_per_step
+        # Failures tend to finish first. Only the other groups can tell whether the environment is broken.
+        if self.healthy.any() and not (self.healthy & self.finished).any():
+            return False
         for started in np.unique(self.step[self.step > 0]):
             old = (self.step > 0) & (self.step <= started)
             due = np.count_nonzero(old) - size * (started + config.rollout.max_lag - step)

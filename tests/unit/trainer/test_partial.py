@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 
+from launcher.runs import gates
 from tests.support.scripted import ROWS, ScriptedRun, one_rank, share_of_threes
 from tests.support.scripted_games import Game, GameRun
 from trainer.config import budgets
@@ -174,12 +175,32 @@ def test_episodes_that_failed_while_they_waited_are_tried_again_once_the_game_is
     assert run.attempt() and not run.metrics()[-1]["train/reward_faults"]
 
 
+def test_rows_that_fail_at_once_may_fill_a_batch_but_do_not_end_the_run(tmp_path):
+    class FailsOnHalf(Game):
+        def reset(self):
+            if self.row.ground_truth % 2:
+                raise EnvironmentFaultError(Fault("it computes for ever", Cause.COMPUTING))
+            return super().reset()
+
+    run = GameRun(tmp_path / "run", EPISODES | {"algorithm.prompts_per_round": 12}, FailsOnHalf)
+    assert run.attempt()
+    faults = [row["train/reward_faults"] for row in run.metrics()]
+    assert max(faults) == 9 and sum(faults) == 18
+
+
+def test_a_gate_on_one_steps_prob_error_is_refused(tmp_path):
+    config = ScriptedRun(tmp_path / "run", PARTIAL).config
+    gates.check(["max(train/prob_error, 3..4) < 1.1"], config)
+    with pytest.raises(UserError, match="some steps generate nothing"):
+        gates.check(["train/prob_error@4 < 1.1"], config)
+
+
 def test_whatever_order_groups_finish_in_none_is_trained_on_too_late(tmp_path):
     generator = random.Random(0)
     for case, (size, slots, max_lag) in enumerate([(2, 4, 1), (2, 6, 2), (3, 5, 1), (2, 7, 4), (1, 5, 4)]):
         changes = {"algorithm.prompts_per_step": size, "algorithm.prompts_per_round": slots, "rollout.max_lag": max_lag}
         config = ScriptedRun(tmp_path / str(case), PARTIAL | changes | {"train.steps": 40}).config
-        table, oldest = SlotTable(*np.zeros((2, slots), int), np.zeros(slots, bool), np.zeros(slots, int)), 0
+        table, oldest = SlotTable(*np.zeros((2, slots), int), np.zeros(slots, bool), *np.ones((2, slots), bool)), 0
         for step in range(1, 41):
             if not table.is_ready(config, step):
                 table.step[table.to_fill(config, step)] = step
