@@ -66,6 +66,8 @@ class EventLoop:
                 loop.run_forever()
 
     def _receive(self) -> None:
+        if not self._connection.poll():  # after a task's SystemExit, the loop may call this twice for one request
+            return
         try:
             number, request = self._connection.recv()
             self._connection.send((number, RECEIVED))

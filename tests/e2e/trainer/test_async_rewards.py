@@ -65,6 +65,7 @@ async def exits_in_task():
     async def leave():
         sys.exit(3)
 
+    time.sleep(0.2)  # so that the next request is waiting to be read when the task exits
     await asyncio.gather(leave())
 
 
