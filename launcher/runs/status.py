@@ -203,9 +203,9 @@ def _status(run: Run, jobs: Jobs) -> Status:
     else:
         status.state = ""
 
-    for attempt in attempts:
+    for attempt, following in zip(attempts, [*attempts[1:], None], strict=False):
         running_now = status.state == "running" and attempt is attempts[-1] and bool(last or "job" not in attempt.own)
-        status.attempts.append(_attempt(run, attempt, accounts, running_now))
+        status.attempts.append(_attempt(run, attempt, following, accounts, running_now))
     if not status.state:
         _conclude(run, status, current, last, rows)
     _add_progress(run, status, attempts, created)
@@ -252,7 +252,9 @@ def _full_disk(run: Run) -> Failure:
     )
 
 
-def _attempt(run: Run, notes: _Notes, accounts: dict[str, list[slurm.Row]], running: bool) -> AttemptStatus:
+def _attempt(
+    run: Run, notes: _Notes, following: _Notes | None, accounts: dict[str, list[slurm.Row]], running: bool
+) -> AttemptStatus:
     attempt, note, failure, progress, saved = notes
     rows, restart = accounts.get(note.get("job", ""), []), int(note.get("restart", 0))
     row = rows[restart] if restart < len(rows) else None
@@ -263,7 +265,9 @@ def _attempt(run: Run, notes: _Notes, accounts: dict[str, list[slurm.Row]], runn
     if end is None and not running:
         end = (row and row.end) or _modified(attempt.log_name) or int(note.get("start", 0))
     start = int(note.get("start", end or time.time()))
-    reached = progress.get("step") if end is None else saved.get("step")
+    reached = int((progress if end is None else saved).get("step") or 0)
+    if following and progress:  # it may have ended between completing a checkpoint and noting that
+        reached = max(reached, int(following.progress.get("first_step", 0)))
     why = _full_disk(run) if cause == "storage" else None  # the note `failure` may not have fitted on the disk
     if failure.get("cause") and cause not in NOT_FAILURES:
         rank = int(failure["rank"]) if "rank" in failure else None
@@ -276,7 +280,7 @@ def _attempt(run: Run, notes: _Notes, accounts: dict[str, list[slurm.Row]], runn
         end=end,
         cause=cause,
         slurm_state=row.state if row else None,
-        steps_gained=max(int(reached or 0) - int(progress.get("first_step", 0)), 0),
+        steps_gained=max(reached - int(progress.get("first_step", 0)), 0),
         gpu_hours=max((end or time.time()) - start, 0) * int(note.get("ranks", 0)) / 3600,
         log=attempt.log_name,
         failure=why,

@@ -137,3 +137,11 @@ def test_rows_are_read_backwards_as_they_are_forwards(tmp_path):
         text = "".join(json.dumps({"a": "x" * rng.choice([0, 9, 9000, 40000])}) + "\n" for _ in range(5))
         path.write_text(text[: rng.choice([-1, None, rng.randrange(len(text))])])
         assert list(files.last_rows(path)) == files.read_rows(path)[::-1]
+
+
+def test_a_checkpoint_that_its_attempt_had_no_time_to_note_counts_once_the_next_has_used_it(user):
+    make(user, "run")
+    user.write("runs/run/attempts/0002/attempt", FILES["attempts/0001/attempt"])
+    user.write("runs/run/attempts/0002/progress", "first_step=2\nstep=2\nseconds_left=0.0\n")
+    attempts = json.loads(user("status", "run", "--json").stdout)["attempts"]
+    assert [attempt["steps_gained"] for attempt in attempts] == [2, 0]
