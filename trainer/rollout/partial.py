@@ -115,7 +115,7 @@ class PartialCollector(RolloutCollector):
             if episode.transcript and episode.transcript.fault:  # it gets another try, as it would after a resume
                 episode.transcript.end, episode.transcript.fault, episode.unfinished = None, None, True
         state.carried = [
-            Carried(replace(e.sample), e.label, e.unfinished, e.transcript and e.transcript.to_record())
+            Carried(replace(e.sample), e.label, e.unfinished, e.transcript.to_record() if e.transcript else None)
             for e in self._episodes
         ]
         if not state.batch.has_unscored_round:

@@ -51,7 +51,7 @@ class SlotTable:
         free, settings = self.free, config.algorithm
         count = len(free)
         if not settings.dynamic_sampling:
-            room = settings.prompts_per_step * (config.train.steps - step + 1) - np.count_nonzero(self.step)
+            room = settings.prompts_per_step * (config.train.steps - step + 1) - (len(self.step) - count)
             count = min(count, max(room, 0))
         return list(free[np.arange(count) * len(free) // max(count, 1)].tolist())  # spread evenly over the ranks
 

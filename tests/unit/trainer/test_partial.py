@@ -178,7 +178,7 @@ def test_episodes_that_failed_while_they_waited_are_tried_again_once_the_game_is
 def test_rows_that_fail_at_once_may_fill_a_batch_but_do_not_end_the_run(tmp_path):
     class FailsOnHalf(Game):
         def reset(self):
-            if self.row.ground_truth % 2:
+            if self.row.ground_truth < 6:
                 raise EnvironmentFaultError(Fault("it computes for ever", Cause.COMPUTING))
             return super().reset()
 
