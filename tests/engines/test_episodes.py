@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from tests.support import games, reference, tiny
+from tests.support.games import episodes_of
 from tests.support.harness import record, when_built
-from tests.support.hooks import around_engine, around_learner, at, signal_every_process, together
+from tests.support.hooks import around_engine, at, record_samples, signal_every_process, together
 from trainer.core.attempt import EXIT_STOPPED
 
 SHORT = {
@@ -18,16 +19,6 @@ SHORT = {
     "eval.every_steps": 2,
     "log.samples": "all",
 }
-
-
-def record_samples():
-    @when_built
-    def _(job):
-        def update(original, samples, lr):
-            record("samples", samples)
-            return original(samples, lr)
-
-        around_learner(job, update=update)
 
 
 def record_samples_and_computed_tokens():
@@ -59,12 +50,6 @@ def _stop_in_turn(turn, job):
         original(requests)
 
     around_engine(job, add=add)
-
-
-def episodes_of(run):
-    """Return all records, whichever rank has played them."""
-    keyed = {(name.split(".rank")[0], row["id"]): row for name, rows in run.samples().items() for row in rows}
-    return dict(sorted(keyed.items()))
 
 
 @pytest.fixture

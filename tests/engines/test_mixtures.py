@@ -4,8 +4,8 @@ import itertools
 
 import pytest
 
-from tests.engines.test_episodes import episodes_of
 from tests.support import games, tiny
+from tests.support.games import episodes_of
 from tests.support.hooks import stop_with_scores_outstanding
 from trainer.core.attempt import EXIT_STOPPED
 

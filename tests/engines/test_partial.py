@@ -5,8 +5,8 @@ import itertools
 import pytest
 
 from tests.support import games, tiny
-from tests.support.harness import copy_checkpoints, record, when_built
-from tests.support.hooks import around_learner, at, signal_every_process, stop_with_scores_outstanding
+from tests.support.harness import copy_checkpoints
+from tests.support.hooks import at, record_samples, signal_every_process, stop_with_scores_outstanding
 from trainer.core.attempt import EXIT_STOPPED
 from trainer.rollout.engine import Generation, Request, Sampling
 
@@ -18,16 +18,6 @@ PARTIAL = {
     "log.samples": "all",
 }
 UNEVEN_REWARD = "def compute_score(solution_str, **unused):\n    return len(solution_str) % 3 == 0\n"
-
-
-def record_samples():
-    @when_built
-    def _(job):
-        def update(original, samples, lr):
-            record("samples", samples)
-            return original(samples, lr)
-
-        around_learner(job, update=update)
 
 
 def trained(attempt):

@@ -80,3 +80,9 @@ def make_calling_model(folder):
     tokenizer.chat_template = TOOL_TEMPLATE
     tokenizer.save_pretrained(folder)
     return folder
+
+
+def episodes_of(run):
+    """Return all records, whichever rank has played them."""
+    keyed = {(name.split(".rank")[0], row["id"]): row for name, rows in run.samples().items() for row in rows}
+    return dict(sorted(keyed.items()))

@@ -154,3 +154,15 @@ def count_work():
 
         change_runner(job, lambda runner: Around(runner, generate=generate))
         around_learner(job, update=update)
+
+
+def record_samples():
+    """Record the samples of each update as `samples`."""
+
+    @when_built
+    def _(job):
+        def update(original, samples, lr):
+            record("samples", samples)
+            return original(samples, lr)
+
+        around_learner(job, update=update)

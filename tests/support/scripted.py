@@ -3,6 +3,7 @@
 The loop, the collector, the learner, checkpoints and loggers are the real ones.
 """
 
+import contextlib
 import functools
 import random
 from concurrent.futures import Future
@@ -239,3 +240,12 @@ class ScriptedRun:
     def results(self):
         samples = {path.name: path.read_text() for path in (self.dir / "samples").iterdir()}
         return self.metrics(), samples, torch.load(self.dir / "table.pt").tolist()
+
+
+def watch_phases(trainer, action):
+    @contextlib.contextmanager
+    def observe(phase):
+        action(phase)
+        yield
+
+    trainer.monitor.phase_observers.append(observe)

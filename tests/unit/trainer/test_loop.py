@@ -1,6 +1,5 @@
 """The loop, dynamic sampling and resume, against a scripted engine."""
 
-import contextlib
 import itertools
 import re
 from dataclasses import replace
@@ -8,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from tests.support.harness import ROOT
-from tests.support.scripted import ScriptedRun, one_rank, share_of_threes
+from tests.support.scripted import ScriptedRun, one_rank, share_of_threes, watch_phases
 from trainer import tracking
 from trainer.core.errors import MismatchError, NoSignalError, UserError
 from trainer.records import metrics
@@ -20,15 +19,6 @@ DYNAMIC = {"algorithm.dynamic_sampling": True}
 
 def every_third_row_varies(row, reply):
     return [1, 0, sum(map(int, reply)) % 3][row % 3]
-
-
-def watch_phases(trainer, action):
-    @contextlib.contextmanager
-    def observe(phase):
-        action(phase)
-        yield
-
-    trainer.monitor.phase_observers.append(observe)
 
 
 def test_a_step_generates_scores_and_updates_and_the_policy_learns(tmp_path):

@@ -1,6 +1,5 @@
 """Partial rollouts, against a scripted engine."""
 
-import contextlib
 import itertools
 import math
 import random
@@ -10,7 +9,7 @@ import pytest
 import torch
 
 from launcher.runs import gates
-from tests.support.scripted import ROWS, ScriptedRun, one_rank, share_of_threes
+from tests.support.scripted import ROWS, ScriptedRun, one_rank, share_of_threes, watch_phases
 from tests.support.scripted_games import Game, GameRun
 from trainer.config import budgets
 from trainer.core.errors import UserError
@@ -36,20 +35,11 @@ def every_other_row_varies(row, reply):
     return row % 2 and len(reply) % 3
 
 
-def on_phase(trainer, action):
-    @contextlib.contextmanager
-    def observe(phase):
-        action(phase)
-        yield
-
-    trainer.monitor.phase_observers.append(observe)
-
-
 def train(run):
     """Complete a run, and return each step's samples and the weights that the step began with."""
     trainer, steps = run.trainer(), {}
     state, table = trainer.state, trainer.learner.policy.table
-    on_phase(
+    watch_phases(
         trainer, lambda name: name == "train" and steps.setdefault(state.step, (state.batch.samples, table.clone()))
     )
     assert run.attempt(trainer)
@@ -121,7 +111,9 @@ def test_a_run_that_is_stopped_again_and_again_equals_an_unbroken_one(tmp_path, 
     assert whole.attempt()
     for stop_in in itertools.cycle(["score", "train", "generate"]):
         trainer = run.trainer()
-        on_phase(trainer, lambda phase, m=trainer.monitor, at=stop_in: phase == at and setattr(m, "stop_requested", 1))
+        watch_phases(
+            trainer, lambda phase, m=trainer.monitor, at=stop_in: phase == at and setattr(m, "stop_requested", 1)
+        )
         if run.attempt(trainer):
             break
     assert run.results() == whole.results()
@@ -168,7 +160,7 @@ def test_episodes_that_failed_while_they_waited_are_tried_again_once_the_game_is
             return super().step(reply, calls)
 
     run = GameRun(tmp_path / "run", EPISODES, Breaks)
-    on_phase(trainer := run.trainer(), lambda phase: phase == "train" and setattr(Breaks, "broken", True))
+    watch_phases(trainer := run.trainer(), lambda phase: phase == "train" and setattr(Breaks, "broken", True))
     with pytest.raises(UserError, match="failed in every episode"):
         run.attempt(trainer)
     Breaks.broken = False
