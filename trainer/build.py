@@ -10,7 +10,9 @@ from collections.abc import Callable, Iterator
 import torch
 
 from trainer import algorithms, backends
+from trainer.backends import kernels
 from trainer.backends.base import Policy
+from trainer.backends.ops.interface import Ops
 from trainer.backends.teacher import Teacher
 from trainer.batch.state import TrainState
 from trainer.checkpoints import restore, shards
@@ -102,12 +104,13 @@ def _trainer(resources: Resources) -> Trainer:
 
     # The engine measures the free memory as it starts, so it comes first. Each leaves the GPU empty for the next.
     engine = _engine(resources) if resources.generates else None
+    ops = _kernels(resources, [base, teacher_model] if teacher_model else [base])
     teacher = None
     if teacher_model:
         vocabulary = base.architecture.vocabulary
-        teacher = backends.teacher(config, teacher_model, vocabulary, layout.ranks, device, monitor.heartbeat)
+        teacher = backends.teacher(config, teacher_model, vocabulary, layout.ranks, device, monitor.heartbeat, ops[1])
     with base.stored.leaving(checkpoint.replaces(config)) if checkpoint else contextlib.nullcontext():
-        policy = backends.policy(config, base, layout, device, monitor.heartbeat)
+        policy = backends.policy(config, base, layout, device, monitor.heartbeat, ops[0])
 
     learner = Learner(config, algorithm, policy, world, device.micro_batch_tokens)
     checkpoints = Checkpointer(config, prompts.dataset.fingerprint, policy, world, device, monitor)
@@ -118,6 +121,22 @@ def _trainer(resources: Resources) -> Trainer:
     return Trainer(
         config, state, placement, learner, checkpoints, tracker, export, resources.compile_cache, world, monitor
     )
+
+
+def _kernels(resources: Resources, models: list[Pretrained]) -> list[Ops]:
+    """Check the fused kernels for the policy and for its teacher, if it has one. Collective over the training ranks."""
+    config, device, world, monitor = resources.config, resources.device, resources.world, resources.monitor
+
+    def first_problem(own: str) -> str:
+        return world.broadcast(next(filter(None, world.gather(own)), ""))
+
+    shapes = [model.architecture for model in models]
+    for notice in kernels.without_effect(config, shapes, device):
+        monitor.attempt.notice(notice)
+    chosen = [kernels.choose(config, shape, device, first_problem, monitor.attempt.notice) for shape in shapes]
+    if chosen[0].fused:
+        monitor.attempt.say(f"fused kernels: {', '.join(sorted(chosen[0].fused))}")
+    return chosen
 
 
 def _placement(

@@ -47,6 +47,8 @@ LARGE = {"pp": 2, "recompute": True}
 TOWER = SHIPPED["Qwen/Qwen2.5-VL-7B-Instruct"]["vision_config"] | {"depth": 2, "fullatt_block_indexes": [1]}
 FURTHER = {
     "8b": case(QWEN3_8B, 8, ALONE, forward=False),
+    "8b plain": case(QWEN3_8B | {"num_hidden_layers": 4}, 8, SHARED, disable_kernels="all"),
+    "30b plain": case(QWEN3_30B | {"num_hidden_layers": 4}, 32, SHARED, disable_kernels="all", **RECIPE_30B),
     "30b alltoall": case(QWEN3_30B, 16, ALONE, forward=False, ep=8),
     "8b recompute": case(QWEN3_8B | {"num_hidden_layers": 4}, 8, SHARED, tp=2, recompute=True),
     "30b allgather last stage": case(QWEN3_30B | {"num_hidden_layers": 4}, 32, SHARED, rank=31, **RECIPE_30B),

@@ -1,8 +1,9 @@
 """Runs the trainer's CUDA path without a GPU, on tensors that have a device and a shape but no memory.
 
 The `Cuda` device, Megatron-Core and autograd are the real ones, and torch checks each operator's devices, shapes and
-precisions. No kernel runs. Integer and boolean tensors also have real values on the host, so that the sizes which the
-trainer reads back are consistent. All ranks are taken to hold the same batch, and the experts to be evenly loaded.
+precisions. No kernel runs, and of a Triton kernel's launch only the devices are checked. Integer and boolean tensors
+also have real values on the host, so that the sizes which the trainer reads back are consistent. All ranks are taken to
+hold the same batch, and the experts to be evenly loaded.
 
 `install` changes the process for good, so it needs one of its own, which must leave by `os._exit`.
 """
@@ -17,6 +18,7 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+import triton
 from torch._C._distributed_c10d import FakeWork
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -56,6 +58,7 @@ class FakeGpu(TorchDispatchMode):
         self.faults = set()
         self.waits = 0  # blocking reads of a value by the host
         self.shape_from_neighbour = None  # what another pipeline stage announces
+        self.observer = lambda operator, args, kwargs, outputs: None  # sees each operator and launch on the GPU
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         if operator is DEVICE:  # C++ asks this several times for each operator
@@ -80,12 +83,19 @@ class FakeGpu(TorchDispatchMode):
         result = self._run(operator, args, kwargs, fakes)
         if not operator.is_view:
             outputs = _tensors([result])
+            self.observer(operator, args, kwargs, outputs)
             for tensor in outputs:
                 self._track(tensor)
             self.peak = max(self.peak, self.held + _workspace(operator, args))
             if any(tensor.dtype in WITH_VALUES for tensor in outputs):
                 self._compute_values(operator, args, kwargs, outputs)
         return result
+
+    def launch(self, kernel, args, kwargs):
+        """Take the launch of a Triton kernel."""
+        if not all(isinstance(tensor, FakeTensor) for tensor in _tensors((*args, *kwargs.values()))):
+            self._fault(f"{kernel.__name__} is given a host tensor")
+        self.observer(kernel, args, kwargs, [])
 
     def _run(self, operator, args, kwargs, fakes):
         """Run an operator on fake tensors. FakeTensorMode is slow, so it sees each kind of call only once."""
@@ -262,8 +272,10 @@ def install():
     torch.Tensor.record_stream = _answer(None)
     resize = torch.UntypedStorage.resize_  # FSDP2 frees and refills its parameters this way, below the dispatcher
     torch.UntypedStorage.resize_ = lambda storage, size: gpu.resized(storage._cdata, size) or resize(storage, size)
+    triton.JITFunction.run = lambda kernel, *args, grid, warmup, **kwargs: gpu.launch(kernel, args, kwargs)
     FakeTensor.tolist = lambda tensor: tensor.cpu().tolist()
     # Libraries must go on finding no GPU, or they would load the driver.
     with mock.patch.multiple(torch.cuda, is_available=_answer(True), device_count=_answer(1)):
         device = devices.select("cuda")
+    device.load_flash = None  # FlashAttention 4 needs the driver
     return gpu, device

@@ -24,6 +24,7 @@ from launcher.checks.plan.sizes import Sizes
 from tests.support import fake_cuda
 from tests.support.harness import merged
 from trainer import algorithms, backends, models
+from trainer.backends import kernels
 from trainer.batch import packing
 from trainer.batch.packed import collate
 from trainer.batch.samples import Image, Sample
@@ -52,17 +53,24 @@ def all_alike(gathered, own, group=None):
     gathered[:] = [own] * len(gathered)
 
 
-def update(gpu, device, case, folder):
-    """Build one rank, run a pass without gradients and an update, and return their bytes beside the plan's."""
+def build(device, case, folder):
+    """Return a case's settings, and one rank's policy. Its kernels are not checked, since nothing has values."""
     config = schema.validate(Config, merged({"model": {"path": "none"}, "data": {"train": "none"}}, case["settings"]))
     (folder / "config.json").write_text(json.dumps(case["model"]))
     model = models.describe(folder / "config.json", "none")
     layout = TrainLayout.of(config, model, case["gpus"])
     stored = types.SimpleNamespace(read=lambda region: torch.empty(region.shape, dtype=device.dtype, device="cuda"))
     base = types.SimpleNamespace(architecture=model, stored=stored, folder=folder, setting="model.path=none")
-    before = gpu.held
+    ops = kernels.loaded(kernels.wanted(config, model, device), device)
     with mock.patch.object(dist, "all_gather_object", all_alike):
-        policy = backends.policy(config, base, layout, device, lambda: None)
+        return config, backends.policy(config, base, layout, device, lambda: None, ops)
+
+
+def update(gpu, device, case, folder):
+    """Build one rank, run a pass without gradients and an update, and return their bytes beside the plan's."""
+    before = gpu.held
+    config, policy = build(device, case, folder)
+    model, layout = policy.architecture, policy.layout
     gc.collect()
     state, tokens = gpu.held, device.micro_batch_tokens * layout.cp
 

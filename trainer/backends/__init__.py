@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from trainer.backends.base import Policy
+from trainer.backends.ops.interface import PLAIN, Ops
 from trainer.backends.teacher import Teacher
 from trainer.config import Config
 from trainer.devices import Device
@@ -26,19 +27,33 @@ def _classes(config: Config) -> tuple[Any, Any]:
 
 
 def policy(
-    config: Config, base: Pretrained, layout: TrainLayout, device: Device, heartbeat: Callable[[], None]
+    config: Config,
+    base: Pretrained,
+    layout: TrainLayout,
+    device: Device,
+    heartbeat: Callable[[], None],
+    ops: Ops = PLAIN,
 ) -> Policy:
-    """Build this rank's part of the policy, and load its weights. Collective."""
-    return _classes(config)[1](config, base, layout, device, heartbeat)
+    """Build this rank's part of the policy, and load its weights. `ops` comes from `kernels.choose`. Collective."""
+    return _classes(config)[1](config, base, layout, device, heartbeat, ops)
 
 
 def teacher(
-    config: Config, base: Pretrained, vocabulary: int, ranks: int, device: Device, heartbeat: Callable[[], None]
+    config: Config,
+    base: Pretrained,
+    vocabulary: int,
+    ranks: int,
+    device: Device,
+    heartbeat: Callable[[], None],
+    ops: Ops = PLAIN,
 ) -> Teacher:
     """Build this rank's part of the teacher, and offload it. `vocabulary` is the student's. Collective."""
     layout = TrainLayout.of_teacher(config, base.architecture, ranks)
     return Teacher(
-        _classes(config)[0](config, base, [], layout, device, heartbeat), config.teacher.top_k, vocabulary, device
+        _classes(config)[0](config, base, [], layout, device, heartbeat, ops=ops),
+        config.teacher.top_k,
+        vocabulary,
+        device,
     )
 
 

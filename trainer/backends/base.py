@@ -15,6 +15,7 @@ from torch import Tensor
 
 from trainer.backends.offload import Offloadable
 from trainer.backends.ops import head
+from trainer.backends.ops.interface import PLAIN, Ops
 from trainer.batch.packed import PackedBatch, TokenStats
 from trainer.config import Config
 from trainer.config.budgets import CHUNK_LOGITS
@@ -44,10 +45,12 @@ class Network(ABC):
         layout: TrainLayout,
         device: Device,
         heartbeat: Callable[[], None],
+        ops: Ops = PLAIN,
     ) -> None:
         """`heartbeat` is called after each piece of work, to show that the rank has not hung."""
         self.architecture, self.adapters, self.layout = base.architecture, adapters, layout
         self.source: Source = layout
+        self.ops = ops
         self._device, self._heartbeat, self._temperature = device, heartbeat, config.rollout.temperature
         self._chunk = config.train.chunk_logits or CHUNK_LOGITS
         self._trains_entropy = config.algorithm.trains_entropy
@@ -169,7 +172,7 @@ class Policy(Network):
     @property
     def _readout(self) -> head.HeadFn:
         return functools.partial(
-            head.token_stats,
+            self.ops.token_stats,
             temperature=self._temperature,
             vocabulary=self.architecture.vocabulary,
             chunk=self._chunk,

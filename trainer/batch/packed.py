@@ -55,9 +55,14 @@ class PackedBatch:
         own = self.targets[:, None]
         return torch.cat([own, self.columns["teacher_tokens"]], 1) if "teacher_tokens" in self.columns else own
 
-    def to(self, device: torch.device) -> Self:
-        moved: dict[str, Any] = {name: value.to(device) for name, value in vars(self).items() if torch.is_tensor(value)}
-        return replace(self, **moved, columns={name: column.to(device) for name, column in self.columns.items()})
+    def to(self, device: torch.device, staged: Callable[[Tensor], Tensor] | None = None) -> Self:
+        """Return the batch on `device`. Given the device's `staged`, the host does not wait for the uploads."""
+
+        def move(tensor: Tensor) -> Tensor:
+            return staged(tensor).to(device, non_blocking=True) if staged else tensor.to(device)
+
+        moved: dict[str, Any] = {name: move(value) for name, value in vars(self).items() if torch.is_tensor(value)}
+        return replace(self, **moved, columns={name: move(column) for name, column in self.columns.items()})
 
     def padded(self, length: int) -> Self:
         """Return the batch filled up to `length` tokens with sequences that predict nothing.

@@ -13,7 +13,7 @@ from pydantic import (
 )
 
 from trainer.config import passthrough
-from trainer.config.types import Fraction, Names, Text
+from trainer.config.types import Fraction, Names, Text, as_list
 from trainer.core.schema import Section
 
 MAX_STOP_STRINGS = 64
@@ -143,6 +143,9 @@ class Rollout(Section):
         return self.top_p < 1 or self.top_k is not None
 
 
+KernelName = Literal["all", "head", "swiglu", "attention", "permutation", "accumulation", "rope", "norm"]
+
+
 class Train(Section):
     """`train.*`: the optimizer, the micro-batches and the trainer's parallelism."""
 
@@ -189,8 +192,13 @@ class Train(Section):
     )
     chunk_logits: PositiveInt | None = Field(
         None,
-        description="The most logits that the output head computes at a time on one rank. Each takes 12 bytes. "
-        "Default: 64M.",
+        description="The most logits that the output head computes at a time on one rank. Each takes up to 12 "
+        "bytes. Default: 64M.",
+    )
+    disable_kernels: Annotated[list[KernelName], BeforeValidator(as_list)] = Field(
+        [],
+        description="The [fused kernels](kernels.md) to replace with plain torch on GPUs: `all`, or some of `head`, "
+        "`swiglu`, `attention`, `permutation`, `accumulation`, `rope` and `norm`.",
     )
     recompute: bool = Field(
         False,
@@ -206,6 +214,11 @@ class Train(Section):
     optimizer_on_host: bool = Field(
         False,
         description="Keep the master weights and Adam's moments in host memory, and run the optimizer on the CPU.",
+    )
+    keep_gathered: bool = Field(
+        False,
+        description="With FSDP2, gather the weights once for all micro-batches of an update, instead of twice for "
+        "each. Every GPU then needs room for all the weights.",
     )
     tp: PositiveInt = Field(1, description="The trainer's tensor-parallel size.")
     sequence_parallel: bool | None = Field(
@@ -238,6 +251,10 @@ class Train(Section):
         description="Extra options for Megatron-Core's model, DDP or optimizer config. Only some are allowed; the "
         "error for any other lists them.",
     )
+
+    def allows_kernel(self, name: str) -> bool:
+        """Return whether the user has left a fused kernel on."""
+        return not {"all", name} & set(self.disable_kernels)
 
 
 class Lora(Section):

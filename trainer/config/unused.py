@@ -133,6 +133,7 @@ def _conditions(config: "Config") -> Iterator[tuple[str, bool, str]]:
         train.backend == "megatron",
         f"has no effect with train.backend={train.backend}; remove it, or use train.backend=megatron",
     )
+    yield "train.keep_gathered", train.backend == "fsdp", _unless("train.backend is fsdp")
     yield GENERATION, config.generates, not_in
     yield "data.answer_column", config.generates, not_in
     yield "data.max_tokens data.response_column", not config.generates, not_in

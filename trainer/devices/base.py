@@ -4,12 +4,34 @@ import functools
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 
 from trainer.config import Config, Rollout
 from trainer.models import Architecture
+
+
+class Segments(NamedTuple):
+    """The packed sequences of one call of causal attention. The queries of each are the last of its keys."""
+
+    query_offsets: torch.Tensor
+    key_offsets: torch.Tensor
+    longest: int
+    scale: float
+    window: int | None  # the number of keys that a query sees, including its own
+
+
+@dataclass(frozen=True)
+class FlashKernel:
+    """An implementation of flash attention, on tensors of [tokens, heads, size]."""
+
+    # Takes queries, keys, values and `Segments`. Returns the output, and the log-sum-exp as [heads, tokens].
+    forward: Callable[..., tuple[torch.Tensor, torch.Tensor]]
+    # Takes the output's gradient, the three inputs, those two results and `Segments`. Returns the inputs' gradients.
+    backward: Callable[..., tuple[torch.Tensor, torch.Tensor, torch.Tensor]]
+    takes_narrow_values: bool  # whether values may be narrower than keys
 
 
 class Device(ABC):
@@ -21,6 +43,9 @@ class Device(ABC):
     backend: str
     micro_batch_tokens: int
     on_host: bool = False  # its memory is host memory, so an offload only changes a storage's owner
+    fuses: bool = False  # it can run the trainer's fused kernels
+    load_flash: Callable[[], FlashKernel] | None = None  # imports a flash attention that is faster than torch's
+    overlaps_collectives: bool = False  # a collective can run beside the computation
 
     @functools.cached_property
     def flops_per_second(self) -> float:
@@ -60,6 +85,10 @@ class Device(ABC):
     @abstractmethod
     def host_buffer(self, like: torch.Tensor) -> torch.Tensor:
         """Return a host tensor that `like` can be copied to and from at full speed."""
+
+    def staged(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return a host tensor's values in memory from which they can be uploaded without blocking the host."""
+        return tensor
 
     @abstractmethod
     def synchronize(self) -> None:

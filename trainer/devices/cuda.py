@@ -10,7 +10,7 @@ from trainer.config import Config, Rollout
 from trainer.config.budgets import GPU_TOKENS, engine_batch
 from trainer.core import allocator
 from trainer.core.errors import UserError
-from trainer.devices import numa
+from trainer.devices import flash4, numa
 from trainer.devices.base import Device
 from trainer.devices.kernels import Kernels
 from trainer.models import Architecture
@@ -35,6 +35,7 @@ class Cuda(Device):
 
     backend = "nccl"
     micro_batch_tokens = GPU_TOKENS
+    fuses = overlaps_collectives = True
 
     def __init__(self, local_rank: int, dtype: str) -> None:
         if dtype == "float32":
@@ -57,6 +58,8 @@ class Cuda(Device):
         torch.cuda.set_device(self.torch_device)
         gpu = torch.cuda.get_device_properties(self.torch_device)
         self.description = gpu.name
+        if gpu.major in flash4.MAJORS:
+            self.load_flash = flash4.load
         if gpu.name in RATINGS:
             self.flops_per_second = RATINGS[gpu.name]
         local_ranks = min(int(os.environ.get("LOCAL_WORLD_SIZE", torch.cuda.device_count())), torch.cuda.device_count())
@@ -96,6 +99,9 @@ class Cuda(Device):
 
     def host_buffer(self, like: torch.Tensor) -> torch.Tensor:
         return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=True)
+
+    def staged(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self.host_buffer(tensor).copy_(tensor)  # torch reuses the buffer only after the upload has ended
 
     def synchronize(self) -> None:
         torch.cuda.synchronize()

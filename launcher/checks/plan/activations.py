@@ -1,9 +1,11 @@
 """Estimates the trainer's activation memory, by counting the tensors that the code in `trainer/backends` makes.
 
 The peak is what the layers save for the backward pass, plus the temporary tensors of the most demanding operation. It
-assumes that experts are evenly loaded, and that prompts are shared in the way that needs the most memory.
+assumes that experts are evenly loaded, and that prompts are shared in the way that needs the most memory. In half
+precision it counts for the fused kernels that the settings leave on.
 """
 
+import math
 from collections import Counter
 from dataclasses import dataclass
 
@@ -84,16 +86,23 @@ class _Bytes:
         self.own_tokens = self.tokens / sharing
         self.hidden = self.own_tokens * model.hidden * itemsize
         self.gathered = (sharing > 1) * sharing * self.hidden  # Megatron's buffer for all those ranks' tokens
+        if config.train.keep_gathered:  # `memory.work` counts the embedding and the head
+            layers = (weight for weight in model.weights if weight.name not in (model.embedding, model.head))
+            self.gathered += sum(math.prod(weight.shape) for weight in layers) * itemsize / layout.tp
         # A context-parallel rank's early and late chunks of one long sequence see more keys than the sequence has.
         self.keys = self.tokens * max(keys_per_token(config, model, tokens), layout.cp + (layout.cp > 1) / 2)
         self.trained = not config.lora.rank
         self.vocabulary = model.vocabulary // (1 if self.fsdp else layout.tp)
         self.table_gradient = self.trained * self.vocabulary * model.hidden * itemsize
         # A norm keeps its input, and the next matrix its output. Unfused, as on a CPU and in transformers, it also
-        # keeps a float32 tensor. A zero-centred norm keeps its input in float32.
+        # keeps a float32 tensor. Without our kernel, a zero-centred norm keeps its input in float32.
         self.unfused = 4 / itemsize * (self.fsdp or itemsize == 4)
-        norm = (4 / itemsize if model.zero_centred_norms else 1) + self.unfused
+        norm = (4 / itemsize if model.zero_centred_norms and not self.fused("norm") else 1) + self.unfused
         self.norms = self.hidden * (1 + norm * (2 if model.post_norms else 1))
+
+    def fused(self, kernel: str) -> bool:
+        """Return whether one of the kernels in `trainer/backends/kernels.py` is on. Under FSDP2 only the head counts."""
+        return self.itemsize < 4 and self.config.train.allows_kernel(kernel) and (kernel == "head" or not self.fsdp)
 
     def attention(self, shape: Attention) -> _Part:
         cp = self.layout.cp
@@ -102,7 +111,8 @@ class _Bytes:
         value = key * shape.latent.value_size / shape.head_size if shape.latent else key
         kept = self.norms + self.tokens * (2 * query + cp * (key + value))
         if shape.qk_norm:
-            inputs = (query + key) * 4 / self.itemsize if self.model.zero_centred_norms else query + 2 * key
+            widened = self.model.zero_centred_norms and not self.fused("rope")
+            inputs = (query + key) * 4 / self.itemsize if widened else query + 2 * key
             kept += self.tokens * (inputs + self.unfused * (query + key))
         if shape.latent:
             narrow = shape.latent.query_rank + shape.latent.key_rank
@@ -121,9 +131,11 @@ class _Bytes:
         # It saves the gate, the value and their product. transformers' MLP also saves the activation.
         inner = self.tokens * mlp.ffn_hidden_size / self.layout.tp * self.itemsize
         weight_gradient = self.trained * 2 * mlp.ffn_hidden_size / self.layout.tp * self.model.hidden * self.itemsize
-        # The backward pass makes the gradients of both factors. Ours first computes the activation and product again.
-        temporaries = (2 if self.fsdp else 4) * inner
-        return _Part(self.norms + (3 + self.fsdp) * inner, max(temporaries, weight_gradient), 4 * inner)
+        # The backward pass makes the gradients of both factors. Our plain one first computes the activation and
+        # the product again.
+        fused = self.fused("swiglu") and self.model.activation == "silu"
+        temporaries = (2 if self.fsdp or fused else 4) * inner
+        return _Part(self.norms + (3 + self.fsdp) * inner, max(temporaries, weight_gradient), (4 - fused) * inner)
 
     def _experts(self, experts: Experts) -> _Part:
         model, itemsize, clamped = self.model, self.itemsize, experts.activation is not None
@@ -135,15 +147,18 @@ class _Bytes:
         router_input = model.hidden * (itemsize < 4 and self.trained and not self.config.train.freeze_router)
         router = self.own_tokens * (router_input + 4 * experts.num_experts) * 4
         shared = 5 * self.tokens * experts.shared_ffn_hidden_size / self.layout.tp * itemsize
-        # The experts save their rows, the gate, the value, the product and the weighted product. A clamped activation
-        # has more steps. Experts with a bias, and all experts in transformers, weight their outputs and so save them.
+        # The experts save their rows, the gate, the value, the weighted product and, unless fused, the product. A
+        # clamped activation has more steps. Experts with a bias, and all experts in transformers, weight their outputs
+        # and so save them.
         weights_outputs = experts.expert_bias or self.fsdp
-        kept = rows + (7 if clamped else 4) * inner + weights_outputs * rows
+        kept = rows + (7 if clamped else 4 - self.fused("swiglu")) * inner + weights_outputs * rows
         # Beside what they keep, the experts' rows are alive in the forms in which they are sent and received.
         if self.fsdp or self.config.train.dispatcher == "allgather":
             sent = 0.0
-            # Between ranks, the outputs are summed in float32, for the tokens of all ranks.
-            combined = rows + (self.layout.ep > 1) * (rows + self.layout.ep * self.hidden) * 4 / itemsize
+            # Between ranks, the outputs are summed in float32, for the tokens of all ranks. The plain sum first
+            # copies them.
+            copied = rows * (not self.fused("permutation"))
+            combined = rows + (self.layout.ep > 1) * (copied + self.layout.ep * self.hidden) * 4 / itemsize
         else:
             sent = rows * (2 if self.layout.ep > 1 else 1)
             combined = sent + 2 * rows  # the outputs, in the experts' order and in the senders'
@@ -157,8 +172,13 @@ class _Bytes:
         return _Part(self.norms + router + shared + kept, training, forward)
 
     def head(self, training: bool) -> float:
-        """Return the head's peak. A chunk of logits exists three times in float32, and its gradient once."""
+        """Return the head's peak. A chunk of logits exists in float32, three times unless fused, beside its gradient."""
         chunk = min(self.tokens * self.vocabulary, self.config.train.chunk_logits or CHUNK_LOGITS)
         targets = self.tokens * self.model.hidden * self.itemsize
+        if self.fused("head"):
+            logits = chunk * (4 + self.config.rollout.cuts_distribution)
+            # The targets' gradient is summed in float32. Megatron's placeholder for the head's gradient comes last.
+            backward = max(logits + chunk * self.itemsize + self.fsdp * self.table_gradient, self.table_gradient)
+            return self.hidden + targets + (backward + targets * 4 / self.itemsize if training else logits)
         backward = self.table_gradient + chunk * self.itemsize + targets
         return self.hidden + targets + max(12 * chunk, training * backward)

@@ -9,9 +9,8 @@ from transformers import AttentionInterface
 
 from trainer.backends.fsdp import experts, tensor_parallel
 from trainer.backends.fsdp.shards import AXES
-from trainer.backends.ops import flash
 from trainer.backends.ops.head import HeadFn, full_logits
-from trainer.backends.ops.indexing import gather_rows
+from trainer.backends.ops.interface import PLAIN, Ops
 from trainer.batch.packed import PackedBatch
 
 PACKED = "slurm_rl_packed"
@@ -61,9 +60,11 @@ class Model(nn.Module):
 
     current: PackedBatch  # not every model passes its arguments down to attention
 
-    def __init__(self, model: Any, packed: bool) -> None:
+    def __init__(self, model: Any, packed: bool, ops: Ops = PLAIN) -> None:
         super().__init__()
         self.model = model
+        for module in model.modules():  # transformers gives the functions for attention and experts only their module
+            module.slurm_rl_ops = ops
         experts.install(model)
         AttentionInterface.register(PACKED, _attention)
         capped = getattr(model.config, "attn_logit_softcapping", None)  # only the eager attention applies it
@@ -75,7 +76,7 @@ class Model(nn.Module):
         Model.current, head, seen = batch, self.model.get_output_embeddings(), []
 
         def only_targets(hidden: Tensor) -> Tensor:
-            hidden = gather_rows(hidden[0], batch.target_rows)
+            hidden = self.model.slurm_rl_ops.gather_rows(hidden[0], batch.target_rows)
             seen.append((hidden if self.plain_head else full_logits(hidden, head.weight, head.bias))[None])
             return seen[0].clone() if self.plain_head is None else seen[0]
 
@@ -90,13 +91,13 @@ class Model(nn.Module):
 
 
 def _attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: None, scaling: float | None = None, **more: Any
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, scaling: float | None = None, **more: Any
 ) -> tuple[Tensor, None]:
     """Run packed attention for transformers. The inputs are [1, heads, tokens, size], the output [1, tokens, ...]."""
     query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
     scale = scaling or query.shape[-1] ** -0.5
     window = more["sliding_window"] if "sliding_window" in more else _masked_window(module)
-    return flash.attend(query, key, value, Model.current, scale, window, more.get("s_aux"))[None], None
+    return module.slurm_rl_ops.attend(query, key, value, Model.current, scale, window, more.get("s_aux"))[None], None
 
 
 def _masked_window(attention: Any) -> int | None:

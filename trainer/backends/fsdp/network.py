@@ -16,9 +16,10 @@ from trainer.backends.base import LossClosure, Network
 from trainer.backends.fsdp import modules
 from trainer.backends.fsdp.shards import AXES, Shards
 from trainer.backends.ops.head import HeadFn
+from trainer.backends.ops.interface import PLAIN, Ops
 from trainer.batch.packed import PackedBatch, collate
 from trainer.batch.samples import Sample
-from trainer.config import Config
+from trainer.config import Config, Train
 from trainer.devices import Device
 from trainer.models.adapters import Adapter
 from trainer.models.parallel import TrainLayout
@@ -48,9 +49,10 @@ class FsdpNetwork(Network):
         device: Device,
         heartbeat: Callable[[], None],
         trained: bool = False,
+        ops: Ops = PLAIN,
     ) -> None:
         """If the network is `trained`, its shards are kept in float32 and gathered in the run's precision."""
-        super().__init__(config, base, adapters, layout, device, heartbeat)
+        super().__init__(config, base, adapters, layout, device, heartbeat, ops)
         model, self.shards = plan(base, layout, device.dtype)
         self.source = self.shards
         self.packs = all(modules.packs(model, each.head_size) for each in base.architecture.distinct_attention)
@@ -58,8 +60,8 @@ class FsdpNetwork(Network):
         self.dp: Any = dist.new_subgroups_by_enumeration(grid.T.tolist(), TIMEOUT)[0]
         self.tp: Any = dist.new_subgroups_by_enumeration(grid.tolist(), TIMEOUT)[0]
         communicators.warm_up([dist.group.WORLD, self.dp, self.tp], device.torch_device)
-        self._model = modules.Model(model, self.packs)
-        self._shard(model, trained and not adapters, config.train.recompute)
+        self._model = modules.Model(model, self.packs, ops)
+        self._shard(model, trained and not adapters, config.train)
 
         self.parameters: dict[str, Any] = dict(model.named_parameters())
         self.local: dict[str, Tensor] = {}
@@ -85,7 +87,7 @@ class FsdpNetwork(Network):
         probe = collate([Sample(0, [1], [2])], lambda _: 0.0)
         self._schedule([probe], lambda *_: torch.empty(0), lambda rows, _: (rows, None), False)
 
-    def _shard(self, model: Any, trained: bool, recompute: bool) -> None:
+    def _shard(self, model: Any, trained: bool, train: Train) -> None:
         """Allocate and shard the parameters a layer at a time, so that only one layer is ever unsharded."""
         device, names = self._device, {parameter: name for name, parameter in model.named_parameters()}
         float32 = {name for name, weights in self.shards.linked.items() if weights[0].float32}
@@ -105,9 +107,16 @@ class FsdpNetwork(Network):
                 dtype = torch.float32 if trained or name in float32 else device.dtype
                 zeros = torch.zeros(self.shards.shapes[name], dtype=dtype, device=device.torch_device)
                 torch.utils.swap_tensors(parameter, nn.Parameter(zeros, trained and parameter.requires_grad))
-            if recompute and unit is not self._model:
+            if train.recompute and unit is not self._model:
                 unit.forward = functools.partial(checkpoint, unit.forward, use_reentrant=False)
-            sharded = fully_shard(unit, mesh=mesh, mp_policy=precision, ignored_params=replicated)
+            # The root, which has the embedding and the head, holds its memory through most of a micro-batch anyway.
+            stays = unit is self._model or train.keep_gathered
+            # The backward pass begins with the last layer, so it would be gathered again at once.
+            reshard = not (stays or unit is layers[-1])
+            sharded = fully_shard(
+                unit, mesh=mesh, reshard_after_forward=reshard, mp_policy=precision, ignored_params=replicated
+            )
+            sharded.set_reshard_after_backward(not stays, recurse=False)
             sharded.set_gradient_divide_factor(1)  # the loss is already divided by its own denominator
             sharded.set_force_sum_reduction_for_comms(True)
             sharded.set_reduce_scatter_unused_params(True)  # an expert may get no token on one rank
@@ -146,7 +155,7 @@ class FsdpNetwork(Network):
 
     def _run(self, batches: Sequence[PackedBatch], readout: HeadFn, finish: LossClosure, train: bool) -> list[Any]:
         reports = []
-        for batch in (batch.to(self._device.torch_device) for batch in batches):
+        for batch in (batch.to(self._device.torch_device, self._device.staged) for batch in batches):
             value, report = finish(self._model(batch, readout), batch)
             if train:
                 value.backward()

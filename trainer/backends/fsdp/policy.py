@@ -11,6 +11,7 @@ from trainer.backends.base import Policy
 from trainer.backends.fsdp.network import FsdpNetwork, view_of
 from trainer.backends.fsdp.shards import AXES, SUMMED
 from trainer.backends.offload import Offloadable
+from trainer.backends.ops.interface import PLAIN, Ops
 from trainer.config import Config
 from trainer.devices import Device
 from trainer.models import adapters
@@ -25,9 +26,17 @@ class FsdpPolicy(FsdpNetwork, Policy):
     """An `FsdpNetwork` that is trained, with torch's AdamW over each rank's shards."""
 
     def __init__(
-        self, config: Config, base: Pretrained, layout: TrainLayout, device: Device, heartbeat: Callable[[], None]
+        self,
+        config: Config,
+        base: Pretrained,
+        layout: TrainLayout,
+        device: Device,
+        heartbeat: Callable[[], None],
+        ops: Ops = PLAIN,
     ) -> None:
-        super().__init__(config, base, adapters.for_backend(base.architecture, config), layout, device, heartbeat, True)
+        super().__init__(
+            config, base, adapters.for_backend(base.architecture, config), layout, device, heartbeat, True, ops
+        )
         train, rank = config.train, dist.get_rank()
         self._max_norm, self._adapter_modules = train.max_grad_norm, self.linears.values()
         self._trained = {name: self.local[name] for name, each in self.parameters.items() if each.requires_grad}

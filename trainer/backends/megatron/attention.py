@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from trainer.backends.megatron.layers import Norm, Replicated, TensorParallel, parameter
 from trainer.backends.megatron.routing import Routing
-from trainer.backends.ops import flash
-from trainer.backends.ops.rope import Rotation
+from trainer.backends.ops.interface import Ops
+from trainer.backends.ops.rope import HeadNorms, Rotation
 from trainer.batch.packed import PackedBatch
 from trainer.models.architecture import Attention, Rope
 
@@ -40,6 +40,7 @@ class SelfAttention(nn.Module):
     ) -> None:
         super().__init__()
         self.shape, self.tp, self.cp = shape, TensorParallel(config, pg_collection.tp), pg_collection.cp
+        self.ops: Ops = config.ops
         self.value_size = shape.latent.value_size if shape.latent else shape.head_size
         self.linear_proj = self.tp.rows(shape.heads * self.value_size, config.hidden_size, shape.output_bias)
         self.post_norm = Norm(config, config.hidden_size) if post_norm else nn.Identity()
@@ -62,7 +63,7 @@ class SelfAttention(nn.Module):
         if self.cp.size() > 1:
             every = tensor_parallel.gather_from_sequence_parallel_region(torch.cat([key, value], -1), group=self.cp)
             key, value = every.split([shape.head_size, self.value_size], -1)
-        output = flash.attend(query, key, value, batch, shape.scale, shape.window, self.sinks)
+        output = self.ops.attend(query, key, value, batch, shape.scale, shape.window, self.sinks)
         output, _ = self.linear_proj(output.reshape(len(query), 1, -1))
         return self.post_norm(output), None
 
@@ -73,13 +74,15 @@ class GroupedAttention(SelfAttention):
     def build(self, config: TransformerConfig) -> None:
         shape, size = self.shape, self.shape.head_size
         self.linear_qkv = self.tp.columns(config.hidden_size, (shape.heads + 2 * shape.kv_heads) * size, shape.qkv_bias)
-        self.q_norm, self.k_norm = (Norm(config, size, per_head=True) if shape.qk_norm else nn.Identity() for _ in "qk")
+        if shape.qk_norm:
+            self.q_norm, self.k_norm = (Norm(config, size, per_head=True) for _ in "qk")
 
     def project(self, hidden: Tensor, rotate: Rotation) -> tuple[Tensor, Tensor, Tensor]:
-        shape, ranks = self.shape, self.tp.group.size()
-        heads = _heads(self.linear_qkv, hidden, shape.head_size)
-        query, key, value = heads.split([shape.heads // ranks, shape.kv_heads // ranks, shape.kv_heads // ranks], 1)
-        return rotate(self.q_norm(query)), rotate(self.k_norm(key)), value
+        shape, norms = self.shape, None
+        counts = [count // self.tp.group.size() for count in (shape.heads, shape.kv_heads, shape.kv_heads)]
+        if shape.qk_norm:
+            norms = HeadNorms(self.q_norm.weight, self.k_norm.weight, self.q_norm.epsilon, self.q_norm.zero_centred)
+        return self.ops.rotated_heads(_heads(self.linear_qkv, hidden, shape.head_size), counts, rotate, norms)
 
 
 class LatentAttention(SelfAttention):

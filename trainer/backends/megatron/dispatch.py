@@ -6,6 +6,7 @@ the backward pass of the dispatch. Two passes over the same tokens could then ch
 
 from typing import Any
 
+import torch
 from megatron.core import tensor_parallel
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
@@ -13,7 +14,8 @@ from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.moe.token_dispatcher import MoEAllGatherTokenDispatcher, MoEAlltoAllTokenDispatcher
 from torch import Tensor
 
-from trainer.backends.ops.indexing import Map, gather_rows, sum_rows, with_backward
+from trainer.backends.ops.indexing import Map, with_backward
+from trainer.backends.ops.interface import Ops
 
 
 def _sort_by_expert(chosen: Tensor, weights: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -32,10 +34,21 @@ class AllToAll(MoEAlltoAllTokenDispatcher):
         self.hidden_shape = hidden.shape
         self.tokens_per_expert = self._maybe_dtoh_and_synchronize("before_permutation_1", self.preprocess(chosen))
         self.row_tokens, weights = _sort_by_expert(chosen, weights, self.num_out_tokens)
-        return gather_rows(hidden.flatten(0, -2), self.row_tokens), weights
+        return self.config.ops.gather_rows(hidden.flatten(0, -2), self.row_tokens), weights
+
+    def dispatch_postprocess(self, rows: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        for point in ("before_permutation_2", "before_finish"):
+            self.tokens_per_expert = self._maybe_dtoh_and_synchronize(point, self.tokens_per_expert)
+        if self.num_local_experts > 1:
+            by_expert, self.by_sender = self.config.ops.regrouping(self.num_global_tokens_per_local_expert, rows.device)
+            rows, weights = by_expert(rows), by_expert(weights)
+        return rows, self.tokens_per_expert, weights
+
+    def combine_preprocess(self, rows: Tensor) -> Tensor:
+        return self.by_sender(rows) if self.num_local_experts > 1 else rows
 
     def combine_postprocess(self, rows: Tensor) -> Tensor:
-        return sum_rows(rows, self.row_tokens, self.hidden_shape[:-1].numel()).view(self.hidden_shape)
+        return self.config.ops.sum_rows(rows, self.row_tokens, self.hidden_shape[:-1].numel()).view(self.hidden_shape)
 
 
 class AllGather(MoEAllGatherTokenDispatcher):
@@ -53,7 +66,7 @@ class AllGather(MoEAllGatherTokenDispatcher):
         )
         self.tokens_per_expert = chosen.sum(0).cpu()
         row_tokens, weights = _sort_by_expert(chosen, weights, int(self.tokens_per_expert.sum()))
-        self.spread, self.collect = _exchanges(row_tokens, len(chosen), group)
+        self.spread, self.collect = _exchanges(row_tokens, len(chosen), group, self.config.ops)
         return with_backward(hidden, self.spread, self.collect), weights
 
     def dispatch_postprocess(self, rows: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -66,7 +79,7 @@ class AllGather(MoEAllGatherTokenDispatcher):
         return with_backward(rows, self.collect, self.spread)
 
 
-def _exchanges(row_tokens: Tensor, tokens: int, group: Any) -> tuple[Map, Map]:
+def _exchanges(row_tokens: Tensor, tokens: int, group: Any, ops: Ops) -> tuple[Map, Map]:
     """Return the collective from this rank's tokens to its experts' rows, and the one that sums the rows back.
 
     `row_tokens` says which of the group's `tokens` each row is. Each collective is the other's backward pass.
@@ -77,8 +90,8 @@ def _exchanges(row_tokens: Tensor, tokens: int, group: Any) -> tuple[Map, Map]:
 
     def collect(rows: Tensor) -> Tensor:
         if group.size() == 1:
-            return sum_rows(rows, row_tokens, tokens)
-        partial = sum_rows(rows.float(), row_tokens, tokens)
+            return ops.sum_by_index(rows, row_tokens, tokens, rows.dtype)
+        partial = ops.sum_by_index(rows, row_tokens, tokens, torch.float32)
         return tensor_parallel.reduce_scatter_to_sequence_parallel_region(partial, group).type_as(rows)
 
     return spread, collect

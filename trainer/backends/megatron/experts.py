@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from trainer.backends.megatron.layers import parameter, replicated
 from trainer.backends.ops import activations
 from trainer.backends.ops.grouped_mm import grouped, with_bias
+from trainer.backends.ops.interface import Ops
 from trainer.models.architecture import Experts
 
 PRECISIONS = {"fp32": torch.float32, "fp64": torch.float64}
@@ -81,6 +82,7 @@ class GroupedExperts(nn.Module):
     def __init__(self, shape: Experts, count: int, config: TransformerConfig, **unused: Any) -> None:
         super().__init__()
         self.shape = shape
+        self.ops: Ops = config.ops
         self.linear_fc1 = GroupedLinear(config, shape, count, config.hidden_size, 2 * shape.ffn_hidden_size)
         self.linear_fc2 = GroupedLinear(config, shape, count, shape.ffn_hidden_size, config.hidden_size)
 
@@ -93,11 +95,11 @@ class GroupedExperts(nn.Module):
         empty = [expert for expert, count in enumerate(counts.tolist()) if not count]
         both, _ = self.linear_fc1(rows, ends, empty=empty)
         if not self.shape.expert_bias:  # the router's weights can then scale the activation, which is narrower
-            return self.linear_fc2((self._activate(both) * weights[:, None]).type_as(rows), ends, empty=empty)
+            return self.linear_fc2(self._activate(both, weights), ends, empty=empty)
         output, _ = self.linear_fc2(self._activate(both), ends, empty=empty)
-        return (output * weights[:, None]).type_as(rows), None
+        return activations.weighted(output, weights), None
 
-    def _activate(self, gate_and_value: Tensor) -> Tensor:
+    def _activate(self, gate_and_value: Tensor, weights: Tensor | None = None) -> Tensor:
         if self.shape.activation is None:
-            return activations.gated(gate_and_value)
-        return activations.clamped_swiglu(gate_and_value, self.shape.activation)
+            return self.ops.swiglu(gate_and_value, weights)
+        return activations.weighted(activations.clamped_swiglu(gate_and_value, self.shape.activation), weights)

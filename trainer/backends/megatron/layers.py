@@ -10,7 +10,8 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.mlp import MLP
 from torch import Tensor, nn
 
-from trainer.backends.ops import activations, norm
+from trainer.backends.ops import activations
+from trainer.backends.ops.interface import Ops
 
 
 class TensorParallel:
@@ -77,9 +78,19 @@ class Norm(nn.Module):
         summed = per_head or config.sequence_parallel
         self.weight = parameter(config, hidden_size, sum_gradients_across_tp_domain=summed)
         self.epsilon, self.zero_centred = config.layernorm_epsilon, config.layernorm_zero_centered_gamma
+        self.ops: Ops = config.ops
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return norm.rms_norm(hidden, self.weight, self.epsilon, self.zero_centred)
+        return self.ops.norm_and_residual(hidden, self.weight, self.epsilon, self.zero_centred)[0]
+
+
+class PreNorm(Norm):
+    """The norm before a layer's attention or MLP. Megatron takes the residual from it too."""
+
+    returns_residual = True
+
+    def forward(self, hidden: Tensor) -> Any:
+        return self.ops.norm_and_residual(hidden, self.weight, self.epsilon, self.zero_centred)
 
 
 class GatedMlp(MLP):
@@ -94,7 +105,10 @@ class GatedMlp(MLP):
     def forward(self, hidden: Tensor, **options: Any) -> tuple[Tensor, None]:
         if self.config.bias_activation_fusion:
             return super().forward(hidden, **options)
-        return self.linear_fc2(activations.gated(self.linear_fc1(hidden)[0], self.activation_func))
+        both, _ = self.linear_fc1(hidden)
+        if self.activation_func is F.silu:
+            return self.linear_fc2(self.config.ops.swiglu(both))
+        return self.linear_fc2(activations.gated(both, self.activation_func))
 
 
 class PostNormedMlp(GatedMlp):

@@ -16,7 +16,7 @@ from trainer.backends.megatron.routing import Routing
 from trainer.backends.megatron.vision_encoder import VisionTower
 from trainer.backends.ops import rope
 from trainer.backends.ops.head import HeadFn
-from trainer.backends.ops.indexing import gather_rows
+from trainer.backends.ops.interface import PLAIN, Ops
 from trainer.batch.packed import PackedBatch
 from trainer.config import Train
 from trainer.devices import Device
@@ -28,9 +28,16 @@ class LanguageModel(GPTModel):
     """The layers of this rank's pipeline stage, with the embedding, vision tower or head if the stage has them."""
 
     def __init__(
-        self, model: Architecture, train: Train, layout: TrainLayout, device: Device, groups: ProcessGroupCollection
+        self,
+        model: Architecture,
+        train: Train,
+        layout: TrainLayout,
+        device: Device,
+        groups: ProcessGroupCollection,
+        ops: Ops = PLAIN,
     ) -> None:
         config, stage = spec.model_config(model, train, layout, device.dtype), groups.pp.rank()
+        config.ops = ops  # Megatron gives its config to every module that it builds
         layers = [spec.layer_spec(model, model.layers[index]) for index in layout.layers(stage)]
         with device.torch_device:
             super().__init__(
@@ -56,7 +63,7 @@ class LanguageModel(GPTModel):
 
         def head(hidden_states: Tensor, output_weight: Tensor | None, **unused: Any) -> Tensor:
             weight = self.output_layer.weight if output_weight is None else output_weight
-            hidden = gather_rows(self.tp.spread(hidden_states).squeeze(1), batch.target_rows)
+            hidden = self.config.ops.gather_rows(self.tp.spread(hidden_states).squeeze(1), batch.target_rows)
             asked = batch.asked
             if batch.own_targets is None:
                 return readout(hidden, weight, asked, self.tp.group, batch.kept)

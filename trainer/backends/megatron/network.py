@@ -19,6 +19,7 @@ from trainer.backends.megatron.model import LanguageModel
 from trainer.backends.megatron.routing import Routing
 from trainer.backends.megatron.shard_map import ShardMap
 from trainer.backends.ops.head import HeadFn
+from trainer.backends.ops.interface import PLAIN, Ops
 from trainer.batch.packed import PackedBatch, context_parallel_rows
 from trainer.config import Config, Train
 from trainer.devices import Device
@@ -63,11 +64,12 @@ class MegatronNetwork(Network):
         layout: TrainLayout,
         device: Device,
         heartbeat: Callable[[], None],
+        ops: Ops = PLAIN,
     ) -> None:
-        super().__init__(config, base, adapters, layout, device, heartbeat)
+        super().__init__(config, base, adapters, layout, device, heartbeat, ops)
         groups = process_groups(config.train, layout)
         communicators.warm_up(communicators.used_by_megatron(groups, base.architecture), device.torch_device)
-        self._model = LanguageModel(base.architecture, config.train, layout, device, groups)
+        self._model = LanguageModel(base.architecture, config.train, layout, device, groups, ops)
         self._runner: torch.nn.Module = self._model
         self._recorded: list[Routing] | None = None
         if adapters:
@@ -135,7 +137,7 @@ class MegatronNetwork(Network):
         for batch, length in zip(batches, lengths, strict=True):
             padded = batch.padded(length + -length % multiple)
             share = padded.share(self._model.pg_collection.cp.rank(), layout.cp)
-            yield share.to(self._device.torch_device), self._routing(batch, len(padded.tokens))
+            yield share.to(self._device.torch_device, self._device.staged), self._routing(batch, len(padded.tokens))
 
     def _routing(self, batch: PackedBatch, padded_length: int) -> Routing | None:
         if batch.routes is None and self._recorded is None:
@@ -146,5 +148,5 @@ class MegatronNetwork(Network):
             rows = rows.chunk(layout.tp)[groups.tp.rank()]
         routing = Routing(len(batch.tokens), rows)
         if batch.routes is not None:
-            routing.replay(batch.routes, layout.layers(groups.pp.rank()), self._device.torch_device)
+            routing.replay(batch.routes, layout.layers(groups.pp.rank()), self._device)
         return routing

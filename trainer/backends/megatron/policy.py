@@ -7,12 +7,13 @@ from megatron.core.distributed import DistributedDataParallel, DistributedDataPa
 from torch import Tensor
 
 from trainer.backends.base import Policy
-from trainer.backends.megatron import lora
+from trainer.backends.megatron import accumulation, lora
 from trainer.backends.megatron.experts import Router
 from trainer.backends.megatron.network import MegatronNetwork
 from trainer.backends.megatron.optimizer import Optimizer
 from trainer.backends.megatron.spec import engine_config
 from trainer.backends.offload import Offloadable, storage_of
+from trainer.backends.ops.interface import PLAIN, Ops
 from trainer.config import Config
 from trainer.devices import Device
 from trainer.models import adapters
@@ -25,16 +26,29 @@ class MegatronPolicy(MegatronNetwork, Policy):
     """A `MegatronNetwork` that is trained, with Megatron's DDP and distributed optimizer."""
 
     def __init__(
-        self, config: Config, base: Pretrained, layout: TrainLayout, device: Device, heartbeat: Callable[[], None]
+        self,
+        config: Config,
+        base: Pretrained,
+        layout: TrainLayout,
+        device: Device,
+        heartbeat: Callable[[], None],
+        ops: Ops = PLAIN,
     ) -> None:
-        super().__init__(config, base, adapters.describe(base.architecture, config.lora), layout, device, heartbeat)
+        super().__init__(
+            config, base, adapters.describe(base.architecture, config.lora), layout, device, heartbeat, ops
+        )
         for module in self._model.modules():
             if config.train.freeze_router and isinstance(module, Router):
                 module.requires_grad_(False)
         self._adapter_modules = [module for module in self._model.modules() if isinstance(module, lora.LowRank)]
+        accumulation.fuse(self._model, ops)
 
         ddp = engine_config(
-            DistributedDataParallelConfig, config.train, use_distributed_optimizer=True, grad_reduce_in_fp32=True
+            DistributedDataParallelConfig,
+            config.train,
+            use_distributed_optimizer=True,
+            grad_reduce_in_fp32=True,
+            overlap_grad_reduce=device.overlaps_collectives,
         )
         self._runner = self._ddp = DistributedDataParallel(self._model.config, ddp, self._model)
         self._model.config.no_sync_func = self._ddp.no_sync

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor
 
+from trainer.devices import Device
 from trainer.models import Architecture
 
 
@@ -23,10 +24,11 @@ class Routing:
     rows: Tensor  # which of them each of this rank's tokens is. Padding has the numbers from `tokens` on
     experts: dict[int, Tensor] = field(default_factory=dict)  # by layer: [this rank's tokens, top_k]
 
-    def replay(self, routes: np.ndarray, layers: range, device: torch.device) -> None:
+    def replay(self, routes: np.ndarray, layers: range, device: Device) -> None:
         """Take this rank's part of a micro-batch's routes. Padding repeats real tokens, and so gets their experts."""
         own = routes[self.rows.numpy() % self.tokens, layers.start : layers.stop]
-        self.experts = dict(zip(layers, torch.from_numpy(own.astype(np.int16)).to(device).unbind(1), strict=True))
+        experts = device.staged(torch.from_numpy(own.astype(np.int16))).to(device.torch_device, non_blocking=True)
+        self.experts = dict(zip(layers, experts.unbind(1), strict=True))
 
     def decide(self, layer: int, choice: Tensor) -> Tensor:
         """Return the experts that a layer must use. If it has none yet, they are its router's own `choice`."""

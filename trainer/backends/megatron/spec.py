@@ -16,7 +16,7 @@ from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
 from trainer.backends.megatron.attention import GroupedAttention, LatentAttention
 from trainer.backends.megatron.dispatch import ExpertLayer
 from trainer.backends.megatron.experts import GroupedExperts, Router
-from trainer.backends.megatron.layers import GatedMlp, Norm, PostNormedMlp
+from trainer.backends.megatron.layers import GatedMlp, PostNormedMlp, PreNorm
 from trainer.config import Train, passthrough
 from trainer.core.errors import UserError
 from trainer.models import Architecture
@@ -98,10 +98,10 @@ def model_config(model: Architecture, train: Train, layout: TrainLayout, dtype: 
 def layer_spec(model: Architecture, layer: Layer) -> ModuleSpec:
     """Return the spec from which Megatron builds one of the model's layers."""
     submodules = TransformerLayerSubmodules(
-        input_layernorm=Norm,
+        input_layernorm=PreNorm,
         self_attention=_mixer_spec(layer.mixer, model.post_norms),
         self_attn_bda=get_bias_dropout_add,
-        pre_mlp_layernorm=Norm,
+        pre_mlp_layernorm=PreNorm,
         mlp=_mlp_builder(layer.mlp, model.post_norms),
         mlp_bda=get_bias_dropout_add,
     )

@@ -23,6 +23,16 @@ def gated(gate_and_value: Tensor, activation: Callable[[Tensor], Tensor] = F.sil
     return checkpoint(product, gate_and_value, use_reentrant=False, preserve_rng_state=False)
 
 
+def swiglu(gate_and_value: Tensor, weights: Tensor | None = None) -> Tensor:
+    """Return SwiGLU, with each row multiplied by its entry of `weights` if there are any."""
+    return weighted(gated(gate_and_value), weights)
+
+
+def weighted(rows: Tensor, weights: Tensor | None) -> Tensor:
+    """Multiply each row by its weight in float32, and round the result."""
+    return rows if weights is None else (rows * weights[:, None]).type_as(rows)
+
+
 def clamped_swiglu(gate_and_value: Tensor, traits: ClampedSwiglu) -> Tensor:
     """Return `gate * sigmoid(slope * gate) * (value + 1)`, with the gate and the value clamped first."""
     if traits.interleaved:

@@ -7,8 +7,37 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.varlen import AuxRequest, varlen_attn
 
-from trainer.backends.ops.indexing import sum_rows
+from trainer.backends.ops.indexing import Sum, sum_by_index
 from trainer.batch.packed import PackedBatch
+from trainer.devices.base import FlashKernel, Segments
+
+
+def _bounds(segments: Segments) -> tuple[Tensor, Tensor, int, int]:
+    return segments.query_offsets, segments.key_offsets, segments.longest, segments.longest
+
+
+def _window(segments: Segments) -> tuple[int, int]:
+    return segments.window - 1 if segments.window else -1, 0
+
+
+def _forward(query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> tuple[Tensor, Tensor]:
+    options: dict[str, Any] = {"scale": segments.scale, "window_size": _window(segments)}
+    options["enable_gqa"] = query.shape[1] != key.shape[1]
+    output, total = varlen_attn(query, key, value, *_bounds(segments), return_aux=AuxRequest(lse=True), **options)
+    return output, total
+
+
+def _backward(
+    grad: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, total: Tensor, segments: Segments
+) -> tuple[Tensor, Tensor, Tensor]:
+    no_dropout = torch.zeros(2, dtype=torch.uint64, device=query.device)
+    options = (not segments.window, no_dropout, segments.scale, list(_window(segments)))
+    return torch.ops.torch_attn._varlen_attn_backward(
+        grad, query, key, value, output, total, *_bounds(segments), *options
+    )
+
+
+TORCH = FlashKernel(_forward, _backward, takes_narrow_values=False)
 
 
 def attend(
@@ -19,20 +48,17 @@ def attend(
     scale: float,
     window: int | None = None,
     sinks: Tensor | None = None,
+    kernel: FlashKernel = TORCH,
+    summed: Sum = sum_by_index,
 ) -> Tensor:
     """Return causal attention over the batch's sequences. All tensors are [tokens, heads, size].
 
     `key` and `value` hold each token once, and `batch.key_rows` says which of them each sequence sees. If a sequence
     has fewer queries than keys, the queries are its last tokens. Values may be narrower than keys.
     """
-    options = {
-        "scale": scale,
-        "window_size": (window - 1 if window else -1, 0),
-        "enable_gqa": query.shape[1] != key.shape[1],
-    }
-    segments = (batch.query_offsets, batch.key_offsets, batch.longest, batch.longest)
+    segments = Segments(batch.query_offsets, batch.key_offsets, batch.longest, scale, window)
     tensors = (query.contiguous(), key.contiguous(), value.contiguous())
-    return _Attention.apply(*tensors, sinks, batch.key_rows, segments, options)[..., : value.shape[-1]]
+    return _Attention.apply(*tensors, sinks, batch.key_rows, segments, kernel, summed)[..., : value.shape[-1]]
 
 
 def attend_within(query: Tensor, key: Tensor, value: Tensor, starts: Tensor, longest: int) -> Tensor:
@@ -42,9 +68,11 @@ def attend_within(query: Tensor, key: Tensor, value: Tensor, starts: Tensor, lon
     return output
 
 
-def _for_each_sequence(key: Tensor, value: Tensor, key_rows: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Return keys and values as flash attention wants them: of equal size, and with a copy for each sequence."""
-    if value.shape[-1] < key.shape[-1]:
+def _for_each_sequence(
+    key: Tensor, value: Tensor, key_rows: Tensor | None, kernel: FlashKernel
+) -> tuple[Tensor, Tensor]:
+    """Return keys and values as the kernel wants them: with a copy for each sequence, and perhaps of equal size."""
+    if value.shape[-1] < key.shape[-1] and not kernel.takes_narrow_values:
         value = F.pad(value, (0, key.shape[-1] - value.shape[-1]))
     return (key, value) if key_rows is None else (key.index_select(0, key_rows), value.index_select(0, key_rows))
 
@@ -68,31 +96,30 @@ class _Attention(torch.autograd.Function):
         value: Tensor,
         sinks: Tensor | None,
         key_rows: Tensor | None,
-        segments: Any,
-        options: Any,
+        segments: Segments,
+        kernel: FlashKernel,
+        summed: Sum,
     ) -> Any:
-        copies = _for_each_sequence(key, value, key_rows)
-        output, total = varlen_attn(query, *copies, *segments, return_aux=AuxRequest(lse=True), **options)
+        copies = _for_each_sequence(key, value, key_rows, kernel)
+        output, total = kernel.forward(query, *copies, segments)
         if sinks is not None:
             keys_only, total = total, torch.logaddexp(total, sinks.float()[:, None])  # [heads, tokens]
             output.mul_((keys_only - total).exp().T[..., None])
         context.save_for_backward(query, key, value, output, total, sinks, key_rows)
-        context.segments, context.options = segments, options
+        context.segments, context.kernel, context.summed = segments, kernel, summed
         return output
 
     @staticmethod
     def backward(context: Any, *grads: Tensor) -> Any:
         query, key, value, output, total, sinks, key_rows = context.saved_tensors
-        grad, window = grads[0].contiguous(), list(context.options["window_size"])
-        no_dropout = torch.zeros(2, dtype=torch.uint64, device=query.device)
-        arguments = (*context.segments, window == [-1, 0], no_dropout, context.options["scale"], window)
-        d_query, d_key, d_value = torch.ops.torch_attn._varlen_attn_backward(
-            grad, query, *_for_each_sequence(key, value, key_rows), output, total, *arguments
+        grad, kernel = grads[0].contiguous(), context.kernel
+        d_query, d_key, d_value = kernel.backward(
+            grad, query, *_for_each_sequence(key, value, key_rows, kernel), output, total, context.segments
         )
         if key_rows is not None:
-            d_key, d_value = sum_rows(d_key, key_rows, len(key)), sum_rows(d_value, key_rows, len(key))
+            d_key, d_value = (context.summed(each, key_rows, len(key), each.dtype) for each in (d_key, d_value))
         d_sinks = None
         if sinks is not None:
             d_sinks = -((sinks.float()[:, None] - total).exp() * (grad.float() * output).sum(-1).T).sum(1)
             d_sinks = d_sinks.type_as(sinks)
-        return d_query, d_key, d_value[..., : value.shape[-1]], d_sinks, None, None, None
+        return d_query, d_key, d_value[..., : value.shape[-1]], d_sinks, None, None, None, None

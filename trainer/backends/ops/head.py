@@ -74,7 +74,7 @@ def top_k_logits(
     for rows in _chunks(hidden, weight, chunk):
         logits, tokens = _logits(hidden[rows], held, temperature).topk(min(count, len(held)))
         own[:, rows, : logits.shape[1]] = torch.stack([tokens + first, logits])
-    tokens, logits = torch.cat(_gathered(own, group), -1)
+    tokens, logits = torch.cat(gathered(own, group), -1)
     logits, indices = logits.topk(count)
     return torch.cat([tokens.gather(1, indices), logits], 1)
 
@@ -100,7 +100,8 @@ class _Logits(torch.autograd.Function):
         return grad @ weight, grad.T @ hidden if context.needs_input_grad[1] else None
 
 
-def _gathered(own: Tensor, group: Any) -> list[Tensor]:
+def gathered(own: Tensor, group: Any) -> list[Tensor]:
+    """Return each rank's tensor. Collective over `group`, if there is one."""
     if not group or group.size() == 1:
         return [own]
     every = [torch.empty_like(own) for _ in range(group.size())]
@@ -170,7 +171,7 @@ class _Head(torch.autograd.Function):
                 logits.masked_fill_(options.cut.mask(rows, logits), -torch.inf)
                 own[rows, 2] = logits.logsumexp(-1) - mass.log()
         own[:, 3:].masked_fill_(~held, -torch.inf)
-        masses, entropies, kept, logprobs = torch.stack(_gathered(own, options.group)).tensor_split([1, 2, 3], -1)
+        masses, entropies, kept, logprobs = torch.stack(gathered(own, options.group)).tensor_split([1, 2, 3], -1)
         total = masses.logsumexp(0)
         shares = masses - total
         entropy, logprobs = (shares.exp() * (entropies - shares)).sum(0), (logprobs + shares).amax(0)

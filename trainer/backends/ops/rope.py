@@ -1,10 +1,13 @@
 """Rotary position embeddings."""
 
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from trainer.backends.ops.norm import rms_norm
 from trainer.models.architecture import Rope
 
 
@@ -44,10 +47,30 @@ class Rotation:
         else:
             by_axis = zip(positions.unbind(1), frequencies.split(list(rope.sections)), strict=True)
             angles = torch.cat([axis[:, None, None] * section for axis, section in by_axis], -1)
-        self._cos, self._sin = ((rope.magnitude * part).to(dtype) for part in (angles.cos(), angles.sin()))
-        self._interleaved = rope.interleaved
+        self.cos, self.sin = ((rope.magnitude * part).to(dtype) for part in (angles.cos(), angles.sin()))
+        self.interleaved = rope.interleaved
 
     def __call__(self, heads: Tensor) -> Tensor:
         """Rotate [tokens, heads, size]. Interleaved channels come out reordered, equally for queries and keys."""
-        first, second = (heads[..., 0::2], heads[..., 1::2]) if self._interleaved else heads.chunk(2, -1)
-        return torch.cat([first * self._cos - second * self._sin, second * self._cos + first * self._sin], -1)
+        first, second = (heads[..., 0::2], heads[..., 1::2]) if self.interleaved else heads.chunk(2, -1)
+        return torch.cat([first * self.cos - second * self.sin, second * self.cos + first * self.sin], -1)
+
+
+class HeadNorms(NamedTuple):
+    """The RMSNorms of each query head and each key head."""
+
+    query_weight: Tensor
+    key_weight: Tensor
+    epsilon: float
+    zero_centred: bool
+
+
+def rotated_heads(
+    heads: Tensor, counts: Sequence[int], rotation: Rotation, norms: HeadNorms | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Split [tokens, heads, size] into `counts` queries, keys and values, and normalise and rotate the first two."""
+    query, key, value = heads.split(list(counts), 1)
+    if norms:
+        query = rms_norm(query, norms.query_weight, norms.epsilon, norms.zero_centred)
+        key = rms_norm(key, norms.key_weight, norms.epsilon, norms.zero_centred)
+    return rotation(query), rotation(key), value

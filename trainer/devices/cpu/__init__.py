@@ -26,6 +26,7 @@ class Cpu(Device):
         self.on_host = not os.environ.get("RL_CPU_OFFLOAD_COPIES")  # with it, an offload copies and frees, as on a GPU
         self.dtype = torch.bfloat16 if dtype == "bfloat16" else torch.float32
         self.description = f"CPU, {torch.get_num_threads()} thread(s)"
+        self.fuses = os.environ.get("TRITON_INTERPRET") == "1"  # Triton's interpreter is slow, and meant for tests
         attention.install()
         matmul.install()
         if generates:  # only then, because this imports vLLM

@@ -1,0 +1,127 @@
+"""The small computations on which a job compares each fused kernel with its reference.
+
+They have the model's own widths on this rank, so they check, and compile, the kernels that training then uses. Each
+returns results and gradients by name, and none communicates.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainer.backends.ops.interface import Ops
+from trainer.backends.ops.rope import HeadNorms, Rotation, frequencies
+from trainer.batch.kept import KeptSets
+from trainer.batch.packed import collate
+from trainer.batch.samples import Sample
+from trainer.config import Config
+from trainer.devices import Device
+from trainer.models import Architecture
+from trainer.models.architecture import Experts
+
+ROWS = 19  # more than one program's share in every kernel, and a multiple of none
+
+
+class Trial:
+    """What a trial knows of the run. Every instance draws the same numbers, and leaves torch's global seed alone."""
+
+    def __init__(self, config: Config, model: Architecture, device: Device, rows: int = ROWS) -> None:
+        self.config, self.model, self.device, self.dtype = config, model, device.torch_device, device.dtype
+        self.rows, self.generator = rows, torch.Generator().manual_seed(0)
+
+    def normal(self, *shape: int, scale: float = 1, dtype: torch.dtype | None = None) -> Tensor:
+        values = scale * torch.randn(shape, generator=self.generator)
+        return values.to(self.device, dtype or self.dtype).requires_grad_()
+
+    def own(self, size: int) -> int:
+        """Return this rank's part of a size that tensor parallelism divides."""
+        return max(size // self.config.train.tp, 1)
+
+    def results(self, case: str, outputs: Sequence[Tensor], **inputs: Tensor | None) -> dict[str, Tensor]:
+        """Return the outputs, and the inputs' gradients for random gradients of the outputs."""
+        leaves = {name: tensor for name, tensor in inputs.items() if tensor is not None}
+        grads = [self.normal(*output.shape, dtype=output.dtype).detach() for output in outputs]
+        gradients = zip(leaves, torch.autograd.grad(outputs, list(leaves.values()), grads), strict=True)
+        found = {f"{case}, output {index}": output.detach() for index, output in enumerate(outputs)}
+        return found | {f"the gradient of {name} for {case}": gradient for name, gradient in gradients}
+
+
+def head(ops: Ops, trial: Trial) -> dict[str, Tensor]:
+    """Run two chunks of a padded vocabulary, of which the first spans two blocks."""
+    config, size, vocabulary, found = trial.config, min(trial.model.hidden, 256), 2400, {}
+    sets = torch.rand(trial.rows, vocabulary, generator=trial.generator).topk(5).indices
+    options: dict[str, Any] = {"temperature": 0.7, "vocabulary": vocabulary, "chunk": trial.rows * 2112}
+    options["entropy_gradient"] = config.algorithm.trains_entropy
+    for kept in [None, KeptSets.of(sets.tolist())][: 1 + config.rollout.cuts_distribution]:
+        hidden, weight = trial.normal(trial.rows, size), trial.normal(vocabulary + 8, size, scale=2 * size**-0.5)
+        rows = ops.token_stats(hidden, weight, sets[:, [0, 1, 0]].to(trial.device), None, kept, **options)
+        found |= trial.results("statistics" + " with kept sets" * bool(kept), [rows], hidden=hidden, weight=weight)
+    return found
+
+
+def swiglu(ops: Ops, trial: Trial) -> dict[str, Tensor]:
+    found = {}
+    for mlp in trial.model.distinct_mlps:
+        routed = isinstance(mlp, Experts)
+        size = mlp.ffn_hidden_size if routed else trial.own(mlp.ffn_hidden_size)
+        both, weights = trial.normal(trial.rows, 2 * size), trial.normal(trial.rows, dtype=torch.float32) if routed else None
+        case = f"{'an expert' if routed else 'an MLP'} of {size}"
+        found |= trial.results(case, [ops.swiglu(both, weights)], input=both, weights=weights)
+    return found
+
+
+def attention(ops: Ops, trial: Trial) -> dict[str, Tensor]:
+    """Run responses that share a prompt, and so have fewer queries than keys, beside a sequence of one token."""
+    samples = [Sample(id, [0] * 150, [1] * length) for id, length in enumerate((300, 70))] + [Sample(2, [1], [1])]
+    batch, found = collate(samples, lambda _: 1.0).to(trial.device), {}
+    for index, shape in enumerate(trial.model.distinct_attention):
+        tokens, heads, kv_heads = len(batch.tokens), trial.own(shape.heads), trial.own(shape.kv_heads)
+        query, key = (trial.normal(tokens, count, shape.head_size) for count in (heads, kv_heads))
+        value = trial.normal(tokens, kv_heads, shape.latent.value_size if shape.latent else shape.head_size)
+        sinks, window = trial.normal(heads) if shape.sinks else None, shape.window and min(shape.window, 200)
+        output = ops.attend(query, key, value, batch, shape.head_size**-0.5, window, sinks)
+        found |= trial.results(f"attention {index}", [output], query=query, key=key, value=value, sinks=sinks)
+    return found
+
+
+def permutation(ops: Ops, trial: Trial) -> dict[str, Tensor]:
+    """Sum rows into targets of which one gets none, and regroup runs of which one is empty."""
+    rows, part = trial.normal(trial.rows, trial.model.hidden), trial.rows // 9
+    sizes = torch.tensor([[2 * part, 0, 3 * part], [part, trial.rows - 7 * part, part]])
+    index = (torch.randperm(trial.rows, generator=trial.generator) % 5).to(trial.device)
+    found = trial.results("sums", [ops.sum_rows(rows, index, 6)], rows=rows)
+    found["float32 sums"] = ops.sum_by_index(rows.detach(), index, 6, torch.float32)
+    return found | trial.results("regrouping", [move(rows) for move in ops.regrouping(sizes, trial.device)], rows=rows)
+
+
+def accumulation(ops: Ops, trial: Trial) -> dict[str, Tensor]:
+    found = {}
+    for tokens in (1, trial.rows):  # a padding batch has one token
+        found[f"the sum over {tokens} token(s)"] = total = trial.normal(96, 128, dtype=torch.float32).detach()
+        ops.add_product(total, trial.normal(tokens, 96).detach().T, trial.normal(tokens, 128).detach())
+    return found
+
+
+def rope(ops: Ops, trial: Trial) -> dict[str, Tensor]:
+    model, found = trial.model, {}
+    for index, shape in enumerate(each for each in model.distinct_attention if not each.latent):
+        counts = [trial.own(count) for count in (shape.heads, shape.kv_heads, shape.kv_heads)]
+        positions = 7 * torch.arange(trial.rows, device=trial.device)
+        rotation = Rotation(shape.rope, frequencies(shape.rope).to(trial.device), positions, trial.dtype)
+        heads, weights, norms = trial.normal(trial.rows, sum(counts), shape.head_size, scale=3), {}, None
+        if shape.qk_norm:
+            weights = {name: trial.normal(shape.head_size) for name in ("q_norm", "k_norm")}
+            norms = HeadNorms(weights["q_norm"], weights["k_norm"], model.norm_epsilon, model.zero_centred_norms)
+        outputs = ops.rotated_heads(heads, counts, rotation, norms)
+        found |= trial.results(f"attention {index}", outputs, heads=heads, **weights)
+    return found
+
+
+def norm(ops: Ops, trial: Trial) -> dict[str, Tensor]:
+    model, found = trial.model, {}
+    for case, used in (("a norm", 1), ("a norm and its residual", 2)):
+        hidden, weight = trial.normal(trial.rows, 1, model.hidden, scale=3), trial.normal(model.hidden)
+        outputs = ops.norm_and_residual(hidden, weight, model.norm_epsilon, model.zero_centred_norms)
+        found |= trial.results(case, outputs[:used], hidden=hidden, weight=weight)
+    return found

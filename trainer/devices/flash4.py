@@ -1,0 +1,44 @@
+"""FlashAttention 4, from vLLM's wheel. It is written in the CuTe DSL, which compiles it without nvcc at first use."""
+
+import importlib
+from typing import Any
+
+from torch import Tensor
+
+from trainer.devices.base import FlashKernel, Segments
+
+MAJORS = (9, 10)  # Hopper and Blackwell
+# The longest sequence is only a bound. With one that fits into a tile or two, further kernels would be compiled.
+MIN_LONGEST = 1024
+
+
+def load() -> FlashKernel:
+    """Import the kernels. torch's own hook for them is not used, as it would replace the reference in the process."""
+    interface = importlib.import_module("vllm.vllm_flash_attn.cute.interface")
+
+    def forward(query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> tuple[Tensor, Tensor]:
+        output, total, *_ = interface._flash_attn_fwd(query, key, value, return_lse=True, **_options(segments))
+        return output, total.contiguous()
+
+    def backward(
+        grad: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, total: Tensor, segments: Segments
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        return interface._flash_attn_bwd(
+            query, key, value, output, grad, total.contiguous(), deterministic=True, **_options(segments)
+        )
+
+    return FlashKernel(forward, backward, takes_narrow_values=True)
+
+
+def _options(segments: Segments) -> dict[str, Any]:
+    longest, window = max(segments.longest, MIN_LONGEST), segments.window
+    return {
+        "cu_seqlens_q": segments.query_offsets,
+        "cu_seqlens_k": segments.key_offsets,
+        "max_seqlen_q": longest,
+        "max_seqlen_k": longest,
+        "softmax_scale": segments.scale,
+        "causal": not window,
+        "window_size_left": window - 1 if window else None,
+        "window_size_right": 0 if window else None,
+    }
