@@ -8,6 +8,7 @@ import contextlib
 import pkgutil
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 from unittest import mock
 
@@ -15,18 +16,19 @@ from torch import profiler
 from torch.autograd import DeviceType
 
 from gpu_kit.machine import Machine
+from trainer.backends.ops.interface import PLAIN, Ops
 
 PREFIX = "part:"
 # The innermost label counts.
 LABELLED = {
-    "trainer.backends.ops.head:token_stats": "head",
     "trainer.backends.megatron.layers:GatedMlp.forward": "swiglu",
     "trainer.backends.megatron.experts:GroupedExperts.forward": "swiglu",
     "trainer.backends.ops.flash:attend": "kv_copies",
     "trainer.backends.ops.rope:Rotation.__call__": "rope_and_norms",
-    "trainer.backends.ops.norm:rms_norm": "rope_and_norms",
     "megatron.core.transformer.moe.moe_layer:MoELayer.forward": "permutation_and_router",
 }
+# The same for the fields of `Ops`, whether they hold a reference or a fused kernel.
+REPLACEABLE = {"token_stats": "head", "rotated_heads": "rope_and_norms", "norm_and_residual": "rope_and_norms"}
 # These operators have their own label, whichever labelled function calls them.
 OPERATORS = {
     **dict.fromkeys(("aten::mm", "aten::addmm", "aten::bmm", "aten::_grouped_mm"), "gemms"),
@@ -38,10 +40,10 @@ WAITS = ("cudaStreamSynchronize", "cudaDeviceSynchronize", "cudaEventSynchronize
 LISTED_KERNELS = 15
 
 
-def measure(machine: Machine, work: Callable[[], Any], micro_batches: int) -> dict[str, Any]:
+def measure(machine: Machine, work: Callable[[], Any], micro_batches: int, ops: Ops = PLAIN) -> dict[str, Any]:
     """Profile some work, and return its metrics per micro-batch. On the CPU, operators are listed as kernels."""
     kinds = [profiler.ProfilerActivity.CPU] + [profiler.ProfilerActivity.CUDA] * machine.has_gpu
-    with _labelled(), profiler.profile(activities=kinds) as profile:
+    with _labelled(ops), profiler.profile(activities=kinds) as profile:
         machine.milliseconds(work)
     return summarise(profile.events(), machine.has_gpu, micro_batches)
 
@@ -87,7 +89,7 @@ def _part(event: Any, makers: dict[tuple[int, int], Any]) -> str:
 
 
 @contextlib.contextmanager
-def _labelled() -> Iterator[None]:
+def _labelled(ops: Ops) -> Iterator[None]:
     def wrapped(function: Callable[..., Any], label: str) -> Callable[..., Any]:
         def call(*arguments: Any, **options: Any) -> Any:
             with profiler.record_function(PREFIX + label):
@@ -95,7 +97,13 @@ def _labelled() -> Iterator[None]:
 
         return call
 
+    fields: dict[str, Any] = {name: wrapped(getattr(ops, name), label) for name, label in REPLACEABLE.items()}
+    forward, backward = (
+        wrapped(each, "attention_kernel") for each in (ops.flash_kernel.forward, ops.flash_kernel.backward)
+    )
+    fields["flash_kernel"] = replace(ops.flash_kernel, forward=forward, backward=backward)
     with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(vars(ops), fields))
         for path, label in LABELLED.items():
             stack.enter_context(mock.patch(path.replace(":", "."), wrapped(pkgutil.resolve_name(path), label)))
         yield

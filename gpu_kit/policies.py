@@ -15,6 +15,7 @@ from torch import Tensor
 from gpu_kit.machine import Machine
 from launcher.checks import shapes
 from trainer import backends, models
+from trainer.backends import kernels
 from trainer.backends.base import Policy
 from trainer.batch.packed import PackedBatch, TokenStats, collate
 from trainer.batch.samples import Sample
@@ -116,7 +117,8 @@ def policy_of(machine: Machine, base: Any, **sections: dict[str, Any]) -> Iterat
     values = {"model": {"path": str(base.folder), "dtype": "bfloat16"}, "data": {"train": "unused"}}
     config = schema.validate(Config, values | sections | {"train": train})
     layout = TrainLayout.of(config, base.architecture, 1)
-    policy = backends.policy(config, base, layout, machine.device, lambda: None)
+    ops = kernels.choose(config, base.architecture, machine.device, lambda problem: problem, print)
+    policy = backends.policy(config, base, layout, machine.device, lambda: None, ops)
     yield config, policy
     # Autograd's hooks can keep a model alive beyond the reach of the garbage collector.
     policy.gradients.offload()

@@ -46,6 +46,7 @@ def time_and_memory(machine: Machine, workload: Workload, backend: str = "megatr
     metrics: dict[str, Any] = {
         "layers": built.base.architecture.num_layers,
         "tokens": len(built.batch.tokens),
+        "fused": sorted(policy.ops.fused),
         "micro_batch_ms": ms,
         "optimizer_ms": step_ms,
         "tflops_per_second": flops / ms / 1e9,
@@ -66,8 +67,10 @@ def parts(machine: Machine, workload: Workload) -> dict[str, Any]:
     """Measure the time of each part of the model, and check that the profile found all parts."""
     with workload.built(machine) as built:
         built.train()
-        metrics = breakdown.measure(machine, lambda: built.train(PROFILED_MICRO_BATCHES), PROFILED_MICRO_BATCHES)
-    expected = {*breakdown.LABELLED.values(), *breakdown.OPERATORS.values()}
+        metrics = breakdown.measure(
+            machine, lambda: built.train(PROFILED_MICRO_BATCHES), PROFILED_MICRO_BATCHES, built.policy.ops
+        )
+    expected = {*breakdown.LABELLED.values(), *breakdown.REPLACEABLE.values(), *breakdown.OPERATORS.values()}
     if not built.base.architecture.experts:
         expected.remove("permutation_and_router")
     missing = sorted(expected - metrics["parts_ms"].keys())

@@ -1,6 +1,7 @@
 """Stage 5: each setting that should change only speed or memory, off and on. The gradients must stay the same."""
 
 import functools
+import importlib.util
 from typing import Any
 
 from torch import Tensor
@@ -8,17 +9,18 @@ from torch import Tensor
 from gpu_kit import policies
 from gpu_kit.machine import Machine
 from gpu_kit.policies import Workload
+from trainer.backends import kernels
 from trainer.models.slices import TensorSlice
 
 # The MoE has one layer, so that a difference in rounding cannot send tokens to other experts in a later one.
 DENSE, MOE = Workload(policies.QWEN3_8B, 4), Workload(policies.QWEN3_30B, 1)
 TOLERANCE = 0.03  # of each gradient's norm
 
-# By name: the workload, and the `train` settings with the switch off and on. A new fused kernel gets a row here.
+# By name: the workload, and the `train` settings with the switch off and on.
 SWITCHES: dict[str, tuple[Workload, dict[str, Any], dict[str, Any]]] = {
     "bias_activation_fusion": (
         DENSE,
-        {"megatron": {"bias_activation_fusion": False}},
+        {"megatron": {"bias_activation_fusion": False}, "disable_kernels": ["swiglu"]},
         {"megatron": {"bias_activation_fusion": True}},
     ),
     "overlap_grad_reduce": (
@@ -28,6 +30,9 @@ SWITCHES: dict[str, tuple[Workload, dict[str, Any], dict[str, Any]]] = {
     ),
     "recompute": (DENSE, {"recompute": False}, {"recompute": True}),
     "allgather": (MOE, {"dispatcher": "alltoall"}, {"dispatcher": "allgather"}),
+    "kernels": (DENSE, {"disable_kernels": ["all"]}, {"disable_kernels": []}),
+    "kernels-fsdp": (DENSE, {"backend": "fsdp", "disable_kernels": ["all"]}, {"backend": "fsdp"}),
+    "keep_gathered": (DENSE, {"backend": "fsdp"}, {"backend": "fsdp", "keep_gathered": True}),
 }
 
 
@@ -37,7 +42,8 @@ def measure(
     """Return the metrics and the gradients under some settings."""
     with workload.built(machine, train=train) as built:
         at_rest = machine.memory()
-        metrics = {"micro_batch_ms": built.micro_batch_ms(machine), "loss": built.train()}
+        metrics: dict[str, Any] = {"micro_batch_ms": built.micro_batch_ms(machine), "loss": built.train()}
+        metrics["fused"] = sorted(built.policy.ops.fused)
         if at_rest:
             metrics["work_gib"] = machine.memory()["peak_tensors"] - at_rest["tensors"]
         # The key leaves out a slice's position in its parameter, because the buckets may change that.
@@ -62,6 +68,25 @@ def run(machine: Machine, workload: Workload, off: dict[str, Any], on: dict[str,
     } | policies.problems({"a gradient differs": not errors[worst] < TOLERANCE})
 
 
+def run_kernel(machine: Machine, name: str, workload: Workload) -> dict[str, Any]:
+    """Measure one fused kernel off and on, with the others on. It fails too if its start-up check has dropped it."""
+    device = machine.device
+    if not device.fuses or (name == "attention" and not (device.load_flash and importlib.util.find_spec("vllm"))):
+        return {"not_run": "this machine does not have the kernel", "problems": []}
+    result = run(machine, workload, {"disable_kernels": [name]}, {"disable_kernels": []})
+    if name not in result["on"]["fused"]:
+        result["problems"].append("the kernel failed its start-up check; the log says how")
+    return result
+
+
 CASES = {
-    name: functools.partial(run, workload=workload, off=off, on=on) for name, (workload, off, on) in SWITCHES.items()
+    **{
+        name: functools.partial(run, workload=workload, off=off, on=on)
+        for name, (workload, off, on) in SWITCHES.items()
+    },
+    **{
+        f"kernel-{name}": functools.partial(run_kernel, name=name, workload=MOE if name == "permutation" else DENSE)
+        for name in kernels.KERNELS
+    },
+    "kernel-swiglu-experts": functools.partial(run_kernel, name="swiglu", workload=MOE),
 }

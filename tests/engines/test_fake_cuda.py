@@ -63,6 +63,7 @@ FURTHER = {
 }
 FSDP = {
     "fsdp 8b": case(QWEN3_8B | {"num_hidden_layers": 4}, 8, SHARED, backend="fsdp"),
+    "fsdp gathered": case(QWEN3_8B | {"num_hidden_layers": 4}, 8, SHARED, backend="fsdp", keep_gathered=True),
     "fsdp gpt-oss": case(cut("openai/gpt-oss-20b", 2), 8, SHARED, backend="fsdp"),
 }
 MISTAKES = {"mistakes": {"gpus": 2, "rank": 0}}
@@ -105,6 +106,13 @@ def test_the_peak_under_fsdp_is_at_most_a_fifth_below_the_plan(result_of, name):
     """Only the sums compare, because FSDP2 makes its gradients during the pass and the plan counts them as state."""
     measured, planned = (result_of(name)[key] for key in ("measured", "planned"))
     assert 0.97 < (planned["state"] + planned["training"]) / (measured["state"] + measured["training"]) < 1.2
+
+
+@pytest.mark.full
+def test_the_plan_has_room_for_the_weights_that_fsdp_keeps_gathered(result_of):
+    usual, gathered = result_of("fsdp 8b"), result_of("fsdp gathered")
+    more = {key: gathered[key]["training"] - usual[key]["training"] for key in ("measured", "planned")}
+    assert 0 < more["measured"] <= more["planned"]
 
 
 @pytest.mark.parametrize("name", cases(FURTHER, FSDP))

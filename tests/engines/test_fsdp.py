@@ -1,11 +1,13 @@
 """The FSDP2 back end against transformers and against Megatron, with and without a family of ours."""
 
+import collections
 import json
 
 import pytest
 import torch
 from peft import PeftModel
 from safetensors.torch import save_file
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForImageTextToText
 
 from tests.support import loss_check, reference, tiny
@@ -14,6 +16,7 @@ from tests.support.gradient_check import TEMPERATURE, gradients_after_an_update,
 from tests.support.harness import copy_checkpoints, tensors_in
 from tests.support.hooks import at, signal_self
 from trainer import models
+from trainer.batch.packed import collate
 from trainer.core.attempt import EXIT_STOPPED
 from trainer.core.errors import UserError
 from trainer.runtime.distributed import TIMEOUT
@@ -30,6 +33,7 @@ EVERYDAY = [
     ("glm4_moe", "tp2 dp2 recompute"),  # a router in float32
 ]
 FURTHER = [("gpt_oss", "dp4"), ("deepseek_v3", "dp4"), ("gemma3", "tp2 dp2 recompute lora"), ("olmo2", "tp2 dp2 lora")]
+FURTHER += [("qwen3_moe", "dp4 gathered"), ("llama", "tp2 dp2 recompute lora gathered")]
 
 
 def gradients_of_ranks_that_disagree(bare):
@@ -202,3 +206,23 @@ def test_the_refusal_of_an_architecture_points_to_it(tmp_path):
     file.write_text(json.dumps(config | {"architectures": ["BertModel"]}))
     with pytest.raises(UserError, match="is not a causal text model"):
         models.describe(file, "new", backend="fsdp")
+
+
+def gathers_in_three_micro_batches(bare):
+    batches, calls = [collate(make_samples()[:1], lambda _: 1.0)] * 3, collections.Counter()
+
+    class Counting(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            calls["allgather" in operator.__name__] += 1
+            return operator(*args, **kwargs or {})
+
+    with Counting():
+        bare.policy.run(batches, lambda stats, _: (stats.logprobs.sum(), {}), True)
+    return calls[True]
+
+
+def test_weights_are_gathered_no_more_often_than_they_must_be(tiny_model, tmp_path):
+    settings = settings_of(tiny_model, "qwen3", "dp2", tmp_path) | FSDP
+    found = each_case(tmp_path, 2, gathers_in_three_micro_batches, [settings, settings | {"train.keep_gathered": True}])
+    # Of the two layers, the first is gathered for each pass and the last for each micro-batch. The root stays.
+    assert found == [(3 * (2 + 1) + 1,) * 2, (3, 3)]

@@ -9,6 +9,7 @@ ALONE = ["dp2", "tp2", "tp2 nosp", "pp2", "pp2 last2", "cp2", "ep2", "ep2 allgat
 TOGETHER = [
     *("tp2 pp2 recompute", "tp2 cp2", "tp2 dp2 overlap", "pp2 cp2", "pp2 dp2", "cp2 dp2", "cp4", "pp4", "tp2 nosp cp2"),
     *("ep4 frozen", "ep2 dp4 overlap", "tp2 ep4", "tp2 ep2 pp2 allgather", "cp2 ep2 pp2 recompute", "tp2 cp2 ep4"),
+    *("pp2 dp2 overlap", "cp2 ep2 pp2 allgather recompute lora overlap"),
 ]
 ADAPTED = ["tp2 pp2 recompute lora", "tp2 nosp cp2 lora some", "tp2 ep2 dp2 lora", "pp2 ep2 allgather lora experts"]
 HALF = ["tp2 pp2 host bf16", "cp2 ep2 dp2 bf16", "tp2 cp2 lora bf16"]

@@ -68,6 +68,7 @@ def flash_kernels(capability, architectures):
     package = sys.modules["vllm.vllm_flash_attn"] = types.ModuleType("vllm.vllm_flash_attn")
     package.__path__ = [f"{importlib.import_module('vllm').__path__[0]}/vllm_flash_attn"]
     kernel, interface = flash4.load(), sys.modules["vllm.vllm_flash_attn.cute.interface"]
+    torch.cuda.current_device = torch.cuda.default_stream = torch.cuda.current_stream = lambda: 0
     fits, counts = [], []
     for tokens, sequences in ((521, 3), (1, 1), (4096, 20)):
         for shape in (shape for model in architectures for shape in model.distinct_attention):
@@ -81,7 +82,9 @@ def flash_kernels(capability, architectures):
                 gradients = kernel.backward(torch.empty_like(output), *inputs, output, total, segments)
             expected = [(tokens, shape.heads, narrow), (shape.heads, tokens), *(each.shape for each in inputs)]
             fits.append([each.shape for each in (output, total, *gradients)] == expected)
-        counts.append([len(each.compile_cache.cache) for each in (interface._flash_attn_fwd, interface._flash_attn_bwd)])
+        counts.append(
+            [len(each.compile_cache.cache) for each in (interface._flash_attn_fwd, interface._flash_attn_bwd)]
+        )
     return {"shapes_fit": all(fits), "counts": counts}
 
 

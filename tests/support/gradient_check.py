@@ -33,6 +33,7 @@ WORDS = {
     "frozen": {"train.freeze_router": True},
     "host": {"train.optimizer_on_host": True},
     "overlap": {"train.megatron": {"overlap_grad_reduce": True, "bucket_size": 10000}},
+    "gathered": {"train.keep_gathered": True},
     "last2": {"train.last_stage_layers": 2},
     "lora": {"lora.rank": 3, "lora.alpha": 5},
     "some": {"lora.targets": "q_proj,v_proj,down_proj"},

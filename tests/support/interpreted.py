@@ -197,6 +197,8 @@ def whole_model(case, device, world):
                     view.copy_(torch.linspace(-0.3, 0.4, region.size).view(view.shape))
             policy.resume(0)
         found = dict(enumerate(policy.logprobs(batches[:1])))
+        if config.train.megatron.get("overlap_grad_reduce"):  # Megatron overlaps from the second update on
+            policy.run(batches[:1], loss, True)
         found |= {name: torch.tensor(value) for name, value in policy.run(batches, loss, True).items()}
         assert policy.step(0.0) > 0
         return found | {

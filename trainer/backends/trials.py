@@ -65,7 +65,10 @@ def swiglu(ops: Ops, trial: Trial) -> dict[str, Tensor]:
     for mlp in trial.model.distinct_mlps:
         routed = isinstance(mlp, Experts)
         size = mlp.ffn_hidden_size if routed else trial.own(mlp.ffn_hidden_size)
-        both, weights = trial.normal(trial.rows, 2 * size), trial.normal(trial.rows, dtype=torch.float32) if routed else None
+        both, weights = (
+            trial.normal(trial.rows, 2 * size),
+            trial.normal(trial.rows, dtype=torch.float32) if routed else None,
+        )
         case = f"{'an expert' if routed else 'an MLP'} of {size}"
         found |= trial.results(case, [ops.swiglu(both, weights)], input=both, weights=weights)
     return found

@@ -1,6 +1,7 @@
 """FlashAttention 4, from vLLM's wheel. It is written in the CuTe DSL, which compiles it without nvcc at first use."""
 
 import importlib
+import os
 from typing import Any
 
 from torch import Tensor
@@ -14,6 +15,8 @@ MIN_LONGEST = 1024
 
 def load() -> FlashKernel:
     """Import the kernels. torch's own hook for them is not used, as it would replace the reference in the process."""
+    # On Blackwell the backward pass would choose between two kernels by the batch, and only one would be checked.
+    os.environ.setdefault("FLASH_ATTENTION_BWD_PACK_GQA", "0")
     interface = importlib.import_module("vllm.vllm_flash_attn.cute.interface")
 
     def forward(query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> tuple[Tensor, Tensor]:

@@ -101,7 +101,7 @@ class _Bytes:
         self.norms = self.hidden * (1 + norm * (2 if model.post_norms else 1))
 
     def fused(self, kernel: str) -> bool:
-        """Return whether one of the kernels in `trainer/backends/kernels.py` is on. Under FSDP2 only the head counts."""
+        """Return whether a kernel of `trainer/backends/kernels.py` is on. Under FSDP2 only the head counts."""
         return self.itemsize < 4 and self.config.train.allows_kernel(kernel) and (kernel == "head" or not self.fsdp)
 
     def attention(self, shape: Attention) -> _Part:
@@ -172,7 +172,7 @@ class _Bytes:
         return _Part(self.norms + router + shared + kept, training, forward)
 
     def head(self, training: bool) -> float:
-        """Return the head's peak. A chunk of logits exists in float32, three times unless fused, beside its gradient."""
+        """Return the head's peak. A chunk of logits exists in float32, three times unless it is fused."""
         chunk = min(self.tokens * self.vocabulary, self.config.train.chunk_logits or CHUNK_LOGITS)
         targets = self.tokens * self.model.hidden * self.itemsize
         if self.fused("head"):

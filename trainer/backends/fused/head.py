@@ -141,13 +141,13 @@ class _Head(torch.autograd.Function):
         return d_hidden.type_as(hidden), d_weight, None, None
 
 
-def _placeholder(parameter: Any) -> Tensor:
+def _placeholder(parameter: Any) -> Tensor | None:
     """Return a gradient for a parameter whose real one is already in `main_grad`, so that Megatron's DDP hook runs.
 
-    The hook ignores it, unless the parameter is also the embedding, whose gradient autograd adds to this one.
+    The hook is told to ignore it. If the parameter is also this stage's embedding, that one's gradient runs the hook.
     """
     if getattr(parameter, "zero_out_wgrad", False):
-        return parameter.new_zeros(()).expand_as(parameter)
+        return None
     parameter.grad_added_to_main_grad = True
     return torch.empty_like(parameter)
 

@@ -105,10 +105,12 @@ class GatedMlp(MLP):
     def forward(self, hidden: Tensor, **options: Any) -> tuple[Tensor, None]:
         if self.config.bias_activation_fusion:
             return super().forward(hidden, **options)
-        both, _ = self.linear_fc1(hidden)
+        return self.linear_fc2(self._activate(self.linear_fc1(hidden)[0]))
+
+    def _activate(self, gate_and_value: Tensor) -> Tensor:
         if self.activation_func is F.silu:
-            return self.linear_fc2(self.config.ops.swiglu(both))
-        return self.linear_fc2(activations.gated(both, self.activation_func))
+            return self.config.ops.swiglu(gate_and_value)
+        return activations.gated(gate_and_value, self.activation_func)
 
 
 class PostNormedMlp(GatedMlp):
