@@ -20,6 +20,7 @@ from trainer.devices import Device
 from trainer.models import Architecture
 from trainer.models.architecture import Experts
 
+Results = dict[str, Tensor]
 ROWS = 19  # more than one program's share in every kernel, and a multiple of none
 
 
@@ -38,7 +39,7 @@ class Trial:
         """Return this rank's part of a size that tensor parallelism divides."""
         return max(size // self.config.train.tp, 1)
 
-    def results(self, case: str, outputs: Sequence[Tensor], **inputs: Tensor | None) -> dict[str, Tensor]:
+    def results(self, case: str, outputs: Sequence[Tensor], **inputs: Tensor | None) -> Results:
         """Return the outputs, and the inputs' gradients for random gradients of the outputs."""
         leaves = {name: tensor for name, tensor in inputs.items() if tensor is not None}
         grads = [self.normal(*output.shape, dtype=output.dtype).detach() for output in outputs]
@@ -47,9 +48,10 @@ class Trial:
         return found | {f"the gradient of {name} for {case}": gradient for name, gradient in gradients}
 
 
-def head(ops: Ops, trial: Trial) -> dict[str, Tensor]:
+def head(ops: Ops, trial: Trial) -> Results:
     """Run two chunks of a padded vocabulary, of which the first spans two blocks."""
-    config, size, vocabulary, found = trial.config, min(trial.model.hidden, 256), 2400, {}
+    config, size, vocabulary = trial.config, min(trial.model.hidden, 256), 2400
+    found: Results = {}
     sets = torch.rand(trial.rows, vocabulary, generator=trial.generator).topk(5).indices
     options: dict[str, Any] = {"temperature": 0.7, "vocabulary": vocabulary, "chunk": trial.rows * 2112}
     options["entropy_gradient"] = config.algorithm.trains_entropy
@@ -60,8 +62,8 @@ def head(ops: Ops, trial: Trial) -> dict[str, Tensor]:
     return found
 
 
-def swiglu(ops: Ops, trial: Trial) -> dict[str, Tensor]:
-    found = {}
+def swiglu(ops: Ops, trial: Trial) -> Results:
+    found: Results = {}
     for mlp in trial.model.distinct_mlps:
         routed = isinstance(mlp, Experts)
         size = mlp.ffn_hidden_size if routed else trial.own(mlp.ffn_hidden_size)
@@ -74,10 +76,11 @@ def swiglu(ops: Ops, trial: Trial) -> dict[str, Tensor]:
     return found
 
 
-def attention(ops: Ops, trial: Trial) -> dict[str, Tensor]:
+def attention(ops: Ops, trial: Trial) -> Results:
     """Run responses that share a prompt, and so have fewer queries than keys, beside a sequence of one token."""
     samples = [Sample(id, [0] * 150, [1] * length) for id, length in enumerate((300, 70))] + [Sample(2, [1], [1])]
-    batch, found = collate(samples, lambda _: 1.0).to(trial.device), {}
+    batch = collate(samples, lambda _: 1.0).to(trial.device)
+    found: Results = {}
     for index, shape in enumerate(trial.model.distinct_attention):
         tokens, heads, kv_heads = len(batch.tokens), trial.own(shape.heads), trial.own(shape.kv_heads)
         query, key = (trial.normal(tokens, count, shape.head_size) for count in (heads, kv_heads))
@@ -88,7 +91,7 @@ def attention(ops: Ops, trial: Trial) -> dict[str, Tensor]:
     return found
 
 
-def permutation(ops: Ops, trial: Trial) -> dict[str, Tensor]:
+def permutation(ops: Ops, trial: Trial) -> Results:
     """Sum rows into targets of which one gets none, and regroup runs of which one is empty."""
     rows, part = trial.normal(trial.rows, trial.model.hidden), trial.rows // 9
     sizes = torch.tensor([[2 * part, 0, 3 * part], [part, trial.rows - 7 * part, part]])
@@ -98,16 +101,17 @@ def permutation(ops: Ops, trial: Trial) -> dict[str, Tensor]:
     return found | trial.results("regrouping", [move(rows) for move in ops.regrouping(sizes, trial.device)], rows=rows)
 
 
-def accumulation(ops: Ops, trial: Trial) -> dict[str, Tensor]:
-    found = {}
+def accumulation(ops: Ops, trial: Trial) -> Results:
+    found: Results = {}
     for tokens in (1, trial.rows):  # a padding batch has one token
         found[f"the sum over {tokens} token(s)"] = total = trial.normal(96, 128, dtype=torch.float32).detach()
         ops.add_product(total, trial.normal(tokens, 96).detach().T, trial.normal(tokens, 128).detach())
     return found
 
 
-def rope(ops: Ops, trial: Trial) -> dict[str, Tensor]:
-    model, found = trial.model, {}
+def rope(ops: Ops, trial: Trial) -> Results:
+    model = trial.model
+    found: Results = {}
     for index, shape in enumerate(each for each in model.distinct_attention if not each.latent):
         counts = [trial.own(count) for count in (shape.heads, shape.kv_heads, shape.kv_heads)]
         positions = 7 * torch.arange(trial.rows, device=trial.device)
@@ -121,8 +125,9 @@ def rope(ops: Ops, trial: Trial) -> dict[str, Tensor]:
     return found
 
 
-def norm(ops: Ops, trial: Trial) -> dict[str, Tensor]:
-    model, found = trial.model, {}
+def norm(ops: Ops, trial: Trial) -> Results:
+    model = trial.model
+    found: Results = {}
     for case, used in (("a norm", 1), ("a norm and its residual", 2)):
         hidden, weight = trial.normal(trial.rows, 1, model.hidden, scale=3), trial.normal(model.hidden)
         outputs = ops.norm_and_residual(hidden, weight, model.norm_epsilon, model.zero_centred_norms)

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from trainer.backends.ops import activations, flash, head, indexing, norm, products, rope
+from trainer.batch.packed import PackedBatch
 from trainer.devices.base import FlashKernel
 
 
@@ -25,8 +25,17 @@ class Ops:
     rotated_heads: Callable[..., tuple[Tensor, Tensor, Tensor]] = rope.rotated_heads
     norm_and_residual: Callable[[Tensor, Tensor, float, bool], tuple[Tensor, Tensor]] = norm.norm_and_residual
 
-    def attend(self, *arguments: Any) -> Tensor:
-        return flash.attend(*arguments, kernel=self.flash_kernel, summed=self.sum_by_index)
+    def attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        batch: PackedBatch,
+        scale: float,
+        window: int | None,
+        sinks: Tensor | None,
+    ) -> Tensor:
+        return flash.attend(query, key, value, batch, scale, window, sinks, self.flash_kernel, self.sum_by_index)
 
     def gather_rows(self, values: Tensor, index: Tensor) -> Tensor:
         return indexing.gather_rows(values, index, self.sum_by_index)
