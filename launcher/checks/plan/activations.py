@@ -177,8 +177,10 @@ class _Bytes:
         targets = self.tokens * self.model.hidden * self.itemsize
         if self.fused("head"):
             logits = chunk * (4 + self.config.rollout.cuts_distribution)
-            # The targets' gradient is summed in float32. Megatron's placeholder for the head's gradient comes last.
-            backward = max(logits + chunk * self.itemsize + self.fsdp * self.table_gradient, self.table_gradient)
+            # Megatron gets a placeholder for the head's gradient at the end, unless the stage also has its embedding.
+            placeholder = self.table_gradient * (not self.model.tied or self.layout.pp > 1)
+            backward = max(logits + chunk * self.itemsize + self.fsdp * self.table_gradient, placeholder)
+            # The targets' gradient is summed in float32.
             return self.hidden + targets + (backward + targets * 4 / self.itemsize if training else logits)
         backward = self.table_gradient + chunk * self.itemsize + targets
         return self.hidden + targets + max(12 * chunk, training * backward)
