@@ -1,24 +1,15 @@
 """Episodes with real vLLM and real training: learning, tools, stop strings, layouts, and stops within an episode."""
 
-import functools
 import itertools
 
 import pytest
 import torch
 
 from tests.support import games, reference, tiny
-from tests.support.games import episodes_of
+from tests.support.games import SHORT, episodes_of
 from tests.support.harness import record, when_built
-from tests.support.hooks import around_engine, at, record_samples, signal_every_process, together
+from tests.support.hooks import record_samples, stop_in_turn
 from trainer.core.attempt import EXIT_STOPPED
-
-SHORT = {
-    "algorithm": {"prompts_per_step": 3, "samples_per_prompt": 4, "updates_per_step": 2, "kl_coef": 0.05},
-    "rollout": {"max_new_tokens": 3, "max_turns": 4},
-    "train": {"steps": 2, "lr": 3e-3},
-    "eval.every_steps": 2,
-    "log.samples": "all",
-}
 
 
 def record_samples_and_computed_tokens():
@@ -28,28 +19,6 @@ def record_samples_and_computed_tokens():
     def _(job):
         table = job.host.engine.llm.apply_model(lambda model: model.model.embed_tokens)[0]
         table.register_forward_hook(lambda module, inputs, output: record("computed", len(output)))
-
-
-def stop_in_turn(turn, phase="generate", step=2):
-    """Return a hook that signals every process once an episode asks for this turn, counted from 0."""
-    return together(at(phase, step, _arm), functools.partial(when_built, functools.partial(_stop_in_turn, turn)))
-
-
-_armed = []
-
-
-def _arm(job):
-    _armed.append(True)
-
-
-def _stop_in_turn(turn, job):
-    def add(original, requests):
-        if _armed and any(request.id >> 32 == turn for request in requests):
-            _armed.clear()
-            signal_every_process(job)
-        original(requests)
-
-    around_engine(job, add=add)
 
 
 @pytest.fixture

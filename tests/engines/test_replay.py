@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 import torch
 
-from tests.engines.test_episodes import SHORT, record_samples, stop_in_turn
 from tests.support import games, reference
 from tests.support.bare import each_case, weights_of
+from tests.support.games import SHORT
 from tests.support.gradient_check import ADVANTAGES, CLIP, KL, TEMPERATURE, assembled, make_samples, settings_of
 from tests.support.harness import copy_checkpoints, record, when_built
+from tests.support.hooks import record_samples, stop_in_turn
 from trainer.backends.ops import head
 from trainer.batch.kept import KeptSets
 from trainer.core.attempt import EXIT_STOPPED

@@ -86,3 +86,13 @@ def episodes_of(run):
     """Return all records, whichever rank has played them."""
     keyed = {(name.split(".rank")[0], row["id"]): row for name, rows in run.samples().items() for row in rows}
     return dict(sorted(keyed.items()))
+
+
+# The settings of a short run with episodes.
+SHORT = {
+    "algorithm": {"prompts_per_step": 3, "samples_per_prompt": 4, "updates_per_step": 2, "kl_coef": 0.05},
+    "rollout": {"max_new_tokens": 3, "max_turns": 4},
+    "train": {"steps": 2, "lr": 3e-3},
+    "eval.every_steps": 2,
+    "log.samples": "all",
+}

@@ -166,3 +166,25 @@ def record_samples():
             return original(samples, lr)
 
         around_learner(job, update=update)
+
+
+def stop_in_turn(turn, phase="generate", step=2):
+    """Return a hook that signals every process once an episode asks for this turn, counted from 0."""
+    return together(at(phase, step, _arm), functools.partial(when_built, functools.partial(_stop_in_turn, turn)))
+
+
+_armed = []
+
+
+def _arm(job):
+    _armed.append(True)
+
+
+def _stop_in_turn(turn, job):
+    def add(original, requests):
+        if _armed and any(request.id >> 32 == turn for request in requests):
+            _armed.clear()
+            signal_every_process(job)
+        original(requests)
+
+    around_engine(job, add=add)

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tests.e2e.launcher.test_mixtures import StoppedMixture
+from tests.support.stopped import StoppedMixture
 from trainer import rewards
 from trainer.core.errors import UserError
 from trainer.data import generated, open_sources

@@ -8,16 +8,12 @@ import pytest
 
 from launcher.commands.preview import print_preview
 from launcher.config import paths, settings
-from tests.e2e.launcher.test_inputs import Stopped, rows
 from tests.support import games, tiny
-from trainer.core import files, secrets
-from trainer.data import open_sources
-from trainer.records import catalog
-from trainer.records.inputs import Inputs
+from tests.support.stopped import StoppedMixture, rows
+from trainer.core import files
 from trainer.rewards import Score
 from trainer.rewards.faults import Cause
 from trainer.rewards.pool import RewardPool
-from trainer.rollout.pools import Pools
 
 REWARD = """
 import pathlib
@@ -45,26 +41,6 @@ def sources(user):
         for file, text in {"/reward.py": REWARD, "/helper.py": f"SIGN = {sign}", "/weight.txt": "2"}.items():
             user.write(name + file, text)
         user.write(f"{name}.jsonl", rows(f"{name}1", f"{name}2"))
-
-
-class StoppedMixture(Stopped):
-    def training_data(self):
-        return open_sources(self.config, "train", pinned=self.inputs.data_files(self.config))
-
-    def scores(self, code=1):
-        pools = Pools(self.config.views, Inputs(self.folder, self.folder / f"code/{code}"), 1)
-        try:
-            return {key: pool.submit({}, 0).result(120).reward for key, pool in pools.rewards.items()}
-        finally:
-            pools.close(wait=True)
-
-    def save(self, step):
-        (folder := self.folder / "checkpoints" / catalog.name_of(step, 0)).mkdir(parents=True)
-        state, data = {"step": step, "underway": {}, "evaluation": {}}, self.training_data().fingerprint
-        catalog.write_manifest(
-            folder, {"settings": secrets.masked(self.config.identity()), "data": data, "state": state}
-        )
-        return self
 
 
 def test_each_sources_code_and_files_are_copied_until_they_are_refreshed(user):

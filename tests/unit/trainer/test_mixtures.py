@@ -10,8 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support import scripted
-from tests.support.scripted import ScriptedRun, one_rank
-from tests.unit.trainer.test_loop import watch_phases
+from tests.support.scripted import ScriptedRun, one_rank, watch_phases
 from trainer.config import Config
 from trainer.core import files
 from trainer.core.errors import BrokenRewardError, UserError
