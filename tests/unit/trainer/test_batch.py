@@ -79,7 +79,7 @@ def test_a_released_sample_record_is_read_and_a_new_one_keeps_every_field():
 def test_the_state_keeps_its_released_keys_and_a_missing_key_counts_as_its_default():
     state = TrainState.from_record(STATE_RECORD)
     assert (state.data_position, state.batch.groups, state.stage) == (30, 2, 7)
-    assert state.to_record() == STATE_RECORD
+    assert state.to_record() == STATE_RECORD | {"round_tokens": 0}
     assert TrainState.from_record({"step": 4, "underway": {}}) == TrainState(step=4)
-    assert {*STATE_KEYS, "batch"} == {field.name for field in fields(TrainState)}
+    assert {*STATE_KEYS, "batch", "carried"} == {field.name for field in fields(TrainState)}
     assert {*BATCH_KEYS, "samples"} == {field.name for field in fields(RolloutBatch)}
