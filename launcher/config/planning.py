@@ -106,8 +106,9 @@ def _released_by(stored: Layer) -> list[str]:
 
 
 def _remove_record(values: Layer, *, by_launcher: bool) -> None:
-    for key, value in _take(values, [f"plan.{name}" for name in RECORD]).items():
-        if value and not by_launcher:
+    filled = [f"plan.{name}" for name in RECORD if _section(values, "plan").get(name)]
+    for key, value in _take(values, filled).items():
+        if not by_launcher:
             raise UserError(f"{key}={value!s:.80}: is set by the launcher; remove it")
 
 
