@@ -108,7 +108,7 @@ def main() -> None:
             with one_rank(case, rank) as (policy, transfer):
                 traffic = sync_weights(policy, transfer)
                 weights = sum(parameter.nbytes for parameter in policy.shard_map.slices)
-                engine = 2 * sum(region.size for region in transfer.route.wanted.values())
+                engine = 2 * sum(region.size for regions in transfer.route.wanted.values() for region in regions)
             print(
                 f"{name:17} {case.gpus:4} {rank:5} {weights / GIB:8.1f} {engine / GIB:7.1f} {traffic.sent / GIB:6.1f} "
                 f"{traffic.received / GIB:9.1f} {traffic.peak / GIB:11.2f} {traffic.collectives:12}",

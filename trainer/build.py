@@ -194,10 +194,11 @@ def _shards(resources: Resources, weights: CheckpointWeights) -> Iterator[tuple[
     unmerged = {weight.name for adapter in _engine_adapters(resources) for weight in adapter.weights}
     layout = _rollout_layout(resources)
     for weight in _synced_weights(resources):
-        if region := layout.share(weight, resources.world.rank):
-            values = weights.read(region, merged=weight.name not in unmerged)
-            whole = torch.empty(weight.shape, dtype=values.dtype, device=resources.device.torch_device)
-            whole[region.index()] = values
+        if regions := layout.shares(weight, resources.world.rank):
+            dtype = torch.float32 if weight.float32 else resources.device.dtype
+            whole = torch.empty(weight.shape, dtype=dtype, device=resources.device.torch_device)
+            for region in regions:
+                whole[region.index()] = weights.read(region, merged=weight.name not in unmerged)
             resources.monitor.heartbeat()
             yield weight.name, whole
 

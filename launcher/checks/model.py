@@ -10,7 +10,7 @@ from trainer import models
 from trainer.config import Model
 from trainer.core.errors import UserError
 from trainer.data import template
-from trainer.models import hub, positions, teacher, vision
+from trainer.models import adapters, hub, positions, teacher, vision
 from trainer.models.families import generic
 from trainer.models.hub_config import HubConfig
 from trainer.records.inputs import NONE, Inputs
@@ -27,6 +27,8 @@ def check(settings: Training, *, dry: bool, inputs: Inputs = NONE) -> Training:
         positions.check(settings, student)
         vision.check_settings(settings, student)
         _check_routing_replay(settings, student)
+        for notice in adapters.notices(student, settings):
+            console.notice(notice)
         for name, source in hub_cache.models(settings).items():
             if settings.cluster.offline or not hub.looks_like_id(source.path):
                 _check_weights(source, name, cache)

@@ -71,10 +71,11 @@ class Rig:
         buffer = torch.empty(max(weight.region.size for weight in weights))
         random.Random(folder.name).shuffle(weights)
         for weight in weights:
-            if (region := self.layout.share(weight, rank())) is not None:
+            if regions := self.layout.shares(weight, rank()):
                 dtype = torch.float32 if weight.float32 else self.device.dtype
                 tensor = buffer.view(dtype)[: weight.region.size].view(weight.shape).fill_(torch.nan)
-                tensor[region.index()] = stored.read(region)
+                for region in regions:
+                    tensor[region.index()] = stored.read(region)
                 yield weight.name, tensor
                 tensor.fill_(torch.nan)
 

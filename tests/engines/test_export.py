@@ -43,7 +43,7 @@ def sync_weights_and_export(bare):
     bare.config.run_dir.mkdir(exist_ok=True)
     for writer.SHARD_BYTES in (2**30, 40_000):  # the second replaces the first
         bare.exporter.model(bare.config.run_dir / "hf")
-    return given, {weight.name: rollout.share(weight, bare.world.rank) for weight in model.weights}, sizes
+    return given, {weight.name: rollout.shares(weight, bare.world.rank) for weight in model.weights}, sizes
 
 
 @pytest.fixture(scope="module")
@@ -66,11 +66,10 @@ def test_each_rank_receives_its_share_and_no_more_in_bounded_buckets(moved, fami
     for given, shares, sizes in ranks:
         assert given.keys() == {name for name, region in shares.items() if region}
         for name, values in given.items():
-            index = shares[name].index()
-            assert np.array_equal(values[index], stored[name][index]), name
-            assert np.isfinite(values).sum() == shares[name].size, name
+            assert all(np.array_equal(values[at.index()], stored[name][at.index()]) for at in shares[name]), name
+            assert np.isfinite(values).sum() == sum(region.size for region in shares[name]), name
         assert len(sizes) > 3 and max(max(size) for size in sizes) <= BUCKET
-        wanted = sum(4 * region.size + 16 for region in shares.values() if region)
+        wanted = sum(4 * region.size + 16 for regions in shares.values() for region in regions)
         assert sum(received for received, _ in sizes) < wanted
 
 

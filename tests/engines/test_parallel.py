@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.bare import each_case
-from tests.support.gradient_check import DENSE, ROUTED, gradients_after_an_update, problems, settings_of
+from tests.support.gradient_check import DENSE, RECURRENT, ROUTED, gradients_after_an_update, problems, settings_of
 
 ALONE = ["dp2", "tp2", "tp2 nosp", "pp2", "pp2 last2", "cp2", "ep2", "ep2 allgather", "dp2 recompute host"]
 TOGETHER = [
@@ -21,11 +21,15 @@ EVERYDAY = {
     "qwen3_moe": ["tp2 ep2 pp2 allgather", "ep4 frozen", "cp2 ep2 dp2 bf16"],
     "deepseek_v3": ["tp2 cp2 ep4", "tp2 ep2 dp2 lora", "tp2 pp2 host bf16"],
     "gpt_oss": ["cp2 ep2 pp2 recompute", "tp2 ep2 dp2 lora", "cp2 ep2 dp2 bf16"],
+    "qwen3_5_text": ["tp2 nosp dp2", "tp2 pp2 recompute lora", "tp2 pp2 host bf16"],
+    "qwen3_5_moe": ["tp2 ep2 pp2 allgather", "tp2 ep2 dp2 lora"],
 }
 
 
 def applies(family, layout):
     words = layout.split()
+    if family in RECURRENT and any(word.startswith("cp") for word in words):
+        return False
     if family in ROUTED:
         return "nosp" not in words
     return not any(word.startswith("ep") for word in words)

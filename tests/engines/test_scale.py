@@ -28,7 +28,9 @@ def account(name, ranks):
         assert traffic.peak <= 3 * BUCKET + 2 * largest
         busiest = sum(bucket.load for bucket in route.buckets).max()
         assert traffic.collectives == len(route.buckets) < 2 * busiest / BUCKET  # so ranks send at the same time
-        assert traffic.received <= 1.001 * sum(2 * region.size for region in route.wanted.values())
+        assert traffic.received <= 1.001 * sum(
+            2 * region.size for regions in route.wanted.values() for region in regions
+        )
         received = collections.defaultdict(list)
         for message in (message for bucket in route.buckets for slab in bucket.slabs for message in slab.receives):
             assert not any(message.region.overlap(earlier) for earlier in received[message.region.name])
@@ -39,7 +41,7 @@ def account(name, ranks):
     # One replica of vLLM wants all of every tensor, and only small ones more than once.
     rollout = RolloutLayout(case.gpus, case.rollout["tp"], case.rollout.get("ep", 1), layout.experts)
     for weight in (weight for weight in model.weights if weight.layer in (0, 3, model.num_layers - 1)):
-        shares = {region for rank in range(rollout.tp) if (region := rollout.share(weight, rank))}
+        shares = {region for rank in range(rollout.tp) for region in rollout.shares(weight, rank)}
         assert sum(region.size for region in shares) == weight.region.size, weight.name
 
     exchanged = 0

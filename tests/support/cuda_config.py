@@ -222,9 +222,10 @@ def reload(resolved, model, base, layout):
 
     def shares():
         for weight in base.architecture.weights:
-            if (region := layout.share(weight, RANK)) is not None:
+            if regions := layout.shares(weight, RANK):
                 tensor = torch.full(weight.shape, torch.nan, dtype=torch.float32 if weight.float32 else torch.bfloat16)
-                tensor[region.index()] = base.stored.read(region)
+                for region in regions:
+                    tensor[region.index()] = base.stored.read(region)
                 yield weight.name, tensor
 
     places = {name: (tensor.data_ptr(), tensor.stride()) for name, tensor in model.named_parameters()}

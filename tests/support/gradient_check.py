@@ -25,7 +25,9 @@ SETTINGS = {
     "train.micro_batch_tokens": 45,
     "train.chunk_logits": 16 * len(tiny.VOCABULARY),  # several chunks, as with a real vocabulary
 }
-DENSE, ROUTED = ["llama", "qwen2", "qwen3", "gemma3"], ["qwen3_moe", "deepseek_v3", "gpt_oss"]
+DENSE = ["llama", "qwen2", "qwen3", "gemma3", "qwen3_5_text"]
+ROUTED = ["qwen3_moe", "deepseek_v3", "gpt_oss", "qwen3_5_moe"]
+RECURRENT = ["qwen3_5_text", "qwen3_5_moe"]
 WORDS = {
     "nosp": {"train.sequence_parallel": False},
     "recompute": {"train.recompute": True},
@@ -50,7 +52,7 @@ def settings_of(tiny_model, family, layout, folder):
     sizes = {"num_hidden_layers": layers, "dtype": settings.get("model.dtype", "float32")}
     if "bf16" in layout and family in ROUTED:  # with all experts chosen, rounding cannot change the choice
         sizes |= {"num_experts_per_tok": 8} | ({"topk_group": 4} if family == "deepseek_v3" else {})
-    tied = {"tie_word_embeddings": True} if family in ("llama", "qwen2") else {}
+    tied = {"tie_word_embeddings": True} if family in ("llama", "qwen2", "qwen3_5_text") else {}
     return settings | {"model.path": tiny_model(family, **sizes, **tied)}
 
 

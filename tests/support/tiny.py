@@ -60,6 +60,12 @@ LLAMA3 = {
     "original_max_position_embeddings": 64,
 }
 ROUTED = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+QWEN3_5 = {
+    "full_attention_interval": 2,
+    **{"linear_num_key_heads": 2, "linear_num_value_heads": 4},
+    **{"linear_key_head_dim": 32, "linear_value_head_dim": 48},
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]},
+}
 FAMILIES = {
     "llama": {},
     "qwen2": {"hidden_size": 128},
@@ -97,6 +103,8 @@ FAMILIES = {
             "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
         },
     },
+    "qwen3_5_text": QWEN3_5,
+    "qwen3_5_moe_text": QWEN3_5 | ROUTED | {"num_experts": 8, "shared_expert_intermediate_size": 48},
     # These have no family in the trainer.
     "olmo2": {"pad_token_id": None},
     "gemma2": {
@@ -115,12 +123,6 @@ FAMILIES = {
     "glm4_moe": {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
     "mistral": {},
     "llama4_text": {"num_local_experts": 4, "intermediate_size_mlp": 96, "attention_chunk_size": 16},
-    "qwen3_5_text": {
-        "layer_types": ["linear_attention", "full_attention"],
-        **{"linear_num_key_heads": 2, "linear_num_value_heads": 4},
-        **{"linear_key_head_dim": 32, "linear_value_head_dim": 32},
-        "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]},
-    },
     "gemma4_text": {
         "tie_word_embeddings": True,
         "pad_token_id": 3,
@@ -156,16 +158,15 @@ GEMMA_WRAPPER = {
 }
 SMALL_TOWER = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
 LLAMA_TOWER = {"image_size": 28, "vision_output_dim": 8, "projector_input_dim": 8, "projector_output_dim": 8}
+QWEN3_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 24, "num_heads": 2, "out_hidden_size": 64}
 # Multimodal models of which only the text is trained: their text model, and their own fields.
 WRAPPERS = {
     "gemma3": ("gemma3_text", GEMMA_WRAPPER),
     "mistral3": ("mistral", {"vision_config": SMALL_TOWER | {"model_type": "pixtral"}, "image_token_index": 1002}),
     "gemma4": ("gemma4_text", {"vision_config": SMALL_TOWER | {"position_embedding_size": 8}}),
     "llama4": ("llama4_text", {"vision_config": SMALL_TOWER | LLAMA_TOWER}),
-    "qwen3_5": (
-        "qwen3_5_text",
-        {"vision_config": {"depth": 1, "hidden_size": 16, "num_heads": 2, "out_hidden_size": 64}},
-    ),
+    "qwen3_5": ("qwen3_5_text", {"vision_config": QWEN3_TOWER}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", {"vision_config": QWEN3_TOWER}),
 }
 
 VISION_TOKENS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
@@ -246,8 +247,10 @@ def make_model(folder, family="qwen3", seed=0, dtype="float32", **config):
         for name, tensor in model.state_dict().items():
             if name.endswith(("mlp.gate.weight", "mlp.router.weight")):  # far from ties, which rounding could flip
                 tensor.normal_(std=0.2)
-            elif name.endswith("sinks"):
+            elif name.endswith(("sinks", "conv1d.weight")):
                 tensor.normal_()
+            elif name.endswith("A_log"):  # states that last for many tokens, so that a leak between samples shows
+                tensor.uniform_(-5, -1)
             elif tensor.ndim == 1 or name.endswith("bias"):  # gains of exactly 1 and biases of 0 would hide a mix-up
                 tensor.add_(0.1 * torch.randn_like(tensor))
     model.generation_config.eos_token_id = [EOS, END]
@@ -277,6 +280,11 @@ def _publish(folder, family):
         processor = {"min_pixels": 16, "max_pixels": 1024, "patch_size": 2, "temporal_patch_size": 2, "merge_size": 2}
         processor |= {"image_processor_type": "Qwen2VLImageProcessor", "processor_class": "Qwen2_5_VLProcessor"}
         (folder / "preprocessor_config.json").write_text(json.dumps(processor))
+    if family in ("qwen3_5", "qwen3_5_moe"):
+        stack_experts(folder)
+        with _rewritten(folder) as (config, tensors):
+            last = f"model.language_model.layers.{config['text_config']['num_hidden_layers'] - 1}."
+            tensors |= {name.replace(last, "mtp.layers.0."): -t for name, t in tensors.items() if name.startswith(last)}
     if family == "gemma3":
         tensors = load_file(folder / "model.safetensors")
         tower = re.compile(r"^vision_tower\.(?!vision_model)")
@@ -295,6 +303,19 @@ def _rewritten(folder):
     yield config, tensors
     config_file.write_text(json.dumps(config))
     save_file(tensors, weights_file, {"format": "pt"})
+
+
+def stack_experts(folder, transposed=False):
+    """Store each layer's experts in two tensors, as Qwen3.5 is published or, `transposed`, as Qwen3-VL is."""
+    import torch
+
+    with _rewritten(folder) as (_, tensors):
+        for module in [name.removesuffix("0.up_proj.weight") for name in tensors if name.endswith(".0.up_proj.weight")]:
+            count = sum(name.startswith(module) for name in tensors) // 3
+            for stack, parts in (("gate_up_proj", ("gate", "up")), ("down_proj", ("down",))):
+                each = [torch.cat([tensors.pop(f"{module}{n}.{p}_proj.weight") for p in parts]) for n in range(count)]
+                tensors[module + stack] = torch.stack([matrix.T if transposed else matrix for matrix in each])
+    return folder
 
 
 def add_predictor(folder):

@@ -21,6 +21,13 @@ class TokenStats(NamedTuple):
     top_k_logprobs: Tensor  # [targets, k]: the log-probs of the teacher's most likely tokens
 
 
+class Segment(NamedTuple):
+    """The tokens of one sample in a micro-batch."""
+
+    tokens: int
+    shared: int = 0  # if above 0, it follows a prompt of this length, which begins the last segment that has none
+
+
 @dataclass(frozen=True)
 class PackedBatch:
     """The tensors of a micro-batch. A target is a token that is trained on, and a segment is one attention sequence."""
@@ -45,6 +52,7 @@ class PackedBatch:
     images: tuple[Image, ...] = ()
     image_rows: Tensor | None = None  # [tokens]: which of all the images' tokens each is, or -1
     # These stay on the host.
+    segments: tuple[Segment, ...] = ()  # of the whole batch, also after `share`
     kept: KeptSets | None = None  # of each target; in a context-parallel rank's share, of its own targets
     routes: np.ndarray | None = None  # [tokens, layers, top_k] of the whole batch, also after `padded` and `share`
     sample_rows: Sequence[np.ndarray] = ()  # which of the whole batch's tokens are each sample's
@@ -73,7 +81,8 @@ class PackedBatch:
         if length == tokens:
             return self
         extra = torch.arange(length - tokens)
-        ends = offsets([len(run) for run in extra.split(self.longest)])[1:]
+        lengths = [len(run) for run in extra.split(self.longest)]
+        ends = offsets(lengths)[1:]
         positions = extra % self.longest
         return replace(
             self,
@@ -83,6 +92,7 @@ class PackedBatch:
             query_offsets=torch.cat([self.query_offsets, tokens + ends]),
             key_offsets=torch.cat([self.key_offsets, self.key_offsets[-1] + ends]),
             key_rows=None if self.key_rows is None else torch.cat([self.key_rows, tokens + extra]),
+            segments=(*self.segments, *map(Segment, lengths)),
         )
 
     def share(self, rank: int, ranks: int) -> Self:
@@ -184,6 +194,7 @@ def collate(samples: Sequence[Sample], weight: Callable[[Sample], float]) -> Pac
         },
         images=tuple(image for image, _ in placed),
         image_rows=_image_rows(placed, len(tokens)) if has_images else None,
+        segments=tuple(Segment(len(own), len(seen) - len(own)) for own, seen in zip(positions, keys, strict=True)),
         kept=_kept_at_targets(samples),
         routes=_packed_routes(samples, sample_rows, len(tokens)),
         sample_rows=sample_rows,

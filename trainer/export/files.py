@@ -10,6 +10,8 @@ import torch
 from safetensors.torch import _TYPES
 from torch import Tensor
 
+from trainer.weights.stacks import Place
+
 CODES = {dtype: code for code, dtype in _TYPES.items()}
 
 
@@ -48,6 +50,16 @@ class TensorFile:
         with self.path.open("r+b") as stream:
             stream.seek(self._data + self._starts[name])
             stream.write(tensor.to("cpu", entry.dtype).contiguous().view(-1).view(torch.uint8).numpy().data)
+
+    def write_in_stack(self, place: Place, matrix: Tensor) -> None:
+        """Write one expert's matrix. In a transposed stack, each of its rows has a place of its own."""
+        (_, rows, columns), dtype = self._entries[place.stack]
+        runs = (matrix.T if place.transposed else matrix.reshape(1, -1)).to("cpu", dtype).contiguous()
+        first = place.expert * rows * columns + place.first_output * (1 if place.transposed else columns)
+        with self.path.open("r+b") as stream:
+            for index, run in enumerate(runs.view(torch.uint8).numpy()):
+                stream.seek(self._data + self._starts[place.stack] + (first + index * columns) * dtype.itemsize)
+                stream.write(run.data)
 
 
 def shard(entries: Mapping[str, Entry], limit: int) -> dict[str, dict[str, Entry]]:

@@ -25,8 +25,8 @@ class Writers:
     def location(self, weight: Weight) -> int:
         return self.ranks[weight.name]
 
-    def share(self, weight: Weight, rank: int) -> TensorSlice | None:
-        return weight.region if self.location(weight) == rank else None
+    def shares(self, weight: Weight, rank: int) -> list[TensorSlice]:
+        return [weight.region] if self.location(weight) == rank else []
 
 
 class Exporter(Writer):

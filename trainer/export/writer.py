@@ -48,8 +48,10 @@ class Writer(ABC):
     def model(self, target: Path) -> None:
         """Write a folder like the base model's, with adapters merged and nothing quantised. Collective."""
         model, stored, dtype = self.base.architecture, self.base.stored, self.dtype
-        names = {weight.name: model.published(weight.name) for weight in model.weights}
+        places = {w.name: place for w in model.weights if (place := stored.stacked.get(model.published(w.name)))}
+        names = {w.name: model.published(w.name) for w in model.weights} | {n: p.stack for n, p in places.items()}
         entries = {names[w.name]: Entry(w.shape, torch.float32 if w.float32 else dtype) for w in model.weights}
+        entries |= {place.stack: Entry(place.stack_shape, dtype) for place in places.values()}
         entries |= {name: Entry(shape, kind or dtype) for name, (shape, kind) in stored.carried.items()}
         shards = shard(entries, SHARD_BYTES)
         writers = {name: n % self.world.size for n, part in enumerate(shards.values()) for name in part}
@@ -57,7 +59,10 @@ class Writer(ABC):
             own = [TensorFile(draft / file, shards[file]) for file in list(shards)[self.world.rank :: self.world.size]]
             file_of = {name: file for file in own for name in shards[file.path.name]}
             for name, tensor in self._stream(model.weights, lambda name: writers[names[name]]):
-                file_of[names[name]].write(names[name], tensor)
+                if name in places:
+                    file_of[names[name]].write_in_stack(places[name], tensor)
+                else:
+                    file_of[names[name]].write(names[name], tensor)
             for name in stored.carried.keys() & file_of.keys():
                 shape = entries[name].shape
                 file_of[name].write(name, stored.read(TensorSlice(name, (0,) * len(shape), shape)))

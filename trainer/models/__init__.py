@@ -51,7 +51,8 @@ def _described(config: HubConfig, setting: str, backend: str) -> Architecture:
             raise UserError(
                 f"{setting}: its architecture {name} has no Megatron mapping; use one of {', '.join(FAMILIES)}"
             )
-        return FAMILIES[name](config)
+        model = FAMILIES[name](config)
+        return model.without_expert_adapters() if backend == "fsdp" else model
     except UserError as error:
         if backend == "fsdp":
             return generic.describe(config, setting)

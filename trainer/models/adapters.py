@@ -72,10 +72,16 @@ def describe(model: Architecture, lora: Lora) -> list[Adapter]:
 
 def for_backend(model: Architecture, config: Config) -> list[Adapter]:
     """Return the run's adapters, after checking that the training back end supports them."""
-    adapters = describe(model, config.lora)
-    if config.train.backend == "fsdp" and any(adapter.down.stacked for adapter in adapters):
-        raise UserError("lora.targets: train.backend=fsdp cannot adapt experts; set lora.targets=attention")
-    return adapters
+    if config.train.backend == "fsdp" and model.experts and "experts" in (config.lora.targets or ()):
+        raise UserError("lora.targets=experts: train.backend=fsdp cannot adapt experts; remove one of the two")
+    return describe(model, config.lora)
+
+
+def notices(model: Architecture, config: Config) -> list[str]:
+    """Return a notice if the default targets leave out a model's experts."""
+    if config.train.backend == "fsdp" and model.experts and config.lora.rank and not config.lora.targets:
+        return ["lora.targets: the routed experts get no adapter, because train.backend=fsdp cannot adapt them"]
+    return []
 
 
 def for_engine(model: Architecture, config: Config, itemsize: int) -> list[Adapter]:
@@ -123,7 +129,9 @@ def _of(mapping: ParamMapping, model: Architecture, rank: int) -> Iterator[Adapt
     for part, weight in enumerate(mapping.parts):
         target, (outputs, inputs) = weight.name.removesuffix(".weight"), weight.shape
         # The factor that has the base tensor's tensor-parallel axis is sharded like it. The other is replicated.
-        down = replace(weight, name=f"{target}.lora_A.weight", shape=(rank, inputs), axis=weight.axis or None)
+        down = replace(
+            weight, name=f"{target}.lora_A.weight", shape=(rank, inputs), axis=weight.axis or None, sections=()
+        )
         up = replace(
             weight, name=f"{target}.lora_B.weight", shape=(outputs, rank), axis=0 if weight.axis == 0 else None
         )

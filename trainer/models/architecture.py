@@ -48,7 +48,24 @@ class Attention:
     output_bias: bool = False
     qk_norm: bool = False
     sinks: bool = False  # each head has a learned logit that joins the softmax but has no value
+    output_gate: bool = False  # each query comes with a gate, whose sigmoid multiplies the head's output
     latent: Latent | None = None
+
+
+@dataclass(frozen=True)
+class DeltaNet:
+    """Gated DeltaNet: a short causal convolution, and then a recurrent state of fixed size in place of a KV cache."""
+
+    key_heads: int  # there are as many query heads
+    value_heads: int
+    key_size: int
+    value_size: int
+    convolution: int  # the number of tokens that it sees, including the current one
+
+    @property
+    def channels(self) -> tuple[int, int, int]:
+        """Return the widths of the queries, the keys and the values, which all pass through the convolution."""
+        return self.key_heads * self.key_size, self.key_heads * self.key_size, self.value_heads * self.value_size
 
 
 @dataclass(frozen=True)
@@ -75,6 +92,7 @@ class Experts:
     top_k: int  # the number of experts that each token is sent to
     ffn_hidden_size: int  # of one routed expert
     shared_ffn_hidden_size: int = 0  # of all shared experts together
+    shared_gate: bool = False  # the shared experts' output is multiplied by a learned sigmoid gate
     # With sigmoid scores, a fixed bias is added for the selection, which first picks `top_k_groups` of the `groups`.
     scoring: Literal["softmax", "sigmoid"] = "softmax"
     normalised: bool = True  # the weights of a token's selected experts are divided by their sum
@@ -91,7 +109,7 @@ class Experts:
 class Layer:
     """One decoder layer: a mixer, which moves information between tokens, followed by an MLP."""
 
-    mixer: Attention
+    mixer: Attention | DeltaNet
     mlp: DenseMlp | Experts
 
 
@@ -151,8 +169,15 @@ class Architecture:
 
     @functools.cached_property
     def attention(self) -> tuple[Attention, ...]:
-        """Return the attention of each layer, in order."""
-        return tuple(layer.mixer for layer in self.layers)
+        """Return the attention of each layer that has one, in order."""
+        return tuple(layer.mixer for layer in self.layers if isinstance(layer.mixer, Attention))
+
+    @functools.cached_property
+    def recurrent(self) -> DeltaNet | None:
+        """Return the mixer of the recurrent layers, which must all have the same, or None if there are none."""
+        found = {layer.mixer for layer in self.layers if isinstance(layer.mixer, DeltaNet)}
+        assert len(found) <= 1, f"the recurrent layers of {self.name} differ from each other"
+        return found.pop() if found else None
 
     @functools.cached_property
     def distinct_attention(self) -> tuple[Attention, ...]:
@@ -194,6 +219,11 @@ class Architecture:
         head = replace(self.mappings[0].parts[0], name=self.head, layer=self.num_layers - 1)
         return replace(self, tied=False, mappings=(*self.mappings, ParamMapping("output_layer.weight", (head,))))
 
+    def without_expert_adapters(self) -> "Architecture":
+        """Return this model with no LoRA adapters for its routed experts."""
+        mappings = (replace(each, group=None) if each.group == "experts" else each for each in self.mappings)
+        return replace(self, mappings=tuple(mappings))
+
     def published(self, name: str) -> str:
         """Return the name under which the checkpoint stores one of `weights`."""
         return re.sub(r"^model\.", NESTED, name) if self.prefix == NESTED else self.prefix + name
@@ -211,5 +241,5 @@ class Architecture:
 
         # vLLM puts layers of one kind into groups that are as large as the rarer kind, and pads the last group.
         windowed = sum(attention.window is not None for attention in self.attention)
-        padding = min(windowed, self.num_layers - windowed)
-        return (self.num_layers + padding) * max(map(per_token, self.distinct_attention))
+        padding = min(windowed, len(self.attention) - windowed)
+        return (len(self.attention) + padding) * max(map(per_token, self.distinct_attention))

@@ -19,6 +19,7 @@ class LayerMapper:
 
     @property
     def attention(self) -> Attention:
+        assert isinstance(self.layer.mixer, Attention)
         return self.layer.mixer
 
     def weight(self, name: str, *shape: int, **traits: Any) -> Weight:
@@ -41,10 +42,14 @@ class LayerMapper:
     def grouped_attention(self) -> Iterator[ParamMapping]:
         """Yield the mappings of grouped-query attention. Megatron fuses queries, keys and values into one matrix."""
         attention, size = self.attention, self.attention.head_size
-        rows = {"q": attention.heads * size, "k": attention.kv_heads * size, "v": attention.kv_heads * size}
+        queries = (attention.heads, 2 * size if attention.output_gate else size)  # each is followed by its gate
+        heads = {"q": queries, "k": (attention.kv_heads, size), "v": (attention.kv_heads, size)}
 
         def projections(kind: str, *columns: int) -> list[Weight]:
-            return [self.weight(f"self_attn.{p}_proj.{kind}", n, *columns, axis=0, unit=size) for p, n in rows.items()]
+            return [
+                self.weight(f"self_attn.{part}_proj.{kind}", count * unit, *columns, axis=0, unit=unit)
+                for part, (count, unit) in heads.items()
+            ]
 
         yield self.mapping("self_attention.linear_qkv.weight", *projections("weight", self.hidden), group="attention")
         if attention.qkv_bias:
@@ -63,9 +68,9 @@ class LayerMapper:
         mlp = self.layer.mlp
         return self._routed_mlp(mlp) if isinstance(mlp, Experts) else self.dense_mlp("mlp", mlp.ffn_hidden_size)
 
-    def dense_mlp(self, name: str, width: int) -> Iterator[ParamMapping]:
-        """Yield the mappings of a gated MLP that has the same `name` in Megatron and in Hugging Face."""
-        inputs, output = self._gated(name, width)
+    def dense_mlp(self, name: str, width: int, hub_name: str | None = None) -> Iterator[ParamMapping]:
+        """Yield the mappings of a gated MLP. By default, it has the same `name` in Megatron and in Hugging Face."""
+        inputs, output = self._gated(hub_name or name, width)
         yield self.mapping(f"{name}.linear_fc1.weight", *inputs, group="mlp")
         yield self.mapping(f"{name}.linear_fc2.weight", output, group="mlp")
 
@@ -87,14 +92,26 @@ class LayerMapper:
         return inputs, self.weight(f"{name}.down_proj.weight", self.hidden, width, axis=1, expert=expert)
 
 
-def attention(config: HubConfig, head_size: int | None = None, theta: float = 10000.0, **traits: Any) -> Attention:
-    """Return the config's grouped-query attention. `head_size` and `theta` are the family's defaults."""
+def attention(
+    config: HubConfig,
+    head_size: int | None = None,
+    theta: float = 10000.0,
+    *,
+    rotated: float | None = None,
+    rope_options: str = "",
+    **traits: Any,
+) -> Attention:
+    """Return the config's grouped-query attention.
+
+    `head_size`, `theta` and `rotated` are the family's defaults. `HubConfig.rope` explains the last two, and takes
+    `rope_options` as `also`.
+    """
     heads = config["num_attention_heads"]
     size = config.head_size(head_size or config["hidden_size"] // heads)
     kv_heads = config.get("num_key_value_heads", heads)
     if heads % kv_heads:
         raise config.refuse("num_key_value_heads", kv_heads, f"a divisor of its {heads} heads")
-    return Attention(heads, kv_heads, size, size**-0.5, config.rope(size, theta), **traits)
+    return Attention(heads, kv_heads, size, size**-0.5, config.rope(size, theta, rope_options, rotated), **traits)
 
 
 def describe(

@@ -17,6 +17,9 @@ class Flops:
         text = (weight for weight in model.weights if not weight.name.startswith(TOWER) and not weight.vocabulary)
         matrices = (weight for weight in text if len(weight.shape) > 1 and not LOOKED_UP.search(weight.name))
         self._token = 2 * sum(weight.region.size * (used if ".experts." in weight.name else 1) for weight in matrices)
+        if state := model.recurrent:  # each token reads the state twice, and adds to it once
+            layers = model.num_layers - len(model.attention)
+            self._token += layers * 3 * 2 * state.value_heads * state.key_size * state.value_size
         self._target = 2 * model.vocabulary * model.hidden
         self._pair = Counter[int]()  # the FLOPs per query-key pair, by window size
         for layer in model.attention:

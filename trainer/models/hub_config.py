@@ -56,26 +56,35 @@ class HubConfig:
         return size
 
     def windows(self, pattern: int = 1) -> list[int | None]:
-        """Return each layer's sliding window, or None for a layer with full attention.
+        """Return each layer's sliding window, or None for a layer with full attention."""
+        return [self["sliding_window"] if found else None for found in self.layers_of("sliding_attention", pattern)]
+
+    def layers_of(self, kind: str, pattern: int) -> list[bool]:
+        """Return for each layer whether it is of this `kind`. The others must have full attention.
 
         If the config has no `layer_types`, every `pattern`-th layer has full attention.
         """
-        layers, full, sliding = self["num_hidden_layers"], "full_attention", "sliding_attention"
-        kinds = self.get("layer_types", [sliding if (index + 1) % pattern else full for index in range(layers)])
-        if len(kinds) != layers or set(kinds) - {full, sliding}:
-            raise self.refuse("layer_types", kinds, f"{full} or {sliding} for each of its {layers} layers")
-        return [self["sliding_window"] if kind == sliding else None for kind in kinds]
+        layers, full = self["num_hidden_layers"], "full_attention"
+        kinds = self.get("layer_types", [kind if (index + 1) % pattern else full for index in range(layers)])
+        if len(kinds) != layers or set(kinds) - {full, kind}:
+            raise self.refuse("layer_types", kinds, f"{full} or {kind} for each of its {layers} layers")
+        return [each == kind for each in kinds]
 
-    def rope(self, size: int, theta: float = 10000.0, also: str = "") -> Rope:
+    def rope(self, size: int, theta: float = 10000.0, also: str = "", rotated: float | None = None) -> Rope:
         """Return the RoPE settings, from `rope_parameters` or from the older `rope_scaling` and `rope_theta`.
 
-        `theta` is the family's default, and `also` lists further options that the family handles itself.
+        `theta` is the family's default, and `also` lists further options that the family handles itself. If the
+        family can rotate a part of each head of `size` channels, `rotated` is its default for that part.
         """
         options = dict(self.get("rope_scaling", None) or self.get("rope_parameters", {}))
         kind = options.pop("rope_type", options.pop("type", "default"))
         theta = options.pop("rope_theta", self.get("rope_theta", theta))
-        if (share := options.pop("partial_rotary_factor", self.get("partial_rotary_factor", 1))) != 1:
+        share = options.pop("partial_rotary_factor", self.get("partial_rotary_factor", rotated or 1))
+        if share != 1 and rotated is None:
             raise self.refuse("partial_rotary_factor", share, 1)
+        if not 0 < share <= 1 or size * share % 2:
+            raise self.refuse("partial_rotary_factor", share, f"a fraction that gives an even part of {size} channels")
+        size = int(size * share)
         if kind not in ROPE_FIELDS:
             raise self.refuse("rope_type", kind, " or ".join(ROPE_FIELDS))
         needed, optional = ROPE_FIELDS[kind]

@@ -65,6 +65,12 @@ class TrainLayout:
         for attention in model.distinct_attention:
             _divides(attention.kv_heads, "key-value heads", **{"train.tp": train.tp})
         _widths_divide(model, "train.tp", train.tp)
+        if model.recurrent and train.cp > 1:
+            raise UserError(
+                f"train.cp={train.cp}: context parallelism cannot split the model's recurrent layers, in which each "
+                "token needs the state that the one before it leaves; remove it, and save memory with "
+                "train.recompute=true"
+            )
         if not model.experts:
             return cls(ranks, train.tp, train.cp, 1, _stages(train, model.num_layers), 0)
         _divides(ranks, "ranks", **{"train.ep": train.ep, "train.pp": train.pp})
@@ -105,11 +111,11 @@ class TrainLayout:
         stage = bisect.bisect_right(list(accumulate(self.stages)), weight.layer)
         return stage, None if weight.expert is None else weight.expert // (self.experts // self.ep)
 
-    def share(self, weight: Weight, rank: int) -> TensorSlice | None:
-        """Return the slice of the weight that a rank of the weight's stage holds, or None."""
+    def shares(self, weight: Weight, rank: int) -> list[TensorSlice]:
+        """Return the slices of the weight that a rank of the weight's stage holds."""
         if weight.routed:
-            return weight.expert_share(rank % self.ep, self.experts // self.ep)
-        return weight.tensor_share(rank % self.tp, self.tp)
+            return weight.expert_shares(rank % self.ep, self.experts // self.ep)
+        return weight.tensor_shares(rank % self.tp, self.tp)
 
     def sources(self, weight: Weight, rank: int) -> list[tuple[int, TensorSlice]]:
         """Return the ranks nearest to `rank` that together hold one full copy of the weight, with their slices."""
@@ -118,7 +124,7 @@ class TrainLayout:
         size = self.ep if weight.routed else 1 if weight.axis is None else self.tp
         first = twin - twin % size
         holders = range(first, first + size) if owner is None else [first + owner]
-        return [(holder, region) for holder in holders if (region := self.share(weight, holder))]
+        return [(holder, region) for holder in holders for region in self.shares(weight, holder)]
 
     def __str__(self) -> str:
         sizes = {"DP": self.replicas, "TP": self.tp, "CP": self.cp, "EP": self.ep, "PP": self.pp}
@@ -172,11 +178,11 @@ class RolloutLayout:
         """Return the weight's expert-parallel rank if it belongs to a single expert, or else None."""
         return None if weight.expert is None else weight.expert // (self.experts // self.ep)
 
-    def share(self, weight: Weight, rank: int) -> TensorSlice | None:
-        """Return the slice of the weight that vLLM's loader reads on this rank, or None."""
+    def shares(self, weight: Weight, rank: int) -> list[TensorSlice]:
+        """Return the slices of the weight that vLLM's loader reads on this rank."""
         if weight.routed and self.ep > 1:
-            return weight.expert_share(rank % self.ep, self.experts // self.ep)
-        return weight.tensor_share(rank % self.tp, self.tp, VLLM_VOCABULARY_PADDING if weight.vocabulary else 1)
+            return weight.expert_shares(rank % self.ep, self.experts // self.ep)
+        return weight.tensor_shares(rank % self.tp, self.tp, VLLM_VOCABULARY_PADDING if weight.vocabulary else 1)
 
     def __str__(self) -> str:
         return f"DP {self.replicas}" + (f", TP {self.tp}" if self.tp > 1 else "") + (f", EP {self.ep}" * (self.ep > 1))
@@ -195,6 +201,8 @@ def _divides(total: int, what: str, **sizes: int) -> None:
 
 
 def _widths_divide(model: Architecture, key: str, size: int) -> None:
+    if model.recurrent:
+        _divides(model.recurrent.key_heads, "key heads of the recurrent layers", **{key: size})
     for mlp in model.distinct_mlps:
         if isinstance(mlp, Experts):
             _divides(mlp.shared_ffn_hidden_size, "channels of the shared experts", **{key: size})

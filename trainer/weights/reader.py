@@ -11,8 +11,9 @@ from safetensors import SafetensorError, safe_open
 
 from trainer.core.errors import UserError
 from trainer.models import Architecture, hub
+from trainer.models.architecture import NESTED
 from trainer.models.slices import TensorSlice
-from trainer.weights import quantized
+from trainer.weights import quantized, stacks
 
 DTYPES = {
     "F64": torch.float64,
@@ -75,6 +76,8 @@ class SafetensorsReader:
     def __init__(self, folder: Path, source: str, architecture: Architecture, key: str = "model.path") -> None:
         self._setting = f"{key}={source}"
         found = headers(folder, source, key)
+        if architecture.has_family and not architecture.prefix:  # a text model may keep the names of its wrapper
+            found = {name.replace(NESTED, "model."): tensor for name, tensor in found.items()}
         if architecture.tied and (head := found.pop(architecture.published(architecture.head), None)):
             found.setdefault(architecture.published(architecture.embedding), head)  # either name may be the stored one
         try:
@@ -91,12 +94,15 @@ class SafetensorsReader:
 
         ours = {architecture.published(name): name for name in architecture.tensors}
         expected = dict(zip(ours, architecture.tensors.values(), strict=True))
+        # Where each expert's matrices are, by their published names, if the checkpoint stacks them.
+        self.stacked = stacks.places({name: tensor.shape for name, tensor in stored.items()}, architecture)
+        stored = stacks.split(stored, self.stacked)
         for name, tensor in stored.items():
             if name.endswith("rotary_emb.inv_freq") or name in self.carried:  # transformers computes the former too
                 continue
             if tensor.shape != expected.get(name):
                 raise self._disagrees(f"{name} as {tensor.shape}", expected.get(name, "no such tensor"))
-            if isinstance(tensor, Plain) and tensor.dtype.itemsize == 1:
+            if tensor.dtype.itemsize == 1:
                 raise self._disagrees(f"{name} as {tensor.dtype} without scales", "a quantization_config and scales")
             self._tensors[ours[name]] = tensor
         for name in expected.keys() - stored:

@@ -30,8 +30,8 @@ class Source(Protocol):
 class Destination(Protocol):
     """The layout that weights are sent to."""
 
-    def share(self, weight: Weight, rank: int) -> TensorSlice | None:
-        """Return the slice of the weight that this rank needs, or None."""
+    def shares(self, weight: Weight, rank: int) -> list[TensorSlice]:
+        """Return the slices of the weight that this rank needs."""
 
     def location(self, weight: Weight) -> Hashable:
         """Return a key that is equal for weights of one shape that the same ranks need."""
@@ -88,7 +88,7 @@ class Route:
         """No rank sends or receives more than `limit` bytes in one bucket."""
         self._source, self._target, self._rank, self._itemsize, self._limit = source, target, rank, itemsize, limit
         self._ranks = ranks
-        self.wanted = {weight.name: region for weight in weights if (region := target.share(weight, rank))}
+        self.wanted = {weight.name: regions for weight in weights if (regions := target.shares(weight, rank))}
         self.buckets = [Bucket(np.zeros((2, ranks), int))]
         # Many of a large model's tensors have the same shape and the same ranks, so each such kind is planned once.
         kinds: dict[Hashable, list[tuple[np.ndarray, list[Message], list[Message]]]] = {}
@@ -117,7 +117,7 @@ class Route:
     def _moves(self, weight: Weight) -> Iterator[tuple[int, int, TensorSlice]]:
         """Yield the sender, the receiver and the slice of each message for a weight, over all ranks."""
         for receiver in range(self._ranks):
-            if wanted := self._target.share(weight, receiver):
+            for wanted in self._target.shares(weight, receiver):
                 for sender, held in self._source.sources(weight, receiver):
                     if common := wanted.overlap(held):
                         yield sender, receiver, common

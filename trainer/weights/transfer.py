@@ -23,8 +23,8 @@ class Shifted:
     target: Destination
     first: int
 
-    def share(self, weight: Weight, rank: int) -> TensorSlice | None:
-        return self.target.share(weight, rank - self.first) if rank >= self.first else None
+    def shares(self, weight: Weight, rank: int) -> list[TensorSlice]:
+        return self.target.shares(weight, rank - self.first) if rank >= self.first else []
 
     def location(self, weight: Weight) -> Hashable:
         return self.target.location(weight)
@@ -69,8 +69,8 @@ class Transfer:
                         full[region.index()] = values
                     filled += region.size
                 if slab.last and wanted:
-                    if filled != wanted.size:
-                        raise MismatchError(f"the trainer gave {filled} of {wanted.size} elements of {weight.name}")
+                    if filled != (size := sum(region.size for region in wanted)):
+                        raise MismatchError(f"the trainer gave {filled} of {size} elements of {weight.name}")
                     yield weight.name, self._blank(weight) if full is None else full
                     full, filled = None, 0
                     heartbeat()

@@ -44,5 +44,5 @@ def adapter_bytes(settings: Training, model: Architecture, tp: int, itemsize: in
     """Return the bytes of a tensor-parallel rank's share of the LoRA adapters that vLLM applies itself."""
     if not (factors := adapters.factors(adapters.for_engine(model, settings, itemsize))):
         return 0
-    numbers = sum(factor.tensor_share(0, tp).size for factor in factors)
+    numbers = sum(factor.tensor_share_size(tp) for factor in factors)
     return itemsize * numbers * adapters.engine_rank(settings.lora) // settings.lora.rank

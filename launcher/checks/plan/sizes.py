@@ -61,7 +61,7 @@ class Sizes:
 
     def _engine(self, layout: RolloutLayout) -> int:
         return sum(
-            weight.region.size * count // layout.tp if weight.routed else weight.tensor_share(0, layout.tp).size * count
+            weight.region.size * count // layout.tp if weight.routed else weight.tensor_share_size(layout.tp) * count
             for weight, count in self._base.items()
         )
 
@@ -69,7 +69,7 @@ class Sizes:
         layers = [Counter[str]() for _ in range(self.model.num_layers)]
         for trained, kinds in self._kinds.items():
             for weight, count in kinds.items():
-                share = weight.region.size * count // ep if weight.routed else weight.tensor_share(0, tp).size * count
+                share = weight.region.size * count // ep if weight.routed else weight.tensor_share_size(tp) * count
                 layers[weight.layer]["frozen" if not trained else "routed" if weight.routed else "dense"] += share
         return layers
 

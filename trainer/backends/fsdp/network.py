@@ -34,7 +34,11 @@ from trainer.weights.pretrained import Pretrained
 def plan(base: Pretrained, layout: TrainLayout, dtype: torch.dtype) -> tuple[Any, Shards]:
     """Return the model without weights, and its sharding. It needs no process group, so rollout ranks can call it."""
     model = skeleton.build(base.folder, base.setting, dtype, base.architecture.tied)
-    return model, Shards(model, skeleton.linked(model, base.architecture, base.setting), layout.ranks, layout.tp)
+    linked = skeleton.linked(model, base.architecture, base.setting)
+    for name, parameter in model.named_parameters():
+        if base.architecture.has_family and linked[name][0].float32:  # as vLLM holds it, even if transformers would not
+            parameter.data = parameter.data.float()
+    return model, Shards(model, linked, layout.ranks, layout.tp)
 
 
 class FsdpNetwork(Network):

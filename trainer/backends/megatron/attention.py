@@ -15,16 +15,18 @@ from trainer.backends.megatron.routing import Routing
 from trainer.backends.ops.interface import Ops
 from trainer.backends.ops.rope import HeadNorms, Rotation
 from trainer.batch.packed import PackedBatch
+from trainer.batch.recurrence import Recurrence
 from trainer.models.architecture import Attention, Rope
 
 
 @dataclass
 class Packing(PackedSeqParams):
-    """The batch, its rotary embeddings and its routes, which Megatron passes on to each attention and router."""
+    """The batch, and what is derived from it, which Megatron passes on to each mixer and router."""
 
     batch: PackedBatch | None = None
     rotations: dict[Rope, Rotation] = field(default_factory=dict)
     routing: Routing | None = None
+    recurrence: Recurrence | None = None
 
 
 class SelfAttention(nn.Module):
@@ -51,19 +53,21 @@ class SelfAttention(nn.Module):
         """Create the modules that `project` needs."""
         raise NotImplementedError
 
-    def project(self, hidden: Tensor, rotate: Rotation) -> tuple[Tensor, Tensor, Tensor]:
-        """Return this rank's queries, keys and values, as [tokens, heads, size]."""
+    def project(self, hidden: Tensor, rotate: Rotation) -> tuple[Tensor, ...]:
+        """Return this rank's queries, keys, values and, if it has them, output gates, as [tokens, heads, size]."""
         raise NotImplementedError
 
     def forward(self, hidden: Tensor, *, packed_seq_params: Packing, **unused: Any) -> tuple[Tensor, None]:
         """Return the attention output. It and `hidden` are [tokens, 1, hidden size]."""
         shape, batch = self.shape, packed_seq_params.batch
         assert batch is not None
-        query, key, value = self.project(hidden, packed_seq_params.rotations[shape.rope])
+        query, key, value, *gates = self.project(hidden, packed_seq_params.rotations[shape.rope])
         if self.cp.size() > 1:
             every = tensor_parallel.gather_from_sequence_parallel_region(torch.cat([key, value], -1), group=self.cp)
             key, value = every.split([shape.head_size, self.value_size], -1)
         output = self.ops.attend(query, key, value, batch, shape.scale, shape.window, self.sinks)
+        if shape.output_gate:
+            output = output * gates[0].sigmoid()
         output, _ = self.linear_proj(output.reshape(len(query), 1, -1))
         return self.post_norm(output), None
 
@@ -73,16 +77,22 @@ class GroupedAttention(SelfAttention):
 
     def build(self, config: TransformerConfig) -> None:
         shape, size = self.shape, self.shape.head_size
-        self.linear_qkv = self.tp.columns(config.hidden_size, (shape.heads + 2 * shape.kv_heads) * size, shape.qkv_bias)
+        heads = (2 if shape.output_gate else 1) * shape.heads + 2 * shape.kv_heads
+        self.linear_qkv = self.tp.columns(config.hidden_size, heads * size, shape.qkv_bias)
         if shape.qk_norm:
             self.q_norm, self.k_norm = (Norm(config, size, per_head=True) for _ in "qk")
 
-    def project(self, hidden: Tensor, rotate: Rotation) -> tuple[Tensor, Tensor, Tensor]:
+    def project(self, hidden: Tensor, rotate: Rotation) -> tuple[Tensor, ...]:
         shape, norms = self.shape, None
         counts = [count // self.tp.group.size() for count in (shape.heads, shape.kv_heads, shape.kv_heads)]
         if shape.qk_norm:
             norms = HeadNorms(self.q_norm.weight, self.k_norm.weight, self.q_norm.epsilon, self.q_norm.zero_centred)
-        return self.ops.rotated_heads(_heads(self.linear_qkv, hidden, shape.head_size), counts, rotate, norms)
+        heads = _heads(self.linear_qkv, hidden, shape.head_size)
+        if not shape.output_gate:
+            return self.ops.rotated_heads(heads, counts, rotate, norms)
+        pairs, keys_and_values = heads.split([2 * counts[0], 2 * counts[1]], 1)
+        queries, gates = pairs.unflatten(1, (-1, 2)).unbind(2)
+        return *self.ops.rotated_heads(torch.cat([queries, keys_and_values], 1), counts, rotate, norms), gates
 
 
 class LatentAttention(SelfAttention):

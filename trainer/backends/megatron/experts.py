@@ -6,9 +6,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
 from torch import Tensor, nn
 
-from trainer.backends.megatron.layers import parameter, replicated
+from trainer.backends.megatron.layers import Replicated, parameter, replicated
 from trainer.backends.ops import activations
 from trainer.backends.ops.grouped_mm import grouped, with_bias
 from trainer.backends.ops.interface import Ops
@@ -103,3 +104,14 @@ class GroupedExperts(nn.Module):
         if self.shape.activation is None:
             return self.ops.swiglu(gate_and_value, weights)
         return activations.weighted(activations.clamped_swiglu(gate_and_value, self.shape.activation), weights)
+
+
+class GatedSharedExperts(SharedExpertMLP):
+    """Shared experts with a gate. Megatron's own gate is a bare parameter, to which no LoRA adapter can be added."""
+
+    def __init__(self, config: TransformerConfig, **options: Any) -> None:
+        super().__init__(config, **options)
+        self.gate = Replicated(config, config.hidden_size, 1)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return super().forward(hidden) * self.gate(hidden)[0].sigmoid()

@@ -18,6 +18,7 @@ from trainer.backends.ops import rope
 from trainer.backends.ops.head import HeadFn
 from trainer.backends.ops.interface import PLAIN, Ops
 from trainer.batch.packed import PackedBatch
+from trainer.batch.recurrence import Recurrence
 from trainer.config import Train
 from trainer.devices import Device
 from trainer.models import Architecture
@@ -51,7 +52,7 @@ class LanguageModel(GPTModel):
                 position_embedding_type="none",
                 pg_collection=groups,
             )
-        self.architecture, self.tp = model, TensorParallel(config, groups.tp)
+        self.architecture, self.tp, self._device = model, TensorParallel(config, groups.tp), device
         self.visual = None
         if model.tower and self.pre_process:
             self.visual = VisionTower(model.tower, self.tp, device.torch_device).requires_grad_(not train.freeze_vision)
@@ -77,14 +78,19 @@ class LanguageModel(GPTModel):
             kind: rope.Rotation(kind, frequencies, batch.positions, self.config.params_dtype)
             for kind, frequencies in self.frequencies.items()
         }
+        packing = Packing(qkv_format="sbhd", batch=batch, rotations=rotations, routing=routing)
+        if recurrent := self.architecture.recurrent:
+            packing.recurrence = Recurrence.of(batch.segments, recurrent.convolution, self._upload)
         return super().forward(
             batch.tokens[None],
             batch.positions[None],
             attention_mask=None,
-            # To Megatron the batch is one sequence.
-            packed_seq_params=Packing(qkv_format="sbhd", batch=batch, rotations=rotations, routing=routing),
+            packed_seq_params=packing,  # to Megatron the batch is one sequence
             output_processor=head,
         )
+
+    def _upload(self, tensor: Tensor) -> Tensor:
+        return self._device.staged(tensor).to(self._device.torch_device, non_blocking=True)
 
     def _preprocess(self, **arguments: Any) -> tuple[Any, ...]:
         embedded, *rest = super()._preprocess(**arguments)

@@ -79,7 +79,7 @@ class MegatronNetwork(Network):
         for flat in (flat for slices in self.shard_map.slices.values() for flat in slices):
             adapter = fresh.get(flat.name)
             values = initial(adapter, flat, config.seed) if adapter else base.stored.read(flat)
-            self.shard_map.view(flat.name).copy_(values)
+            self.shard_map.read(flat, merged=False).copy_(values)
             heartbeat()
 
     def tensors(self) -> list[Tensor]:

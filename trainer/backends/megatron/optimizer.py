@@ -65,6 +65,7 @@ class Optimizer:
 
     def _shard(self, parameter: torch.nn.Parameter, start: int, master: Tensor, on_host: bool) -> Shard:
         """Allocate Adam's state now, so that a fresh run and a resumed one offload and load the same tensors."""
+        on_host = on_host and parameter.dtype == self._device.dtype  # the few float32 ones of a bfloat16 model stay
         # In float32 the master weights are the model's own.
         if on_host and storage_of(master) != storage_of(parameter):
             master.data = self._device.host_buffer(master).copy_(master.data)

@@ -14,13 +14,14 @@ from megatron.core.transformer.moe.moe_layer import MoESubmodules
 from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
 
 from trainer.backends.megatron.attention import GroupedAttention, LatentAttention
+from trainer.backends.megatron.delta_net import GatedDeltaNet
 from trainer.backends.megatron.dispatch import ExpertLayer
-from trainer.backends.megatron.experts import GroupedExperts, Router
+from trainer.backends.megatron.experts import GatedSharedExperts, GroupedExperts, Router
 from trainer.backends.megatron.layers import GatedMlp, PostNormedMlp, PreNorm
 from trainer.config import Train, passthrough
 from trainer.core.errors import UserError
 from trainer.models import Architecture
-from trainer.models.architecture import Attention, DenseMlp, Experts, Layer
+from trainer.models.architecture import Attention, DeltaNet, DenseMlp, Experts, Layer
 from trainer.models.parallel import TrainLayout
 
 ACTIVATIONS = {"silu": F.silu, "gelu": partial(F.gelu, approximate="tanh")}
@@ -108,7 +109,9 @@ def layer_spec(model: Architecture, layer: Layer) -> ModuleSpec:
     return ModuleSpec(TransformerLayer, submodules=submodules)
 
 
-def _mixer_spec(mixer: Attention, post_norm: bool) -> ModuleSpec:
+def _mixer_spec(mixer: Attention | DeltaNet, post_norm: bool) -> ModuleSpec:
+    if isinstance(mixer, DeltaNet):
+        return ModuleSpec(GatedDeltaNet, params={"shape": mixer})
     module = LatentAttention if mixer.latent else GroupedAttention
     return ModuleSpec(module, params={"shape": mixer, "post_norm": post_norm})
 
@@ -120,7 +123,7 @@ def _mlp_builder(mlp: DenseMlp | Experts, post_norm: bool) -> partial[Any]:
         return partial(module.as_mlp_submodule, submodules=linears, ffn_hidden_size=mlp.ffn_hidden_size)
     parts = MoESubmodules(
         experts=partial(GroupedExperts, mlp),
-        shared_experts=partial(SharedExpertMLP, submodules=linears),
+        shared_experts=partial(GatedSharedExperts if mlp.shared_gate else SharedExpertMLP, submodules=linears),
         router=partial(Router, mlp),
     )
     return partial(ExpertLayer, submodules=parts)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from trainer.backends.ops import activations, flash, head, indexing, norm, products, rope
+from trainer.backends.ops import activations, flash, head, indexing, norm, products, recurrent, rope
 from trainer.batch.packed import PackedBatch
 from trainer.devices.base import FlashKernel
 
@@ -24,6 +24,8 @@ class Ops:
     add_product: Callable[[Tensor, Tensor, Tensor], None] = products.add_product
     rotated_heads: Callable[..., tuple[Tensor, Tensor, Tensor]] = rope.rotated_heads
     norm_and_residual: Callable[[Tensor, Tensor, float, bool], tuple[Tensor, Tensor]] = norm.norm_and_residual
+    convolve: Callable[[Tensor, Tensor], Tensor] = recurrent.convolve
+    delta_rule: Callable[..., tuple[Tensor, Tensor]] = recurrent.delta_rule
 
     def attend(
         self,

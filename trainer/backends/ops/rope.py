@@ -51,9 +51,14 @@ class Rotation:
         self.interleaved = rope.interleaved
 
     def __call__(self, heads: Tensor) -> Tensor:
-        """Rotate [tokens, heads, size]. Interleaved channels come out reordered, equally for queries and keys."""
-        first, second = (heads[..., 0::2], heads[..., 1::2]) if self.interleaved else heads.chunk(2, -1)
-        return torch.cat([first * self.cos - second * self.sin, second * self.cos + first * self.sin], -1)
+        """Rotate the first `Rope.size` channels of [tokens, heads, size].
+
+        Interleaved channels come out reordered, equally for queries and keys.
+        """
+        size = 2 * self.cos.shape[-1]
+        turned, *rest = heads.split([size, heads.shape[-1] - size], -1) if heads.shape[-1] > size else [heads]
+        first, second = (turned[..., 0::2], turned[..., 1::2]) if self.interleaved else turned.chunk(2, -1)
+        return torch.cat([first * self.cos - second * self.sin, second * self.cos + first * self.sin, *rest], -1)
 
 
 class HeadNorms(NamedTuple):
