@@ -1,6 +1,7 @@
 """The description of one model: its layers, their traits, and its tensors. A family builds it from config.json."""
 
 import functools
+import math
 import re
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -10,6 +11,8 @@ from trainer.models.weights import ParamMapping, Weight
 TOWER = "visual."  # the prefix of a vision tower's tensor names
 # A multimodal checkpoint stores either its full text model under PREFIX, or everything but the head under NESTED.
 PREFIX, NESTED = "language_model.", "model.language_model."
+STATE_COPIES = 3  # of a sequence's recurrent state in vLLM: the current one, the last, and one for the prefix cache
+STATE_GRID = 64  # on a GPU, vLLM can cache a recurrent state only after a multiple of this many tokens
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,11 @@ class DeltaNet:
     def channels(self) -> tuple[int, int, int]:
         """Return the widths of the queries, the keys and the values, which all pass through the convolution."""
         return self.key_heads * self.key_size, self.key_heads * self.key_size, self.value_heads * self.value_size
+
+    def state_bytes(self, tp: int, itemsize: int) -> int:
+        """Return the bytes of a sequence's state on one rank: the convolution's inputs, and the matrices in float32."""
+        inputs = (self.convolution - 1) * sum(self.channels)
+        return (itemsize * inputs + 4 * self.value_heads * self.value_size * self.key_size) // tp
 
 
 @dataclass(frozen=True)
@@ -243,3 +251,25 @@ class Architecture:
         windowed = sum(attention.window is not None for attention in self.attention)
         padding = min(windowed, len(self.attention) - windowed)
         return (len(self.attention) + padding) * max(map(per_token, self.distinct_attention))
+
+    def cache_block(self, tp: int, itemsize: int) -> tuple[int, int]:
+        """Return the tokens of one block of vLLM's cache, and its layers, for a model with recurrent layers.
+
+        A block holds either keys and values or one recurrent state, so it has as many tokens as a state has room for.
+        """
+        assert self.recurrent
+        attending = len(self.attention)
+        token = itemsize * self.cached_numbers(tp) // attending
+        fewer, more = sorted((attending, self.num_layers - attending))
+        tokens = math.ceil(self.recurrent.state_bytes(tp, itemsize) / (token * STATE_GRID)) * STATE_GRID
+        return tokens, more if more < 1.5 * fewer else fewer
+
+    def cached_bytes(self, tp: int, itemsize: int, length: int) -> int:
+        """Return the most bytes that a sequence takes in vLLM's cache on one rank, with its recurrent states."""
+        token, attending = itemsize * self.cached_numbers(tp), len(self.attention)
+        if not self.recurrent:
+            return token * length
+        tokens, layers = self.cache_block(tp, itemsize)
+        blocks = math.ceil(attending / layers) * math.ceil(length / tokens)
+        blocks += math.ceil((self.num_layers - attending) / layers) * STATE_COPIES
+        return blocks * tokens * layers * token // attending

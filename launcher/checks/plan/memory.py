@@ -115,7 +115,7 @@ class Estimator:
         model = self.sizes.model
         layout = RolloutLayout.of(settings, model, ranks)
         weights = self.itemsize * self.sizes.engine(layout)
-        sequence = self.itemsize * self.longest * model.cached_numbers(layout.tp)
+        sequence = model.cached_bytes(layout.tp, self.itemsize, self.longest)
         held = weights + self._adapters(layout.tp)
         used = held + (vllm.work(settings, model, layout) if self.on_gpu else 0)
         cache = int(settings.rollout.gpu_memory_utilization * self.capacity) - used if self.on_gpu else 2 * GIB

@@ -27,7 +27,7 @@ def engine_arguments(config: Config, base: Pretrained, device: Device, layout: R
     """Return the arguments of `vllm.LLM`. The user's `rollout.vllm` options override ours."""
     model = base.architecture
     length = config.longest(model.max_positions)
-    kv_bytes = model.cached_numbers(layout.tp) * device.dtype.itemsize * (length + SPARE_TOKENS)
+    kv_bytes = model.cached_bytes(layout.tp, device.dtype.itemsize, length + SPARE_TOKENS)
     prompts = max(config.algorithm.prompts_per_step, config.round_prompts)
     sequences = -(-prompts * config.algorithm.samples_per_prompt // layout.replicas)
     overrides = (model.tied, _positions(config, model), VLLM_ONLY if model.has_family else ())
