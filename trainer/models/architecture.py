@@ -35,6 +35,7 @@ class Latent:
     query_rank: int
     key_rank: int
     value_size: int
+    norm_epsilon: float  # of the norms of the two low-rank vectors
 
 
 @dataclass(frozen=True)
@@ -170,6 +171,7 @@ class Architecture:
     # What `max_positions` determines, if anything: the number of learned position embeddings, or RoPE's angles.
     length_sets: Literal["embeddings", "angles"] | None = None
     has_family: bool = True  # if False, only transformers knows its tensors, and only FSDP2 can train it
+    fsdp_tp: bool = True  # transformers' tensor-parallel plan for it is made of column and row shards, as FSDP2 needs
 
     @property
     def num_layers(self) -> int:

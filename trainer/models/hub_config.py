@@ -35,6 +35,10 @@ class HubConfig:
         """Return a config of the same model with other values, such as those of a nested section."""
         return HubConfig(values, self.setting)
 
+    def with_defaults(self, **defaults: Any) -> "HubConfig":
+        """Return this config with these values for the fields that are missing."""
+        return self.inner(self.values | {key: self.get(key, value) for key, value in defaults.items()})
+
     def require(self, **supported: Any) -> None:
         """Check that each of these fields is either missing or has the one supported value."""
         for key, value in supported.items():

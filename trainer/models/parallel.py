@@ -13,8 +13,6 @@ from trainer.models.slices import TensorSlice
 from trainer.models.weights import Weight
 
 VLLM_VOCABULARY_PADDING = 64
-# transformers' tensor-parallel plans for these models are not made of column and row shards.
-NO_FSDP_TP = ("DeepseekV3ForCausalLM", "GptOssForCausalLM")
 
 
 @dataclass(frozen=True)
@@ -56,7 +54,7 @@ class TrainLayout:
 
     @classmethod
     def _checked(cls, train: Train, model: Architecture, ranks: int) -> Self:
-        if train.backend == "fsdp" and train.tp > 1 and model.name in NO_FSDP_TP:
+        if train.backend == "fsdp" and train.tp > 1 and not model.fsdp_tp:
             raise UserError(
                 f"train.tp={train.tp}: train.backend=fsdp has no tensor parallelism for {model.name}; "
                 "remove one of the two settings"

@@ -51,7 +51,7 @@ def describe(config: HubConfig) -> Architecture:
         activation=ClampedSwiglu(limit=CLAMP, slope=GATE_SLOPE, interleaved=True),
     )
     layers = [Layer(replace(attention, window=window), experts) for window in config.windows(pattern=2)]
-    return decoder.describe(config, layers, layer_mappings)
+    return decoder.describe(config, layers, layer_mappings, fsdp_tp=False)
 
 
 ARCHITECTURES = {"GptOssForCausalLM": describe}
