@@ -13,7 +13,7 @@ from trainer.config import Config, Model
 from trainer.data import Split, SplitRows, open_sources
 from trainer.environments.check import taken_columns
 from trainer.export import awaited
-from trainer.models import hub
+from trainer.models import hub, vision
 from trainer.prompts import splits
 from trainer.prompts.seams import Seams
 from trainer.records.inputs import Inputs
@@ -75,15 +75,19 @@ class Resources:
 
         if attempt.rank == 0:
             awaited.provide_fork(config)
-        self.base = self.pretrained(config.model, "model.path")
+        self.base = self.pretrained(config.model, "model.path", any(each.first_with_images for each in rows.values()))
+        self.config = config = vision.recorded(config, self.base.architecture)
         if config.generates:
             self._agree_on_kernels()
         self.prompts, self.sources, _ = self._prepare(rows)
         for notice in self.base.notices(config):
             attempt.notice(notice)
 
-    def pretrained(self, model: Model, key: str) -> "Pretrained":
-        """Open the model that the setting `key` names. Rank 0 downloads it, and the others find it in the cache."""
+    def pretrained(self, model: Model, key: str, images: bool = False) -> "Pretrained":
+        """Open the model that the setting `key` names. Rank 0 downloads it, and the others find it in the cache.
+
+        `images` says that the rows have some, which the settings do not yet say if the launcher did not write them.
+        """
         from trainer.weights.pretrained import Pretrained  # which imports transformers, and takes seconds
 
         # However long the download takes, it is not a hang while bytes arrive.
@@ -94,7 +98,8 @@ class Resources:
             fetched = hub.fetch(model, key, cache)
         self.all_ranks.barrier()
         trained = functools.partial(contents.of_run, self.config.run_dir) if key == "model.path" else set
-        return Pretrained(fetched or hub.fetch(model, key), model.path, key, self.config.train.backend, trained)
+        folder = fetched or hub.fetch(model, key)
+        return Pretrained(folder, model.path, key, self.config.train.backend, trained, images or model.sees)
 
     def close(self) -> None:
         """Wait until all ranks have finished writing, because the first one to exit ends the others."""

@@ -4,7 +4,7 @@ import contextlib
 from pathlib import Path
 
 from launcher import console
-from launcher.checks import fetch, hub_cache, stop_token
+from launcher.checks import fetch, hub_cache, images, stop_token
 from launcher.config.settings import Training
 from trainer import models
 from trainer.config import Model
@@ -17,11 +17,15 @@ from trainer.records.inputs import NONE, Inputs
 
 
 def check(settings: Training, *, dry: bool, inputs: Inputs = NONE) -> Training:
-    """Check the model, the teacher and the chat template, and return the settings with hub revisions pinned."""
+    """Check the model, the teacher and the chat template, and return the settings with hub revisions pinned.
+
+    They also record whether the run uses an optional vision tower.
+    """
     cache = hub_cache.for_submit(settings, dry=dry)
     with contextlib.suppress(hub.NotCachedError):  # it is raised again below, or in `data`
         settings = fetch.pin(settings, cache)
     with hub_cache.unless_uncached(settings):
+        settings = with_vision(settings, cache, inputs)
         student = architecture(settings.model, "model", cache, settings.train.backend)
         settings.longest(student.max_positions)
         positions.check(settings, student)
@@ -54,6 +58,12 @@ def check(settings: Training, *, dry: bool, inputs: Inputs = NONE) -> Training:
     return settings
 
 
+def with_vision(settings: Training, cache: hub.Cache, inputs: Inputs = NONE) -> Training:
+    """Return the settings with the decision whether the run uses an optional vision tower."""
+    student = architecture(settings.model, "model", cache, settings.train.backend)
+    return images.with_vision(settings, student, cache, inputs)
+
+
 def architecture(source: Model, section: str, cache: hub.Cache, backend: str) -> models.Architecture:
     """Return the architecture of the model in config section `section`, read from its config.json."""
     key = f"{section}.path"
@@ -65,7 +75,8 @@ def architecture(source: Model, section: str, cache: hub.Cache, backend: str) ->
                 f"{section}.revision={source.revision}: {key} is a folder, and only hub models have revisions; remove "
                 "this setting"
             )
-    return models.describe(hub.fetch(source, key, cache, ["config.json"]) / "config.json", source.path, key, backend)
+    file = hub.fetch(source, key, cache, ["config.json"]) / "config.json"
+    return models.describe(file, source.path, key, backend, source.sees)
 
 
 def _check_routing_replay(settings: Training, model: models.Architecture) -> None:

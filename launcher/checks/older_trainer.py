@@ -7,7 +7,7 @@ from launcher.config.settings import Training
 from trainer.core import schema
 from trainer.core.errors import UserError
 
-KEYS = ("max_gpu_hours", "checkpoint.snapshot_every_steps", "checkpoint.export_merged")
+KEYS = ("max_gpu_hours", "model.vision", "checkpoint.snapshot_every_steps", "checkpoint.export_merged")
 
 
 def check(settings: Training, before: Training, *, refresh: bool) -> None:

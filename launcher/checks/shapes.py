@@ -38,8 +38,9 @@ def config_of(settings: Training, section: str, *, dry: bool = False) -> dict[st
 
 def architectures(settings: Training, *, dry: bool = False) -> tuple[Architecture, Architecture | None]:
     """Return the architectures of the model and of the teacher, which is None if the run has no teacher."""
+    backend = settings.train.backend
     found = [
-        models.of_config(config_of(settings, section, dry=dry), f"{section}.path={source.path}", settings.train.backend)
+        models.of_config(config_of(settings, section, dry=dry), f"{section}.path={source.path}", backend, source.sees)
         for section, source in hub_cache.models(settings).items()
     ]
     return found[0], found[1] if found[1:] else None

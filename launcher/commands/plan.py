@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from launcher import console
-from launcher.checks import auto_layout, elastic, fetch, hub_cache, length, shapes
+from launcher.checks import auto_layout, elastic, fetch, hub_cache, images, length, shapes
 from launcher.checks.plan import search, step_time
 from launcher.checks.plan.fit import Fit
 from launcher.checks.plan.memory import GIB
@@ -24,6 +24,7 @@ WORTH_PROPOSING = 0.9  # a layout that fits gets a proposal if that takes at mos
 def print_plan(arguments: Sequence[str], as_json: bool) -> None:
     """Print the estimates for the run that `submit` would make of the same arguments."""
     settings = fetch.training_settings(arguments, needs_data=False)
+    settings = images.with_vision(settings, shapes.architectures(settings)[0], hub_cache.for_submit(settings, dry=True))
     model, teacher = shapes.architectures(settings)
     adapters.for_backend(model, settings)
     positions.check(settings, model)

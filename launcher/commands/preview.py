@@ -32,9 +32,8 @@ def print_preview(arguments: Sequence[str], count: int, answer: str | Sequence[s
         reward.check(settings)
     episodes.check(settings)
     cache = hub_cache.for_submit(settings, dry=False)
-    settings = fetch.pin(settings, cache)
+    settings = model.with_vision(fetch.pin(settings, cache), cache)
     rows.check(settings, render=False)  # the other process renders them, with the tokenizer itself
-    model.architecture(settings.model, "model", cache, settings.train.backend)
     request = {
         "config": settings.model_dump(mode="json", include=set(Config.model_fields)),
         "folder": str(

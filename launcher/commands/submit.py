@@ -106,6 +106,8 @@ def _check_training(settings: Training, fork: Fork | None, *, dry: bool) -> tupl
         starting.check_steps(settings)
     trackers.check(settings)
     settings = model.check(settings, dry=dry)
+    if fork and settings.model.sees:  # the rows may have turned it on just now
+        settings = fork.apply(settings)
     if (training := rows.check(settings, dry=dry)) and settings.train.epochs:
         settings = starting.with_steps(settings, training)
         if fork:

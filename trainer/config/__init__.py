@@ -390,8 +390,9 @@ class Config(Base):
     @property
     def teacher_model(self) -> Model | None:
         """The teacher for distillation, or None if the run does not load one."""
-        wanted = self.teacher.path and not self.eval.only
-        return Model(path=self.teacher.path, revision=self.teacher.revision) if wanted and self.teacher.path else None
+        if not self.teacher.path or self.eval.only:
+            return None
+        return Model(path=self.teacher.path, revision=self.teacher.revision, vision=self.model.vision)
 
     def identity(self) -> dict[str, Any]:
         """Return the settings that affect what is learned. A checkpoint is resumed only if they are unchanged."""

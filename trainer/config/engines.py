@@ -44,6 +44,16 @@ class Model(Section):
     dtype: Literal["auto", "bfloat16", "float32"] = Field(
         "auto", description="`auto`, `bfloat16` or `float32`. `auto` is bfloat16 on GPUs and float32 on CPU."
     )
+    vision: Literal["auto", "always"] = Field(
+        "auto",
+        description="Whether a run uses Qwen3.5's vision encoder. `auto` leaves it out, unless a row has images: the "
+        "run then records `always`.",
+    )
+
+    @property
+    def sees(self) -> bool:
+        """Whether a vision tower that the model can do without is used."""
+        return self.vision == "always"
 
 
 class Rollout(Section):

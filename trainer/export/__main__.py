@@ -42,7 +42,10 @@ class FromCheckpoint(Writer):
         except catalog.DamagedError as error:
             raise StorageError(f"checkpoint {checkpoint.name} is damaged: {error}; choose another step") from None
         dtype, trained = getattr(torch, manifest["dtype"]), functools.partial(contents.trained_weights, [checkpoint])
-        base = Pretrained(hub.fetch(config.model), config.model.path, backend=config.train.backend, trained=trained)
+        images = manifest["settings"].get("model.vision") == "always"  # a run under torchrun records it only here
+        base = Pretrained(
+            hub.fetch(config.model), config.model.path, "model.path", config.train.backend, trained, images
+        )
         base.stop_also(Chat(base.tokenizer, config.data).stop_tokens)
         super().__init__(config, base, dtype, SingleRank(), heartbeat)
         self._trained = CheckpointWeights(config, base, shards.Reader(checkpoint, index), dtype)

@@ -18,12 +18,15 @@ __all__ = ["Architecture", "describe"]
 FAMILIES = families.discover()  # by Hugging Face architecture name, the function that describes such a model
 
 
-def describe(config_file: Path, source: str, key: str = "model.path", backend: str = "megatron") -> Architecture:
+def describe(
+    config_file: Path, source: str, key: str = "model.path", backend: str = "megatron", images: bool = False
+) -> Architecture:
     """Return the architecture in a config.json file.
 
     `source` is the value of the setting `key`, by which the user named the model. Both appear in error messages.
+    With `images`, the architecture includes an optional vision tower.
     """
-    return of_config(read_config(config_file, f"{key}={source}"), f"{key}={source}", backend)
+    return of_config(read_config(config_file, f"{key}={source}"), f"{key}={source}", backend, images)
 
 
 def read_config(file: Path, setting: str) -> dict[str, Any]:
@@ -34,10 +37,10 @@ def read_config(file: Path, setting: str) -> dict[str, Any]:
         raise UserError(f"{setting}: has no readable config.json ({error}); give the folder of a model") from None
 
 
-def of_config(values: dict[str, Any], setting: str, backend: str = "megatron") -> Architecture:
+def of_config(values: dict[str, Any], setting: str, backend: str = "megatron", images: bool = False) -> Architecture:
     """Return the architecture that a config.json describes. Under FSDP2, the model need not have a family."""
     try:
-        return _described(HubConfig(values, setting), setting, backend)
+        return _described(HubConfig(values, setting, images), setting, backend)
     except (TypeError, AttributeError, ZeroDivisionError) as error:
         raise UserError(f"{setting}: its config.json has a malformed field ({error}); fix that field") from None
 
@@ -54,6 +57,8 @@ def _described(config: HubConfig, setting: str, backend: str) -> Architecture:
         model = FAMILIES[name](config)
         return model.without_expert_adapters() if backend == "fsdp" else model
     except UserError as error:
+        if config.images and name in FAMILIES:  # only a family can describe a tower
+            raise
         if backend == "fsdp":
             return generic.describe(config, setting)
         if generic.takes(config, name) and not generic.obstacle(config):

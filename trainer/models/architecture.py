@@ -26,6 +26,7 @@ class Rope:
     magnitude: float = 1.0  # multiplies the cosines and sines
     options: dict[str, Any] = field(default_factory=dict, hash=False)  # as in transformers' `rope_parameters`
     sections: tuple[int, ...] = ()  # if positions have several axes (M-RoPE), the number of pairs for each axis
+    alternating: bool = False  # the pairs take the three axes in turn (interleaved M-RoPE), not a section at a time
 
 
 @dataclass(frozen=True)
@@ -133,11 +134,23 @@ class Tower:
     patch: int  # the side of a patch, in pixels
     frames: int  # a still image is repeated this many times
     merge: int
-    window: int  # the side of an attention window, in tokens
-    unwindowed: tuple[int, ...]  # the layers that attend over the full image
     opening_token: int
     image_token: int
     closing_token: int
+    window: int | None = None  # the side of an attention window, in tokens
+    unwindowed: tuple[int, ...] = ()  # the layers that attend over the full image in spite of `window`
+    gated: bool = False  # its MLPs are SwiGLU, instead of two matrices around a GELU
+    layer_norm: bool = False  # its norms are LayerNorms with a bias, instead of RMSNorms
+    patch_bias: bool = False  # the embedding of the patches has a bias
+    position_grid: int = 0  # the side of a square of learned positions, which is interpolated to each image's size
+    # The layers whose outputs get a merger of their own. The n-th of them is added to the n-th decoder layer's output.
+    deepstack: tuple[int, ...] = ()
+    merger_names: tuple[str, str, str] = ("norm", "linear_fc1", "linear_fc2")  # of its norm and its two linear layers
+
+    @property
+    def mlp_names(self) -> tuple[str, ...]:
+        """Return the names of an MLP's linear layers. The last one gives its output."""
+        return ("gate_proj", "up_proj", "down_proj") if self.gated else ("linear_fc1", "linear_fc2")
 
     @property
     def patch_sizes(self) -> tuple[int, int, int]:
@@ -149,7 +162,7 @@ class Tower:
 class Architecture:
     """A decoder-only model: its layers, the traits that they share, and how its tensors map to Megatron's."""
 
-    name: str  # the text model's class in transformers and vLLM
+    name: str  # the class in transformers and vLLM: of the text model or, with a `tower`, of the whole
     hidden: int
     vocabulary: int
     max_positions: int
@@ -158,6 +171,8 @@ class Architecture:
     layers: tuple[Layer, ...]
     mappings: tuple[ParamMapping, ...]  # for each parameter, the checkpoint tensors that it holds
     tower: Tower | None = None
+    optional_tower: bool = False  # the checkpoint has a tower that only a run with images uses, and others carry
+    text_type: str = ""  # with a `tower`, a `model_type` whose causal class FSDP2 can use for the text model
     activation: Literal["silu", "gelu"] = "silu"  # of the dense MLPs and the shared experts
     zero_centred_norms: bool = False  # a norm's gain is 1 + weight
     post_norms: bool = False  # the outputs of attention and of the MLP are normalised too
@@ -236,7 +251,9 @@ class Architecture:
 
     def published(self, name: str) -> str:
         """Return the name under which the checkpoint stores one of `weights`."""
-        return re.sub(r"^model\.", NESTED, name) if self.prefix == NESTED else self.prefix + name
+        if self.prefix != NESTED:
+            return self.prefix + name
+        return f"model.{name}" if name.startswith(TOWER) else re.sub(r"^model\.", NESTED, name)
 
     def cached_numbers(self, tp: int) -> int:
         """Return the most elements that one token takes in vLLM's KV cache on one tensor-parallel rank.

@@ -22,6 +22,7 @@ class HubConfig:
 
     values: dict[str, Any]
     setting: str  # how the user named the model, as in `model.path=NAME`
+    images: bool = False  # the run has images, so a family whose tower is optional describes it
 
     def __getitem__(self, key: str) -> Any:
         if self.values.get(key) is None:

@@ -14,6 +14,9 @@ from trainer.models.weights import Weight
 
 VLLM_VOCABULARY_PADDING = 64
 
+# vLLM gives these models no more tensor-parallel ranks than they have experts.
+FEW_EXPERTS = ("Qwen3MoeForCausalLM", "Qwen3VLMoeForConditionalGeneration")
+
 
 @dataclass(frozen=True)
 class TrainLayout:
@@ -69,13 +72,19 @@ class TrainLayout:
                 "token needs the state that the one before it leaves; remove it, and save memory with "
                 "train.recompute=true"
             )
+        stages = _stages(train, model.num_layers)
+        if model.tower and stages[0] < (fed := len(model.tower.deepstack)):
+            raise UserError(
+                f"train.pp={train.pp}: leaves {stages[0]} layer(s) on the first stage, but the vision tower there adds "
+                f"its features to the first {fed}; lower train.pp, or set train.first_stage_layers to at least {fed}"
+            )
         if not model.experts:
-            return cls(ranks, train.tp, train.cp, 1, _stages(train, model.num_layers), 0)
+            return cls(ranks, train.tp, train.cp, 1, stages, 0)
         _divides(ranks, "ranks", **{"train.ep": train.ep, "train.pp": train.pp})
         _divides(model.experts.num_experts, "experts", **{"train.ep": train.ep})
         if train.tp > 1 and train.sequence_parallel is False:
             raise UserError("train.sequence_parallel=false: experts need it when train.tp is above 1; remove it")
-        return cls(ranks, train.tp, train.cp, train.ep, _stages(train, model.num_layers), model.experts.num_experts)
+        return cls(ranks, train.tp, train.cp, train.ep, stages, model.experts.num_experts)
 
     @property
     def pp(self) -> int:
@@ -160,7 +169,7 @@ class RolloutLayout:
             _divides(model.experts.num_experts, "experts", **{"rollout.ep": ep})
         elif model.experts:
             _divides(model.experts.ffn_hidden_size, "channels of an expert", **size)
-            if tp > model.experts.num_experts and model.name == "Qwen3MoeForCausalLM":
+            if tp > model.experts.num_experts and model.name in FEW_EXPERTS:
                 raise UserError(
                     f"rollout.tp={tp}: vLLM takes no more than the {model.experts.num_experts} experts; lower it"
                 )

@@ -34,7 +34,9 @@ def show(config: Config, folder: Path, rows: int, answers: Sequence[str], pools:
     tools or an environment, they are the turns of an episode.
     """
     tokenizer = load_tokenizer(folder, f"model.path={config.model.path}")
-    model = models.describe(folder / "config.json", config.model.path, backend=config.train.backend)
+    model = models.describe(
+        folder / "config.json", config.model.path, "model.path", config.train.backend, config.model.sees
+    )
     pools.wait_until_ready()
     opened = {split: data.open_sources(config, split) for split in config.splits}
     prepared = splits.prepare(config, opened, folder, model, tokenizer, _notice, pools.tools)

@@ -179,6 +179,8 @@ def check_forks(manifest: dict[str, Any], config: Config) -> None:
         raise UserError(
             f"model.path={config.model.path}: the checkpoint brings the weights of {source}; remove one of the two"
         )
+    if not config.eval.only:
+        _check_vision(trained, config)
     for key in (
         "train.backend",
         "lora.rank",
@@ -192,6 +194,17 @@ def check_forks(manifest: dict[str, Any], config: Config) -> None:
                 f"{key}={wanted[key]}: the checkpoint holds what was trained with {before}; keep that, or start "
                 "a new run with the other's hf/ folder as model.path"
             )
+
+
+def _check_vision(trained: dict[str, Any], config: Config) -> None:
+    if config.model.sees and trained.get("model.vision") != "always":
+        raise UserError(
+            "model.vision=always, which rows with images imply: the checkpoint was trained on text alone, without the "
+            "vision encoder; `eval` can evaluate it on images, and to train on them, start a new run with its export "
+            "as model.path"
+        )
+    if not config.model.sees and trained.get("model.vision") == "always":
+        raise UserError("model.vision=auto: the checkpoint was trained with the vision encoder; set it to always")
 
 
 def changed_generation(manifest: dict[str, Any], config: Config, data_fingerprint: str) -> str | None:
@@ -218,6 +231,7 @@ def check_continues(manifest: dict[str, Any], config: Config, data_fingerprint: 
             )
         raise UserError(f"data.train={config.data.train}: its content has changed since the run trained on it; {fork}")
     trained, wanted = secrets.masked(manifest["settings"]), secrets.masked(config.identity())  # a secret may be renewed
+    _check_vision(trained, config)
     # A key of the manifest alone no longer affects training, unless it is in a free-form dict or a source.
     keys = wanted.keys() | {key for key in trained if "_kwargs." in key or key.startswith("data.train.")}
     for key in sorted(keys, key=lambda key: (key == "train.steps", key)):

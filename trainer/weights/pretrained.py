@@ -23,15 +23,17 @@ class Pretrained:
         key: str = "model.path",
         backend: str = "megatron",
         trained: Callable[[], Collection[str]] = set,
+        images: bool = False,
     ) -> None:
         """`source` is the value of the setting `key`, by which the user named the model.
 
-        `trained` returns the names of the weights in the checkpoint that the run continues from.
+        `trained` returns the names of the weights in the checkpoint that the run continues from. With `images`, the
+        model includes an optional vision tower.
         """
         self.folder = folder
         self.setting = f"{key}={source}"
         self._notices = hub.ignored_files(folder, self.setting)
-        described = models.describe(folder / "config.json", source, key, backend)
+        described = models.describe(folder / "config.json", source, key, backend, images)
         self.architecture = self._completed(described)
         if self.architecture.tied and self._stores_another_head(source, key, trained):
             self.architecture = described.untied() if described.has_family else self._completed(described, tied=False)

@@ -22,10 +22,11 @@ from trainer.models.weights import Group, ParamMapping, Weight
 Parts = list[tuple[str, tuple[int, ...]]]  # names and shapes, in the order in which the parameter holds them
 
 
-def build(folder: Path, setting: str, dtype: torch.dtype, tied: bool | None = None) -> Any:
+def build(folder: Path, setting: str, dtype: torch.dtype, tied: bool | None = None, text_type: str = "") -> Any:
     """Return the text model, with its parameters on the meta device.
 
-    Its buffers are real, because most of them are computed and never stored. `tied` overrides config.json.
+    Its buffers are real, because most of them are computed and never stored. `tied` overrides config.json, and
+    `text_type` is the `model_type` to build in place of one for which transformers has no causal class.
     """
 
     def on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
@@ -35,6 +36,8 @@ def build(folder: Path, setting: str, dtype: torch.dtype, tied: bool | None = No
     try:
         outer = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         config = outer.get_text_config()
+        if text_type not in ("", config.model_type):
+            config = _as_type(config, text_type)
         vars(config).pop("quantization_config", None)
         if tied is not None:
             config.tie_word_embeddings = tied
@@ -51,6 +54,14 @@ def build(folder: Path, setting: str, dtype: torch.dtype, tied: bool | None = No
         if any(re.search(pattern.replace("*", ".*"), name) for pattern in model._get_dtype_plan(dtype)):
             tensor.data = tensor.data.float() if tensor.is_floating_point() else tensor.data
     return model
+
+
+def _as_type(config: Any, text_type: str) -> Any:
+    """Return a multimodal model's text config as that of the text model on which it is based."""
+    rope = {key: value for key, value in config.rope_parameters.items() if not key.startswith("mrope_")}
+    fields = {key: value for key, value in config.to_dict().items() if key != "model_type"}
+    # Qwen3-VL's router has no such field, because it always normalises.
+    return AutoConfig.for_model(text_type, **fields | {"rope_parameters": rope, "norm_topk_prob": True})
 
 
 class _Uncopied(TorchDispatchMode):

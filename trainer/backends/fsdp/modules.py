@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from trainer.backends.fsdp import experts, tensor_parallel
+from trainer.backends.fsdp.images import ImageInputs
 from trainer.backends.fsdp.shards import AXES
 from trainer.backends.ops.head import HeadFn, full_logits
 from trainer.backends.ops.interface import PLAIN, Ops
@@ -69,6 +70,7 @@ class Model(nn.Module):
         AttentionInterface.register(PACKED, _attention)
         capped = getattr(model.config, "attn_logit_softcapping", None)  # only the eager attention applies it
         model.set_attn_implementation(PACKED if packed else "sdpa" if model._supports_sdpa and not capped else "eager")
+        self.images: ImageInputs | None = None
         self.plain_head: bool | None = None  # whether the logits are one matrix product, which can be done in chunks
 
     def forward(self, batch: PackedBatch, readout: HeadFn) -> Tensor:
@@ -81,7 +83,8 @@ class Model(nn.Module):
             return seen[0].clone() if self.plain_head is None else seen[0]
 
         head.forward = only_targets
-        output = self.model(input_ids=batch.tokens[None], position_ids=batch.positions[None], use_cache=False).logits
+        text = {"input_ids": batch.tokens[None], "position_ids": batch.positions[None]}
+        output = self.model(**self.images(batch) if self.images else text, use_cache=False).logits
         if self.plain_head is None:
             self.plain_head = head.bias is None and torch.equal(output, seen[0].to(output.dtype))
             return output

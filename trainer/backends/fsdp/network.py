@@ -14,9 +14,11 @@ from torch.utils.checkpoint import checkpoint
 from trainer.backends import lora
 from trainer.backends.base import LossClosure, Network
 from trainer.backends.fsdp import modules
+from trainer.backends.fsdp.images import ImageInputs
 from trainer.backends.fsdp.shards import AXES, Shards
 from trainer.backends.ops.head import HeadFn
 from trainer.backends.ops.interface import PLAIN, Ops
+from trainer.backends.tower import VisionTower
 from trainer.batch.packed import PackedBatch, collate
 from trainer.batch.samples import Sample
 from trainer.config import Config, Train
@@ -33,7 +35,9 @@ from trainer.weights.pretrained import Pretrained
 
 def plan(base: Pretrained, layout: TrainLayout, dtype: torch.dtype) -> tuple[Any, Shards]:
     """Return the model without weights, and its sharding. It needs no process group, so rollout ranks can call it."""
-    model = skeleton.build(base.folder, base.setting, dtype, base.architecture.tied)
+    model = skeleton.build(base.folder, base.setting, dtype, base.architecture.tied, base.architecture.text_type)
+    if tower := base.architecture.tower:
+        model.visual = VisionTower(tower, base.architecture.hidden, dtype)
     linked = skeleton.linked(model, base.architecture, base.setting)
     for name, parameter in model.named_parameters():
         if base.architecture.has_family and linked[name][0].float32:  # as vLLM holds it, even if transformers would not
@@ -65,7 +69,11 @@ class FsdpNetwork(Network):
         self.tp: Any = dist.new_subgroups_by_enumeration(grid.tolist(), TIMEOUT)[0]
         communicators.warm_up([dist.group.WORLD, self.dp, self.tp], device.torch_device)
         self._model = modules.Model(model, self.packs, ops)
+        if base.architecture.tower:
+            model.visual.requires_grad_(not config.train.freeze_vision).recompute = config.train.recompute
         self._shard(model, trained and not adapters, config.train)
+        if base.architecture.tower:
+            self._model.images = ImageInputs(model, base.architecture)
 
         self.parameters: dict[str, Any] = dict(model.named_parameters())
         self.local: dict[str, Tensor] = {}

@@ -10,6 +10,7 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
+from trainer.backends.megatron.images import Deepstack
 from trainer.backends.megatron.layers import Norm, Replicated, TensorParallel, parameter
 from trainer.backends.megatron.routing import Routing
 from trainer.backends.ops.interface import Ops
@@ -27,6 +28,7 @@ class Packing(PackedSeqParams):
     rotations: dict[Rope, Rotation] = field(default_factory=dict)
     routing: Routing | None = None
     recurrence: Recurrence | None = None
+    deepstack: Deepstack | None = None
 
 
 class SelfAttention(nn.Module):

@@ -9,11 +9,10 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from torch import Tensor
 
-from trainer.backends.megatron import spec
+from trainer.backends.megatron import images, spec
 from trainer.backends.megatron.attention import Packing
 from trainer.backends.megatron.layers import Norm, TensorParallel
 from trainer.backends.megatron.routing import Routing
-from trainer.backends.megatron.vision_encoder import VisionTower
 from trainer.backends.ops import rope
 from trainer.backends.ops.head import HeadFn
 from trainer.backends.ops.interface import PLAIN, Ops
@@ -55,7 +54,8 @@ class LanguageModel(GPTModel):
         self.architecture, self.tp, self._device = model, TensorParallel(config, groups.tp), device
         self.visual = None
         if model.tower and self.pre_process:
-            self.visual = VisionTower(model.tower, self.tp, device.torch_device).requires_grad_(not train.freeze_vision)
+            self.visual = images.build(model.tower, self.tp, self.decoder.layers, device.torch_device)
+            self.visual.requires_grad_(not train.freeze_vision)
         kinds = {attention.rope for attention in model.distinct_attention}
         self.frequencies = {kind: rope.frequencies(kind).to(device.torch_device) for kind in kinds}
 
@@ -104,7 +104,8 @@ class LanguageModel(GPTModel):
             # Rounded to the model's precision first, as in transformers and vLLM.
             embedded = embedded * torch.tensor(self.architecture.embedding_scale, dtype=embedded.dtype).item()
         if self.visual is not None:
-            embedded = self.visual(embedded, arguments["packed_seq_params"].batch)
+            packing = arguments["packed_seq_params"]
+            embedded, packing.deepstack = images.embed(self.visual, self.tp, embedded, packing.batch)
         if embedded is not None and self.training:
             embedded.requires_grad_()  # after a frozen embedding, recomputed layers would get no backward pass
         return embedded, *rest

@@ -44,6 +44,11 @@ class Rotation:
     def __init__(self, rope: Rope, frequencies: Tensor, positions: Tensor, dtype: torch.dtype) -> None:
         if positions.ndim == 1:
             angles = positions[:, None, None] * frequencies
+        elif rope.alternating:
+            angles = positions[:, :1, None] * frequencies
+            for axis in (1, 2):  # time keeps the pairs that rows and columns leave
+                pairs = slice(axis, 3 * rope.sections[axis], 3)
+                angles[..., pairs] = positions[:, axis, None, None] * frequencies[pairs]
         else:
             by_axis = zip(positions.unbind(1), frequencies.split(list(rope.sections)), strict=True)
             angles = torch.cat([axis[:, None, None] * section for axis, section in by_axis], -1)

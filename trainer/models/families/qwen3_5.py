@@ -6,14 +6,16 @@ The published checkpoints wrap the text model, with a vision tower and a multi-t
 from collections.abc import Iterator
 from dataclasses import replace
 
-from trainer.models import decoder
+from trainer.models import decoder, towers
 from trainer.models.architecture import NESTED, Architecture, DeltaNet, DenseMlp, Experts, Layer
+from trainer.models.families import qwen3_vl
 from trainer.models.hub_config import HubConfig
 from trainer.models.weights import ParamMapping
 
 DENSE, ROUTED = "Qwen3_5ForCausalLM", "Qwen3_5MoeForCausalLM"
 WRAPPED = {"Qwen3_5ForConditionalGeneration": DENSE, "Qwen3_5MoeForConditionalGeneration": ROUTED}
 PREDICTOR = "mtp."
+IMAGE_TOKENS = {"vision_start_token_id": 248053, "image_token_id": 248056, "vision_end_token_id": 248054}
 
 
 def describe(config: HubConfig) -> Architecture:
@@ -43,11 +45,16 @@ def describe(config: HubConfig) -> Architecture:
 
 
 def describe_wrapper(config: HubConfig) -> Architecture:
-    """Return the architecture of the text model inside a published checkpoint."""
+    """Return the architecture of a published checkpoint. A run without images has only its text model."""
     outer = {key: config.values[key] for key in ("quantization_config", "tie_word_embeddings") if key in config.values}
     name = WRAPPED[config["architectures"][0]]
     text = describe(config.inner(config["text_config"] | outer | {"architectures": [name]}))
-    return replace(text, prefix=NESTED, carried=(*text.carried, "model.visual."))
+    text = replace(text, prefix=NESTED, optional_tower=True)
+    if not config.images:
+        return replace(text, carried=(*text.carried, "model.visual."))
+    towers.section(config).require(deepstack_visual_indexes=[])  # vLLM obeys this field, and transformers does not
+    text = replace(text, text_type="qwen3_5_moe_text" if name == ROUTED else "qwen3_5_text")
+    return qwen3_vl.with_tower(config, text, (11, 11, 10), tokens=IMAGE_TOKENS)
 
 
 def _delta_net(config: HubConfig) -> DeltaNet:
