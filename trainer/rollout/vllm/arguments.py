@@ -8,7 +8,7 @@ from typing import Any
 from trainer.config import Config
 from trainer.devices import Device
 from trainer.models import Architecture, adapters, positions
-from trainer.models.architecture import Tower
+from trainer.models.architecture import Rope, Tower
 from trainer.models.parallel import RolloutLayout
 from trainer.rollout.vllm import replay
 from trainer.runtime.distributed import TIMEOUT
@@ -53,7 +53,7 @@ def engine_arguments(config: Config, base: Pretrained, device: Device, layout: R
     }
     if model.tower:
         ours |= _image_arguments(model.tower, length)
-        ours["hf_overrides"] = functools.partial(_whole_config, *overrides)
+        ours["hf_overrides"] = functools.partial(_vision_config, model.attention[0].rope, *overrides)
     if sent := adapters.for_engine(model, config, device.dtype.itemsize):
         kinds = sorted({adapter.kind for adapter in sent})
         ours |= {"enable_lora": True, "max_lora_rank": adapters.engine_rank(config.lora), "lora_target_modules": kinds}
@@ -98,6 +98,12 @@ def _whole_config(tied: bool, length: int | None, ignored: Sequence[str], config
     if length:
         text.max_position_embeddings = length
     return config
+
+
+def _vision_config(rope: Rope, tied: bool, length: int | None, ignored: Sequence[str], config: Any) -> Any:
+    if rope.alternating:  # transformers needs neither field to interleave the axes, but vLLM needs both
+        config.get_text_config().rope_parameters |= {"mrope_section": list(rope.sections), "mrope_interleaved": True}
+    return _whole_config(tied, length, ignored, config)
 
 
 def _text_config(name: str, tied: bool, length: int | None, ignored: Sequence[str], config: Any) -> Any:

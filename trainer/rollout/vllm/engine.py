@@ -77,7 +77,10 @@ class VllmEngine:
 
     def __init__(self, config: Config, base: Pretrained, device: Device, layout: RolloutLayout) -> None:
         register(base.architecture.name)
-        self._adapters = EngineAdapters(for_engine(base.architecture, config, device.dtype.itemsize), config.lora)
+        # vLLM's class of a whole multimodal model knows its tensors only by their published names.
+        rename = base.architecture.published if base.architecture.tower else str
+        sent = for_engine(base.architecture, config, device.dtype.itemsize)
+        self._adapters = EngineAdapters(sent, config.lora, rename)
         replay.install()
         self.llm = _start(engine_arguments(config, base, device, layout), config.rollout.vllm)
         self._replays, self._vocabulary = replay.arguments(config), base.architecture.vocabulary

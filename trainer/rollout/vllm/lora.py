@@ -1,7 +1,7 @@
 """LoRA adapters that vLLM applies beside the base weights, as the trainer does."""
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -19,8 +19,9 @@ IDENTITY = ("policy", 1, "/dev/null")
 
 
 class EngineAdapters:
-    def __init__(self, adapters: Sequence[Adapter], lora: Lora) -> None:
-        """`adapters` may be empty. vLLM then runs without its LoRA layers."""
+    def __init__(self, adapters: Sequence[Adapter], lora: Lora, rename: Callable[[str], str] = str) -> None:
+        """`adapters` may be empty. vLLM then runs without its LoRA layers. `rename` gives its name for a tensor."""
+        self._rename = rename
         self._lora, self._names = lora, {weight.name for weight in factors(adapters)}
         self._targets = sorted({adapter.kind for adapter in adapters})
         self._received: dict[str, Tensor] = {}
@@ -39,7 +40,7 @@ class EngineAdapters:
             if name in self._names:
                 self._received[name] = tensor.to("cpu", copy=True)
             else:
-                yield name, tensor
+                yield self._rename(name), tensor
 
     def install(self, llm: LLM) -> None:
         """Replace vLLM's adapter with the factors that were set aside."""
@@ -53,7 +54,7 @@ class EngineAdapters:
             "lora_alpha": self._lora.alpha or self._lora.rank,
             "target_modules": self._targets,
         }
-        tensors = {f"base_model.model.{name}": tensor for name, tensor in received.items()}
+        tensors = {f"base_model.model.{self._rename(name)}": tensor for name, tensor in received.items()}
         update = _TensorLoRARequest(*IDENTITY, load_inplace=True, _lora_tensors=tensors, _peft_config=settings)
         llm.collective_rpc("add_lora", args=(update,))
         if unused := llm.apply_model(_unused)[0]:
