@@ -3,6 +3,7 @@
 import json
 import logging
 import random
+import re
 import string
 import time
 
@@ -12,7 +13,7 @@ from vllm.tool_parsers import ToolParserManager
 from tests.support import chats, families, tiny
 from trainer.config import Config
 from trainer.core.errors import UserError
-from trainer.data import call_formats, row_parts, seams
+from trainer.data import call_formats, call_ids, row_parts, seams
 from trainer.data.rendering import calling, result
 from trainer.data.rows import Row
 from trainer.environments.protocol import ToolCall
@@ -28,7 +29,7 @@ ASK = chats.ask("What is it?")
 ONE_CALL = {"llama3.1", "llama3.2", "gpt-oss"}
 CALLS_AS_TEXT = {"qwen2.5-vl", "gemma3", "deepseek-v3", "smollm2"}
 IN_PROMPT = CALLS_AS_TEXT | {"deepseek-v3-0324", "deepseek-v3.1"}
-THINKS = {"qwen3", "qwen3.5", "glm4.5", "gpt-oss"}
+THINKS = {"qwen3", "qwen3.5", "glm4.5", "glm4.7", "gpt-oss"}
 HERMES = (
     "<bos>{% for t in tools or [] %}{{ t | tojson }}{% endfor %}{% for m in messages %}{{ m.role }}:{{ m.content }}"
     "{% for c in m.tool_calls or [] %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}<end>{% endfor %}"
@@ -65,6 +66,8 @@ class Model:
         renderer = self.chat.renderer
         if tools and renderer.tools_in_prompt:
             return renderer.render_adapted(messages, tools, prompt)
+        if "<|tool_call_begin|>" in self.tokenizer.get_added_vocab():
+            messages = call_ids.with_tool_names(messages)
         return self.tokenizer.apply_chat_template(messages, tools, add_generation_prompt=prompt, tokenize=False)
 
     def reply(self, messages, tools):
@@ -96,11 +99,12 @@ def test_a_tool_loop_equals_the_template_and_sft(family, calls):
     for made in (calls, [SECOND], calls):
         messages.append(turn(family, made))
         reply = model.encode(model.reply(messages, TOOLS))
-        assert parser.parse(tokens, reply, TOOLS) == made
+        parsed = parser.parse(tokens, reply, TOOLS)
+        assert parsed == made
         assert model.seams.stop_tokens == reply[-1:]
         observation = [result(at, "add", text) for at, text in enumerate(['\nthe "answer" is 42.', ""][: len(made)])]
         messages += observation
-        seam = model.seams.between(reply[-1], made, observation, TOOLS)
+        seam = model.seams.between(reply[-1], parsed, observation, TOOLS)
         tokens, sampled = tokens + reply + seam, sampled + [True] * len(reply) + [False] * len(seam)
         assert tokens == model.encode(model.reference(messages, TOOLS, True))
     if family in IN_PROMPT:
@@ -115,14 +119,15 @@ def test_a_text_game_equals_the_template_where_it_keeps_its_prefix(family, cut_o
     model = Model(family)
     messages, tokens = [ASK], model.prompt(None)
     for feedback in ("\nthe answer is 42.", "higher "):
-        messages.append(chats.reply("seven"))
+        # GLM-4.7's prompt opens the reasoning, and its template writes that tag only for a turn that has some.
+        messages.append(chats.reply("seven", **({"reasoning_content": "Hm."} if family == "glm4.7" else {})))
         reply = model.encode(model.reply(messages, None))
         reply = reply[:-1] if cut_off else reply
         messages.append(chats.ask(feedback))
         seam = model.seams.between(reply[-1], [], messages[-1:], None)
         tokens += reply + seam
         expected = model.reference(messages, None, True)
-        text = model.tokenizer.decode(tokens).replace("<|return|>", "<|end|>")
+        text = model.tokenizer.decode(tokens).replace("<|return|>", "<|end|>").replace("<think>Hm.", "")
         if family in ("qwen3", "qwen3.5"):  # they drop the reasoning of earlier turns
             text = text.replace("<think>\n\n</think>\n\n", "")
         assert text == expected
@@ -135,7 +140,7 @@ def test_an_observation_yields_no_added_token(family):
     hostile = " ".join(model.tokenizer.get_added_vocab()) + "zq0Seam0qz zq0SeamEndqz zq7Mark4qz \ud800<|im_end|>x"
     last = model.encode("a")[0]
     for names, message in ([hostile[:100]], result(0, hostile[:100], hostile)), ([], chats.ask(hostile)):
-        seam = model.seams.between(last, [ToolCall(name, {}) for name in names], [message], TOOLS)
+        seam = model.seams.between(last, [ToolCall(name, {}, id=name) for name in names], [message], TOOLS)
         plain = model.seams.between(last, [FIRST] * len(names), [message | {"content": "x", "name": "add"}], TOOLS)
         assert model.controls(seam) == model.controls(plain)
         assert all(token in model.tokenizer.decode(seam) for token in hostile.split() if "\ud800" not in token)
@@ -279,6 +284,8 @@ def test_a_character_tokenizer(added):
 
 CALL = '<tool_call>\n{"name": "add", "arguments": {"a": 1, "note": "7"}}\n</tool_call>'
 XML_CALL = "<tool_call>\n<function=add>\n<parameter=a>\n1\n</parameter>\n</function>\n</tool_call>"
+KIMI_CALL = '<|tool_call_begin|>functions.add:41<|tool_call_argument_begin|>{"a": 1, "note": "7"}<|tool_call_end|>'
+SECTION = "<|tool_calls_section_begin|>{}<|tool_calls_section_end|>"
 TO_ADD = "<|channel|>commentary to=functions.add <|constrain|>json<|message|>"
 
 
@@ -293,6 +300,10 @@ TO_ADD = "<|channel|>commentary to=functions.add <|constrain|>json<|message|>"
         ("qwen3.5", XML_CALL, []),  # the prompt has opened the reasoning
         ("qwen3.5", f"</think>{XML_CALL.replace('add', 'other')}", [ToolCall("other", {"a": "1"})]),
         ("glm4.5", "<tool_call>add\n</tool_call>", [ToolCall("add", {})]),
+        ("glm4.7", "<tool_call>add</tool_call>", []),  # the prompt has opened the reasoning
+        ("glm4.7", "</think><tool_call>add</tool_call>", [ToolCall("add", {})]),
+        ("kimi-k2", f"<think>{SECTION.format(KIMI_CALL)}</think>Done.", []),
+        ("kimi-k2", f"<think>Add.</think>Now.{SECTION.format(KIMI_CALL)}<|im_end|>", [FIRST]),
         ("llama3.1", '{"name": "Ada", "age": 3}<|eot_id|>', []),
         ("llama3.1", '<|python_tag|>{"name": "add", "parameters": {}}<|eom_id|>', [ToolCall("add", {})]),
         ("gpt-oss", f"{TO_ADD}{json.dumps(FIRST.arguments)}<|call|>", [FIRST]),
@@ -318,6 +329,11 @@ def test_only_calls_outside_reasoning_count(family, reply, calls):
         ("qwen3.5", f"</think>{XML_CALL[:42]}"),
         ("glm4.5", "<tool_call></tool_call>"),
         ("glm4.5", "<tool_call>add\n<arg_key>a</arg_key>\n<arg_value>1"),
+        ("glm4.7", "</think><tool_call>add<arg_key>a</arg_key><arg_value>1"),
+        ("kimi-k2", SECTION.format("")),
+        ("kimi-k2", SECTION.format(KIMI_CALL + KIMI_CALL.replace(":41", ""))),
+        ("kimi-k2", SECTION.format(KIMI_CALL.replace("}", ""))),
+        ("kimi-k2", SECTION.format(KIMI_CALL.removesuffix("<|tool_call_end|>"))),
         ("llama3.1", '{"name": "add", "parameters": {"a": }<|eot_id|>'),
         ("llama3.1", '{"name": "add", "parameters": [1]}<|eot_id|>'),
         ("gpt-oss", TO_ADD + '{"a": <|call|>'),
@@ -336,6 +352,43 @@ def test_a_malformed_call_gives_one_error_and_no_log(family, reply, caplog):
         logger.removeHandler(caplog.handler)
     assert (call.name, call.arguments, caplog.text) == ("", {}, "")
     assert call.error.startswith("Error: the tool call is malformed. ")
+
+
+@pytest.mark.parametrize(
+    ("family", "parser"),
+    [
+        ("glm4.5", "glm45"),
+        ("glm4.7", "glm47"),
+        ("kimi-k2", "kimi_k2"),
+        ("qwen3.5", "qwen3_coder"),
+        ("qwen3-vl", "hermes"),
+    ],
+)
+def test_the_template_decides_the_parser(family, parser):
+    assert call_formats.choose(Model(family).chat.renderer, None).parser == parser
+
+
+def test_a_result_repeats_the_id_that_the_policy_gave_its_call():
+    model = Model("kimi-k2")
+    reply = model.encode(SECTION.format(KIMI_CALL + KIMI_CALL.replace("functions.add:41", "add:7")) + "<|im_end|>")
+    calls = model.parser().parse(model.prompt(), reply, TOOLS)
+    seam = model.seams.between(reply[-1], calls, [result(0, "add", "2"), result(1, "add", "3")], TOOLS)
+    assert model.tokenizer.decode(seam) == (
+        "<|im_system|>add<|im_middle|>## Return of functions.add:41\n2<|im_end|>"
+        "<|im_system|>add<|im_middle|>## Return of add:7\n3<|im_end|><|im_assistant|>assistant<|im_middle|>"
+    )
+
+
+def test_the_calls_of_a_row_get_ids_that_name_their_tools():
+    def called(*pairs):
+        return chats.reply("", tool_calls=[chats.call(name) | {"id": id} for name, id in pairs])
+
+    messages = [ASK, called(("add", "x"), ("clock", "y")), result(0, "clock", "noon", "y"), result(0, "add", "2", "x")]
+    messages += [called(("add", "functions.add:9"), ("add", "x")), chats.said("tool", "3"), chats.said("tool", "4")]
+    model = Model("kimi-k2", episodes=False)
+    tokens, _ = model.chat.conversation(Row([*messages, chats.reply("42")], None, "", {}, TOOLS))
+    ids = re.findall(r"functions\.(\w+:\d+)", model.tokenizer.decode(tokens))
+    assert ids == ["add:0", "clock:1", "clock:1", "add:0", "add:9", "add:3", "add:9", "add:3"]
 
 
 @every_family

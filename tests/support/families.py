@@ -15,7 +15,7 @@ CORPUS = 'the answer is 42.\n\n "the answer is 42." user\nassistant\n\n\n{"name"
 
 
 class Family(NamedTuple):
-    file: str
+    file: str  # the name of one of TRL's templates, or of one of OWN
     special: str  # its special tokens, of which the first is the end of text
     added: str = ""  # the added tokens that are not special
     bos: str | None = None
@@ -36,6 +36,23 @@ DEEPSEEK = (
     deepseek("User", "Assistant", "tool sep", *PARTS) + " <think> </think>",
     deepseek("begin of sentence"),
 )
+GLM = (
+    "<|endoftext|> [gMASK] <sop> <|system|> <|user|> <|assistant|> <|observation|>",
+    f"{THINKING} <arg_key> </arg_key> <arg_value> </arg_value>",
+)
+# TRL has no template of Kimi K2, so this one is written to its format. A call's id is all that names its tool.
+OWN = {
+    "kimi_k2": (
+        "{% if tools %}<|im_system|>tool_declare<|im_middle|>{{ tools | tojson }}<|im_end|>{% endif %}"
+        "{% for m in messages %}"
+        "<|im_{{ 'system' if m.role == 'tool' else m.role }}|>{{ m.name or m.role }}<|im_middle|>"
+        "{{ '## Return of ' ~ m.tool_call_id ~ '\\n' if m.role == 'tool' }}{{ m.content }}"
+        "{% if m.tool_calls %}<|tool_calls_section_begin|>{% for c in m.tool_calls %}"
+        "<|tool_call_begin|>{{ c.id }}<|tool_call_argument_begin|>{{ c.function.arguments | tojson }}<|tool_call_end|>"
+        "{% endfor %}<|tool_calls_section_end|>{% endif %}<|im_end|>{% endfor %}"
+        "{% if add_generation_prompt %}<|im_assistant|>assistant<|im_middle|>{% endif %}"
+    )
+}
 FAMILIES = {
     "llama3.1": Family("llama3_1", LLAMA, bos="<|begin_of_text|>"),
     "llama3.2": Family("llama3_2", LLAMA, bos="<|begin_of_text|>"),
@@ -44,16 +61,20 @@ FAMILIES = {
     "qwen3": Family("qwen3", QWEN, THINKING),
     "qwen3-moe": Family("qwen3_instruct_2507", QWEN, THINKING),  # the first release has the template of `qwen3`
     "qwen3.5": Family("qwen3_5_think", QWEN, THINKING),
+    "qwen3-vl": Family("qwen3_vl", QWEN, THINKING),
     "gemma3": Family("gemma3", "<eos> <start_of_turn> <end_of_turn> <start_of_image>", "\n \n\n <table>", "<bos>"),
     "gpt-oss": Family("gptoss", "<|return|> <|call|> <|start|> <|end|> <|message|> <|channel|> <|constrain|>"),
     "deepseek-v3": Family("deepseekv3_v3", *DEEPSEEK),
     "deepseek-v3-0324": Family("deepseekv3_v4", *DEEPSEEK),
     "deepseek-v3.1": Family("deepseekv3_v5", *DEEPSEEK),
     "smollm2": Family("smollm2", CHATML),
-    "glm4.5": Family(
-        "glm4moe",
-        "<|endoftext|> [gMASK] <sop> <|system|> <|user|> <|assistant|> <|observation|>",
-        f"{THINKING} <arg_key> </arg_key> <arg_value> </arg_value>",
+    "glm4.5": Family("glm4moe", *GLM),
+    "glm4.7": Family("glm4_7", *GLM),
+    "kimi-k2": Family(
+        "kimi_k2",
+        "<|im_end|> <|im_user|> <|im_assistant|> <|im_system|> <|im_middle|>",
+        "<|tool_calls_section_begin|> <|tool_calls_section_end|> "
+        "<|tool_call_begin|> <|tool_call_argument_begin|> <|tool_call_end|>",
     ),
 }
 
@@ -71,7 +92,7 @@ def template_and_tokenizer(name):
     from transformers import PreTrainedTokenizerFast
 
     family, core = FAMILIES[name], Tokenizer.from_str(_trained())
-    text, special = template(family.file), family.special.split()
+    text, special = OWN.get(family.file) or template(family.file), family.special.split()
     core.add_special_tokens(special + [family.bos] * bool(family.bos))
     core.add_tokens([AddedToken(token, normalized=False) for token in family.added.split(" ") if token])
     names = {"eos_token": special[0]} | ({"bos_token": family.bos} if family.bos else {})

@@ -38,6 +38,7 @@ class CallFormat(NamedTuple):
     start: str = NOTHING  # where a call begins, even a malformed one
     end: str = r"\Z"
     advice: str = "Give the tool's name and its arguments in the required format."  # for the model, after a bad call
+    has_ids: bool = False  # the model gives each call an id
 
 
 def _deepseek(name: str) -> str:
@@ -45,6 +46,7 @@ def _deepseek(name: str) -> str:
 
 
 JSON_ARGUMENTS = "Write the arguments as one valid JSON object."
+KEYS_AND_VALUES = "Write the tool's name, then a key and a value for each argument, and close every tag."
 TAGS, DEEPSEEK = ("<tool_call>", "</tool_call>"), (_deepseek("calls begin"), _deepseek("calls end"))
 HARMONY = "openai"
 FORMATS = (
@@ -57,11 +59,15 @@ FORMATS = (
         *TAGS,
         "Write <function=NAME>, then <parameter=KEY>VALUE</parameter> for each argument, and close every tag.",
     ),
+    CallFormat("glm45", r"<tool_call>probe\s+<arg_key>", *TAGS, KEYS_AND_VALUES),
+    CallFormat("glm47", r"<tool_call>probe<arg_key>", *TAGS, KEYS_AND_VALUES),
     CallFormat(
-        "glm45",
-        r"<tool_call>probe\s*<arg_key>",
-        *TAGS,
-        "Write the tool's name, then a key and a value for each argument, and close every tag.",
+        "kimi_k2",
+        r"<\|tool_call_begin\|>\s*functions\.probe:\d",
+        r"<\|tool_call_begin\|>|<\|tool_calls_section_begin\|>(?!\s*<\|tool_call_begin\|>)",
+        r"<\|tool_call_end\|>",
+        f"Begin it with functions.NAME:NUMBER. {JSON_ARGUMENTS}",
+        has_ids=True,
     ),
     CallFormat(
         "llama3_json",

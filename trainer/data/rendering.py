@@ -11,7 +11,7 @@ from typing import Any
 
 from trainer.config import Data
 from trainer.core.errors import UserError
-from trainer.data import jinja, template, tool_prompt
+from trainer.data import call_ids, jinja, template, tool_prompt
 from trainer.data.messages import ARGUMENT_TEXTS, OWN_KEYS, REASONING_KEYS, Message
 from trainer.data.rows import Row
 
@@ -78,7 +78,7 @@ class Renderer:
             messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
         if any("tool_calls" in message for message in messages) and self._wants_text(messages, row.tools):
             messages = [_with_arguments_as_text(message) for message in messages]
-        return messages
+        return self._with_usable_ids(messages)
 
     def render(self, messages: list[Message], tools: Any = None, prompt: bool = False) -> str:
         """Return what `apply_chat_template` would. With `prompt`, the text ends with the assistant's header."""
@@ -115,7 +115,7 @@ class Renderer:
         return self._own_call(name, arguments, None if self.tools_in_prompt else tools)
 
     def _own_call(self, name: str, arguments: dict[str, Any], tools: Any) -> str | None:
-        turn = calling([(name, arguments)])
+        (turn,) = self._with_usable_ids([calling([(name, arguments)])])
         for form in (turn, _with_arguments_as_text(turn)) if self._templates else ():
             with contextlib.suppress(RowError):
                 opening = re.sub(rf"(?:{REASONING_TAG})+\Z", "", self._apply([ASK], tools, True).rpartition(MARK)[2])
@@ -182,6 +182,20 @@ class Renderer:
     def _writes_developer(self) -> bool:
         return self._writes("developer")
 
+    def _with_usable_ids(self, messages: list[Message]) -> list[Message]:
+        needed = any("tool_calls" in message for message in messages) and self._names_tools_in_ids
+        return call_ids.with_tool_names(messages) if needed else messages
+
+    @functools.cached_property
+    def _names_tools_in_ids(self) -> bool:
+        """Whether the template writes a call's id but not its tool's name, which the id must then contain."""
+        turn = calling([(MARK, {})])
+        for form in (turn, _with_arguments_as_text(turn)) if self._templates else ():
+            with contextlib.suppress(RowError):
+                text = self._apply([ASK | {"content": "?"}, form])
+                return _call_id(0) in text and MARK not in text
+        return False
+
     def _writes(self, role: str) -> bool:
         with contextlib.suppress(RowError):
             return MARK in self.render([ASK | {"role": role}, ASK | {"content": "?"}])
@@ -207,9 +221,9 @@ def calling(calls: list[tuple[str, dict[str, Any]]]) -> Message:
     return {"role": "assistant", "content": "", "tool_calls": entries}
 
 
-def result(number: int, name: str, content: str) -> Message:
-    """Return the message with the result of a turn's call, counted from 0."""
-    return {"role": "tool", "content": content, "name": name, "tool_call_id": _call_id(number)}
+def result(number: int, name: str, content: str, id: str = "") -> Message:
+    """Return the message with the result of a turn's call, counted from 0. `id` is the one that the policy gave it."""
+    return {"role": "tool", "content": content, "name": name, "tool_call_id": id or _call_id(number)}
 
 
 def _call_id(number: int) -> str:

@@ -15,7 +15,7 @@ from trainer.data.rendering import ASK, MARK, REPLY, Renderer, RowError, calling
 from trainer.data.turns import Span, surrounded
 
 UNNAMED = "unknown"  # stands for the name of a call that could not be parsed
-MAX_NAME_LENGTH = 128
+MAX_NAME_LENGTH, MAX_ID_LENGTH = 128, 160
 # Llama ends a call with this token, although its template writes it only for built-in tools.
 END_OF_MESSAGE = "<|eom_id|>"
 # The variables with which templates keep the reasoning of earlier turns.
@@ -41,8 +41,8 @@ class SeamWriter:
     def __init__(self, renderer: Renderer) -> None:
         self._renderer = renderer
 
-    def between(self, names: Sequence[str], observation: list[Message], tools: Any) -> Seam:
-        """Return the seam after a turn that has called the tools `names`.
+    def between(self, names: Sequence[str], observation: list[Message], tools: Any, ids: Sequence[str] = ()) -> Seam:
+        """Return the seam after a turn that has called the tools `names`, and may have given the calls `ids`.
 
         Messages that the template refuses or leaves out are given to it as one message of the user instead.
         """
@@ -50,15 +50,15 @@ class SeamWriter:
             text = "".join(encodable(message["content"]) for message in observation)
             return Seam(text, [(0, len(text))])
         with contextlib.suppress(RowError):
-            return self.exactly(names, observation, tools)
+            return self.exactly(names, observation, tools, ids)
         merged = [{"role": "user", "content": "\n\n".join(message["content"] for message in observation)}]
         with contextlib.suppress(RowError):
             return self.exactly(names, merged, tools)
         return self.exactly([], merged, tools)
 
-    def exactly(self, names: Sequence[str], observation: list[Message], tools: Any) -> Seam:
+    def exactly(self, names: Sequence[str], observation: list[Message], tools: Any, ids: Sequence[str] = ()) -> Seam:
         """Return the seam, or raise RowError if the template does not write these messages as they are."""
-        given = "".join([*names, *(f"{each['content']}{each.get('name')}" for each in observation)])
+        given = "".join([*names, *ids, *(f"{each['content']}{each.get('name')}" for each in observation)])
         stem = next(stem for number in itertools.count() if (stem := f"zq{number}Seam") not in given)
 
         def marked(text: str, label: str) -> str:
@@ -67,11 +67,12 @@ class SeamWriter:
         def named(name: str) -> str:
             return marked(name[:MAX_NAME_LENGTH].strip() or UNNAMED, "Name")
 
-        messages, results = [], itertools.count()
+        messages, results, remaining_ids = [], itertools.count(), iter(ids)
         for number, message in enumerate(observation):
             role, content = message["role"], marked(message["content"], str(number))
             if role == "tool":
-                messages.append(result(next(results), named(message.get("name") or ""), content))
+                id = marked(next(remaining_ids, "")[:MAX_ID_LENGTH], "Name")
+                messages.append(result(next(results), named(message.get("name") or ""), content, id))
             else:
                 messages.append({"role": role if role in ROLES else "user", "content": content})
         text = self._after_turn([named(name) for name in names], messages, tools)

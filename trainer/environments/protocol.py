@@ -18,6 +18,7 @@ class ToolCall:
     name: str
     arguments: dict[str, Any]
     error: str = ""  # why the call could not be parsed. No tool runs then, and this is its result
+    id: str = field(default="", compare=False)  # if the policy writes one, which the call's result must repeat
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,8 @@ class Seams:
         self, last_token: int, calls: Sequence[ToolCall], observation: list[Message], tools: list[dict[str, Any]] | None
     ) -> list[int]:
         """Return the tokens from the end of a sampled turn, whose last is `last_token`, to the start of the next."""
-        seam = self._writer.between([call.name for call in calls], observation, tools or None)
+        names, ids = [call.name for call in calls], [call.id for call in calls]
+        seam = self._writer.between(names, observation, tools or None, ids)
         tokens = self._encode(seam.text, seam.foreign)
         if last := self._control.get(last_token):
             blank = len(seam.text) - len(seam.text.lstrip())

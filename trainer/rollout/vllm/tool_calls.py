@@ -90,7 +90,9 @@ class ToolCallParser:
         if not attempts and self._format.start != call_formats.NOTHING:
             return []
         try:
-            calls = [_checked(call.function) for call in parser.extract_tool_calls(text.strip(), request).tool_calls]
+            found = parser.extract_tool_calls(text.strip(), request).tool_calls
+            # For the other formats, vLLM makes up random ids.
+            calls = [_checked(call.function, call.id if self._format.has_ids else "") for call in found]
         except Exception:  # the policy may write anything, and a parser may fail on it in any way
             return self._malformed
         emptied = self._format.parser.startswith("llama") and any(not call.arguments for call in calls)
@@ -152,9 +154,9 @@ class ToolCallParser:
         return self._tokenizer.decode(tokens, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
 
-def _checked(function: Any) -> ToolCall:
+def _checked(function: Any, id: str = "") -> ToolCall:
     """Return a call of vLLM's as ours, or raise ValueError if it has no name or its arguments are no JSON object."""
     arguments = from_json(function.arguments.encode(), allow_inf_nan=False)
     if not (function.name.strip().encode() and isinstance(arguments, dict)):
         raise ValueError("a call needs a name and an object of arguments")
-    return ToolCall(function.name.strip(), arguments)
+    return ToolCall(function.name.strip(), arguments, id=id)
