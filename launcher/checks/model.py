@@ -99,7 +99,7 @@ def _tokenizer_folder(source: Model, section: str, cache: hub.Cache) -> Path:
 
     It can be missing from a cached model: `plan` caches only the config, and a dry run downloads nothing.
     """
-    folder = hub.fetch(source, key := f"{section}.path", cache, ["tokenizer.json"])
+    folder = hub.fetch(source, key := f"{section}.path", cache, ["tokenizer*.json", "tiktoken.model"])
     if cache.only and hub.looks_like_id(source.path) and not any(folder.glob("tokenizer*")):
         raise cache.lacks(hub.Repository(key, source.path, source.revision))
     return folder

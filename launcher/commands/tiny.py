@@ -188,6 +188,9 @@ def _config(config: dict[str, Any]) -> dict[str, Any]:
     small |= {"eos_token_id": 0, "bos_token_id": None, "pad_token_id": None}
     if "kv_lora_rank" in small:
         small["num_key_value_heads"] = small["num_attention_heads"]
+        small = {
+            key: value for key, value in small.items() if key not in ("head_dim", "qk_head_dim", "mlp_layer_types")
+        }
     if "vision_config" in small:
         tokens = {f"{name}_token_id": id for id, name in enumerate(("vision_start", "vision_end", "image", "video"), 1)}
         small |= tokens | {"vision_config": VISION_ENCODER | {"fullatt_block_indexes": [1]}}

@@ -13,6 +13,8 @@ LAYOUTS = {
     "gemma3": "train.pp=2 rollout.tp=2",
     "qwen3_moe": "train.pp=2 rollout.tp=2 rollout.ep=2",
     "deepseek_v3": "train.ep=2 rollout.tp=2",
+    "glm4_moe": "train.tp=2 train.ep=2",
+    "glm4_moe_lite": "train.pp=2 rollout.tp=2 rollout.ep=2",
     "gpt_oss": "train.tp=2 train.ep=2",
 }
 

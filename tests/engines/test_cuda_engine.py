@@ -33,6 +33,10 @@ LATENT = {
     "qk_nope_head_dim": 128,
     "v_head_dim": 128,
 }
+FLASH = {"num_attention_heads": 20, "num_key_value_heads": 20, "qk_nope_head_dim": 192, "v_head_dim": 256}
+BIAS = "e_score_correction_bias"
+# The last part of the name of each parameter that vLLM keeps in float32. GLM's `weight` is its router's.
+FLOAT32 = {"deepseek_v3": [BIAS], "kimi_k2": [BIAS], "glm4_moe": [BIAS, "weight"], "glm4_moe_lite": [BIAS, "weight"]}
 # Family, its config, how it is published, rollout.tp and rollout.ep. A replica of over 4 ranks spans nodes.
 ENGINES = [
     ("llama", HEADS, None, 1, 1),
@@ -43,6 +47,9 @@ ENGINES = [
     ("qwen3_moe", HEADS, None, 8, 8),
     ("deepseek_v3", LATENT, "fp8", 16, 1),
     ("deepseek_v3", LATENT, "fp8", 8, 8),
+    ("glm4_moe", HEADS, None, 8, 8),
+    ("glm4_moe_lite", LATENT | FLASH, None, 4, 1),
+    ("kimi_k2", LATENT, "fp8", 16, 1),
     ("gemma3", HEADS, None, 4, 1),
     ("gpt_oss", HEADS | {"head_dim": 64}, "mxfp4", 8, 1),
     ("gpt_oss", HEADS | {"head_dim": 64}, "mxfp4", 4, 4),
@@ -87,7 +94,7 @@ def tiny_cases(cluster, new_run, folder):
             "utilization": 0.45,
             "unwritten": [],
             "moved": [],
-            "float32": ["e_score_correction_bias"] * (family == "deepseek_v3"),
+            "float32": FLOAT32.get(family, []),
         }
         yield f"{family} tp={tp} ep={ep}", new_run(changes).write() / "config.yaml", expected
 

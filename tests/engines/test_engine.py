@@ -166,6 +166,9 @@ def cases():
             yield pytest.param(
                 family, layout, dtype, marks=() if (family, layout, dtype) in EVERYDAY else pytest.mark.full
             )
+    # These share their layers in vLLM with the families above, so a few layouts will do.
+    for family, layout in itertools.product(("glm4_moe", "glm4_moe_lite", "kimi_k2"), ("tp2", "ep2")):
+        yield pytest.param(family, layout, "float32", marks=pytest.mark.full)
 
 
 @pytest.mark.parametrize(("family", "layout", "dtype"), list(cases()))

@@ -30,10 +30,11 @@ EVERYDAY = [
     ("gemma2", "dp4"),  # capped attention and logits, so one sample at a time
     ("qwen2", "tp2 dp2 bf16"),
     ("qwen2_moe", "dp4"),  # a window that is only in the mask
-    ("glm4_moe", "tp2 dp2 recompute"),  # a router in float32
+    ("glm4_moe", "tp2 dp2 recompute"),  # a router in float32, and norms of heads that transformers' plan leaves out
 ]
 FURTHER = [("gpt_oss", "dp4"), ("deepseek_v3", "dp4"), ("gemma3", "tp2 dp2 recompute lora"), ("olmo2", "tp2 dp2 lora")]
 FURTHER += [("qwen3_moe", "dp4 gathered"), ("llama", "tp2 dp2 recompute lora gathered")]
+FURTHER += [("glm4_moe", "tp2 dp2 lora"), ("glm4_moe_lite", "dp4"), ("glm4_moe_lite", "dp4 lora"), ("kimi_k2", "dp4")]
 
 
 def gradients_of_ranks_that_disagree(bare):

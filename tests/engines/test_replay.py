@@ -50,7 +50,7 @@ def forced(model, sample):
         def reroute(router, inputs, output):
             logits, chosen = output[0], torch.as_tensor(sample.routes[:, layer]).long()
             chosen = torch.cat([chosen, chosen[:1]])  # the last token predicts nothing
-            if model.config.model_type == "deepseek_v3":
+            if hasattr(router, "e_score_correction_bias"):
                 scores = logits.sigmoid().gather(1, chosen)
                 return logits, scores / scores.sum(1, keepdim=True) * model.config.routed_scaling_factor, chosen
             return logits, logits.gather(1, chosen).softmax(1), chosen
@@ -92,7 +92,7 @@ def test_given_routes_are_followed_and_the_router_gets_the_gradient_of_transform
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3", "gpt_oss"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3", "glm4_moe", "glm4_moe_lite", "kimi_k2", "gpt_oss"])
 def test_given_routes_are_followed_in_every_layout(tiny_model, tmp_path, family):
     check_gradients(tiny_model, tmp_path, [(family, layout) for layout in OTHERS])
 

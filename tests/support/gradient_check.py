@@ -26,7 +26,7 @@ SETTINGS = {
     "train.chunk_logits": 16 * len(tiny.VOCABULARY),  # several chunks, as with a real vocabulary
 }
 DENSE = ["llama", "qwen2", "qwen3", "gemma3", "qwen3_5_text"]
-ROUTED = ["qwen3_moe", "deepseek_v3", "gpt_oss", "qwen3_5_moe"]
+ROUTED = ["qwen3_moe", "deepseek_v3", "glm4_moe", "glm4_moe_lite", "kimi_k2", "gpt_oss", "qwen3_5_moe"]
 RECURRENT = ["qwen3_5_text", "qwen3_5_moe"]
 WORDS = {
     "nosp": {"train.sequence_parallel": False},

@@ -60,6 +60,20 @@ LLAMA3 = {
     "original_max_position_embeddings": 64,
 }
 ROUTED = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+LATENT = {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 48,
+    # vLLM's latent cache takes only a few widths, of which 256 + 64 is the least.
+    "kv_lora_rank": 256,
+    "qk_rope_head_dim": 64,
+    "qk_nope_head_dim": 32,
+    "v_head_dim": 32,
+}
+UNGROUPED = {
+    **{"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    **{"n_group": 1, "topk_group": 1, "routed_scaling_factor": 1.8},
+    "rms_norm_eps": 1e-3,  # large, so that it shows if the norms inside latent attention use it
+}
 QWEN3_5 = {
     "full_attention_interval": 2,
     **{"linear_num_key_heads": 2, "linear_num_value_heads": 4},
@@ -71,14 +85,20 @@ FAMILIES = {
     "qwen2": {"hidden_size": 128},
     "qwen3": {},
     "qwen3_moe": {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "norm_topk_prob": True},
+    "glm4_moe": UNGROUPED | {"attention_bias": True, "use_qk_norm": True},
+    "glm4_moe_lite": LATENT | UNGROUPED | {"v_head_dim": 96},
+    # It is saved as the DeepSeek-V3 that it is, until `kimi.publish` gives it its own type and tokenizer.
+    "kimi_k2": {
+        **LATENT,
+        **UNGROUPED,
+        "first_k_dense_replace": 1,
+        "topk_method": "noaux_tc",
+        "scoring_func": "sigmoid",
+        "num_nextn_predict_layers": 0,
+        "rope_parameters": YARN | {"rope_theta": 50000.0, "beta_fast": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0},
+    },
     "deepseek_v3": {
-        "num_key_value_heads": 4,
-        "q_lora_rank": 48,
-        # vLLM's latent cache takes only a few widths, of which 256 + 64 is the least.
-        "kv_lora_rank": 256,
-        "qk_rope_head_dim": 64,
-        "qk_nope_head_dim": 32,
-        "v_head_dim": 32,
+        **LATENT,
         "first_k_dense_replace": 1,
         "moe_layer_freq": 1,
         "moe_intermediate_size": 32,
@@ -120,7 +140,6 @@ FAMILIES = {
     "doge": {"hidden_size": 128, "sliding_window": 8},
     "ernie4_5_moe": {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 32, "pad_token_id": None},
     "minimax_m2": {"num_local_experts": 4, "num_experts_per_tok": 2},
-    "glm4_moe": {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
     "mistral": {},
     "llama4_text": {"num_local_experts": 4, "intermediate_size_mlp": 96, "attention_chunk_size": 16},
     "gemma4_text": {
@@ -203,9 +222,9 @@ def _make_config(family, config):
 
     text_family, outer = WRAPPERS.get(family, (family, None))
     fields = copy.deepcopy(SIZES | FAMILIES[text_family] | config)
-    if "head_dim" not in config and family in ("qwen2", "deepseek_v3"):  # they have no such field
+    if "head_dim" not in config and (family == "qwen2" or "kv_lora_rank" in fields):  # they have no such field
         del fields["head_dim"]
-    text = AutoConfig.for_model(text_family, **fields)
+    text = AutoConfig.for_model("deepseek_v3" if family == "kimi_k2" else text_family, **fields)
     if not outer:
         return text
     shared = {"tie_word_embeddings": text.tie_word_embeddings, "eos_token_id": text.eos_token_id}
@@ -319,7 +338,7 @@ def stack_experts(folder, transposed=False):
 
 
 def add_predictor(folder):
-    """Give a `deepseek_v3` the multi-token-prediction layer that is published after its last."""
+    """Give a `deepseek_v3` or a GLM the multi-token-prediction layer that is published after its last."""
     with _rewritten(folder) as (config, tensors):
         last, extra = (f"model.layers.{config['num_hidden_layers'] + step}." for step in (-1, 0))
         copied = {name.removeprefix(last): name for name in tensors if name.startswith(last)}

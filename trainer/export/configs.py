@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from trainer.core.files import read_json
+from trainer.models import remote_code
 from trainer.weights.pretrained import Pretrained
 
 Values = dict[str, Any]
@@ -36,7 +37,7 @@ def model(base: Pretrained, dtype: torch.dtype, positions: int | None) -> Values
             lengths = [LENGTHS[0]]
         return values | dict.fromkeys(lengths if positions else [], positions)
 
-    return exported(read_json(base.folder / "config.json"))
+    return exported(remote_code.native_config(read_json(base.folder / "config.json")))
 
 
 def generation(base: Pretrained) -> Values:

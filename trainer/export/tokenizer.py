@@ -6,7 +6,7 @@ from typing import Any
 
 from trainer.core import files
 from trainer.data import template
-from trainer.models import hub
+from trainer.models import hub, remote_code
 from trainer.weights.pretrained import Pretrained
 
 COPIED = [*hub.TOKENIZER_FILES, "*processor_config.json", "tekken.json", "*.model", "*.tiktoken"]
@@ -24,10 +24,11 @@ def write(base: Pretrained, folder: Path, positions: int | None) -> None:
     own = tokenizer.chat_template
     replaced = isinstance(own, str) and own != template.of_folder(base.folder)
     left_out = {"config.json", "chat_template.jinja", *["chat_template.json"] * replaced}
-    remote = any("auto_map" in files.read_json(base.folder / name) for name in ("config.json", "tokenizer_config.json"))
-    for file in (file for pattern in COPIED + ["*.py"] * remote for file in base.folder.glob(pattern)):
-        if file.is_file() and file.name not in left_out:
-            shutil.copyfile(file, folder / file.name)
+    with remote_code.replaced(base.folder) as source:
+        remote = any("auto_map" in files.read_json(source / name) for name in ("config.json", "tokenizer_config.json"))
+        for file in (file for pattern in COPIED + ["*.py"] * remote for file in source.glob(pattern)):
+            if file.is_file() and file.name not in left_out:
+                shutil.copyfile(file, folder / file.name)
     settings = _for_both_versions(files.read_json(folder / "tokenizer_config.json"), tokenizer)
     if replaced and "chat_template" in settings:
         settings["chat_template"] = own

@@ -4,18 +4,20 @@ Nothing in this package imports torch, so the launcher can check a model before 
 """
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from trainer.core.errors import UserError
-from trainer.models import families, hub
+from trainer.models import families, hub, remote_code
 from trainer.models.architecture import Architecture
 from trainer.models.families import generic
 from trainer.models.hub_config import HubConfig
 
 __all__ = ["Architecture", "describe"]
 
-FAMILIES = families.discover()  # by Hugging Face architecture name, the function that describes such a model
+# By Hugging Face architecture name, the function that describes such a model.
+FAMILIES: dict[str, Callable[[HubConfig], Architecture]] = families.discover("ARCHITECTURES")
 
 
 def describe(
@@ -32,7 +34,7 @@ def describe(
 def read_config(file: Path, setting: str) -> dict[str, Any]:
     """Return the content of a config.json. `setting`, such as `model.path=NAME`, begins the error message."""
     try:
-        return dict(json.loads(file.read_bytes()))
+        return remote_code.native_config(dict(json.loads(file.read_bytes())))
     except (OSError, ValueError, TypeError) as error:
         raise UserError(f"{setting}: has no readable config.json ({error}); give the folder of a model") from None
 
@@ -61,6 +63,24 @@ def _described(config: HubConfig, setting: str, backend: str) -> Architecture:
             raise
         if backend == "fsdp":
             return generic.describe(config, setting)
-        if generic.takes(config, name) and not generic.obstacle(config):
-            raise UserError(f"{error}; or set train.backend=fsdp") from None
-        raise
+        raise UserError(f"{error}{_prospect_under_fsdp(config, name, error)}") from None
+
+
+def _prospect_under_fsdp(config: HubConfig, name: Any, refusal: UserError) -> str:
+    """Return the end of the message that refuses a model on Megatron, which says whether FSDP2 will run it."""
+    will_not = ". train.backend=fsdp will not run it either"
+    if not generic.takes(config, name):
+        return f"{will_not}, because it is not a causal text model"
+    if obstacle := generic.obstacle(config):
+        return f"{will_not}, because {obstacle}"
+    try:
+        generic.describe(config, config.setting)
+    except UserError as error:
+        reason = str(error).removeprefix(f"{config.setting}: ").rpartition("; ")[0]
+        return f"{will_not}, for the same reason" if str(error) == str(refusal) else f"{will_not}, because {reason}"
+    if (kind := generic.model_type(config)) not in generic.model_types()["loadable"]:
+        return (
+            "; or set train.backend=fsdp, although only the job can tell whether that will run it: the locked "
+            f"transformers does not know model_type={kind}, and remote code is not run, so the nodes need a newer one"
+        )
+    return "; or set train.backend=fsdp, which will run it" + " without its other modalities" * generic.wraps(config)

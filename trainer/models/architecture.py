@@ -109,9 +109,11 @@ class Experts:
     scale: float = 1.0  # multiplies those weights
     groups: int = 1
     top_k_groups: int = 1
+    float32_router: bool = False  # the router's weights stay in float32, whatever the model's precision
     router_bias: bool = False  # the router's linear layer has a bias
     expert_bias: bool = False  # both linear layers of each expert have a bias
     transposed: bool = False  # an expert's matrices are stored as [inputs, outputs]
+    limits_rollout_tp: bool = False  # vLLM takes no more tensor-parallel ranks than there are experts
     activation: ClampedSwiglu | None = None  # None means plain SwiGLU
 
 
@@ -185,6 +187,7 @@ class Architecture:
     head: str = "lm_head.weight"  # a tied model has no such weight, but its checkpoint may store one
     # What `max_positions` determines, if anything: the number of learned position embeddings, or RoPE's angles.
     length_sets: Literal["embeddings", "angles"] | None = None
+    vllm_fields: dict[str, Any] = field(default_factory=dict)  # that vLLM needs, and config.json may leave out
     has_family: bool = True  # if False, only transformers knows its tensors, and only FSDP2 can train it
     fsdp_tp: bool = True  # transformers' tensor-parallel plan for it is made of column and row shards, as FSDP2 needs
 

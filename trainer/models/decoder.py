@@ -78,7 +78,8 @@ class LayerMapper:
         every = [
             self._gated(f"mlp.experts.{index}", experts.ffn_hidden_size, index) for index in range(experts.num_experts)
         ]
-        yield self.mapping("mlp.router.weight", self.weight("mlp.gate.weight", experts.num_experts, self.hidden))
+        router = self.weight("mlp.gate.weight", experts.num_experts, self.hidden, float32=experts.float32_router)
+        yield self.mapping("mlp.router.weight", router)
         yield self.mapping(
             "mlp.experts.linear_fc1.weight", *(w for inputs, _ in every for w in inputs), group="experts"
         )

@@ -15,7 +15,7 @@ from trainer.core.files import read_json
 
 FILES = ["*.json", "model*.safetensors", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 TOKENIZER_FILES = ["config.json", "tokenizer*", "special_tokens_map.json", "added_tokens.json", "chat_template.*"]
-TOKENIZER_FILES += ["vocab.json", "merges.txt"]
+TOKENIZER_FILES += ["vocab.json", "merges.txt", "tiktoken.model"]
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 # The errors of flock on file systems without it. 524 is the kernel's ENOTSUPP, which Cray's DVS lets through.

@@ -14,9 +14,6 @@ from trainer.models.weights import Weight
 
 VLLM_VOCABULARY_PADDING = 64
 
-# vLLM gives these models no more tensor-parallel ranks than they have experts.
-FEW_EXPERTS = ("Qwen3MoeForCausalLM", "Qwen3VLMoeForConditionalGeneration")
-
 
 @dataclass(frozen=True)
 class TrainLayout:
@@ -169,7 +166,7 @@ class RolloutLayout:
             _divides(model.experts.num_experts, "experts", **{"rollout.ep": ep})
         elif model.experts:
             _divides(model.experts.ffn_hidden_size, "channels of an expert", **size)
-            if tp > model.experts.num_experts and model.name in FEW_EXPERTS:
+            if tp > model.experts.num_experts and model.experts.limits_rollout_tp:
                 raise UserError(
                     f"rollout.tp={tp}: vLLM takes no more than the {model.experts.num_experts} experts; lower it"
                 )

@@ -12,10 +12,16 @@ from trainer.models.hub_config import HubConfig
 from trainer.models.weights import ParamMapping
 
 
-def describe(config: HubConfig, attention: Attention, **traits: Any) -> Architecture:
-    """Return the architecture of such a model with this attention. `traits` are further fields of `Architecture`."""
+def describe(
+    config: HubConfig, attention: Attention, *, float32_router: bool = False, least_predictors: int = 0, **traits: Any
+) -> Architecture:
+    """Return the architecture of such a model with this attention.
+
+    A checkpoint may store `least_predictors` prediction layers even if its config has fewer. `traits` are further
+    fields of `Architecture`.
+    """
     config.require(hidden_act="silu", moe_layer_freq=1, topk_method="noaux_tc", scoring_func="sigmoid")
-    experts, dense = _experts(config), DenseMlp(config["intermediate_size"])
+    experts, dense = _experts(config, float32_router), DenseMlp(config["intermediate_size"])
     num_layers, dense_layers = config["num_hidden_layers"], config["first_k_dense_replace"]
     layers = [Layer(attention, dense if index < dense_layers else experts) for index in range(num_layers)]
 
@@ -30,13 +36,12 @@ def describe(config: HubConfig, attention: Attention, **traits: Any) -> Architec
         if experts.shared_ffn_hidden_size:
             yield from layer.dense_mlp("mlp.shared_experts", experts.shared_ffn_hidden_size)
 
-    predictors = tuple(
-        f"model.layers.{num_layers + extra}." for extra in range(config.get("num_nextn_predict_layers", 0))
-    )
+    count = max(config.get("num_nextn_predict_layers", 0), least_predictors)
+    predictors = tuple(f"model.layers.{num_layers + extra}." for extra in range(count))
     return decoder.describe(config, layers, layer_mappings, carried=predictors, **traits)
 
 
-def _experts(config: HubConfig) -> Experts:
+def _experts(config: HubConfig, float32_router: bool) -> Experts:
     return Experts(
         num_experts=config["n_routed_experts"],
         top_k=config["num_experts_per_tok"],
@@ -47,4 +52,5 @@ def _experts(config: HubConfig) -> Experts:
         scale=config["routed_scaling_factor"],
         groups=config["n_group"],
         top_k_groups=config["topk_group"],
+        float32_router=float32_router,
     )

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from trainer.core.errors import UserError
+from trainer.models import remote_code
 from trainer.models.architecture import Architecture
 
 REMEDY = "use a teacher with the student's tokenizer"
@@ -30,7 +31,8 @@ def check(student_folder: Path, student: Architecture, teacher_folder: Path, tea
 
 def _tokens(folder: Path, key: str) -> dict[int, str]:
     try:
-        saved = json.loads((folder / "tokenizer.json").read_bytes())
+        converted = remote_code.tokenizer_files(folder).get("tokenizer.json")
+        saved = converted or json.loads((folder / "tokenizer.json").read_bytes())
         vocabulary = saved["model"]["vocab"]
         if isinstance(vocabulary, list):  # a unigram model lists tokens with their scores
             vocabulary = {token: id for id, (token, _) in enumerate(vocabulary)}

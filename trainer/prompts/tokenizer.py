@@ -7,12 +7,14 @@ from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoTokenizer
 
 from trainer.core.errors import UserError
+from trainer.models import remote_code
 
 
 def load(folder: Path, setting: str) -> Any:
     """Return the tokenizer in `folder`. `setting` names the model in messages, as in `model.path=NAME`."""
     try:
-        return AutoTokenizer.from_pretrained(folder)
+        with remote_code.replaced(folder) as readable:
+            return AutoTokenizer.from_pretrained(readable)
     except StrictDataclassError as error:
         raise UserError(f"{setting}: transformers refuses its config.json ({error}); fix that file") from error
     except (OSError, ValueError) as error:

@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.core_model_loading import revert_weight_conversion
 
 from trainer.core.errors import UserError
-from trainer.models import Architecture, hub
+from trainer.models import Architecture, hub, remote_code
 from trainer.models.architecture import NESTED, PREFIX
 from trainer.models.weights import Group, ParamMapping, Weight
 
@@ -34,7 +34,8 @@ def build(folder: Path, setting: str, dtype: torch.dtype, tied: bool | None = No
 
     hook = nn.modules.module.register_module_parameter_registration_hook(on_meta)  # type: ignore[arg-type]
     try:
-        outer = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        with remote_code.replaced(folder, tokenizer=False) as readable:
+            outer = AutoConfig.from_pretrained(readable, trust_remote_code=False)
         config = outer.get_text_config()
         if text_type not in ("", config.model_type):
             config = _as_type(config, text_type)

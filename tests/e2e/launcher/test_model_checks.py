@@ -48,7 +48,7 @@ def test_a_model_that_fsdp_cannot_load_is_refused_and_not_recommended(user, kind
     wrapper = {"architectures": ["SomeForConditionalGeneration"], "text_config": text}
     user.write("model/config.json", json.dumps(wrapper if wrapped else text | {"architectures": ["SomeForCausalLM"]}))
     assert says in user.refused(*FSDP) and says in user("submit", "--dry-run", *FSDP, code=2).stderr
-    assert "train.backend=fsdp" not in user.refused("recipe=r.yaml")
+    assert f"train.backend=fsdp will not run it either, because {says}" in user.refused("recipe=r.yaml")
 
 
 def test_only_an_unknown_type_is_doubted(user):

@@ -23,6 +23,9 @@ def tensor_plan(model: Any, tp: int) -> dict[str, str]:
         pattern = re.sub(r"\.\d+\.", ".*.", name.removeprefix(f"{model.base_model_prefix}."))
         if plan.get(pattern, NOT_TENSOR_PARALLEL[0]) not in NOT_TENSOR_PARALLEL:
             styles[name] = plan[pattern]
+        # Some plans, such as GLM-4.5's, leave out the norms of the heads, which see only this rank's heads.
+        elif pattern.endswith((".q_norm", ".k_norm")) and plan.get(pattern.replace("_norm", "_proj")) == "colwise":
+            styles[name] = SUMMED
     if tp > 1 and (not styles or set(styles.values()) - {*AXES, SUMMED}):
         raise UserError(
             f"train.tp={tp}: transformers has no column- and row-parallel plan for this model; remove the setting"

@@ -113,6 +113,7 @@ class LatentAttention(SelfAttention):
         self.kv_down = Replicated(config, config.hidden_size, latent.key_rank + shape.rope.size)
         self.kv_norm = Norm(config, latent.key_rank)
         self.kv_up = self.tp.columns(latent.key_rank, shape.heads * (self.plain_size + self.value_size))
+        self.q_norm.epsilon = self.kv_norm.epsilon = latent.norm_epsilon
 
     def project(self, hidden: Tensor, rotate: Rotation) -> tuple[Tensor, Tensor, Tensor]:
         plain, rotated = self.plain_size, self.shape.rope.size

@@ -25,6 +25,8 @@ class Router(nn.Module):
         super().__init__()
         self.shape, self.precision = shape, PRECISIONS[config.moe_router_dtype or "fp32"]
         self.weight = replicated(config, shape.num_experts, config.hidden_size)
+        if shape.float32_router:
+            self.weight.data = self.weight.data.float()
         self.bias = replicated(config, shape.num_experts) if shape.router_bias else None
         if shape.scoring == "sigmoid":
             self.choice_bias = nn.Parameter(torch.empty(shape.num_experts, dtype=torch.float32), requires_grad=False)

@@ -1,18 +1,16 @@
 """The model families, one module each.
 
 A family's module has `ARCHITECTURES`, which maps each name that a config.json may list under `architectures` to the
-function that describes such a model. Every module in this folder is found automatically.
+function that describes such a model. If the published model needs remote code, it may also have `MODEL_TYPES` and
+`TOKENIZERS`, which `remote_code.py` reads. Every module in this folder is found automatically.
 """
 
 import importlib
 import pkgutil
-from collections.abc import Callable
-
-from trainer.models.architecture import Architecture
-from trainer.models.hub_config import HubConfig
+from typing import Any
 
 
-def discover() -> dict[str, Callable[[HubConfig], Architecture]]:
-    """Return the `ARCHITECTURES` of all families in one table."""
+def discover(table: str) -> dict[str, Any]:
+    """Return the entries of all families in the table of this name."""
     modules = (importlib.import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__))
-    return {name: describe for module in modules for name, describe in module.ARCHITECTURES.items()}
+    return {key: value for module in modules for key, value in getattr(module, table, {}).items()}

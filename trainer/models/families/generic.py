@@ -15,7 +15,8 @@ from trainer.models.hub_config import HubConfig
 CAUSAL = ("ForCausalLM", "LMHeadModel")
 UNLIMITED = 1 << 20
 LEARNED_POSITIONS = ("opt", "gpt_neo", "biogpt")  # beside the types that count their positions in `n_positions`
-ARCHITECTURES: dict[str, Any] = {}  # it claims no name: it is the fallback of train.backend=fsdp
+# transformers has no tensor-parallel plan of column and row shards for these, whatever their config.json says.
+WITHOUT_TP = ("DeepseekV3ForCausalLM", "Glm4MoeLiteForCausalLM", "GptOssForCausalLM")
 
 
 def wraps(config: HubConfig) -> bool:
@@ -72,6 +73,7 @@ def describe(config: HubConfig, setting: str) -> Architecture:
         mappings=(),
         length_sets=_length_sets(fields),
         has_family=False,
+        fsdp_tp=name not in WITHOUT_TP,
         quantization=config.quantization() or fields.quantization(),
         prefix=PREFIX if wraps(config) else "",
     )
@@ -83,9 +85,14 @@ def model_types() -> dict[str, list[str]]:
     return read_json(Path(__file__).parents[1] / "model_types.json")
 
 
+def model_type(config: HubConfig) -> Any:
+    """Return the type of the text model."""
+    return _text(config).get("model_type")
+
+
 def obstacle(config: HubConfig) -> str | None:
     """Return why FSDP2 is known not to load the model, or None."""
-    kind = _text(config).get("model_type")
+    kind = model_type(config)
     if kind in model_types()["not_causal"]:
         return f"transformers has no causal text model for its model_type={kind}"
     if kind in model_types()["rearranged"]:
@@ -95,7 +102,7 @@ def obstacle(config: HubConfig) -> str | None:
 
 def doubts(config: HubConfig) -> list[str]:
     """Return notices about what is not trained or run, and about a type that only a newer transformers could know."""
-    kind = _text(config).get("model_type")
+    kind = model_type(config)
     unknown = f"the job will fail unless the nodes' transformers has a causal class for model_type={kind}"
     reasons = {
         "only its text model is trained": wraps(config),

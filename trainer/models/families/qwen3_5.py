@@ -79,6 +79,7 @@ def _experts(config: HubConfig) -> Experts:
         ffn_hidden_size=config["moe_intermediate_size"],
         shared_ffn_hidden_size=config["shared_expert_intermediate_size"],
         shared_gate=True,
+        limits_rollout_tp=True,
     )
 
 

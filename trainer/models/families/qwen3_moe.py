@@ -12,6 +12,7 @@ def describe(config: HubConfig) -> Architecture:
         top_k=config["num_experts_per_tok"],
         ffn_hidden_size=config["moe_intermediate_size"],
         normalised=config.get("norm_topk_prob", False),
+        limits_rollout_tp=True,
     )
     return decoder.plain(config, decoder.attention(config, qk_norm=True), experts)
 

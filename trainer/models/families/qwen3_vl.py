@@ -56,7 +56,7 @@ def with_tower(
 def _experts(text: HubConfig) -> Experts:
     text.require(decoder_sparse_step=1, mlp_only_layers=[], norm_topk_prob=True)  # transformers always normalises
     count = text.get("num_local_experts", None) or text["num_experts"]
-    return Experts(count, text["num_experts_per_tok"], text["moe_intermediate_size"])
+    return Experts(count, text["num_experts_per_tok"], text["moe_intermediate_size"], limits_rollout_tp=True)
 
 
 ARCHITECTURES = dict.fromkeys((DENSE, ROUTED), describe)

@@ -33,7 +33,7 @@ def engine_arguments(config: Config, base: Pretrained, device: Device, layout: R
     overrides = (model.tied, _positions(config, model), VLLM_ONLY if model.has_family else ())
     ours = {
         "model": str(base.folder),
-        "hf_overrides": functools.partial(_text_config, model.name, *overrides),
+        "hf_overrides": functools.partial(_text_config, model.name, model.vllm_fields, *overrides),
         "dtype": str(device.dtype).removeprefix("torch."),
         "max_model_len": length,
         # vLLM's own data parallelism would spread the experts over all replicas, and make them step together.
@@ -106,8 +106,10 @@ def _vision_config(rope: Rope, tied: bool, length: int | None, ignored: Sequence
     return _whole_config(tied, length, ignored, config)
 
 
-def _text_config(name: str, tied: bool, length: int | None, ignored: Sequence[str], config: Any) -> Any:
+def _text_config(
+    name: str, fields: dict[str, Any], tied: bool, length: int | None, ignored: Sequence[str], config: Any
+) -> Any:
     text = _whole_config(tied, length, ignored, config.get_text_config())
     # DeepSeek's router would otherwise round its scores to bfloat16, and choose other experts than the trainer's.
-    text.update({"architectures": [name], "moe_router_dtype": "float32"})
+    text.update({"architectures": [name], "moe_router_dtype": "float32"} | fields)
     return text

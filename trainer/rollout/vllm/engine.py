@@ -17,10 +17,11 @@ from trainer.batch.kept import KeptSets
 from trainer.config import Config
 from trainer.core.errors import UserError
 from trainer.devices import Device
+from trainer.models import remote_code
 from trainer.models.adapters import for_engine
 from trainer.models.parallel import RolloutLayout
 from trainer.rollout.engine import Completion, Request
-from trainer.rollout.vllm import replay, rope
+from trainer.rollout.vllm import latent_norms, replay, rope
 from trainer.rollout.vllm.arguments import engine_arguments
 from trainer.rollout.vllm.inputs import Inputs
 from trainer.rollout.vllm.lora import EngineAdapters
@@ -82,7 +83,9 @@ class VllmEngine:
         sent = for_engine(base.architecture, config, device.dtype.itemsize)
         self._adapters = EngineAdapters(sent, config.lora, rename)
         replay.install()
-        self.llm = _start(engine_arguments(config, base, device, layout), config.rollout.vllm)
+        with latent_norms.as_in(base.architecture), remote_code.replaced(base.folder) as readable:
+            sources = dict.fromkeys(("hf_config_path", "tokenizer"), str(readable))
+            self.llm = _start(sources | engine_arguments(config, base, device, layout), config.rollout.vllm)
         self._replays, self._vocabulary = replay.arguments(config), base.architecture.vocabulary
         self._adapters.prepare(self.llm)
         _abort_in_order(self.llm.llm_engine.engine_core)
