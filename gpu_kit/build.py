@@ -11,7 +11,13 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 LIMIT_BYTES = 64 << 20
-SOURCES = ("gpu_kit", "launcher", "trainer", "tests/support/tiny.py", "tests/support/reference.py", "LICENSE")
+SOURCES = (
+    "gpu_kit",
+    "launcher",
+    "trainer",
+    "LICENSE",
+    *(f"tests/support/{name}.py" for name in ("tiny", "tiny_vision", "reference")),
+)
 # What the trainer imports and an ordinary image of PyTorch and transformers lacks.
 WHEELS = (
     "annotated-types",

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from gpu_kit import policies
 from gpu_kit.machine import Machine
-from tests.support import reference, tiny
+from tests.support import reference, tiny, tiny_vision
 from trainer.backends.base import Policy
 from trainer.batch.samples import Image, Sample
 from trainer.weights.pretrained import Pretrained
@@ -60,7 +60,7 @@ def make_samples(with_image: bool) -> list[Sample]:
     draw = functools.partial(random.Random(0).choices, range(len(tiny.VOCABULARY)))
     shared, images = draw(k=37), tuple[Image, ...]()
     if with_image:
-        shared[2:19] = [tiny.VISION_START, *[tiny.IMAGE] * 15, tiny.VISION_END]
+        shared[2:19] = [tiny_vision.VISION_START, *[tiny_vision.IMAGE] * 15, tiny_vision.VISION_END]
         images = (Image(3, 3, 5, "0", np.random.RandomState(0).randn(4 * 15, 24).astype("float32")),)
     answers = [(shared, 1, 1.5), (shared, 20, -0.7), (shared, 300, 0.8), (draw(k=5), 70, 0.4)]
     return [

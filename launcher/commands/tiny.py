@@ -25,6 +25,7 @@ from trainer.core import files, schema
 from trainer.core.errors import UserError
 from trainer.environments.check import taken_columns
 from trainer.models import characters
+from trainer.models.architecture import Tower
 from trainer.settings import DATA
 
 # Each value replaces a field only if the model's config has it. The head sizes are ones that vLLM's KV caches support.
@@ -34,9 +35,11 @@ SIZES: dict[str, Any] = {
     **{"num_experts": 4, "num_local_experts": 4, "n_routed_experts": 8, "num_experts_per_tok": 2},
     **{"moe_intermediate_size": 32, "first_k_dense_replace": 1, "n_group": 4, "topk_group": 2},
     **{"q_lora_rank": 32, "kv_lora_rank": 256, "qk_nope_head_dim": 32, "v_head_dim": 32, "num_nextn_predict_layers": 0},
+    **{"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 32, "linear_value_head_dim": 32},
+    **{"full_attention_interval": 2, "shared_expert_intermediate_size": 32},
 }
 VISION_ENCODER = {"depth": 2, "hidden_size": 32, "num_heads": 2, "intermediate_size": 32, "out_hidden_size": 128}
-PROCESSOR = {"image_processor_type": "Qwen2VLImageProcessor", "processor_class": "Qwen2_5_VLProcessor"}
+IMAGE_TOKENS = {f"{name}_token_id": id for id, name in enumerate(("vision_start", "vision_end", "image", "video"), 1)}
 
 
 def tiny_arguments(arguments: Sequence[str]) -> list[str]:
@@ -98,6 +101,8 @@ def _overrides(settings: Training) -> dict[str, Any]:
     if settings.multi_turn:
         changes |= {"rollout.max_observation_tokens": 64, "rollout.tool_parser": None, "data.tools_in_prompt": None}
         changes |= {"rollout.concurrent_episodes": None} if settings.rollout.partial else {}
+    if train.freeze_vision or settings.data.min_pixels or settings.data.max_pixels:
+        changes["model.vision"] = "always"  # these need the tower, although the addition task has no images
     return changes | {"scoring.calls_per_minute": None}
 
 
@@ -148,7 +153,7 @@ def model(settings: Training, section: str) -> Path:
         f"{section}.path={hub_cache.models(settings)[section].path}",
     )
     try:
-        weights = models.of_config(config, setting).weights
+        described = models.of_config(config, setting, images=True)  # a checkpoint has its tower, even if it is unused
     except UserError as error:
         raise UserError(f"--tiny needs a family that Megatron trains, but {error}") from None
     digest = hashlib.sha256(json.dumps([config, section, characters.TEMPLATE]).encode()).hexdigest()[:12]
@@ -158,17 +163,18 @@ def model(settings: Training, section: str) -> Path:
     folder.parent.mkdir(parents=True, exist_ok=True)
     draft, rng = Path(tempfile.mkdtemp(dir=folder.parent)), random.Random(section)
     header, values = {}, array("f")
-    for weight in weights:
+    for weight in described.weights:
         start, mean = 4 * len(values), float("norm" in weight.name or "ln_" in weight.name)
         values.extend(mean + 0.2 * (rng.random() - 0.5) for _ in range(math.prod(weight.shape)))
-        header[weight.name] = {"dtype": "F32", "shape": weight.shape, "data_offsets": [start, 4 * len(values)]}
+        entry = {"dtype": "F32", "shape": weight.shape, "data_offsets": [start, 4 * len(values)]}
+        header[described.published(weight.name)] = entry
     text = json.dumps({"__metadata__": {"format": "pt"}} | header).encode()
     text += b" " * (-len(text) % 8)
     (draft / "model.safetensors").write_bytes(len(text).to_bytes(8, "little") + text + values.tobytes())
     files.write_json(draft / "config.json", config)
     characters.write(draft)
-    if "vision_config" in config:
-        files.write_json(draft / "preprocessor_config.json", PROCESSOR | {"min_pixels": 3136, "max_pixels": 12544})
+    if described.tower:
+        files.write_json(draft / "preprocessor_config.json", _processor(described.tower))
     shutil.copymode(folder.parent, draft)
     try:
         draft.rename(folder)
@@ -181,6 +187,8 @@ def _config(config: dict[str, Any]) -> dict[str, Any]:
     """Return a model's config.json with tiny sizes."""
     if config["architectures"] == ["Gemma3ForConditionalGeneration"]:
         config = config["text_config"] | {"architectures": ["Gemma3ForCausalLM"], "head_dim": 32, "vocab_size": 1}
+    if config["model_type"].startswith(("qwen3_vl", "qwen3_5")) and "text_config" in config:
+        return _wrapper_config(config)
     config = config | config.get("text_config", {}) | {key: config[key] for key in ("architectures", "model_type")}
     dropped = ("text_config", "quantization_config", "layer_types", "auto_map", "dtype", "torch_dtype")
     small = {key: SIZES.get(key, value) if value else value for key, value in config.items() if key not in dropped}
@@ -192,7 +200,31 @@ def _config(config: dict[str, Any]) -> dict[str, Any]:
             key: value for key, value in small.items() if key not in ("head_dim", "qk_head_dim", "mlp_layer_types")
         }
     if "vision_config" in small:
-        tokens = {f"{name}_token_id": id for id, name in enumerate(("vision_start", "vision_end", "image", "video"), 1)}
-        small |= tokens | {"vision_config": VISION_ENCODER | {"fullatt_block_indexes": [1]}}
+        small |= IMAGE_TOKENS | {"vision_config": VISION_ENCODER | {"fullatt_block_indexes": [1]}}
         small |= {"rope_scaling": {"type": "mrope", "mrope_section": [4, 6, 6]}}
+    if "linear_num_key_heads" in small:
+        small["full_attention_interval"] = SIZES["full_attention_interval"]
     return small
+
+
+def _wrapper_config(config: dict[str, Any]) -> dict[str, Any]:
+    """Return the tiny config.json of Qwen3-VL or Qwen3.5, which keep the text model's fields in `text_config`."""
+    outer = {key: config[key] for key in ("architectures", "model_type", "tie_word_embeddings") if key in config}
+    text = _config({"model_type": f"{config['model_type']}_text"} | config["text_config"] | {"architectures": None})
+    recurrent = "linear_num_key_heads" in text  # Qwen3.5 rotates a quarter of each head, and has no deepstack
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1] if recurrent else [6, 5, 5]}
+    text = {key: value for key, value in text.items() if not key.startswith("rope_")} | {"rope_parameters": rope}
+    tower = VISION_ENCODER | {"num_position_embeddings": 16, "deepstack_visual_indexes": [] if recurrent else [0]}
+    return outer | IMAGE_TOKENS | {"text_config": text, "vision_config": tower}
+
+
+def _processor(tower: Tower) -> dict[str, Any]:
+    """Return a preprocessor_config.json that makes from 4 to 16 tokens of an image."""
+    pixels = (tower.patch * tower.merge) ** 2
+    return {
+        "image_processor_type": "Qwen2VLImageProcessor",
+        "processor_class": "Qwen2_5_VLProcessor" if tower.window else "Qwen3VLProcessor",
+        "patch_size": tower.patch,
+        "min_pixels": 4 * pixels,
+        "max_pixels": 16 * pixels,
+    }

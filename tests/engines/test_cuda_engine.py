@@ -42,6 +42,8 @@ ENGINES = [
     ("llama", HEADS, None, 1, 1),
     ("qwen2", {"hidden_size": 256}, None, 2, 1),
     ("qwen2_5_vl", {}, None, 2, 1),
+    ("qwen3_vl", {}, None, 2, 1),
+    ("qwen3_vl_moe", {}, None, 2, 2),
     ("qwen3", HEADS, "fp8", 16, 1),
     ("qwen3_moe", HEADS | {"num_experts": 16}, None, 16, 1),
     ("qwen3_moe", HEADS, None, 8, 8),
@@ -110,7 +112,8 @@ def recipe_cases(cluster, folder):
         path.mkdir()
         (path / "config.json").write_text(json.dumps(shape))
         if model.tower:  # vLLM wants a tokenizer and a processor
-            for file in Path(tiny.make_model(folder / "tower", "qwen2_5_vl")).glob("*.json"):
+            family = "qwen2_5_vl" if model.tower.window else "qwen3_vl"
+            for file in Path(tiny.make_model(folder / "tower", family)).glob("*.json"):
                 if file.name != "config.json":
                     file.rename(path / file.name)
         ranks = layout.choose(given, "batch").ranks

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForImageTextToText
 
-from tests.support import loss_check, reference, tiny
+from tests.support import loss_check, reference, tiny, tiny_vision
 from tests.support.bare import each_case, weights_of
 from tests.support.gradient_check import TEMPERATURE, gradients_after_an_update, make_samples, problems, settings_of
 from tests.support.harness import copy_checkpoints, tensors_in
@@ -83,7 +83,7 @@ def assert_same_logprobs(model, results, name):
 
 @pytest.mark.full
 def test_a_wrappers_text_model_is_trained_and_the_rest_is_carried(tiny_model, tmp_path):
-    layouts = [(family, layout) for family in tiny.WRAPPERS for layout in ("dp2 recompute", "dp2 lora")]
+    layouts = [(family, layout) for family in tiny_vision.WRAPPERS for layout in ("dp2 recompute", "dp2 lora")]
     cases = [settings_of(tiny_model, family, layout, tmp_path) | FSDP for family, layout in layouts]
     for case, results in zip(cases, each_case(tmp_path, 2, logprobs_and_export, cases), strict=True):
         base, run = case["model.path"], tmp_path / case["name"]

@@ -162,6 +162,8 @@ full = functools.partial(pytest.param, marks=pytest.mark.full)
         full("gemma3", 2, {"rollout.tp": 2}),
         full("gpt_oss", 2, {"rollout.tp": 2}),
         full("qwen2_5_vl", 2, {"rollout.tp": 2}),
+        full("qwen3_vl", 2, {"rollout.tp": 2}),
+        full("qwen3_5_vl", 1, {"model.vision": "always"}),
         full("mistral", 1, {"train.backend": "fsdp"}),
     ],
 )

@@ -21,7 +21,9 @@ class Bare:
 
         self.config = config = schema.validate(Config, merged({"data": {"train": "unused"}}, settings))
         self.world, self.device = world, devices.select("cpu", config.model.dtype)
-        self.base = Pretrained(Path(config.model.path), config.model.path, backend=config.train.backend)
+        self.base = Pretrained(
+            Path(config.model.path), config.model.path, backend=config.train.backend, images=config.model.sees
+        )
         teacher = config.teacher.path and Pretrained(Path(config.teacher.path), "teacher").architecture
         layout = TrainLayout.of(config, self.base.architecture, world.size, teacher)
         self.policy = backends.policy(config, self.base, layout, self.device, lambda: None)

@@ -133,9 +133,10 @@ def examine(config_file, device):
 
     config, _ = settings.load(config_file)
     folder = Path(config.model.path)
-    base = types.SimpleNamespace(folder=folder, architecture=models.describe(folder / "config.json", ""))
+    architecture = models.describe(folder / "config.json", "", images=config.model.sees)
+    base = types.SimpleNamespace(folder=folder, architecture=architecture)
     if has_weights := any(folder.glob("*.safetensors")):
-        base = Pretrained(folder, "")
+        base = Pretrained(folder, "", images=config.model.sees)
     layout = RolloutLayout.of(config, base.architecture, int(yamlio.load_file(config_file).get("gpus", RANKS)))
     os.environ.update(WORLD_SIZE=str(layout.ranks), RANK=str(RANK % layout.ranks))
     assert not device.choose_kernels(base.architecture, config.rollout, lambda problem: problem)
@@ -226,7 +227,7 @@ def reload(resolved, model, base, layout):
                 tensor = torch.full(weight.shape, torch.nan, dtype=torch.float32 if weight.float32 else torch.bfloat16)
                 for region in regions:
                     tensor[region.index()] = base.stored.read(region)
-                yield weight.name, tensor
+                yield base.architecture.published(weight.name) if base.architecture.tower else weight.name, tensor
 
     places = {name: (tensor.data_ptr(), tensor.stride()) for name, tensor in model.named_parameters()}
     for tensor in model.parameters():

@@ -65,7 +65,7 @@ def make_samples():
     ]
 
 
-def gradients_after_an_update(bare):
+def gradients_after_an_update(bare, make_samples=make_samples):
     """The update moves the policy away from the old and the reference one, and the adapters away from zero."""
     from trainer.export import peft
 
@@ -102,7 +102,7 @@ def assembled(results):
     return found
 
 
-def problems(settings, results):
+def problems(settings, results, make_samples=make_samples):
     """By name, whatever is further from transformers than the tolerance."""
     tolerance = 0.06 if "model.dtype" in settings else 1e-4
     folder, samples, weights = settings["model.path"], make_samples(), results[0]["weights"]
@@ -117,7 +117,9 @@ def problems(settings, results):
     if "train.freeze_router" in settings:
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(not name.rpartition(".")[0].endswith(("mlp.gate", "mlp.router")))
-    loss, _ = reference.loss(model, base, base, samples, ADVANTAGES, TEMPERATURE, CLIP, KL)
+    if "train.freeze_vision" in settings:
+        model.model.visual.requires_grad_(False)
+    loss, _ = reference.loss(model, base, base, samples, [each.advantage for each in samples], TEMPERATURE, CLIP, KL)
     loss.backward()
     if "lora.rank" in settings:
         expected = get_peft_model_state_dict(model, {name: p.grad for name, p in model.named_parameters()})

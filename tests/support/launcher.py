@@ -11,7 +11,7 @@ from click.testing import CliRunner
 
 from launcher.cli import main
 from launcher.config import overrides, paths, settings
-from tests.support import tiny
+from tests.support import tiny, tiny_vision
 from tests.support.cluster import User
 
 # A command that writes metrics as the trainer does.
@@ -84,10 +84,10 @@ VISION_CONFIG = {
     "max_position_embeddings": 4096,
     "head_dim": 32,
     "rope_scaling": {"type": "mrope", "mrope_section": [4, 6, 6]},
-    "vision_config": tiny.TOWER,
-    "vision_start_token_id": tiny.VISION_START,
-    "vision_end_token_id": tiny.VISION_END,
-    "image_token_id": tiny.IMAGE,
+    "vision_config": tiny_vision.TOWER,
+    "vision_start_token_id": tiny_vision.VISION_START,
+    "vision_end_token_id": tiny_vision.VISION_END,
+    "image_token_id": tiny_vision.IMAGE,
 }
 
 

@@ -1,12 +1,14 @@
 """What transformers and a loss written out by hand say. It shares no code with the trainer."""
 
+from pathlib import Path
+
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 
 def load(folder, weights=None):
     options = {"dtype": torch.float64, "attn_implementation": "eager", "experts_implementation": "eager"}
-    sees = AutoConfig.from_pretrained(folder).model_type == "qwen2_5_vl"
+    sees = Path(folder, "preprocessor_config.json").exists()
     model = (AutoModelForImageTextToText if sees else AutoModelForCausalLM).from_pretrained(folder, **options)
     with torch.no_grad():
         for name, tensor in as_published(model, dict(model.named_parameters())).items() if weights else ():
@@ -35,22 +37,30 @@ def gradients(model):
 
 
 def with_images(model, tokens, images):
-    """transformers would take a sampled image token for a part of an image, so it is handed embeddings."""
+    """The logits. transformers would take a sampled image token for a part of an image, so it is handed embeddings."""
     covered = torch.zeros_like(tokens)
     for image in images:
         covered[0, image.start : image.start + image.height * image.width] = 1
     grids = torch.tensor([[1, 2 * image.height, 2 * image.width] for image in images])
     pixels = torch.cat([torch.as_tensor(image.pixels) for image in images])
-    features = torch.cat(model.model.get_image_features(pixels, grids).pooler_output)
+    model = model.get_base_model() if hasattr(model, "peft_config") else model
+    seen = model.model.get_image_features(pixels, grids)
+    features, deep = torch.cat(seen.pooler_output), {}
+    if getattr(seen, "deepstack_features", None):
+        deep = {
+            "visual_pos_masks": covered.bool(),
+            "deepstack_visual_embeds": [*map(torch.cat, seen.deepstack_features)],
+        }
     embedded = model.get_input_embeddings()(tokens).masked_scatter(covered.bool()[..., None], features)
     positions, _ = model.model.get_rope_index(tokens, covered, grids)
-    return model(inputs_embeds=embedded, position_ids=positions, attention_mask=torch.ones_like(tokens))
+    inputs = {"inputs_embeds": embedded, "position_ids": positions, "attention_mask": torch.ones_like(tokens)}
+    return model.lm_head(model.model.language_model(**inputs, **deep).last_hidden_state)
 
 
 def distributions(model, sample, temperature):
     """[response tokens, vocabulary] log-probs."""
     tokens = torch.tensor([sample.prompt + sample.response])
-    logits = (with_images(model, tokens, sample.images) if sample.images else model(tokens)).logits[0]
+    logits = (with_images(model, tokens, sample.images) if sample.images else model(tokens).logits)[0]
     return (logits[len(sample.prompt) - 1 : -1] / temperature).log_softmax(-1)
 
 

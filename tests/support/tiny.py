@@ -158,49 +158,6 @@ FAMILIES = {
         "rope_parameters": YARN | {"rope_theta": 150000.0, "truncate": False},
     },
 }
-GEMMA_WRAPPER = {
-    "vision_config": {
-        "model_type": "siglip_vision_model",
-        "hidden_size": 16,
-        "intermediate_size": 24,
-        "num_hidden_layers": 1,
-        "num_attention_heads": 2,
-        "image_size": 8,
-        "patch_size": 2,
-        "vision_use_head": False,
-    },
-    "mm_tokens_per_image": 4,
-    # Beyond the vocabulary, so that no sampled token is taken for an image.
-    "boi_token_index": 1000,
-    "eoi_token_index": 1001,
-    "image_token_index": 1002,
-}
-SMALL_TOWER = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
-LLAMA_TOWER = {"image_size": 28, "vision_output_dim": 8, "projector_input_dim": 8, "projector_output_dim": 8}
-QWEN3_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 24, "num_heads": 2, "out_hidden_size": 64}
-# Multimodal models of which only the text is trained: their text model, and their own fields.
-WRAPPERS = {
-    "gemma3": ("gemma3_text", GEMMA_WRAPPER),
-    "mistral3": ("mistral", {"vision_config": SMALL_TOWER | {"model_type": "pixtral"}, "image_token_index": 1002}),
-    "gemma4": ("gemma4_text", {"vision_config": SMALL_TOWER | {"position_embedding_size": 8}}),
-    "llama4": ("llama4_text", {"vision_config": SMALL_TOWER | LLAMA_TOWER}),
-    "qwen3_5": ("qwen3_5_text", {"vision_config": QWEN3_TOWER}),
-    "qwen3_5_moe": ("qwen3_5_moe_text", {"vision_config": QWEN3_TOWER}),
-}
-
-VISION_TOKENS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
-VISION_START, VISION_END, IMAGE, VIDEO = range(len(VOCABULARY), len(VOCABULARY) + 4)
-# A token is 4 x 4 pixels, and a window 2 x 2 tokens.
-TOWER = {
-    "depth": 2,
-    "hidden_size": 32,
-    "intermediate_size": 45,
-    "num_heads": 2,
-    "patch_size": 2,
-    "window_size": 8,
-    "fullatt_block_indexes": [1],
-    "initializer_range": 0.1,
-}
 
 
 def make_tokenizer():
@@ -217,52 +174,31 @@ def make_tokenizer():
     return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=TEMPLATE, **names)
 
 
-def _make_config(family, config):
+def make_config(family, config):
     from transformers import AutoConfig
 
-    text_family, outer = WRAPPERS.get(family, (family, None))
-    fields = copy.deepcopy(SIZES | FAMILIES[text_family] | config)
+    fields = copy.deepcopy(SIZES | FAMILIES[family] | config)
     if "head_dim" not in config and (family == "qwen2" or "kv_lora_rank" in fields):  # they have no such field
         del fields["head_dim"]
-    text = AutoConfig.for_model("deepseek_v3" if family == "kimi_k2" else text_family, **fields)
-    if not outer:
-        return text
-    shared = {"tie_word_embeddings": text.tie_word_embeddings, "eos_token_id": text.eos_token_id}
-    return AutoConfig.for_model(family, text_config=text, **copy.deepcopy(outer), **shared)
-
-
-def _make_vision_model(config):
-    from transformers import AutoConfig, AutoModelForImageTextToText
-
-    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 6, 6]}
-    text = SIZES | {"hidden_size": 128, "vocab_size": VIDEO + 1, "rope_parameters": rope} | config
-    del text["head_dim"]
-    tokens = {"vision_start": VISION_START, "vision_end": VISION_END, "image": IMAGE, "video": VIDEO}
-    whole = AutoConfig.for_model(
-        "qwen2_5_vl",
-        tie_word_embeddings=text.pop("tie_word_embeddings"),
-        text_config=text,
-        vision_config=TOWER | {"out_hidden_size": text["hidden_size"]},
-        **{f"{name}_token_id": id for name, id in tokens.items()},
-    )
-    return AutoModelForImageTextToText.from_config(whole)
+    return AutoConfig.for_model("deepseek_v3" if family == "kimi_k2" else family, **fields)
 
 
 def make_model(folder, family="qwen3", seed=0, dtype="float32", **config):
-    """Write a model of one of FAMILIES, WRAPPERS or `qwen2_5_vl`, with its tokenizer, laid out as published.
+    """Write a model of one of FAMILIES, or of those in `tiny_vision`, with its tokenizer, laid out as published.
 
     `config` overrides fields of its config.json; for the multimodal ones, those of the text model.
     """
     import torch
     from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
+    from tests.support import tiny_vision
+
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(seed)
-        if family == "qwen2_5_vl":
-            model = _make_vision_model(config)
+        if family in tiny_vision.FAMILIES:
+            model = AutoModelForImageTextToText.from_config(tiny_vision.make_config(family, config))
         else:
-            kind = AutoModelForImageTextToText if family in WRAPPERS else AutoModelForCausalLM
-            model = kind.from_config(_make_config(family, config))
+            model = AutoModelForCausalLM.from_config(make_config(family, config))
         for name, tensor in model.state_dict().items():
             if name.endswith(("mlp.gate.weight", "mlp.router.weight")):  # far from ties, which rounding could flip
                 tensor.normal_(std=0.2)
@@ -274,45 +210,24 @@ def make_model(folder, family="qwen3", seed=0, dtype="float32", **config):
                 tensor.add_(0.1 * torch.randn_like(tensor))
     model.generation_config.eos_token_id = [EOS, END]
     model.to(getattr(torch, dtype)).save_pretrained(folder)
-    _publish(Path(folder), family)
+    (tiny_vision.publish if family in tiny_vision.FAMILIES else _publish)(Path(folder), family)
     tokenizer = make_tokenizer()
-    if family == "qwen2_5_vl":
-        tokenizer.add_tokens(VISION_TOKENS, special_tokens=True)
+    if family in tiny_vision.SEEING:
+        tokenizer.add_tokens(tiny_vision.VISION_TOKENS, special_tokens=True)
     tokenizer.save_pretrained(folder)
     return folder
 
 
 def _publish(folder, family):
     """Undo what this version of transformers spells differently from the published checkpoints."""
-    from safetensors.torch import load_file, save_file
 
     if family == "qwen3_moe":
         text = (folder / "config.json").read_text()
         (folder / "config.json").write_text(text.replace('"num_local_experts"', '"num_experts"'))
-    if family == "qwen2_5_vl":
-        config = json.loads((folder / "config.json").read_text())
-        config = config.pop("text_config") | config
-        rope = config.pop("rope_parameters")
-        config["rope_theta"] = rope["rope_theta"]
-        config["rope_scaling"] = {"type": "mrope", "mrope_section": rope["mrope_section"]}
-        (folder / "config.json").write_text(json.dumps(config))
-        processor = {"min_pixels": 16, "max_pixels": 1024, "patch_size": 2, "temporal_patch_size": 2, "merge_size": 2}
-        processor |= {"image_processor_type": "Qwen2VLImageProcessor", "processor_class": "Qwen2_5_VLProcessor"}
-        (folder / "preprocessor_config.json").write_text(json.dumps(processor))
-    if family in ("qwen3_5", "qwen3_5_moe"):
-        stack_experts(folder)
-        with _rewritten(folder) as (config, tensors):
-            last = f"model.language_model.layers.{config['text_config']['num_hidden_layers'] - 1}."
-            tensors |= {name.replace(last, "mtp.layers.0."): -t for name, t in tensors.items() if name.startswith(last)}
-    if family == "gemma3":
-        tensors = load_file(folder / "model.safetensors")
-        tower = re.compile(r"^vision_tower\.(?!vision_model)")
-        tensors = {tower.sub("vision_tower.vision_model.", name): tensor.clone() for name, tensor in tensors.items()}
-        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
 @contextlib.contextmanager
-def _rewritten(folder):
+def rewritten(folder):
     """A model's config and tensors, to be changed in place."""
     from safetensors.torch import load_file, save_file
 
@@ -328,7 +243,7 @@ def stack_experts(folder, transposed=False):
     """Store each layer's experts in two tensors, as Qwen3.5 is published or, `transposed`, as Qwen3-VL is."""
     import torch
 
-    with _rewritten(folder) as (_, tensors):
+    with rewritten(folder) as (_, tensors):
         for module in [name.removesuffix("0.up_proj.weight") for name in tensors if name.endswith(".0.up_proj.weight")]:
             count = sum(name.startswith(module) for name in tensors) // 3
             for stack, parts in (("gate_up_proj", ("gate", "up")), ("down_proj", ("down",))):
@@ -339,7 +254,7 @@ def stack_experts(folder, transposed=False):
 
 def add_predictor(folder):
     """Give a `deepseek_v3` or a GLM the multi-token-prediction layer that is published after its last."""
-    with _rewritten(folder) as (config, tensors):
+    with rewritten(folder) as (config, tensors):
         last, extra = (f"model.layers.{config['num_hidden_layers'] + step}." for step in (-1, 0))
         copied = {name.removeprefix(last): name for name in tensors if name.startswith(last)}
         copied |= {"embed_tokens.weight": "model.embed_tokens.weight", "shared_head.head.weight": "lm_head.weight"}
@@ -352,7 +267,7 @@ def add_predictor(folder):
 
 def edit(folder, tensors=None, without=(), **fields):
     """Set fields of a model's config.json and some of its tensors, and remove those that `without` names."""
-    with _rewritten(folder) as (config, stored):
+    with rewritten(folder) as (config, stored):
         config |= fields
         stored |= tensors or {}
         for name in without:
@@ -362,7 +277,7 @@ def edit(folder, tensors=None, without=(), **fields):
 
 def narrow(folder, *but):
     """Round a model to bfloat16, but for the tensors whose names end so."""
-    with _rewritten(folder) as (_, tensors):
+    with rewritten(folder) as (_, tensors):
         tensors |= {name: tensor.bfloat16() for name, tensor in tensors.items() if not name.endswith(but)}
     return folder
 
@@ -372,7 +287,7 @@ def quantize(folder, kind, block=(24, 20)):
 
     Returns what each tensor now stands for, by its former name. By default FP8's `block` divides few sizes.
     """
-    with _rewritten(folder) as (config, tensors):
+    with rewritten(folder) as (config, tensors):
         meant = dict(tensors)
         for name in meant:
             if kind == "fp8" and re.search(r"model\.layers\..*(self_attn|mlp)\..*_proj\w*\.weight$", name):

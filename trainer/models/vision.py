@@ -30,10 +30,10 @@ def check_settings(config: Config, model: Architecture) -> None:
             "set train.backend=megatron"
         )
     given = {
-        "model.vision": config.model.sees and config.model.vision,
         "train.freeze_vision": config.train.freeze_vision,
         "data.min_pixels": config.data.min_pixels,
         "data.max_pixels": config.data.max_pixels,
+        "model.vision": config.model.sees and config.model.vision,
     }
     for key, value in given.items():
         if value and not model.tower:

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from launcher.commands.preview import print_preview
-from tests.support import tiny
+from tests.support import tiny, tiny_vision
 from tests.support.launcher import VISION_RUN, write_vision_task
 from trainer import models
 from trainer.batch.samples import Sample
@@ -28,7 +28,7 @@ def ready(user):
 @pytest.fixture
 def tokenizer(user):
     made = tiny.make_tokenizer()
-    made.add_tokens(tiny.VISION_TOKENS, special_tokens=True)
+    made.add_tokens(tiny_vision.VISION_TOKENS, special_tokens=True)
     made.save_pretrained(user.folder / "vision")
     config = json.loads((user.folder / "vision/config.json").read_text())
     user.write("vision/config.json", json.dumps(config | {"vocab_size": len(made)}))
@@ -58,7 +58,7 @@ def test_paths_and_verls_parquet_give_the_same_prompt(user, prompts):
     pq.write_table(pa.Table.from_pylist([row]), user.folder / "verl.parquet")
     by_path, by_bytes = prompts(), prompts("data.train=verl.parquet")[0]
     first, second = by_path[0], by_path[1]
-    assert first.tokens[:9] == [tiny.BOS, tiny.VISION_START, *[tiny.IMAGE] * 6, tiny.VISION_END]
+    assert first.tokens[:9] == [tiny.BOS, tiny_vision.VISION_START, *[tiny_vision.IMAGE] * 6, tiny_vision.VISION_END]
     assert (first.tokens, first.images, first.row.extra_info) == (by_bytes.tokens, by_bytes.images, {})
     assert np.array_equal(first.images[0].pixels, by_bytes.images[0].pixels)
     assert first.tokens == second.tokens and first.images != second.images and by_path.dataset.repeats == 0

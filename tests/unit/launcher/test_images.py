@@ -36,7 +36,7 @@ def test_a_bad_image_is_named_with_its_row(user, row, says):
 @pytest.mark.parametrize(
     ("arguments", "says"),
     [
-        (["data.train=set/rows.jsonl"], "rows.jsonl:1 has `images`; use a Qwen2.5-VL model"),
+        (["data.train=set/rows.jsonl"], "rows.jsonl:1 has `images`; use a Qwen2.5-VL, Qwen3-VL or Qwen3.5 model"),
         (["train.freeze_vision=true"], "train.freeze_vision=True: the model has no vision tower"),
         (["data.max_pixels=99"], "data.max_pixels=99: the model has no vision tower"),
         (["reward=math_format", "reward_kwargs.wrong=-1"], "reward=math_format takes none"),
