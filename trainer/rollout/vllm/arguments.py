@@ -101,8 +101,9 @@ def _whole_config(tied: bool, length: int | None, ignored: Sequence[str], config
 
 
 def _vision_config(rope: Rope, tied: bool, length: int | None, ignored: Sequence[str], config: Any) -> Any:
-    if rope.alternating:  # transformers needs neither field to interleave the axes, but vLLM needs both
-        config.get_text_config().rope_parameters |= {"mrope_section": list(rope.sections), "mrope_interleaved": True}
+    # transformers needs neither field to interleave the axes, but vLLM needs both. It first passes an empty config.
+    if rope.alternating and hasattr(config, "text_config"):
+        config.text_config.rope_parameters |= {"mrope_section": list(rope.sections), "mrope_interleaved": True}
     return _whole_config(tied, length, ignored, config)
 
 
