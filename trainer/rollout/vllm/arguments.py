@@ -53,7 +53,7 @@ def engine_arguments(config: Config, base: Pretrained, device: Device, layout: R
     }
     if model.tower:
         ours |= _image_arguments(model.tower, length)
-        ours["hf_overrides"] = functools.partial(_vision_config, model.attention[0].rope, *overrides)
+        ours["hf_overrides"] = functools.partial(_vision_config, model.attention[0].rope, model.vllm_fields, *overrides)
     if sent := adapters.for_engine(model, config, device.dtype.itemsize):
         kinds = sorted({adapter.kind for adapter in sent})
         ours |= {"enable_lora": True, "max_lora_rank": adapters.engine_rank(config.lora), "lora_target_modules": kinds}
@@ -100,11 +100,14 @@ def _whole_config(tied: bool, length: int | None, ignored: Sequence[str], config
     return config
 
 
-def _vision_config(rope: Rope, tied: bool, length: int | None, ignored: Sequence[str], config: Any) -> Any:
+def _vision_config(
+    rope: Rope, fields: dict[str, Any], tied: bool, length: int | None, ignored: Sequence[str], config: Any
+) -> Any:
     # transformers needs neither field to interleave the axes, but vLLM needs both. It first passes an empty config.
     if rope.alternating and hasattr(config, "text_config"):
         config.text_config.rope_parameters |= {"mrope_section": list(rope.sections), "mrope_interleaved": True}
-    return _whole_config(tied, length, ignored, config)
+    _whole_config(tied, length, ignored, config).get_text_config().update(fields)
+    return config
 
 
 def _text_config(
