@@ -24,6 +24,7 @@ TEMPERATURE = 0.7
 ROOM = {"data.max_prompt_tokens": 100, "rollout.max_new_tokens": 12}
 FAMILIES = ["llama", "qwen2", "qwen3", "qwen3_moe", "deepseek_v3", "gemma3_text", "gemma3", "gpt_oss"]
 ROUTED = ("qwen3_moe", "deepseek_v3", "gpt_oss")
+RECURRENT = ["qwen3_5_text", "qwen3_5_moe"]
 # Ranks, rollout.tp and rollout.ep. Most tiny models have 2 key-value heads.
 LAYOUTS = {
     "tp1": (1, 1, 1),
@@ -41,6 +42,8 @@ EVERYDAY = {
     ("gemma3", "tp1", "float32"),
     ("gpt_oss", "tp2", "float32"),
     ("deepseek_v3", "tp1", "bfloat16"),
+    ("qwen3_5_moe", "ep2", "float32"),
+    ("qwen3_5_text", "tp1", "bfloat16"),
 }
 
 
@@ -161,8 +164,10 @@ def two_turns(rig, folders):
 
 
 def cases():
-    for family, layout, dtype in itertools.product(FAMILIES, LAYOUTS, ("float32", "bfloat16")):
-        if (family in ROUTED or "ep" not in layout) and (dtype == "float32" or layout in ("tp1", "tp2", "ep2")):
+    for family, layout, dtype in itertools.product(FAMILIES + RECURRENT, LAYOUTS, ("float32", "bfloat16")):
+        if (family in (*ROUTED, "qwen3_5_moe") or "ep" not in layout) and (
+            dtype == "float32" or layout in ("tp1", "tp2", "ep2")
+        ):
             yield pytest.param(
                 family, layout, dtype, marks=() if (family, layout, dtype) in EVERYDAY else pytest.mark.full
             )
@@ -174,6 +179,7 @@ def cases():
 @pytest.mark.parametrize(("family", "layout", "dtype"), list(cases()))
 def test_each_new_set_of_weights_gives_transformers_log_probs(on_ranks, model, family, layout, dtype):
     config = {"num_key_value_heads": 4} if family == "gpt_oss" and LAYOUTS[layout][1] == 4 else {}
+    config |= {"linear_num_key_heads": 4} if family in RECURRENT and LAYOUTS[layout][1] == 4 else {}
     on_disk, *folders = (model(family, seed, dtype=dtype, **config) for seed in range(3))
     attempt = on_ranks(layout, on_disk, two_turns, folders, changes={"model.dtype": dtype})
     assert "WARNING" not in attempt.log
@@ -298,6 +304,9 @@ def test_a_single_expert_left_out_is_noticed(on_ranks, model):
     ("family", "change", "tp", "says"),
     [
         ("qwen3_moe", {"num_experts": 2}, 4, "rollout.tp=4: vLLM takes no more than the 2 experts"),
+        ("qwen3_5_text", {}, 4, "rollout.tp=4: does not divide the 2 key heads of the recurrent layers"),
+        ("qwen3_5_text", {"output_gate_type": "sigmoid"}, 1, "has output_gate_type=sigmoid"),
+        ("qwen3_5_text", {"linear_allow_neg_eigval": True}, 1, "has linear_allow_neg_eigval=True"),
         ("gpt_oss", {}, 4, "rollout.tp=4: does not divide the 2 key-value heads"),
         ("gpt_oss", {"rms_norm_eps": 1e-6}, 1, "has rms_norm_eps=1e-06"),
         ("gpt_oss", {"layer_types": ["full_attention", "sliding_attention"]}, 1, "has layer_types="),

@@ -162,6 +162,12 @@ class RolloutLayout:
                 _divides(attention.kv_heads, "key-value heads", **size)
         _divides(-(-model.vocabulary // VLLM_VOCABULARY_PADDING) * VLLM_VOCABULARY_PADDING, "padded tokens", **size)
         _widths_divide(model, "rollout.tp", tp)
+        given = config.rollout.vllm
+        if model.recurrent and given.get("disable_chunked_mm_input") and given.get("enable_prefix_caching", True):
+            raise UserError(
+                "rollout.vllm.disable_chunked_mm_input=true: vLLM must be free to cut a prompt wherever it caches the "
+                "model's recurrent state; remove it, or set rollout.vllm.enable_prefix_caching=false"
+            )
         if model.experts and ep > 1:
             _divides(model.experts.num_experts, "experts", **{"rollout.ep": ep})
         elif model.experts:

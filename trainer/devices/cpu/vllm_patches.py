@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from trainer.core.errors import MismatchError
-from trainer.devices.cpu import matmul, vllm_attention, vllm_experts, vllm_kernels, vllm_routes
+from trainer.devices.cpu import matmul, vllm_attention, vllm_experts, vllm_kernels, vllm_recurrent, vllm_routes
 
 FEW_ROWS = range(4, 129)
 _caches: list[mmap.mmap] = []
@@ -108,5 +108,6 @@ def install() -> torch.library.Library:
     layer_utils.cpu_unquantized_gemm, worker_utils._allocate_kv_cache_buffer = _linear, _cache
     PunicaWrapperCPU.add_lora_linear = _add_lora
     CPUWorker.sleep, CPUWorker.wake_up = _sleep, _wake_up
+    vllm_recurrent.install()
     vllm_routes.install()
     return library

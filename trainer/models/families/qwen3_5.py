@@ -22,6 +22,9 @@ def describe(config: HubConfig) -> Architecture:
     config.require(hidden_act="silu", attention_bias=False)
     # vLLM obeys these fields, and transformers does not.
     config.require(attn_output_gate=True, qkv_bias=False, layer_scale=False, norm_topk_prob=True, mlp_only_layers=[])
+    config.require(linear_allow_neg_eigval=False)
+    if (gate := config.get("output_gate_type", "silu")) not in ("silu", "swish"):
+        raise config.refuse("output_gate_type", gate, "silu or swish")
     attention = decoder.attention(
         config, 256, rotated=0.25, rope_options="mrope_section mrope_interleaved", qk_norm=True, output_gate=True
     )
