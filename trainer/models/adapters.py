@@ -87,13 +87,13 @@ def notices(model: Architecture, config: Config) -> list[str]:
 def for_engine(model: Architecture, config: Config, itemsize: int) -> list[Adapter]:
     """Return the adapters that vLLM applies beside the base weights, as the trainer does. The others are merged.
 
-    Experts' adapters are merged, since vLLM would hold all of them in every rank's host memory. So is that of latent
-    attention's `kv_b_proj`, a matrix that vLLM folds into others, and so are all adapters in float32, which vLLM's
-    kernels refuse and in which a merge loses nothing.
+    Experts' adapters are merged, since vLLM would hold all of them in every rank's host memory. So are those of
+    matrices that vLLM absorbs into others, and so are all adapters in float32, which vLLM's kernels refuse and in which
+    a merge loses nothing.
     """
     if config.rollout.merge_lora or itemsize != 2 or config.lora.rank > VLLM_RANKS[-1] or not model.has_family:
         return []
-    return [each for each in describe(model, config.lora) if not each.down.stacked and each.kind != "kv_b_proj"]
+    return [each for each in describe(model, config.lora) if not each.down.stacked and not each.base.absorbed]
 
 
 def engine_rank(lora: Lora) -> int:

@@ -42,5 +42,6 @@ def mappings(layer: LayerMapper) -> Iterator[ParamMapping]:
         up_weight = layer.weight(f"self_attn.{up}.weight", heads * unit, rank, axis=0, unit=unit)
         yield layer.mapping(f"self_attention.{ours}_down.weight", down_weight, group="attention")
         yield layer.norm(f"self_attention.{ours}_norm", f"self_attn.{ours}_a_layernorm", rank)
-        yield layer.mapping(f"self_attention.{ours}_up.weight", up_weight, group="attention")
+        expansion = layer.mapping(f"self_attention.{ours}_up.weight", up_weight, group="attention")
+        yield replace(expansion, absorbed=ours == "kv")
     yield layer.attention_output(latent.value_size)

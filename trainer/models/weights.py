@@ -67,3 +67,4 @@ class ParamMapping:
     parameter: str
     parts: tuple[Weight, ...]
     group: Group | None = None  # its group in `lora.targets`, if LoRA can adapt it
+    absorbed: bool = False  # vLLM folds it into other matrices, and so cannot apply an adapter beside it
