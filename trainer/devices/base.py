@@ -12,6 +12,7 @@ import torch
 from trainer.config import Config, Rollout
 from trainer.models import Architecture
 from trainer.models.architecture import Attention
+from trainer.models.footprint import Footprint
 
 
 class Segments(NamedTuple):
@@ -76,7 +77,9 @@ class Device(ABC):
         """Return whether the kernel of `load_flash` can compute this kind of attention."""
         return True
 
-    def engine_limits(self, config: Config, replicas: int, length: int) -> dict[str, Any]:
+    def engine_limits(
+        self, config: Config, replicas: int, length: int, footprint: Footprint | None = None
+    ) -> dict[str, Any]:
         """Return vLLM's arguments that depend on the run's settings. `length` is the longest sequence's length."""
         return {}
 

@@ -15,6 +15,7 @@ from trainer.devices.base import Device
 from trainer.devices.kernels import Kernels
 from trainer.models import Architecture
 from trainer.models.architecture import Attention
+from trainer.models.footprint import Footprint
 
 # Dense bfloat16 FLOPs per second, by the driver's name for the GPU.
 RATINGS = {"NVIDIA H100 80GB HBM3": 989e12, "NVIDIA H200": 989e12, "NVIDIA GB200": 2500e12, "NVIDIA B200": 2250e12}
@@ -74,9 +75,14 @@ class Cuda(Device):
         latent = model.attention[0].latent is not None
         return self.kernels.choose(rollout.vllm, rollout.tp, self._major, latent, first_problem)
 
-    def engine_limits(self, config: Config, replicas: int, length: int) -> dict[str, Any]:
+    def engine_limits(
+        self, config: Config, replicas: int, length: int, footprint: Footprint | None = None
+    ) -> dict[str, Any]:
         allocator.check_all_reduce(os.environ, config.rollout.tp, config.rollout.vllm)
         tokens, sequences = engine_batch(config, replicas, length)
+        if footprint and "max_num_seqs" not in config.rollout.vllm:
+            memory = torch.cuda.get_device_properties(self.torch_device).total_memory
+            sequences = min(sequences, footprint.most_sequences(config.rollout.gpu_memory_utilization * memory))
         return {
             "max_num_batched_tokens": tokens,
             "max_num_seqs": sequences,
@@ -97,6 +103,9 @@ class Cuda(Device):
             # FlashInfer's back ends pad the experts, which gpt-oss's loader cannot handle, and repack them at each
             # load.
             options["moe_backend"] = "triton"
+        if model.recurrent or not model.has_family:
+            # vLLM would choose FlashInfer's kernel for a Gated DeltaNet's prompts, even where FlashInfer is hidden.
+            options["gdn_prefill_backend"] = "triton"
         if model.attention[0].sinks and self._major >= 10:
             # With attention sinks on Blackwell, only the Triton back end is known to agree with a trainer.
             options["attention_backend"] = "TRITON_ATTN"

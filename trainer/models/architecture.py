@@ -286,12 +286,12 @@ class Architecture:
         tokens = math.ceil(self.recurrent.state_bytes(tp, itemsize) / (token * STATE_GRID)) * STATE_GRID
         return tokens, more if more < 1.5 * fewer else fewer
 
-    def cached_bytes(self, tp: int, itemsize: int, length: int) -> int:
+    def cached_bytes(self, tp: int, itemsize: int, length: int, state_copies: int = STATE_COPIES) -> int:
         """Return the most bytes that a sequence takes in vLLM's cache on one rank, with its recurrent states."""
         token, attending = itemsize * self.cached_numbers(tp), len(self.attention)
         if not self.recurrent:
             return token * length
         tokens, layers = self.cache_block(tp, itemsize)
         blocks = math.ceil(attending / layers) * math.ceil(length / tokens)
-        blocks += math.ceil((self.num_layers - attending) / layers) * STATE_COPIES
+        blocks += math.ceil((self.num_layers - attending) / layers) * state_copies
         return blocks * tokens * layers * token // attending

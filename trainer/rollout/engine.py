@@ -80,10 +80,10 @@ class InferenceEngine(Protocol):
         """Discard all unfinished requests, and return them."""
 
     def reset_cache(self) -> None:
-        """Forget the cached keys and values of earlier prompts, and the cached features of their images."""
+        """Forget the cached keys, values and recurrent states of earlier prompts, and the features of their images."""
 
     def load_weights(self, tensors: Iterable[tuple[str, "Tensor"]]) -> None:
-        """Replace the weights by tensors of full shape, which may come in any order.
+        """Replace the weights by tensors of full shape, which may come in any order, and reset the cache.
 
         Only this rank's shard of each is read, and before the next tensor is asked for.
         """
@@ -105,7 +105,7 @@ class Generation:
     engine: InferenceEngine
     requests: Sequence[Request]
     keep_going: Callable[[], bool]
-    # The cache may come from older weights, and reusing it would make a round's numbers depend on the round before.
+    # Reusing the cache would make a round's numbers depend on the round before.
     keep_cache: bool = False
     steps: int = field(default=0, init=False)  # that the engine has taken
 

@@ -35,7 +35,7 @@ class Scheduler:
 
     def run(self, keep_cache: bool = False) -> bool:
         """Play until all episodes have ended or a stop is requested, and return whether this rank's have all ended."""
-        if not keep_cache:  # it may come from older weights
+        if not keep_cache:
             self._engine.reset_cache()
         try:
             self._loop()

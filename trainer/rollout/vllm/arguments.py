@@ -9,6 +9,7 @@ from trainer.config import Config
 from trainer.devices import Device
 from trainer.models import Architecture, adapters, positions
 from trainer.models.architecture import Rope, Tower
+from trainer.models.footprint import Footprint
 from trainer.models.parallel import RolloutLayout
 from trainer.rollout.vllm import replay
 from trainer.runtime.distributed import TIMEOUT
@@ -54,12 +55,15 @@ def engine_arguments(config: Config, base: Pretrained, device: Device, layout: R
     if model.tower:
         ours |= _image_arguments(model.tower, length)
         ours["hf_overrides"] = functools.partial(_vision_config, model.attention[0].rope, model.vllm_fields, *overrides)
+    if model.recurrent:  # as in the trainer. A state in bfloat16 would be rounded again after every token
+        ours["mamba_ssm_cache_dtype"] = "float32"
     if sent := adapters.for_engine(model, config, device.dtype.itemsize):
         kinds = sorted({adapter.kind for adapter in sent})
         ours |= {"enable_lora": True, "max_lora_rank": adapters.engine_rank(config.lora), "lora_target_modules": kinds}
     ours |= replay.arguments(config)
     options = device.engine_options(model, kv_bytes, sequences, config.rollout.gpu_memory_utilization)
-    return ours | options | device.engine_limits(config, layout.replicas, length) | config.rollout.vllm
+    limits = device.engine_limits(config, layout.replicas, length, Footprint.of(model, layout, device.dtype.itemsize))
+    return ours | options | limits | config.rollout.vllm
 
 
 def _image_arguments(tower: Tower, length: int) -> dict[str, Any]:

@@ -46,6 +46,11 @@ def _start(arguments: dict[str, Any], user_options: dict[str, Any]) -> LLM:
         with rope.covering(arguments["max_model_len"]):
             return LLM(**arguments)
     except (AssertionError, TypeError, ValueError) as error:
+        if "Mamba cache blocks" in str(error):
+            raise UserError(
+                f"rollout.vllm.max_num_seqs={arguments['max_num_seqs']}: vLLM's cache has too little room for the "
+                f"recurrent states ({error}); lower it, or raise rollout.gpu_memory_utilization or rollout.tp"
+            ) from error
         frames = traceback.extract_tb(error.__traceback__)
         if user_options and any(frame.filename.endswith("vllm/engine/arg_utils.py") for frame in frames):
             raise UserError(f"rollout.vllm={user_options}: vLLM refuses it ({error}); change or remove it") from error
@@ -135,7 +140,7 @@ class VllmEngine:
 
     def reset_cache(self) -> None:
         if not self.llm.reset_prefix_cache():
-            raise RuntimeError("vLLM kept its prefix cache, which holds keys and values of the old weights")
+            raise RuntimeError("vLLM kept its prefix cache, which holds keys, values or states of the old weights")
         if self._tower:
             self.llm.llm_engine.reset_encoder_cache()
 
@@ -143,6 +148,7 @@ class VllmEngine:
         """Load the model's weights, and the factors of the LoRA adapters that vLLM applies itself."""
         self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": self._adapters.set_aside(tensors)})
         self._adapters.install(self.llm)
+        self.reset_cache()
 
     def sleep(self) -> None:
         self.llm.sleep(level=2)
