@@ -33,10 +33,11 @@ class _Heads(torch.autograd.Function):
         epsilon: float,
         zero_centred: bool,
     ) -> Any:
-        half = heads.shape[2] // 2
-        assert rotation.cos.shape == (len(heads), 1, half), "every channel of a head must be rotated"
+        half, turned = heads.shape[2] // 2, rotation.cos.shape[2]  # the pairs of channels, and those that are rotated
+        assert rotation.cos.shape[:2] == (len(heads), 1), "every token must have one row of angles"
         context.tables = (rotation.cos.contiguous(), rotation.sin.contiguous())
-        context.constants = (epsilon, zero_centred, rotation.interleaved, half, triton.next_power_of_2(half), HEADS)
+        pairs = (turned, half, triton.next_power_of_2(half))
+        context.constants = (epsilon, zero_centred, rotation.interleaved, *pairs, HEADS)
         *parts, value = heads.split(list(counts), 1)
         results = [heads.new_empty(part.shape) for part in parts]
         for part, weight, result in zip(parts, (query_weight, key_weight), results, strict=True):
@@ -65,6 +66,39 @@ class _Heads(torch.autograd.Function):
 
 
 @triton.jit
+def _channels(pair: tl.tensor, INTERLEAVED: tl.constexpr, TURNED: tl.constexpr, HALF: tl.constexpr) -> Any:
+    """Return the two channels of each pair. Those beyond the rotated ones are paired too, and turn by no angle."""
+    left = 2 * pair if INTERLEAVED else pair
+    right = left + (1 if INTERLEAVED else TURNED)
+    if TURNED < HALF:
+        left = tl.where(pair < TURNED, left, pair + TURNED)
+        right = tl.where(pair < TURNED, right, pair + HALF)
+    return left, right
+
+
+@triton.jit
+def _pairs(head: tl.tensor, left: tl.tensor, right: tl.tensor, inside: tl.tensor) -> Any:
+    return tl.load(head + left, inside, 0.0).to(tl.float32), tl.load(head + right, inside, 0.0).to(tl.float32)
+
+
+@triton.jit
+def _gains(weight: tl.tensor, left: tl.tensor, right: tl.tensor, inside: tl.tensor, ZERO_CENTRED: tl.constexpr) -> Any:
+    first, second = _pairs(weight, left, right, inside)
+    return first + (1.0 if ZERO_CENTRED else 0.0), second + (1.0 if ZERO_CENTRED else 0.0)
+
+
+@triton.jit
+def _scale(first: tl.tensor, second: tl.tensor, epsilon: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
+    return tl.rsqrt(tl.sum(first * first + second * second, 1) / (2 * HALF) + epsilon)[:, None]
+
+
+@triton.jit
+def _angles(cosines: tl.tensor, sines: tl.tensor, token: tl.tensor, pair: tl.tensor, TURNED: tl.constexpr) -> Any:
+    place, turned = token * TURNED + pair, pair < TURNED
+    return tl.load(cosines + place, turned, 1.0).to(tl.float32), tl.load(sines + place, turned, 0.0).to(tl.float32)
+
+
+@triton.jit
 def _forward(
     heads: tl.tensor,
     weight: tl.tensor,
@@ -76,6 +110,7 @@ def _forward(
     epsilon: tl.tensor,
     ZERO_CENTRED: tl.constexpr,
     INTERLEAVED: tl.constexpr,
+    TURNED: tl.constexpr,
     HALF: tl.constexpr,
     PAIRS: tl.constexpr,
     HEADS: tl.constexpr,
@@ -84,20 +119,18 @@ def _forward(
     head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
     pair = tl.arange(0, PAIRS)[None, :]
     inside = (head < count) & (pair < HALF)
-    left = 2 * pair if INTERLEAVED else pair
-    right = left + (1 if INTERLEAVED else HALF)
-    source = heads + token * stride + head * 2 * HALF
-    first = tl.load(source + left, inside, 0.0).to(tl.float32)
-    second = tl.load(source + right, inside, 0.0).to(tl.float32)
+    left, right = _channels(pair, INTERLEAVED, TURNED, HALF)
+    lower, upper = _channels(pair, False, TURNED, HALF)
+    first, second = _pairs(heads + token * stride + head * 2 * HALF, left, right, inside)
     if weight is not None:
-        scale = tl.rsqrt(tl.sum(first * first + second * second, 1) / (2 * HALF) + epsilon)[:, None]
-        first *= scale * (tl.load(weight + left, pair < HALF, 0.0).to(tl.float32) + (1.0 if ZERO_CENTRED else 0.0))
-        second *= scale * (tl.load(weight + right, pair < HALF, 0.0).to(tl.float32) + (1.0 if ZERO_CENTRED else 0.0))
-    cos = tl.load(cosines + token * HALF + pair, pair < HALF, 0.0).to(tl.float32)
-    sin = tl.load(sines + token * HALF + pair, pair < HALF, 0.0).to(tl.float32)
-    target = rotated + (token * count + head) * 2 * HALF + pair
-    tl.store(target, first * cos - second * sin, inside)
-    tl.store(target + HALF, second * cos + first * sin, inside)
+        scale = _scale(first, second, epsilon, HALF)
+        first_gain, second_gain = _gains(weight, left, right, pair < HALF, ZERO_CENTRED)
+        first *= scale * first_gain
+        second *= scale * second_gain
+    cos, sin = _angles(cosines, sines, token, pair, TURNED)
+    target = rotated + (token * count + head) * 2 * HALF
+    tl.store(target + lower, first * cos - second * sin, inside)
+    tl.store(target + upper, second * cos + first * sin, inside)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -115,6 +148,7 @@ def _backward(
     epsilon: tl.tensor,
     ZERO_CENTRED: tl.constexpr,
     INTERLEAVED: tl.constexpr,
+    TURNED: tl.constexpr,
     HALF: tl.constexpr,
     PAIRS: tl.constexpr,
     HEADS: tl.constexpr,
@@ -124,27 +158,22 @@ def _backward(
     head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
     pair = tl.arange(0, PAIRS)[None, :]
     inside = (head < count) & (pair < HALF)
-    left = 2 * pair if INTERLEAVED else pair
-    right = left + (1 if INTERLEAVED else HALF)
+    left, right = _channels(pair, INTERLEAVED, TURNED, HALF)
+    lower, upper = _channels(pair, False, TURNED, HALF)
     if weight is not None:
-        first_gain = tl.load(weight + left, pair < HALF, 0.0).to(tl.float32) + (1.0 if ZERO_CENTRED else 0.0)
-        second_gain = tl.load(weight + right, pair < HALF, 0.0).to(tl.float32) + (1.0 if ZERO_CENTRED else 0.0)
+        first_gain, second_gain = _gains(weight, left, right, pair < HALF, ZERO_CENTRED)
     d_first_gain = tl.zeros([HEADS, PAIRS], tl.float32)
     d_second_gain = tl.zeros([HEADS, PAIRS], tl.float32)
     for step in range(tl.minimum(TOKENS, tokens - program * TOKENS)):
         token = program * TOKENS + step
-        cos = tl.load(cosines + token * HALF + pair, pair < HALF, 0.0).to(tl.float32)
-        sin = tl.load(sines + token * HALF + pair, pair < HALF, 0.0).to(tl.float32)
-        source = d_rotated + (token * count + head) * 2 * HALF + pair
-        d_lower = tl.load(source, inside, 0.0).to(tl.float32)
-        d_upper = tl.load(source + HALF, inside, 0.0).to(tl.float32)
+        cos, sin = _angles(cosines, sines, token, pair, TURNED)
+        d_lower, d_upper = _pairs(d_rotated + (token * count + head) * 2 * HALF, lower, upper, inside)
         d_first = d_lower * cos + d_upper * sin
         d_second = d_upper * cos - d_lower * sin
         place = token * stride + head * 2 * HALF
         if weight is not None:
-            first = tl.load(heads + place + left, inside, 0.0).to(tl.float32)
-            second = tl.load(heads + place + right, inside, 0.0).to(tl.float32)
-            scale = tl.rsqrt(tl.sum(first * first + second * second, 1) / (2 * HALF) + epsilon)[:, None]
+            first, second = _pairs(heads + place, left, right, inside)
+            scale = _scale(first, second, epsilon, HALF)
             first *= scale
             second *= scale
             d_first_gain += d_first * first
