@@ -4,6 +4,7 @@ The interpreter must be turned on before Triton is imported, so this has a proce
 the folder, and forks the ranks that the cases need. Each rank writes its results to `RANK.json` there.
 """
 
+import contextlib
 import importlib
 import itertools
 import json
@@ -22,6 +23,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from tests.support import as_on_gpu
 from tests.support.harness import free_port, merged
 from trainer import backends, devices, models
 from trainer.backends import kernels
@@ -29,7 +31,8 @@ from trainer.backends.ops.interface import PLAIN
 from trainer.backends.ops.rope import HeadNorms, Rotation, frequencies
 from trainer.backends.trials import Trial
 from trainer.batch.kept import KeptSets
-from trainer.batch.packed import collate
+from trainer.batch.packed import collate, offsets
+from trainer.batch.recurrence import Sequences
 from trainer.batch.samples import Sample
 from trainer.config import Config
 from trainer.core import attempt, schema
@@ -75,6 +78,8 @@ def head(ops, trial):
     wide, narrow_chunks = trial.normal(4200, 8), {"temperature": 1, "vocabulary": 4200, "chunk": 1}
     stats = ops.token_stats(hidden, wide, many[:, :1], None, **narrow_chunks)
     found |= trial.results("66 chunks", [stats], hidden=hidden, weight=wide)
+    spoiled = weight.detach().index_fill(0, torch.tensor(199), torch.nan)  # a token that is not asked for
+    found["NaNs"] = ops.token_stats(hidden.detach(), spoiled, many[:, :1], None, **options).isnan().float()
     logits = trial.normal(2, 200)
     return found | trial.results("logits", [ops.token_stats(logits, None, many, None, **options)], logits=logits)
 
@@ -110,18 +115,21 @@ def accumulation(ops, trial):
 
 def rope(ops, trial):
     found, counts = {}, (10, 2, 2)
-    for tokens, interleaved, normed, zero_centred, trained in (
-        (17, False, True, False, True),
-        (2, True, True, True, True),
-        (2, False, True, False, False),
-        (1, True, False, False, False),
+    for tokens, rotated, interleaved, normed, zero_centred, trained in (
+        (17, 24, False, True, False, True),
+        (2, 24, True, True, True, True),
+        (2, 24, False, True, False, False),
+        (1, 24, True, False, False, False),
+        (2, 6, False, True, True, True),
+        (2, 12, True, True, False, True),
+        (1, 12, False, False, False, False),
     ):
-        shape = Rope("default", 100.0, 24, interleaved, magnitude=1.3)
+        shape = Rope("default", 100.0, rotated, interleaved, magnitude=1.3)
         rotation = Rotation(shape, frequencies(shape), 3 + torch.arange(tokens), torch.float32)
         heads, gains = trial.normal(tokens, sum(counts), 24), [trial.normal(24).requires_grad_(trained) for _ in "qk"]
         outputs = ops.rotated_heads(heads, counts, rotation, HeadNorms(*gains, 0.1, zero_centred) if normed else None)
         weights = dict(zip("qk", gains, strict=True)) if trained else {}
-        found |= trial.results(f"{interleaved=} {normed=} {trained=}", outputs, heads=heads, **weights)
+        found |= trial.results(f"{rotated=} {interleaved=} {normed=} {trained=}", outputs, heads=heads, **weights)
     return found
 
 
@@ -134,12 +142,39 @@ def norm(ops, trial):
     return found
 
 
-OPERATIONS = {each.__name__: each for each in (head, swiglu, permutation, accumulation, rope, norm)}
+def convolution(ops, trial):
+    found = {}
+    for tokens, channels, width, trained in ((35, 70, 4, True), (1, 8, 4, True), (5, 8, 3, False)):
+        inputs, weight = trial.normal(tokens, channels + 2), trial.normal(channels, width).requires_grad_(trained)
+        output = ops.convolve(inputs[:, :channels], weight)
+        found |= trial.results(f"{tokens=}", [output], inputs=inputs, weight=weight if trained else None)
+    return found
+
+
+def delta_rule(ops, trial):
+    """Two value heads share a key head. The states that the first sequences leave are where the others start."""
+    found, states = {}, None
+    for lengths in ((67, 1), (3, 20)):
+        tokens, sequences = sum(lengths), Sequences(lengths, offsets(lengths))
+        mixed, gates = trial.normal(tokens, 2 * 72 + 2 * 24), trial.normal(2, tokens, 2)
+        query, key, value = mixed[:, None, :72], mixed[:, None, 72:144], mixed[:, 144:].unflatten(1, (2, 24))
+        decay = -gates[0].exp() * torch.tensor([0.01, 0.5])
+        output, last = ops.delta_rule(query, key, value, decay, gates[1].sigmoid(), sequences, states)
+        found |= trial.results(str(lengths), [output, last / 8], mixed=mixed, gates=gates, states=states)
+        states = last.detach().requires_grad_()
+    return found
+
+
+OPERATIONS = {
+    each.__name__: each for each in (head, swiglu, permutation, accumulation, rope, norm, convolution, delta_rule)
+}
 
 
 def operation(case, device, world):
     """Compare one kernel with its reference, on the variants and the edges that it must handle."""
     name = case["operation"]
+    if name == "delta_rule":
+        as_on_gpu.prepare_delta_rule()
     both = (kernels.loaded([name], device), PLAIN)
     return {"errors": errors(*(OPERATIONS[name](ops, Trial(None, None, device)) for ops in both))}
 
@@ -188,6 +223,8 @@ def whole_model(case, device, world):
     else:
         base = random_model(folder)
     model, notices = base.architecture, []
+    if model.recurrent:
+        as_on_gpu.prepare_delta_rule()
     layout = TrainLayout.of(config, model, world.size)
     variants = (case.get(name, False) for name in ("top_k", "cuts", "replays"))
     batches = micro_batches(model, layout.replica(world.rank), *variants)
@@ -221,7 +258,10 @@ def start_up(case, device, world):
     """Run the start-up check alone, for a published model in bfloat16."""
     device, notices = devices.select("cpu", "bfloat16", generates=False), []
     model = models.of_config(case["model"], "none")
-    ops = kernels.choose(config_of(case["settings"]), model, device, lambda own: own, notices.append)
+    if model.recurrent:
+        as_on_gpu.prepare_delta_rule()
+    with as_on_gpu.bfloat16_arithmetic() if model.recurrent else contextlib.nullcontext():
+        ops = kernels.choose(config_of(case["settings"]), model, device, lambda own: own, notices.append)
     return {"fused": sorted(ops.fused), "notices": notices}
 
 

@@ -70,16 +70,29 @@ def _norm(_: Device) -> dict[str, Any]:
     return {"norm_and_residual": norm_and_residual}
 
 
+def _convolution(_: Device) -> dict[str, Any]:
+    from trainer.backends.fused.convolution import convolve
+
+    return {"convolve": convolve}
+
+
+def _delta_rule(_: Device) -> dict[str, Any]:
+    from trainer.backends.fused.delta_rule import delta_rule
+
+    return {"delta_rule": delta_rule}
+
+
 def _on_megatron(config: Config, *_: Any) -> bool:
     return config.train.backend == "megatron"
 
 
 def _has_swiglu(config: Config, model: Architecture, _: Device) -> bool:
     megatrons_own = config.train.megatron.get("bias_activation_fusion")
-    return _on_megatron(config) and any(
+    in_mlps = any(
         mlp.activation is None if isinstance(mlp, Experts) else model.activation == "silu" and not megatrons_own
         for mlp in model.distinct_mlps
     )
+    return _on_megatron(config) and (in_mlps or model.recurrent is not None)
 
 
 def _has_faster_flash(_: Config, model: Architecture, device: Device) -> bool:
@@ -95,6 +108,10 @@ def _has_grouped_attention(config: Config, model: Architecture, _: Device) -> bo
     return _on_megatron(config) and any(not shape.latent for shape in model.distinct_attention)
 
 
+def _is_recurrent(_: Config, model: Architecture, __: Device) -> bool:
+    return model.recurrent is not None
+
+
 # The launcher checks settings without torch, so a name also goes into `KernelName` in trainer/config/engines.py.
 KERNELS = {
     "head": Kernel(_head, trials.head, float32="statistics"),
@@ -104,6 +121,8 @@ KERNELS = {
     "accumulation": Kernel(_accumulation, trials.accumulation, _trains_linears),
     "rope": Kernel(_rope, trials.rope, _has_grouped_attention),
     "norm": Kernel(_norm, trials.norm, _on_megatron),
+    "convolution": Kernel(_convolution, trials.convolution, _is_recurrent),
+    "delta_rule": Kernel(_delta_rule, trials.delta_rule, _is_recurrent),
 }
 
 

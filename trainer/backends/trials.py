@@ -5,6 +5,7 @@ returns results and gradients by name, and none communicates.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,12 +14,13 @@ from torch import Tensor
 from trainer.backends.ops.interface import Ops
 from trainer.backends.ops.rope import HeadNorms, Rotation, frequencies
 from trainer.batch.kept import KeptSets
-from trainer.batch.packed import collate
+from trainer.batch.packed import collate, offsets
+from trainer.batch.recurrence import Sequences
 from trainer.batch.samples import Sample
 from trainer.config import Config
 from trainer.devices import Device
 from trainer.models import Architecture
-from trainer.models.architecture import Experts
+from trainer.models.architecture import DeltaNet, Experts
 
 Results = dict[str, Tensor]
 ROWS = 19  # more than one program's share in every kernel, and a multiple of none
@@ -38,6 +40,15 @@ class Trial:
     def own(self, size: int) -> int:
         """Return this rank's part of a size that tensor parallelism divides."""
         return max(size // self.config.train.tp, 1)
+
+    @property
+    def recurrent(self) -> DeltaNet:
+        """Return this rank's part of a recurrent layer. Under FSDP2, every rank runs all of its heads."""
+        shape = self.model.recurrent
+        assert shape
+        if self.config.train.backend == "fsdp":
+            return shape
+        return replace(shape, key_heads=self.own(shape.key_heads), value_heads=self.own(shape.value_heads))
 
     def results(self, case: str, outputs: Sequence[Tensor], **inputs: Tensor | None) -> Results:
         """Return the outputs, and the inputs' gradients for random gradients of the outputs."""
@@ -76,6 +87,9 @@ def swiglu(ops: Ops, trial: Trial) -> Results:
         )
         case = f"{'an expert' if routed else 'an MLP'} of {size}"
         found |= trial.results(case, [ops.swiglu(both, weights)], input=both, weights=weights)
+    if trial.model.recurrent:
+        both = trial.normal(trial.rows, 2 * trial.recurrent.channels[2])
+        found |= trial.results("a recurrent layer's gate", [ops.swiglu(both)], input=both)
     return found
 
 
@@ -141,4 +155,37 @@ def norm(ops: Ops, trial: Trial) -> Results:
         hidden, weight = trial.normal(trial.rows, 1, size, scale=3), trial.normal(size)
         outputs = ops.norm_and_residual(hidden, weight, model.norm_epsilon, model.zero_centred_norms)
         found |= trial.results(case, outputs[:used], hidden=hidden, weight=weight)
+    if model.recurrent:  # this one is never zero-centred
+        heads, size = trial.recurrent.value_heads, trial.recurrent.value_size
+        hidden, weight = trial.normal(trial.rows, heads, size, scale=3), trial.normal(size)
+        normed, _ = ops.norm_and_residual(hidden, weight, model.norm_epsilon, False)
+        found |= trial.results("the value heads' norm", [normed], hidden=hidden, weight=weight)
+    return found
+
+
+def convolution(ops: Ops, trial: Trial) -> Results:
+    channels, width = sum(trial.recurrent.channels), trial.recurrent.convolution
+    inputs, weight = trial.normal(3 * trial.rows, channels), trial.normal(channels, width)
+    return trial.results("the convolution", [ops.convolve(inputs, weight)], inputs=inputs, weight=weight)
+
+
+def delta_rule(ops: Ops, trial: Trial) -> Results:
+    """Run sequences that start from zero and sequences that start from a state, from one token to many chunks long."""
+    shape = trial.recurrent
+    heads, sizes = shape.value_heads, (shape.key_size, shape.value_size)
+    found: Results = {}
+    for case, lengths in (("openings", (30 * trial.rows, 1)), ("continuations", (trial.rows, 7 * trial.rows))):
+        tokens, sequences = sum(lengths), Sequences(lengths, offsets(lengths).to(trial.device))
+        query, key = (trial.normal(tokens, shape.key_heads, shape.key_size) for _ in "qk")
+        value = trial.normal(tokens, heads, shape.value_size)
+        shares = torch.rand(2, tokens, heads, generator=trial.generator).to(trial.device)
+        # The first head remembers hundreds of tokens, and the last one only a few.
+        decay = (-shares[0] * torch.logspace(-2, 0, heads, device=trial.device)).requires_grad_()
+        rate, states = shares[1].to(trial.dtype).requires_grad_(), None
+        if case == "continuations":
+            states = trial.normal(len(lengths), heads, *sizes, scale=0.3, dtype=torch.float32)
+        output, last = ops.delta_rule(query, key, value, decay, rate, sequences, states)
+        inputs = {"query": query, "key": key, "value": value, "decay": decay, "rate": rate, "states": states}
+        # At its own size, the gradient that comes from the last states would hide the one from the output.
+        found |= trial.results(case, [output, last / shape.key_size**0.5], **inputs)
     return found

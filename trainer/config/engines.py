@@ -160,7 +160,9 @@ class Rollout(Section):
         return self.top_p < 1 or self.top_k is not None
 
 
-KernelName = Literal["all", "head", "swiglu", "attention", "permutation", "accumulation", "rope", "norm"]
+KernelName = Literal[
+    "all", "head", "swiglu", "attention", "permutation", "accumulation", "rope", "norm", "convolution", "delta_rule"
+]
 
 
 class Train(Section):
@@ -215,7 +217,7 @@ class Train(Section):
     disable_kernels: Annotated[list[KernelName], BeforeValidator(as_list)] = Field(
         [],
         description="The [fused kernels](kernels.md) to replace with plain torch on GPUs: `all`, or some of `head`, "
-        "`swiglu`, `attention`, `permutation`, `accumulation`, `rope` and `norm`.",
+        "`swiglu`, `attention`, `permutation`, `accumulation`, `rope`, `norm`, `convolution` and `delta_rule`.",
     )
     recompute: bool = Field(
         False,

@@ -1,17 +1,20 @@
 """The devices that a rank can run on. No other package distinguishes CUDA from CPU."""
 
+import contextlib
 import os
 import sys
+from collections.abc import Iterator
 
 from trainer.config.engines import MAX_STOP_STRINGS
 from trainer.devices import noise
 from trainer.devices.base import Device
 
-__all__ = ["Device", "select"]
+__all__ = ["Device", "hide_packages", "revealed", "select"]
 
 # The engines use these packages whenever they are installed, as they are in NGC's images. vLLM would import Ray.
 # Megatron-Core would replace torch's AdamW with one whose step count our checkpoints do not store, and which cannot run
-# on the host.
+# on the host. transformers would use flash-linear-attention's kernels, autotuned and unchecked, and takes seconds to
+# import them even on a CPU.
 HIDDEN_PACKAGES = (
     "ray",
     "transformer_engine",
@@ -19,7 +22,24 @@ HIDDEN_PACKAGES = (
     "apex",
     "amp_C",
     "fused_weight_gradient_mlp_cuda",
+    "fla",
 )
+
+
+def hide_packages() -> None:
+    """Make an import of any of `HIDDEN_PACKAGES` raise ImportError."""
+    for name in HIDDEN_PACKAGES:
+        sys.modules[name] = None  # type: ignore[assignment]
+
+
+@contextlib.contextmanager
+def revealed(name: str) -> Iterator[None]:
+    """Let a hidden package be imported for a while. The modules inside it that are imported then stay usable."""
+    sys.modules.pop(name, None)
+    try:
+        yield
+    finally:
+        hide_packages()
 
 
 def select(kind: str, dtype: str = "auto", local_rank: int = 0, threads: int = 1, generates: bool = True) -> Device:
@@ -30,8 +50,7 @@ def select(kind: str, dtype: str = "auto", local_rank: int = 0, threads: int = 1
     os.environ["VLLM_MAX_STOP_STRINGS"] = str(MAX_STOP_STRINGS)
     os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
-    for name in HIDDEN_PACKAGES:
-        sys.modules[name] = None  # type: ignore[assignment]  # importing it now raises ImportError
+    hide_packages()
     noise.install()
     # By default torch uses all of the host's CPUs, which the node's ranks share. OMP_NUM_THREADS may ask for fewer.
     asked = os.environ.get("OMP_NUM_THREADS", "")

@@ -15,8 +15,9 @@ MIN_LONGEST = 1024
 
 
 def suits(attention: Attention, major: int) -> bool:
-    """Blackwell has its own kernel for heads of 256, as in the smaller Gemma 3 models, and that takes no window."""
-    return not (major == 10 and attention.head_size == 256 and attention.window)
+    """Hopper takes any head of up to 256. Above 128, Blackwell takes DeepSeek-V3's, and 256 without a window."""
+    sizes = (attention.head_size, attention.latent.value_size if attention.latent else attention.head_size)
+    return major != 10 or max(sizes) <= 128 or sizes == (192, 128) or (sizes == (256, 256) and not attention.window)
 
 
 def load() -> FlashKernel:

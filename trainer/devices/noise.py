@@ -28,6 +28,8 @@ LOGGED = {
     "vllm.utils.flashinfer": ("FlashInfer kernels are disabled",),  # no CPU rank needs them, and GPU ranks check first
     "torch.utils.cpp_extension": ("No CUDA runtime is found",),
     "vllm.v1.worker.cpu_worker": ("%s is not found in LD_PRELOAD", "CPU backend doesn't allow"),
+    "transformers.integrations.hub_kernels": ("`chunk_gated_delta_rule` is falling back",),  # it is our reference
+    "fla.utils.env": ("Detected NVIDIA",),  # it recommends a Triton that torch does not bring; its kernels are checked
     "megatron.core.models.gpt.gpt_model": ("GPTModel IS DEPRECATED",),
     "megatron.core.distributed.distributed_data_parallel": ("DistributedDataParallel: full_param_layout",),
 }

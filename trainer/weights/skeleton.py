@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.core_model_loading import revert_weight_conversion
 
+from trainer import devices
 from trainer.core.errors import UserError
 from trainer.models import Architecture, hub, remote_code
 from trainer.models.architecture import NESTED, PREFIX
@@ -32,6 +33,7 @@ def build(folder: Path, setting: str, dtype: torch.dtype, tied: bool | None = No
     def on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
         return parameter if parameter.is_meta else nn.Parameter(parameter.data.to("meta"), parameter.requires_grad)
 
+    devices.hide_packages()  # an export has chosen no device
     hook = nn.modules.module.register_module_parameter_registration_hook(on_meta)  # type: ignore[arg-type]
     try:
         with remote_code.replaced(folder, tokenizer=False) as readable:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from trainer.backends.fsdp import experts, tensor_parallel
+from trainer.backends.fsdp import delta_net, experts, tensor_parallel
 from trainer.backends.fsdp.images import ImageInputs
 from trainer.backends.fsdp.shards import AXES
 from trainer.backends.ops.head import HeadFn, full_logits
@@ -67,6 +67,7 @@ class Model(nn.Module):
         for module in model.modules():  # transformers gives the functions for attention and experts only their module
             module.slurm_rl_ops = ops
         experts.install(model)
+        delta_net.install(model)
         AttentionInterface.register(PACKED, _attention)
         capped = getattr(model.config, "attn_logit_softcapping", None)  # only the eager attention applies it
         model.set_attn_implementation(PACKED if packed else "sdpa" if model._supports_sdpa and not capped else "eager")

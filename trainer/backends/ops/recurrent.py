@@ -1,7 +1,5 @@
 """The convolution and the gated delta rule of a Gated DeltaNet layer."""
 
-import inspect
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -26,9 +24,8 @@ def delta_rule(
     logarithm in float32, and `rate` are [tokens, value heads]. States are [sequences, value heads, key size, value
     size] in float32. Each sequence starts from its entry of `states`, or from zero.
     """
-    from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
-
-    plain = inspect.unwrap(torch_chunk_gated_delta_rule)  # its decorator would choose a kernel that no one has checked
+    # It is plain torch because flash-linear-attention is hidden from transformers.
+    from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule as plain
 
     def run(state: Tensor | None, *inputs: Tensor) -> tuple[Tensor, Tensor]:
         return plain(*inputs, initial_state=state, output_final_state=True, use_qk_l2norm_in_kernel=True)
