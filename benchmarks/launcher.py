@@ -96,6 +96,7 @@ def main() -> None:
     jobs: list[str] = []
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         os.environ["XDG_STATE_HOME"] = folder
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed launcher is not compiled for each command
         try:
             measure(sys.argv[1:], jobs)
         finally:

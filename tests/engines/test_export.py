@@ -20,6 +20,7 @@ LAYOUTS = {
     "qwen3_moe": {"train.ep": 2, "train.pp": 2, "rollout.tp": 4, "rollout.ep": 4},
     "deepseek_v3": {"train.tp": 2, "train.ep": 4, "rollout.tp": 2},
     "gpt_oss": {"train.ep": 2, "train.cp": 2, "rollout.tp": 2},
+    "qwen3_5_moe": {"train.tp": 2, "train.ep": 2, "train.pp": 2, "rollout.tp": 2},
 }
 
 
@@ -62,7 +63,10 @@ def moved(tiny_model, tmp_path_factory):
 @pytest.mark.parametrize("family", LAYOUTS)
 def test_each_rank_receives_its_share_and_no_more_in_bounded_buckets(moved, family):
     source, _, ranks = moved[family]
-    stored = {name.removeprefix("language_model."): tensor.numpy() for name, tensor in tensors_in(source).items()}
+    model = reference.load(source)
+    stored = {
+        name: tensor.float().numpy() for name, tensor in reference.as_published(model, model.state_dict()).items()
+    }
     for given, shares, sizes in ranks:
         assert given.keys() == {name for name, region in shares.items() if region}
         for name, values in given.items():

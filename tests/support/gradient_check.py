@@ -134,5 +134,6 @@ def problems(settings, results, make_samples=make_samples):
     norm = torch.cat([gradient.flatten() for gradient in expected.values()]).norm()
     for name, value in {"loss": loss.detach(), "entropy": -(every.exp() * every).sum(), "grad_norm": norm}.items():
         errors[name] = reference.relative_error(sums[name], value)
-    print(f"{settings['name']}: worst relative error {max(errors.values()):.1e}")
+    worst = max(errors, key=errors.get)
+    print(f"{settings['name']}: worst relative error {errors[worst]:.1e}, in {worst}")
     return {f"{settings['name']}: {name}": error for name, error in errors.items() if not error < tolerance}

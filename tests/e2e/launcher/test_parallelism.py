@@ -11,6 +11,11 @@ GEMMA_27B = {
     "text_config": {"num_hidden_layers": 62, "hidden_size": 5376, "intermediate_size": 21504, "head_dim": 128}
     | {"num_attention_heads": 32, "num_key_value_heads": 16, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
 }
+QWEN3_5 = {"architectures": ["Qwen3_5MoeForCausalLM"], "model_type": "qwen3_5_moe_text", "vocab_size": 64}
+QWEN3_5 |= {"hidden_size": 64, "num_hidden_layers": 4, "max_position_embeddings": 4096}
+QWEN3_5 |= {"num_attention_heads": 16, "num_key_value_heads": 2, "linear_num_key_heads": 4, "linear_num_value_heads": 8}
+QWEN3_5 |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "num_experts": 8, "num_experts_per_tok": 2}
+QWEN3_5 |= {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 64}
 NEW = {"architectures": ["NewForCausalLM"], "model_type": "new", "hidden_size": 64, "n_layer": 2, "vocab_size": 64}
 NEW |= {"num_attention_heads": 4}
 WRAPPED = {"architectures": ["NewForConditionalGeneration"], "text_config": NEW}
@@ -39,6 +44,7 @@ def arguments(user, model, words):
         (DEEPSEEK_V3, "train.pp=8 rollout.tp=32 rollout.ep=32", "7 + 8 + 8 + 8 + 8 + 8 + 8 + 6 layers"),
         (GEMMA_27B, "train.tp=4 rollout.tp=2 lora.rank=8 lora.targets=[q_proj,mlp]", "generating with DP 32, TP 2"),
         (NEW | {"num_experts": [4, 4], "moe_intermediate_size": [32, 32]}, EXPERT_PARALLEL, "TP 2, EP 2"),
+        (QWEN3_5, "train.backend=fsdp lora.rank=8", "the routed experts get no adapter"),
         (NEW | {"moe_num_experts": 4}, EXPERT_PARALLEL, "TP 2, EP 2"),
         (NEW | {"ffn_config": {"moe_num_experts": 4}}, EXPERT_PARALLEL, "TP 2, EP 2"),
     ],
@@ -63,6 +69,11 @@ def test_the_layout_is_printed(user, model, words, says):
         (QWEN3_235B, "lora.rank=8 lora.targets=mlp", "lora.targets=mlp: the model has no such part; choose from"),
         (QWEN3_235B, "lora.rank=8 lora.targets=q_prj", "did you mean q_proj?"),
         (QWEN3_235B | {"mlp_only_layers": [0]}, "", "mlp_only_layers=[0], which is not supported"),
+        (QWEN3_5, "train.cp=2", "train.cp=2: context parallelism cannot split the model's recurrent layers"),
+        (QWEN3_5, "rollout.tp=8", "rollout.tp=8: does not divide the 4 key heads of the recurrent layers"),
+        (QWEN3_5, "train.backend=fsdp lora.rank=8 lora.targets=experts", "train.backend=fsdp cannot adapt experts"),
+        (QWEN3_5 | {"attn_output_gate": False}, "", "attn_output_gate=False, which is not supported"),
+        (QWEN3_5 | {"partial_rotary_factor": 0.3}, "", "partial_rotary_factor=0.3, which is not supported"),
         (DEEPSEEK_V3 | {"scoring_func": "softmax"}, "", "scoring_func=softmax, which is not supported"),
         (DEEPSEEK_V3 | {"quantization_config": {"quant_method": "awq"}}, "", "quantization_config="),
         (

@@ -9,10 +9,17 @@ from trainer.batch.recurrence import Sequences
 
 
 def convolve(inputs: Tensor, weight: Tensor) -> Tensor:
-    """Return SiLU of the causal convolution of each channel of [tokens, channels]. `weight` is [channels, width]."""
-    channels, width = weight.shape
-    output = F.conv1d(inputs.T[None], weight[:, None], padding=width - 1, groups=channels)
-    return F.silu(output[0, :, : len(inputs)]).T
+    """Return SiLU of the causal convolution of each channel of [tokens, channels]. `weight` is [channels, width].
+
+    Like a fused kernel, it computes in float32 and saves only its inputs.
+    """
+
+    def run(inputs: Tensor, weight: Tensor) -> Tensor:
+        channels, width = weight.shape
+        output = F.conv1d(inputs.T[None].float(), weight[:, None].float(), padding=width - 1, groups=channels)
+        return F.silu(output[0, :, : len(inputs)]).T.to(inputs.dtype, memory_format=torch.contiguous_format)
+
+    return checkpoint(run, inputs, weight, use_reentrant=False, preserve_rng_state=False)
 
 
 def delta_rule(
