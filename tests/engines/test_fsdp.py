@@ -31,15 +31,11 @@ EVERYDAY = [
     ("qwen2", "tp2 dp2 bf16"),
     ("qwen2_moe", "dp4"),  # a window that is only in the mask
     ("glm4_moe", "tp2 dp2 recompute"),  # a router in float32, and norms of heads that transformers' plan leaves out
-]
-FURTHER = [("gpt_oss", "dp4"), ("deepseek_v3", "dp4"), ("gemma3", "tp2 dp2 recompute lora"), ("olmo2", "tp2 dp2 lora")]
-FURTHER += [("qwen3_moe", "dp4 gathered"), ("llama", "tp2 dp2 recompute lora gathered")]
-FURTHER += [("glm4_moe", "tp2 dp2 lora"), ("glm4_moe_lite", "dp4"), ("glm4_moe_lite", "dp4 lora"), ("kimi_k2", "dp4")]
-    ("glm4_moe", "tp2 dp2 recompute"),  # a router in float32
     ("qwen3_5_moe", "dp4"),  # recurrent layers, stacked experts and a wrapper
 ]
 FURTHER = [("gpt_oss", "dp4"), ("deepseek_v3", "dp4"), ("gemma3", "tp2 dp2 recompute lora"), ("olmo2", "tp2 dp2 lora")]
 FURTHER += [("qwen3_moe", "dp4 gathered"), ("llama", "tp2 dp2 recompute lora gathered")]
+FURTHER += [("glm4_moe", "tp2 dp2 lora"), ("glm4_moe_lite", "dp4"), ("glm4_moe_lite", "dp4 lora"), ("kimi_k2", "dp4")]
 FURTHER += [("qwen3_5_text", "tp2 dp2 recompute"), ("qwen3_5_text", "dp4 bf16"), ("qwen3_5_moe_text", "dp4 lora")]
 
 

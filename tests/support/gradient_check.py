@@ -52,6 +52,9 @@ def settings_of(tiny_model, family, layout, folder):
     sizes = {"num_hidden_layers": layers, "dtype": settings.get("model.dtype", "float32")}
     if "bf16" in layout and family in ROUTED:  # with all experts chosen, rounding cannot change the choice
         sizes |= {"num_experts_per_tok": 8} | ({"topk_group": 4} if family == "deepseek_v3" else {})
+    if "bf16" in layout and family in RECURRENT:
+        # The decay has one number for each head. With four, transformers' own gradient is 10% off in bfloat16.
+        sizes |= {"linear_num_key_heads": 8, "linear_num_value_heads": 32}
     tied = {"tie_word_embeddings": True} if family in ("llama", "qwen2", "qwen3_5_text") else {}
     return settings | {"model.path": tiny_model(family, **sizes, **tied)}
 

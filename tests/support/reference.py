@@ -1,5 +1,6 @@
 """What transformers and a loss written out by hand say. It shares no code with the trainer."""
 
+import json
 from pathlib import Path
 
 import torch
@@ -8,11 +9,12 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 def load(folder, weights=None):
     options = {"dtype": torch.float64, "attn_implementation": "eager", "experts_implementation": "eager"}
-    sees = Path(folder, "preprocessor_config.json").exists()
-    model = (AutoModelForImageTextToText if sees else AutoModelForCausalLM).from_pretrained(folder, **options)
+    wrapped = "vision_config" in json.loads(Path(folder, "config.json").read_text())
+    model = (AutoModelForImageTextToText if wrapped else AutoModelForCausalLM).from_pretrained(folder, **options)
     with torch.no_grad():
         for name, tensor in as_published(model, dict(model.named_parameters())).items() if weights else ():
-            tensor.copy_(torch.as_tensor(weights[name]))
+            if name in weights or not name.startswith("visual."):  # a run without images may have no tower
+                tensor.copy_(torch.as_tensor(weights[name]))
     return model
 
 

@@ -202,8 +202,10 @@ def make_model(folder, family="qwen3", seed=0, dtype="float32", **config):
         for name, tensor in model.state_dict().items():
             if name.endswith(("mlp.gate.weight", "mlp.router.weight")):  # far from ties, which rounding could flip
                 tensor.normal_(std=0.2)
-            elif name.endswith(("sinks", "conv1d.weight")):
+            elif name.endswith("sinks"):
                 tensor.normal_()
+            elif name.endswith("conv1d.weight"):  # so large that, as in a trained model, SiLU is far from linear
+                tensor.normal_(std=4)
             elif name.endswith("A_log"):  # states that last for many tokens, so that a leak between samples shows
                 tensor.uniform_(-5, -1)
             elif tensor.ndim == 1 or name.endswith("bias"):  # gains of exactly 1 and biases of 0 would hide a mix-up
