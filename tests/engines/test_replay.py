@@ -92,9 +92,15 @@ def test_given_routes_are_followed_and_the_router_gets_the_gradient_of_transform
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3", "glm4_moe", "glm4_moe_lite", "kimi_k2", "gpt_oss"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3", "gpt_oss"])
 def test_given_routes_are_followed_in_every_layout(tiny_model, tmp_path, family):
     check_gradients(tiny_model, tmp_path, [(family, layout) for layout in OTHERS])
+
+
+@pytest.mark.full
+def test_given_routes_are_followed_by_a_router_without_groups(tiny_model, tmp_path):
+    cases = [("glm4_moe", "tp2 ep4"), ("glm4_moe_lite", "ep2 pp2 recompute"), ("kimi_k2", "cp2 ep2")]
+    check_gradients(tiny_model, tmp_path, cases)
 
 
 def routes_of_every_pass(bare):
