@@ -4,24 +4,18 @@ Each command imports only what it needs, because imports take most of its time.
 """
 
 import errno
-import json
 import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from launcher import console
-from launcher.runs import InterruptError, Run
+from launcher.runs import InterruptError
 from trainer.core import secrets
 from trainer.core.errors import FatalError, UserError
-
-if TYPE_CHECKING:
-    from launcher.commands.starting import Started
-
-DIAGNOSED_RUNS = 10  # the list of all runs diagnoses this many of the newest, and those that are running
 
 
 class Commands(click.Group):
@@ -136,6 +130,7 @@ def submit_command(
     submit recipe=mine.yaml --sweep train.lr=1e-6,3e-6 --sweep seed=0,1
     submit cluster=h100 nodes=2 -- python my_program.py
     """
+    from launcher.commands.started import announce
     from launcher.commands.submit import submit
 
     _check_flags(dry_run, report)
@@ -153,7 +148,7 @@ def submit_command(
         wait = report["wait"] or report["follow"]
         sys.exit(run_sweep(sweep, settings, command, dry=dry_run, wait=wait, as_json=report["as_json"]))
     if started := submit(settings, command, dry=dry_run, here=here):
-        _report(started, here, **report)
+        announce(started, here, **report)
 
 
 @main.command()
@@ -163,12 +158,13 @@ def submit_command(
 def resume(run: str, settings: tuple[str, ...], refresh_code: bool, dry_run: bool, here: bool, **report: bool) -> None:
     """Continue a run that has stopped, from its newest checkpoint."""
     from launcher.commands.resume import resume_run
+    from launcher.commands.started import announce
     from launcher.runs import registry
 
     _check_flags(dry_run, report)
     found = registry.find(run, to_change=True)
     if started := resume_run(found, settings, refresh=refresh_code, dry=dry_run, here=here):
-        _report(started, here, **report)
+        announce(started, here, **report)
 
 
 @main.command("eval")
@@ -180,6 +176,7 @@ def evaluate(settings: tuple[str, ...], dry_run: bool, here: bool, **report: boo
     eval cluster=h100 model.path=Qwen/Qwen3-4B data.eval=aime.parquet eval.samples_per_prompt=32
     eval RUN@STEP gpus=8 --follow
     """
+    from launcher.commands.started import announce
     from launcher.commands.submit import submit_evaluation
     from launcher.config.paths import SUFFIXES
 
@@ -188,7 +185,7 @@ def evaluate(settings: tuple[str, ...], dry_run: bool, here: bool, **report: boo
         raise UserError(f"{' '.join(sources)}: an evaluation takes one run; use `eval` once for each")
     _check_flags(dry_run, report)
     if started := submit_evaluation(settings, dry=dry_run, here=here):
-        _report(started, here, **report)
+        announce(started, here, **report)
 
 
 @main.command()
@@ -317,66 +314,14 @@ def _check_flags(dry_run: bool, report: dict[str, bool]) -> None:
         )
 
 
-def _report(started: "Started", here: bool, wait: bool, follow: bool, as_json: bool) -> None:
-    """Print what was started. If asked to, wait for the run and exit with its result."""
-    run = started.run
-    if as_json:
-        print(json.dumps({"run": run.name, "run_dir": str(run.folder), "job_id": started.job_id}), flush=True)
-    write = console.say if as_json else lambda line: print(console.plain(line), flush=True)
-    if not as_json:
-        write(started.summary)
-    if not (wait or follow or here):
-        return
-    from launcher.commands.logs import wait_for_run
-
-    try:
-        ended = wait_for_run(run, started.attempt, write if follow or not wait else None)
-    except KeyboardInterrupt:
-        _interrupted(run)
-    else:
-        sys.exit(not ended.passed)
-
-
-def _interrupted(run: Run) -> None:
-    from launcher.commands.cancel import cancel_run
-
-    if any(last.kind == "process" for last in run.submissions()[-1:]):
-        cancel_run(run)
-    else:
-        console.say(f"\nthe run continues; to stop it, run `python -m launcher cancel {run.name}`")
-    sys.exit(130)
-
-
 @main.command()
 @click.argument("run", required=False)
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON object for RUN, or a list of them for all runs.")
 def status(run: str | None, as_json: bool) -> None:
     """List runs, or show one with its attempts, GPU-hours and size, and the reason why it does not learn."""
-    from launcher.commands import display
-    from launcher.runs import registry
-    from launcher.runs.status import query, with_diagnosis, with_gates, with_usage
+    from launcher.commands.status import print_status
 
-    runs = [registry.find(run)] if run is not None else registry.readable()
-    statuses = query(runs)
-    if run is not None:
-        with_usage(runs[0], with_gates(runs[0], statuses[0]))
-    for age, (each, now) in enumerate(reversed(list(zip(runs, statuses, strict=True)))):
-        if age < DIAGNOSED_RUNS or now.state == "running":
-            with_diagnosis(each, now)
-    for notice in (notice for one in statuses for notice in one.notices):
-        console.notice(notice)
-    if statuses and statuses[0].source:
-        console.notice(f"sacct is off or slow, so this status comes from {statuses[0].source}")
-    if as_json and run is not None:
-        print(json.dumps(statuses[0], default=vars, indent=1))
-    elif as_json:  # one run per line
-        print("[" + ",\n ".join(json.dumps(one, default=vars) for one in statuses) + "]")
-    elif run is not None:
-        display.details(statuses[0])
-    elif statuses:
-        display.overview(statuses)
-    else:
-        console.say("no runs yet; start one with `python -m launcher submit`")
+    print_status(run, as_json)
 
 
 @main.command()

@@ -41,6 +41,7 @@ RESERVED = {
         "the launcher depends on its own value of this option, so remove it"
     ),
 }
+MAPPINGS = ("sbatch", "srun", "env", "container", "rates")
 SLURM_ONLY = (
     *("account", "partition", "qos", "gres", "segment", "nodes_per_rack", "requeue", "sbatch", "srun"),
     *("gpu_option", "memory_gib_per_gpu"),
@@ -403,9 +404,6 @@ def overlay(low: overrides.Layer, high: overrides.Layer) -> overrides.Layer:
         except ValueError as error:
             raise UserError(str(error)) from None
     return overrides.merge(low, high)
-
-
-MAPPINGS = ("sbatch", "srun", "env", "container", "rates")
 
 
 def validate(values: overrides.Layer) -> Profile:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PrivateAttr, model_validator
 
-from trainer.config import mixture, unused, verl
+from trainer.config import consistency, mixture, unused, verl
 from trainer.config.algorithm import AlgorithmConfig, Teacher
 from trainer.config.data import Data
 from trainer.config.engines import SPREAD_TOKENS, Lora, Model, Rollout, Train
@@ -167,60 +167,8 @@ class Config(Base):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        algorithm, evaluation = self.algorithm, self.eval
         mixture.check(self)
-        if algorithm.updates_per_step > algorithm.samples_per_step:
-            raise ValueError(
-                f"algorithm.updates_per_step={algorithm.updates_per_step}: a step has only "
-                f"{algorithm.samples_per_step} samples; use fewer updates or more prompts"
-            )
-        if evaluation.temperature == 0 and evaluation.samples_per_prompt > 1:
-            raise ValueError(
-                f"eval.samples_per_prompt={evaluation.samples_per_prompt}: at eval.temperature=0 they would all be "
-                "the same; raise the temperature or take one sample"
-            )
-        if evaluation.only and not self.data.held_out:
-            raise ValueError("data.eval: is required to evaluate; add data.eval=FILE")
-        if algorithm.rewarded and algorithm.samples_per_prompt < 2:
-            raise ValueError(
-                f"algorithm.samples_per_prompt=1: {algorithm.name} compares the responses to a prompt; use at least 2"
-            )
-        if algorithm.name == "distillation" and not self.teacher.path:
-            raise ValueError("teacher.path: is required for algorithm.name=distillation; add teacher.path=MODEL")
-        if not self.train.epochs and (problem := self._late_profile()):
-            raise ValueError(problem)
-        if self.rollout.partial and (problem := self._partial_problem()):
-            raise ValueError(problem)
-        if algorithm.round_prompts * algorithm.max_rounds < algorithm.prompts_per_step:
-            raise ValueError(
-                f"algorithm.prompts_per_round={algorithm.round_prompts}: algorithm.max_rounds={algorithm.max_rounds} "
-                f"rounds of that size cannot fill a step of {algorithm.prompts_per_step} prompts; raise either setting"
-            )
-        if self.rollout.ep not in (1, self.rollout.tp):
-            raise ValueError(
-                f"rollout.ep={self.rollout.ep}: vLLM distributes experts over its tensor-parallel ranks; "
-                f"make it 1 or equal to rollout.tp={self.rollout.tp}"
-            )
-        if self.rollout.tp > 1 and self.rollout.vllm.get("enable_return_routed_experts"):
-            raise ValueError(
-                "rollout.vllm.enable_return_routed_experts=true: vLLM keeps the routes on a replica's first rank "
-                f"only, and crashes on the others with rollout.tp={self.rollout.tp}; use train.routing_replay=vllm"
-            )
-        for key in ("enable_prefix_caching", "enable_return_routed_experts"):
-            if self.train.routing_replay == "vllm" and self.rollout.vllm.get(key) is False:
-                raise ValueError(f"rollout.vllm.{key}=false: train.routing_replay=vllm needs it; remove one of the two")
-        if self.rollout.cuts_distribution and (processors := self.rollout.vllm.get("logits_processors")):
-            raise ValueError(
-                f"rollout.vllm.logits_processors={processors}: with them, vLLM cannot report the tokens that "
-                "rollout.top_p and rollout.top_k keep; remove one of the two"
-            )
-        if algorithm.average == "constant" and algorithm.name == "sft":
-            raise ValueError(
-                "algorithm.average=constant: divides by the limit on generated tokens, which sft does not have; use "
-                "token or sequence"
-            )
-        if self.train.min_lr > self.train.lr:
-            raise ValueError(f"train.min_lr={self.train.min_lr}: is above train.lr={self.train.lr}; lower it")
+        consistency.check(self)
         unused.check(self)
         return self
 
@@ -228,38 +176,13 @@ class Config(Base):
     def translate(cls, key: str) -> str:
         return verl.remedy(key)
 
-    def _partial_problem(self) -> str | None:
-        algorithm, rollout, started = self.algorithm, self.rollout, self.round_prompts
-        if rollout.gpus:
-            return (
-                f"rollout.partial=true: needs generation and training on the same GPUs, but "
-                f"rollout.gpus={rollout.gpus} separates them; remove one of the two"
-            )
-        if started <= algorithm.prompts_per_step:
-            return (
-                f"algorithm.prompts_per_round={started}: rollout.partial=true must start more prompts than the "
-                f"{algorithm.prompts_per_step} of a step; raise it, or remove it to get twice as many"
-            )
-        # A later round of dynamic sampling may start all its groups when the step has room for only one more.
-        if rollout.max_lag < (least := -(-started // algorithm.prompts_per_step) - (not algorithm.dynamic_sampling)):
-            return (
-                f"rollout.max_lag={rollout.max_lag}: at {algorithm.prompts_per_step} prompts a step, the {started} "
-                f"that a round starts cannot all be trained on in time; raise it to {least}, or lower "
-                "algorithm.prompts_per_round"
-            )
-        return None
-
-    def _late_profile(self) -> str | None:
-        steps, late = self.log.profile_steps, max(self.log.profile_steps, default=0) > self.train.steps
-        return f"log.profile_steps={steps}: the run has {self.train.steps} steps; list earlier ones" if late else None
-
     def with_rows(self, rows: int) -> Self:
         """Return the settings with the `train.steps` that `train.epochs` takes, if the training data has `rows`."""
         if not self.train.epochs:
             return self
         steps = math.ceil(Fraction(str(self.train.epochs)) * rows / self.algorithm.prompts_per_step)
         config = self.model_copy(update={"train": self.train.model_copy(update={"steps": steps})})
-        if problem := config._late_profile():
+        if problem := consistency.late_profile(config):
             raise UserError(problem)
         return config
 

@@ -215,7 +215,7 @@ def test_damaged_metrics_and_settings_give_no_traceback(user):
 
 
 def test_the_list_diagnoses_the_newest_runs(user, monkeypatch):
-    monkeypatch.setattr("launcher.cli.DIAGNOSED_RUNS", 1)
+    monkeypatch.setattr("launcher.commands.status.DIAGNOSED_RUNS", 1)
     for name in ("old", "new"):
         make(user, name, [ALL_WRONG] * 3)
     old, new = json.loads(user("status", "--json").stdout)
