@@ -12,9 +12,9 @@ from launcher import console
 from launcher.config.settings import Settings, Training, load
 from launcher.jobs.layout import Mode
 from launcher.runs import Run, jobs, registry, waiting
-from launcher.runs.fork import AwaitedFork, Fork, split
+from launcher.runs.fork import AwaitedFork, Fork, named_run, source_of, split
 from trainer.core.errors import UserError
-from trainer.records import catalog, followers, snapshots
+from trainer.records import catalog, followers, products, snapshots
 from trainer.records.inputs import Inputs
 
 MODELS = ("model.path", "teacher.path")
@@ -44,7 +44,7 @@ class Chain:
     @classmethod
     def of(cls, after: str | None) -> "Chain":
         """Begin with the run that `after=` names, if any."""
-        return cls([_completion(Need(f"after={after}", _find(after, "after=")))] if after else [])
+        return cls([_completion(Need(f"after={after}", named_run(after, "after=")))] if after else [])
 
     def point(self, given: str, run: Run, point: str) -> str:
         """Note the need for a run's checkpoint, and return its step, or `best` if that is not known yet.
@@ -52,35 +52,27 @@ class Chain:
         `last` and `best` are decided when the run completes.
         """
         source = training_settings(run, given)
-        need = Need(given, run, point, last_step=source.train.steps if point == "last" else None)
-        if point == str(source.train.steps) and run.completed.exists() and (run.folder / "hf").is_dir():
-            self.needs.append(replace(need, point="last"))  # its hf/ folder serves, even without the checkpoint
-            return point
-        saved = point.isdecimal() and _has_checkpoint(run, int(point))
-        if point == "last" or (not saved and (self._waits_for(run) or not _has_ended(run))):
-            need = _completion(need)
-        if point == "last" and source.checkpoint.export_merged:
-            self.needs.append(need)
-            return str(source.train.steps)
-        if point == "last":  # there is no hf/, so it is made from the last checkpoint
-            need = replace(need, point=(point := str(source.train.steps)))
-        if point.isdecimal() and int(point) < source.train.steps and not run.completed.exists():
-            _check_keeps_steps(need)
-        if need.awaited:
-            _check_will_be_saved(source, need)
+        last = str(source.train.steps)
+        if point == "last":
+            need = _completion(Need(given, run, point, last_step=source.train.steps))
+            if not source.checkpoint.export_merged:  # there is no hf/, so it is made from the last checkpoint
+                need = _of_checkpoint(replace(need, point=last), source)
+        elif point == last and products.has_final_model(run.folder):
+            need = Need(given, run, "last")  # its hf/ folder serves, even without the checkpoint
         else:
-            point = str(Fork.find(f"{run.folder}@{point}", given.partition("=")[0] + "=" * ("=" in given)).step)
-        self.needs.append(replace(need, point=point))
-        return point
+            need = Need(given, run, point)
+            need = _of_checkpoint(_completion(need) if self._is_undecided(run, point) else need, source)
+        self.needs.append(need)
+        return last if need.point == "last" else str(need.point)
 
     def fork(self, spec: str) -> Fork:
         """Return the checkpoint that `from=` names. Unless this run waits for the other, it must exist already."""
         run, point, given = source_of(spec), split(spec)[1], f"from={spec}"
         if point != "last" and not self._waits_for(run):
-            return Fork.find(spec)
+            return Fork.at(run, point, given)
         point = self.point(given, run, point or "last")
         if not self.needs[-1].awaited:
-            return Fork.find(f"{run.folder}@{point}")
+            return Fork.at(run, point, given)
         self.needs[-1] = replace(self.needs[-1], point=point)  # it needs the checkpoint, and not hf/
         return AwaitedFork.of(run, training_settings(run, given), point)
 
@@ -89,19 +81,11 @@ class Chain:
         changes = {}
         for key in MODELS:
             if reference := _reference(key, path := settings.value(key)):
-                changes[key] = str(self.export(f"{key}={path}", *reference))
+                (run, point), given = reference, f"{key}={path}"
+                changes[key] = str(export_folder(given, run, self.point(given, run, point)))
         return cast(S, settings.changed(changes))
 
-    def export(self, given: str, run: Run, point: str) -> Path:
-        """Note the need for a run's model, and return the folder in which it is or will be."""
-        folder = followers.export_path(
-            run.folder, self.point(given, run, point), training_settings(run, given).train.steps
-        )
-        if not (folder.exists() or os.access(run.folder, os.W_OK)):
-            raise UserError(f"{given}: {run.folder} cannot be written; give its hf/ folder, or use `export --to`")
-        return folder
-
-    def decide(self, settings: Settings, mode: Mode, *, quiet: bool = False) -> None:
+    def decide(self, settings: Settings, mode: Mode) -> None:
         """Find the run to wait for, if there is any, and check that this job can wait for it."""
         awaited = {need.run.folder.resolve(): need for need in self.needs if need.awaited}
         last = [one for one in awaited.values() if all(_leads_to(one.run, other.run) for other in awaited.values())]
@@ -115,8 +99,7 @@ class Chain:
             )
         _check_can_wait(last[0], settings, mode)
         self.ahead = last[0].run
-        if not quiet:
-            console.notice(f"the run starts only when {self.ahead.name} has completed and passed its gates")
+        console.notice(f"the run starts only when {self.ahead.name} has completed and passed its gates")
 
     def folders(self, settings: Settings) -> list[Path]:
         """Return the directories of the other runs that the job reads."""
@@ -130,16 +113,21 @@ class Chain:
         needs = [*earlier, *(record for need in self.needs if (record := need.to_record()) not in earlier)]
         return {"needs": needs} if needs else {}
 
+    def _is_undecided(self, run: Run, point: str) -> bool:
+        """Return whether a step, or `best`, is known to exist only once the run has completed."""
+        saved = point.isdecimal() and int(point) in snapshots.by_step(run.folder)
+        return not saved and (self._waits_for(run) or not _has_ended(run))
+
     def _waits_for(self, run: Run) -> bool:
         return any(need.awaited and _leads_to(need.run, run) for need in self.needs)
 
 
-def source_of(spec: str) -> Run:
-    """Return the run that `from=` names."""
-    run = _find(split(spec)[0], "from=")
-    if run.record()["steps"] is None:  # a command, which is refused for its lack of a checkpoint
-        Fork.find(spec)
-    return run
+def export_folder(given: str, run: Run, point: str) -> Path:
+    """Return the folder in which a run's model is or will be, for a result of `Chain.point`."""
+    folder = followers.export_path(run.folder, point, training_settings(run, given).train.steps)
+    if not (folder.exists() or os.access(run.folder, os.W_OK)):
+        raise UserError(f"{given}: {run.folder} cannot be written; give its hf/ folder, or use `export --to`")
+    return folder
 
 
 def training_settings(run: Run, given: str) -> Training:
@@ -174,13 +162,6 @@ def _trainers(settings: Settings) -> Iterator[tuple[str, Training]]:
             path = source.model.path
 
 
-def _find(spec: str, key: str) -> Run:
-    try:
-        return registry.find(spec, to_change=True)
-    except UserError as error:
-        raise UserError(f"{key}{error}") from None
-
-
 def _reference(key: str, path: str | None) -> tuple[Run, str] | None:
     """Return the run and the point that a model's path names, unless it is an ordinary path."""
     if path and (unwritten := followers.unwritten_export(path)):
@@ -189,15 +170,10 @@ def _reference(key: str, path: str | None) -> tuple[Run, str] | None:
         return None
     name, point = split(path)
     if point:
-        return _find(name, f"{key}="), point
+        return named_run(name, f"{key}="), point
     if any(run.name == Path(match[1]).name for run in registry.all_runs()):
         raise UserError(f"{key}={Path(path).name}: has no point `{match[2]}`; write @last, @best or a step such as @40")
     return None
-
-
-def _has_checkpoint(run: Run, step: int) -> bool:
-    folders = ("checkpoints", "fork", snapshots.FOLDER)
-    return any((run.folder / folder / catalog.name_of(step, 0)).is_dir() for folder in folders)
 
 
 def _has_ended(run: Run) -> bool:
@@ -219,6 +195,17 @@ def _completion(need: Need) -> Need:
     if missed := waiting.missed_gate(run):
         remedy = f"give its folder, {run.folder / 'hf'}" if need.point else "set after=null"
         raise UserError(f"{need.given}: {run.name} has {missed}; to start all the same, {remedy}")
+    return need
+
+
+def _of_checkpoint(need: Need, source: Training) -> Need:
+    """Check that the checkpoint of a need exists, or will. Return the need with its step, if that is known."""
+    point = str(need.point)
+    if point.isdecimal() and int(point) < source.train.steps and not need.run.completed.exists():
+        _check_keeps_steps(need)
+    if not need.awaited:
+        return replace(need, point=str(Fork.at(need.run, point, need.given).step))
+    _check_will_be_saved(source, need)
     return need
 
 
@@ -267,7 +254,7 @@ def _check_will_be_saved(source: Training, need: Need) -> None:
     if not 0 < step <= steps or (step < steps and all(step % each for each in intervals)):
         saved = f"every {' and every '.join(map(str, intervals))} steps, and " * bool(intervals)
         raise UserError(f"{need.given}: {name} saves {saved}at its last step, {steps}; choose such a step")
-    if step <= (catalog.newest_step(need.run.folder) or 0) and not _has_checkpoint(need.run, step):
+    if step <= (catalog.newest_step(need.run.folder) or 0) and step not in snapshots.by_step(need.run.folder):
         raise UserError(f"{need.given}: {name} is past that step, and has not kept its checkpoint; choose a later one")
 
 

@@ -7,6 +7,7 @@ from launcher import console
 from launcher.checks import chain, hub_cache
 from launcher.config import overrides
 from launcher.config.settings import Training, compose
+from launcher.runs import fork
 from trainer import data, models
 from trainer.config.entries import listed
 from trainer.core.errors import UserError
@@ -51,7 +52,7 @@ def fetch_all(arguments: Sequence[str]) -> None:
 def training_settings(arguments: Sequence[str], *, needs_data: bool = True) -> Training:
     """Return the training settings that `submit` would check, given the same arguments."""
     given = overrides.from_arguments(arguments)
-    start = chain.source_of(str(given["from"])).config if given.get("from") else None
+    start = fork.source_of(str(given["from"])).config if given.get("from") else None
     settings = compose(given, (), start, needs_data=needs_data)
     if not isinstance(settings, Training):
         raise UserError(

@@ -14,10 +14,10 @@ from trainer.models.parallel import RolloutLayout, TrainLayout
 
 def check(settings: Training, layout: Layout) -> None:
     """Check the parallel layouts and LoRA adapters against the models, whose configs `model.check` has fetched."""
-    budgets.check_open_episodes(settings, layout.ranks)
     try:
         student, teacher_architecture = shapes.architectures(settings, dry=True)
     except hub.NotCachedError:  # only in a dry run, which has already printed a notice
+        budgets.check_open_episodes(settings, layout.ranks)  # the only check of `layouts` that needs no model
         return
     ranks = layout.ranks
     training, rollout = layouts(settings, student, teacher_architecture, ranks)

@@ -14,13 +14,19 @@ from launcher.runs.fork import Fork
 from trainer.core.errors import UserError
 
 
+def new_folder(target: Path) -> Path:
+    """Return the absolute path of an export's folder, which must be absent or empty."""
+    target = target.absolute()
+    if os.path.lexists(target) and not (target.is_dir() and not any(target.iterdir())):
+        raise UserError(f"{target}: exists, and would be replaced; remove it, or choose another folder with --to")
+    return target
+
+
 def export_checkpoint(spec: str, to: Path | None, *, adapter_only: bool = False) -> Path:
     """Export the checkpoint that `spec` (RUN, RUN@STEP or RUN@best) names, and return the new folder."""
     chosen = Fork.find(spec, key="")
     run = chosen.source
-    target = (to or run.folder / "exports" / (chosen.checkpoint.name + "-adapter" * adapter_only)).absolute()
-    if os.path.lexists(target) and not (target.is_dir() and not any(target.iterdir())):
-        raise UserError(f"{target}: exists, and would be replaced; remove it, or choose another folder with --to")
+    target = new_folder(to or run.folder / "exports" / (chosen.checkpoint.name + "-adapter" * adapter_only))
     if importlib.util.find_spec("transformers") is None:
         raise UserError(f"{sys.executable}: has no transformers; install slurm-rl's `train` extra, which needs no GPU")
     config = settings.load(run.config)

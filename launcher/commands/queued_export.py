@@ -1,13 +1,11 @@
 """`export RUN after=RUN`: an export as a job of its own, which waits for a run."""
 
-import os
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from launcher.checks import chain, hub_cache, inputs
 from launcher.checks.chain import Chain
-from launcher.commands import submit
+from launcher.commands import export, submit
 from launcher.commands.starting import Started
 from launcher.config import overrides
 from launcher.config.overrides import Layer
@@ -27,21 +25,14 @@ def submit_export(spec: str, to: Path | None, arguments: Sequence[str]) -> tuple
     if not (code / "trainer/export/awaited.py").exists():
         raise UserError(f"{spec}: its copy of the trainer is too old to export in a job; use `export {spec}` alone")
     links = Chain.of(after)
-    default = links.export(spec, run, point or "last")
-    target = (to or default).absolute()
-    if os.path.lexists(target) and not (target.is_dir() and not any(target.iterdir())):
-        raise UserError(f"{target}: exists, and would be replaced; remove it, or choose another folder with --to")
-    step = "best" if default.name.startswith("best") else str(int(default.name.removeprefix("step-")))
-    if ahead := next((need.run for need in links.needs if need.awaited), None):
-        arguments = arguments if after else [*arguments, f"after={ahead.folder}"]
+    step = links.point(spec, run, point or "last")
+    target = export.new_folder(to or chain.export_folder(spec, run, step))
     if to:
         target.parent.mkdir(parents=True, exist_ok=True)
     mounts = [*links.folders(source), *([target.parent] if to else [])]
     command = ["bash", "-c", SCRIPT, str(code), str(run.folder), step, str(target)]
     suite = [(Path.cwd(), _like(source, fresh_name(f"export-{run.name}"), mounts))]
-    prepared = submit.prepare(arguments, command, dry=False, here=False, suite=suite)
-    links.decide(prepared.settings, prepared.job.mode, quiet=True)
-    return submit.launch(replace(prepared, links=links)), target
+    return submit.launch(submit.prepare(arguments, command, dry=False, here=False, suite=suite, links=links)), target
 
 
 def _like(source: Training, name: str, mounts: Sequence[Path]) -> Layer:

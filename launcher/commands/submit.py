@@ -29,7 +29,7 @@ from launcher.config.overrides import Layer
 from launcher.config.settings import Settings, Training, compose
 from launcher.jobs import layout, script
 from launcher.runs import Run, event, snapshot
-from launcher.runs.fork import Fork
+from launcher.runs.fork import Fork, source_of
 from trainer.core import secrets
 from trainer.core.errors import UserError
 from trainer.data import SplitRows
@@ -63,14 +63,23 @@ def submit(arguments: Sequence[str], command: Sequence[str], *, dry: bool, here:
 
 
 def prepare(
-    arguments: Sequence[str], command: Sequence[str], *, dry: bool, here: bool, suite: Sequence[tuple[Path, Layer]] = ()
+    arguments: Sequence[str],
+    command: Sequence[str],
+    *,
+    dry: bool,
+    here: bool,
+    suite: Sequence[tuple[Path, Layer]] = (),
+    links: Chain | None = None,
 ) -> Prepared:
-    """Compose the settings, run every check and render the batch script."""
+    """Compose the settings, run every check and render the batch script.
+
+    `links` takes the place of `after`, for a command that needs more of other runs than its settings say.
+    """
     given = overrides.from_arguments(arguments)
-    source = chain.source_of(str(given["from"])) if given.get("from") and not command else None
+    source = source_of(str(given["from"])) if given.get("from") and not command else None
     settings = compose(given, command, source.config if source else None, suite)
     _check_name(Run(settings.run_dir))
-    links, mode = Chain.of(settings.after), layout.mode_of(settings.cluster, here=here)
+    links, mode = links or Chain.of(settings.after), layout.mode_of(settings.cluster, here=here)
     fork, training, sizes = None, None, list[Settings]()
     if isinstance(settings, Training):
         if settings.fork:

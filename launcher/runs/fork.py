@@ -1,10 +1,9 @@
 """`from=RUN@STEP`: starts a new run from another run's checkpoint."""
 
-import json
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from launcher import console
 from launcher.config.settings import Training, load
@@ -12,13 +11,29 @@ from launcher.runs import Run, registry
 from trainer.core import files
 from trainer.core.errors import UserError
 from trainer.core.pinned import Pinned
-from trainer.records import catalog, followers, inputs, snapshots
+from trainer.records import catalog, followers, inputs, products, snapshots
 
 
 def split(spec: str) -> tuple[str, str]:
     """Return the run and the point in `RUN@POINT`. The point is a step, `best`, `last`, or empty."""
     name, at, point = spec.rpartition("@")
     return (name, point) if at and (point.isdecimal() or point in ("best", "last")) else (spec, "")
+
+
+def named_run(name: str, key: str) -> Run:
+    """Return the one run that a setting names. Error messages begin with `key`."""
+    try:
+        return registry.find(name, to_change=True)
+    except UserError as error:
+        raise UserError(f"{key}{error}") from None
+
+
+def source_of(spec: str) -> Run:
+    """Return the run that `from=` names."""
+    run = named_run(split(spec)[0], "from=")
+    if run.record()["steps"] is None:
+        raise UserError(f"from={spec}: {run.name} runs a command, and so has no checkpoint; name a training run")
+    return run
 
 
 @dataclass(frozen=True)
@@ -34,16 +49,14 @@ class Fork:
 
         Error messages begin with `key`.
         """
-        name, step = split(spec)
-        try:
-            source = registry.find(name, to_change=True)
-        except UserError as error:
-            raise UserError(f"{key}{error}") from None
-        if step == "last":
-            step = str(source.record()["steps"] or 0)
-        folders = (snapshots.FOLDER, "checkpoints", "fork")  # a step's checkpoint takes the place of its snapshot
-        listed = [path for folder in folders for path in catalog.listed(source.folder / folder)]
-        steps = {position[0]: path for path in listed if (position := catalog.position_of(path))[1] == 0}
+        name, point = split(spec)
+        return cls.at(named_run(name, key), point, f"{key}{spec}")
+
+    @classmethod
+    def at(cls, source: Run, point: str, given: str) -> Self:
+        """Return a run's checkpoint at a point, as `split` returns it. Messages begin with `given`."""
+        step = str(source.record()["steps"] or 0) if point == "last" else point
+        steps = {number: paths[0] for number, paths in snapshots.by_step(source.folder).items()}
         chosen = _best(source) if step == "best" else steps.get(int(step) if step else max(steps, default=0))
         if chosen is None:
             if steps:
@@ -53,13 +66,13 @@ class Fork:
             else:
                 remedy = "wait until it has saved a step, or `resume` it if it has stopped"
             which = "an evaluated step" if step == "best" else f"step {step}" if step else "a finished step"
-            raise UserError(f"{key}{spec}: {source.name} has no checkpoint of {which}; {remedy}")
+            raise UserError(f"{given}: {source.name} has no checkpoint of {which}; {remedy}")
         try:
             catalog.read_manifest(chosen)
         except catalog.DamagedError as error:
-            raise UserError(f"{key}{spec}: the checkpoint is damaged ({error}); choose another step") from None
+            raise UserError(f"{given}: the checkpoint is damaged ({error}); choose another step") from None
         if not step.isdecimal():
-            _notice_better_step(source, f"{key}{spec}", catalog.position_of(chosen)[0], best=step == "best")
+            _notice_better_step(source, given, catalog.position_of(chosen)[0], best=step == "best")
         _notice_changed_model(source)
         return cls(source, chosen)
 
@@ -102,8 +115,7 @@ class Fork:
 
     def copy_metrics(self, run: Run) -> None:
         """Copy the source run's metrics up to this step into `run`."""
-        rows = [row for row in _metrics(self.source) if row["step"] <= self.step]
-        files.write_atomic(run.folder / "metrics.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
+        products.copy_metrics(self.source.folder, run.folder, self.step)
 
 
 @dataclass(frozen=True)
@@ -133,10 +145,6 @@ class AwaitedFork(Fork):
         """Leave that to the job too, because the source has yet to log them."""
 
 
-def _metrics(run: Run) -> list[dict[str, Any]]:
-    return list(files.with_steps(files.read_rows(run.folder / "metrics.jsonl")))
-
-
 def _best(run: Run) -> Path | None:
     config = load(run.config)
     ranked = snapshots.best(run.folder, config.best_metric) if isinstance(config, Training) else []
@@ -145,7 +153,7 @@ def _best(run: Run) -> Path | None:
 
 def _notice_better_step(run: Run, spec: str, step: int, best: bool) -> None:
     """Say so if the newest step, or the `best` one, is not the one chosen because it has no checkpoint."""
-    rows = _metrics(run)
+    rows = list(files.with_steps(files.read_rows(run.folder / "metrics.jsonl")))
     if not best:
         if rows and (last := rows[-1]["step"]) > step:
             console.notice(f"{spec}: takes step {step}, the newest with a checkpoint; the run has reached step {last}")

@@ -62,7 +62,5 @@ def _saved_at(run: Run, point: str, best_metric: str) -> list[Path]:
     """Return the checkpoints and snapshots that `RUN@point` may stand for."""
     if point == "best":
         return catalog.best(run.folder / "checkpoints", best_metric)[:1] + snapshots.best(run.folder, best_metric)[:1]
-    every = [path for name in ("checkpoints", "fork", snapshots.FOLDER) for path in catalog.listed(run.folder / name)]
-    ends = {path: position[0] for path in every if (position := catalog.position_of(path))[1] == 0}
-    step = int(point) if point.isdecimal() else max(ends.values(), default=0)
-    return [path for path in ends if ends[path] == step]
+    saved = snapshots.by_step(run.folder)
+    return saved.get(int(point) if point.isdecimal() else max(saved, default=0), [])

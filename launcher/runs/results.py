@@ -4,7 +4,7 @@ from launcher import console
 from launcher.runs import Run
 from trainer.core.errors import UserError
 from trainer.core.files import link_tree
-from trainer.records import catalog
+from trainer.records import catalog, products
 
 
 def check_resumable(run: Run, completed_step: int | None) -> None:
@@ -24,9 +24,7 @@ def keep_model(run: Run, step: int) -> None:
     """Keep a completed run's model where `export` would put it, because training further replaces `hf/`."""
     target = run.folder / "exports" / catalog.name_of(step, 0)
     if (run.folder / "hf").is_dir() and not target.exists():
-        link_tree(run.folder / "hf", target)
-        if (run.folder / "adapter").is_dir():
-            link_tree(run.folder / "adapter", target / "adapter")
+        products.link_final_model(run.folder, target)
         console.notice(f"hf/ will hold the new model, and the model of step {step} is kept in {target}")
     alone = target.with_name(f"{target.name}-adapter")
     if not (run.folder / "hf").is_dir() and (run.folder / "adapter").is_dir() and not alone.exists():

@@ -3,7 +3,6 @@
 `python -m trainer.export.awaited RUN_DIR POINT TARGET` is the job of an export that is queued behind a run.
 """
 
-import json
 import os
 import shutil
 import sys
@@ -14,7 +13,7 @@ from trainer import settings
 from trainer.config import Config
 from trainer.core import files
 from trainer.core.errors import FatalError, UserError
-from trainer.records import catalog, followers, snapshots
+from trainer.records import catalog, followers, products, snapshots
 
 
 def provide_model(path: str, heartbeat: Callable[[], None]) -> None:
@@ -33,9 +32,7 @@ def provide_fork(config: Config) -> None:
     shutil.rmtree(target := flag.with_name(checkpoint.name), ignore_errors=True)  # what a killed attempt has left
     files.link_tree(checkpoint, target)
     if not config.eval.only:
-        step, _ = catalog.position_of(checkpoint)
-        rows = (row for row in files.with_steps(files.read_rows(Path(source, "metrics.jsonl"))) if row["step"] <= step)
-        files.write_atomic(config.run_dir / "metrics.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
+        products.copy_metrics(Path(source), config.run_dir, catalog.position_of(checkpoint)[0])
     flag.unlink()
 
 
@@ -46,10 +43,8 @@ def export(run_dir: Path, point: str, target: Path, heartbeat: Callable[[], None
     work.mkdir()
     try:
         is_last = point == str(files.read_json(run_dir / "run.json").get("steps"))
-        if is_last and (run_dir / "completed").exists() and (run_dir / "hf").is_dir():
-            files.link_tree(run_dir / "hf", work / "model")
-            if (run_dir / "adapter").is_dir():
-                files.link_tree(run_dir / "adapter", work / "model/adapter")
+        if is_last and products.has_final_model(run_dir):
+            products.link_final_model(run_dir, work / "model")
         else:
             from trainer.export.__main__ import main
 
@@ -70,11 +65,9 @@ def _checkpoint(run_dir: Path, point: str) -> Path:
     if point == "best":
         found = snapshots.best(run_dir, settings.load(run_dir / "config.yaml")[0].best_metric)
     else:
-        found = [
-            run_dir / folder / catalog.name_of(int(point), 0) for folder in ("checkpoints", "fork", snapshots.FOLDER)
-        ]
-    if checkpoint := next((path for path in found if path.is_dir()), None):
-        return checkpoint
+        found = snapshots.by_step(run_dir).get(int(point), [])
+    if found:
+        return found[0]
     raise UserError(f"{run_dir}@{point}: that run has no such checkpoint; submit again with a step that it has kept")
 
 

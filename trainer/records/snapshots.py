@@ -19,6 +19,16 @@ BLOCK_BYTES = 1 << 24
 HEADER_LENGTH = struct.Struct("<Q")  # a safetensors file has this, then a JSON header, and then the tensors' bytes
 
 
+def by_step(run_dir: Path) -> dict[int, list[Path]]:
+    """Return the checkpoints and snapshots of a run's finished steps. A step's checkpoint comes before its snapshot."""
+    found: dict[int, list[Path]] = {}
+    for path in (path for folder in ("checkpoints", "fork", FOLDER) for path in catalog.listed(run_dir / folder)):
+        step, stage = catalog.position_of(path)
+        if not stage:
+            found.setdefault(step, []).append(path)
+    return found
+
+
 def best(run_dir: Path, metric: str) -> list[Path]:
     """Return a run's checkpoints and snapshots that have this metric, the best first.
 

@@ -1,13 +1,16 @@
 """What is checked when a run is submitted behind another, and chains without Slurm."""
 
 import json
+import subprocess
 
 import pytest
 
 from launcher.config import settings
+from launcher.runs import Run
 from tests.support.cluster import until
 from tests.support.jobs import write_stub_recipe
-from trainer.records import catalog
+from tests.support.stopped import Stopped
+from trainer.records import catalog, followers
 
 
 @pytest.fixture
@@ -90,3 +93,64 @@ def test_a_run_is_not_started_on_a_step_that_is_no_longer_the_last(user, sft):
     until(lambda: status(user, "rl")["state"] == "cancelled")
     user("resume", "sft", "train.steps=50")
     assert "when that was step 25, and now it is step 50" in user("resume", "rl", code=2).stderr
+
+
+def in_queue(user, run):
+    """Make the stand-in for squeue show a run's latest job as pending, and no other."""
+    job = Run(run.folder).submissions()[-1].job_id
+    user.on_path("squeue", f"printf '{job}\\tPENDING\\ta\\t{run.folder}\\tResources\\tx\\tN/A\\n'")
+    return run
+
+
+BEHIND = ("submit", "recipe=r.yaml", "cluster=h100", "name=b")
+
+
+def test_a_run_whose_trainer_or_template_is_too_old_for_a_chain_is_refused(user):
+    ahead = in_queue(user, Stopped(user, "checkpoint.every_steps=2", "gates=train/reward@last>0"))
+    (ahead.folder / "code/1/trainer/records/followers.py").unlink()
+    assert "would not keep that step" in user(*BEHIND, "model.path=a@2", code=2).stderr
+    script = ahead.folder / "job.sbatch"
+    script.write_text(script.read_text().replace('-I "$RL_JUDGE_GATES"', ""))
+    assert "is from an earlier release" in user(*BEHIND, "after=a", code=2).stderr
+
+
+def test_a_completed_run_keeps_a_step_for_another_when_it_trains_on(user):
+    ahead = Stopped(user).save(2).save(6).complete()
+    user(*BEHIND, "model.path=a@2")
+    assert followers.needed_steps(ahead.folder) == {2}
+
+
+def test_gates_that_a_resume_adds_are_judged_for_the_runs_behind_it(user):
+    ahead = in_queue(user, Stopped(user))
+    user(*BEHIND, "after=a")
+    user.on_path("squeue", "exit 0")
+    assert not (ahead.folder / "followers/gates.zip").exists()
+    user("resume", "a", "gates=train/reward@last>0")
+    assert (ahead.folder / "followers/gates.zip").exists()
+
+
+def test_a_resumed_fork_that_never_started_is_checked_and_still_needs_its_source(user):
+    ahead = in_queue(user, Stopped(user, "cluster.container.image=image"))
+    user("submit", "from=a@last", "name=b", "train.steps=9", "runs_dir=elsewhere")
+    needs = Run(user.folder / "elsewhere/b").record()["needs"]
+    assert "the checkpoint holds what was trained with 0" in user("resume", "b", "lora.rank=4", code=2).stderr
+    assert f"{ahead.folder}:{ahead.folder}" in user("resume", "b", "--dry-run").stdout
+    user("resume", "b")
+    assert needs[0] in Run(user.folder / "elsewhere/b").record()["needs"]
+
+
+@pytest.mark.parametrize(("verdict", "refused"), [("", None), ("missed its gate", "missed"), (None, "not be judged")])
+def test_a_run_that_was_killed_just_after_it_completed_settles_those_behind_it(user, verdict, refused):
+    user("submit", "name=a", "--wait", "--", "true")
+    ahead, note = user.folder / "runs/a", user.write("runs/b/waiting", f"run={user.folder}/runs/a\n")
+    followers.register(ahead, note.parent, [])
+    (ahead / "followers/gates.zip").touch()
+    if verdict is not None:
+        (ahead / "attempts/0001/gates").write_text(verdict)
+    subprocess.run(["bash", ahead / "job.sbatch"], check=True, timeout=60)
+    assert refused in note.read_text().partition("refused=")[2] if refused else not note.exists()
+
+
+def test_a_mistake_in_a_queued_export_is_named_as_it_was_given(user):
+    Stopped(user).save(2)
+    assert user("export", "a@3", "time=5", code=2).stderr.startswith("error: a@3: a has no checkpoint of step 3")
