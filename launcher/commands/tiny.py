@@ -156,7 +156,10 @@ def model(settings: Training, section: str) -> Path:
         described = models.of_config(config, setting, images=True)  # a checkpoint has its tower, even if it is unused
     except UserError as error:
         raise UserError(f"--tiny needs a family that Megatron trains, but {error}") from None
-    digest = hashlib.sha256(json.dumps([config, section, characters.TEMPLATE]).encode()).hexdigest()[:12]
+    # A variable that the template never reads is an error, and an override cannot remove one of the run's own.
+    variables = filter(str.isidentifier, settings.data.chat_template_kwargs)
+    template = "".join(f"{{% if {name} %}}{{% endif %}}" for name in variables) + characters.TEMPLATE
+    digest = hashlib.sha256(json.dumps([config, section, template]).encode()).hexdigest()[:12]
     folder = Path(settings.runs_dir) / ".tiny" / f"{config['model_type']}-{digest}"
     if folder.exists():
         return folder
@@ -172,7 +175,7 @@ def model(settings: Training, section: str) -> Path:
     text += b" " * (-len(text) % 8)
     (draft / "model.safetensors").write_bytes(len(text).to_bytes(8, "little") + text + values.tobytes())
     files.write_json(draft / "config.json", config)
-    characters.write(draft)
+    characters.write(draft, template)
     if described.tower:
         files.write_json(draft / "preprocessor_config.json", _processor(described.tower))
     shutil.copymode(folder.parent, draft)

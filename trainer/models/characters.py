@@ -12,7 +12,7 @@ TEMPLATE = (
 )
 
 
-def write(folder: Path) -> None:
+def write(folder: Path, template: str = TEMPLATE) -> None:
     """Write the tokenizer's files into a model's folder."""
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False) | {"special": True}
     vocabulary = {"type": "BPE", "vocab": {token: id for id, token in enumerate(VOCABULARY)}, "merges": []}
@@ -20,5 +20,5 @@ def write(folder: Path) -> None:
     files.write_json(
         folder / "tokenizer.json", {"added_tokens": added, "decoder": {"type": "Fuse"}, "model": vocabulary}
     )
-    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": SPECIAL[0], "chat_template": TEMPLATE}
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": SPECIAL[0], "chat_template": template}
     files.write_json(folder / "tokenizer_config.json", settings)

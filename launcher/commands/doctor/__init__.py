@@ -9,6 +9,7 @@ from launcher import console
 from launcher.commands.doctor import job, login, racks, tally
 from launcher.config import overrides
 from launcher.config.settings import Training, compose
+from launcher.config.size_range import SizeRange
 from launcher.jobs import layout
 from trainer.core import schema
 from trainer.core.errors import UserError
@@ -16,7 +17,7 @@ from trainer.records.findings import Finding
 
 FIXED_KEYS = (
     *("recipe", "from", "command", "model.path", "model.revision", "data.", "reward", "retry."),
-    *("log.wandb.", "log.mlflow.", "parallelism", "plan."),
+    *("log.wandb.", "log.mlflow.", "parallelism", "plan.", "after"),
 )
 INDENT = 32
 
@@ -47,6 +48,9 @@ def _settings(arguments: Sequence[str]) -> Training:
             )
     settings = compose(given | {"recipe": str(Path(__file__).with_name("doctor.yaml"))})
     assert isinstance(settings, Training)
+    for key in ("gpus", "nodes"):
+        if isinstance(size := settings.value(key), SizeRange):
+            raise UserError(f"{key}={size}: doctor checks one size; give a number, such as {key}={size.largest}")
     if os.path.lexists(settings.run_dir):
         raise UserError(f"name={settings.name}: {settings.run_dir} exists; choose another name")
     # Every rank needs a sample, or a faulty GPU could go unnoticed by having no work.

@@ -9,7 +9,8 @@ from tests.support.doctor_report import doctor
 
 
 @pytest.mark.parametrize(
-    "setting", ["model.path=model", "recipe=r.yaml", "data.train=data.jsonl", "cluster.partiton=x"]
+    "setting",
+    ["model.path=model", "recipe=r.yaml", "data.train=data.jsonl", "cluster.partiton=x", "gpus=2..4", "after=a"],
 )
 def test_a_setting_that_would_not_be_used_is_refused(user, setting):
     assert setting.partition("=")[0] in user("doctor", setting, code=2).stderr

@@ -162,6 +162,11 @@ def test_a_later_length_replaces_an_earlier_one_of_either_kind(user):
     assert [plan(user, *arguments)["steps"] for arguments in lengths] == [2, 7, 3]
 
 
+def test_tiny_takes_variables_for_the_chat_template(user):
+    recipe = {"extends": "qwen3-32b", "data": {"chat_template_kwargs": {"enable_thinking": False}}}
+    assert user.script(f"recipe={user.write('own.yaml', recipe)}", "--tiny").startswith("#!")
+
+
 def test_tiny_keeps_the_sources_and_replaces_their_rows_rewards_and_limits(user):
     arguments = [MIX, "model.path=Qwen/Qwen3-4B", "scoring.concurrency=8", "data.train.chat.max_new_tokens=5"]
     config = user.settings(*tiny_arguments(arguments))
