@@ -1,4 +1,4 @@
-"""Calls users' functions, which may be `async`, and interrupts those that take too long."""
+"""Calls users' functions, which may be `async`, and lets the rank interrupt those that take too long."""
 
 import asyncio
 import contextlib
@@ -16,8 +16,8 @@ class TimedOut(KeyboardInterrupt):
 
 
 @contextlib.contextmanager
-def time_limit(seconds: float) -> Iterator[None]:
-    """Raise TimedOut after `seconds`, or when `INTERRUPT` arrives. If the body catches that, raise it at its end."""
+def interruptible() -> Iterator[None]:
+    """Raise TimedOut when `INTERRUPT` arrives. If the body catches that, raise it at its end."""
     expired = False
 
     def interrupt(number: int, frame: object) -> None:
@@ -26,11 +26,10 @@ def time_limit(seconds: float) -> Iterator[None]:
         raise TimedOut
 
     signal.signal(INTERRUPT, interrupt)
-    signal.setitimer(signal.ITIMER_REAL, seconds)
     try:
         yield
     finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.alarm(0)  # one that the user's code has left would interrupt a later call
         signal.signal(INTERRUPT, signal.SIG_IGN)
         if expired:
             raise TimedOut

@@ -90,7 +90,7 @@ class Episode:
         try:
             if folder:
                 self._code.modules.enter(folder)
-            with no_fork_returns(folder), calls.time_limit(self._plan.timeout):
+            with no_fork_returns(folder), calls.interruptible():
                 return self._perform(request)
         except calls.TimedOut:
             if request.action == "tool":

@@ -7,9 +7,11 @@ import os
 import pickle
 import socket
 import struct
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
 from trainer.core import secrets
+from trainer.core.suspension import slices
 from trainer.environments.calls import INTERRUPT
 from trainer.environments.protocol import Description, EnvironmentFaultError
 from trainer.environments.requests import FORK, KILL, ORDER, Plan, Request
@@ -24,6 +26,30 @@ MAX_FORKING = 32  # the kernel counts the sockets that are on their way against 
 
 def fault(message: str, cause: Cause = Cause.UNKNOWN) -> EnvironmentFaultError:
     return EnvironmentFaultError(Fault(secrets.mask(message), cause))
+
+
+@contextlib.contextmanager
+def _after(seconds: float, action: Callable[[], object]) -> Iterator[None]:
+    """Call `action` if the block takes longer than `seconds`, apart from any time for which the job is suspended."""
+    loop, waits = asyncio.get_running_loop(), slices(seconds)
+
+    def tick() -> None:
+        nonlocal timer
+        timer = loop.call_later(wait, tick) if (wait := next(waits, 0)) else loop.call_soon(action)
+
+    timer: asyncio.Handle = loop.call_soon(tick)
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
+@contextlib.asynccontextmanager
+async def _timeout(seconds: float) -> AsyncIterator[None]:
+    """Like `asyncio.timeout`, but the time is counted as by `_after`."""
+    async with asyncio.timeout(None) as limit:
+        with _after(seconds, lambda: limit.reschedule(0)):
+            yield
 
 
 class Channel:
@@ -119,7 +145,7 @@ class TemplateProcess:
         settings = ", ".join(target.setting for target in [plan.environment, *plan.tools] if target)
         outcome: Description | Fault | None = None
         try:
-            async with asyncio.timeout(limit):
+            async with _timeout(limit):
                 await self._channel.send(plan)
                 outcome = await self._channel.receive()
             if isinstance(outcome, Description):
@@ -155,9 +181,10 @@ class EpisodeProcess:
         """Return the answer. Raises TimeoutError, after killing the process, if it cannot interrupt a late call."""
         self._busy = True
         try:
-            async with asyncio.timeout(timeout + GRACE_SECONDS):
+            async with _timeout(timeout + GRACE_SECONDS):
                 await self._channel.send(request)
-                answer = await self._channel.receive()
+                with _after(timeout, self._interrupt):
+                    answer = await self._channel.receive()
         except TimeoutError:
             await self._end(0)
             raise
@@ -170,14 +197,21 @@ class EpisodeProcess:
 
     async def close(self, timeout: float) -> None:
         """Interrupt the current call, let the environment's `close` run, and kill what is left."""
-        if self._busy and not self.ended.done():
+        if self._busy:
+            self._interrupt()
+        with _after(timeout, self._interrupt):
+            await self._end(GRACE_SECONDS + (0 if self._busy else timeout))
+
+    def _interrupt(self) -> None:
+        if not self.ended.done():
             with contextlib.suppress(OSError):
                 os.kill(self.pid, INTERRUPT)
-        await self._end(GRACE_SECONDS + (0 if self._busy else timeout))
 
     async def _end(self, patience: float) -> str:
         self._channel.close()
-        await asyncio.wait([self.ended], timeout=patience)
+        with contextlib.suppress(TimeoutError):
+            async with _timeout(patience):
+                await asyncio.wait([self.ended])
         if not self.ended.done():
             with contextlib.suppress(ConnectionError):
                 await self._template.order(KILL, self._number)

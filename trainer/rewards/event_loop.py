@@ -7,7 +7,6 @@ import mmap
 import os
 import random
 import sys
-import time
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from typing import Any
 
 import psutil
 
+from trainer.core.suspension import AwakeClock
 from trainer.rewards.calls import TIMED_OUT, Outcome, Request
 from trainer.rewards.faults import Cause, Fault
 from trainer.rewards.processes import activity
@@ -49,7 +49,7 @@ class EventLoop:
         self._connection, self._timeout, self._score = connection, timeout, score
         self._pulse, self._beats = mmap.mmap(pulse, PULSE.size), 0
         self._calls: set[_Call] = set()
-        self._held_seconds, self._holding = 0.0, False
+        self._clock, self._held_seconds, self._holding = AwakeClock(), 0.0, False
         self._loop = asyncio.new_event_loop()
 
     def run(self) -> None:
@@ -102,11 +102,11 @@ class EventLoop:
         if call.generators:
             _restore_generators(call.generators)
         self._beat(call.number)
-        began, self._holding = time.monotonic(), True
+        began, self._holding = self._clock.now(), True
         try:
             yield
         finally:
-            seconds, self._holding = time.monotonic() - began, False
+            seconds, self._holding = self._clock.now() - began, False
             call.own_seconds, self._held_seconds = call.own_seconds + seconds, self._held_seconds + seconds
             call.generators = _generators()
             self._beat(0)
@@ -116,7 +116,7 @@ class EventLoop:
         self._pulse[:] = PULSE.pack(running, self._beats)
 
     def _now(self) -> float:
-        return time.monotonic() - self._held_seconds
+        return self._clock.now() - self._held_seconds
 
     def _tick(self) -> None:
         """End the calls that are out of time. The time for which other calls have blocked the loop does not count."""

@@ -2,7 +2,6 @@
 
 import itertools
 import threading
-import time
 from collections.abc import Callable
 
 from trainer.rewards.calls import INTERRUPTED, MAX_TRIES, TIMED_OUT, CallQueue, Outcome, Pending
@@ -24,7 +23,8 @@ class Session:
         self._unreceived = 0  # the number of a call that the worker has not read yet
         self._ended = self.replaced = False
         self._sender = threading.Thread(target=self._send, daemon=True)
-        self._pulse, self._pulse_since = worker.pulse(), time.monotonic()
+        self._pulse = worker.pulse()
+        self._stuck_seconds = 0.0  # counted in polls, which leaves out any time for which the job is suspended
         self._running: set[tuple[int, int]] | None = None  # the processes that were computing halfway to a time-out
 
     def run(self) -> None:
@@ -87,13 +87,14 @@ class Session:
 
     def _check_pulse(self) -> bool:
         """Return False if the event loop has been stuck for the whole time limit, which is then one call's fault."""
-        worker, now = self._worker, time.monotonic()
+        worker = self._worker
         assert worker.process
+        self._stuck_seconds += POLL_SECONDS
         if (pulse := worker.pulse()) != self._pulse or not self._in_flight:
-            self._pulse, self._pulse_since, self._running = pulse, now, None
-        if self._running is None and now - self._pulse_since > worker.timeout / 2:
+            self._pulse, self._stuck_seconds, self._running = pulse, 0.0, None
+        if self._running is None and self._stuck_seconds > worker.timeout / 2:
             self._running = activity(worker.process.pid)[0]
-        elif self._running is not None and now - self._pulse_since > worker.timeout:
+        elif self._running is not None and self._stuck_seconds > worker.timeout:
             running, connected = activity(worker.process.pid)
             cause = Cause.COMPUTING if running & self._running else Cause.SERVICE if connected else Cause.UNKNOWN
             culprit = self._culprit()

@@ -19,6 +19,7 @@ import psutil
 from trainer import rewards
 from trainer.core.errors import UserError
 from trainer.core.signals import STOP_SIGNALS
+from trainer.core.suspension import AwakeClock
 from trainer.rewards import faults, keeper
 from trainer.rewards.calls import Outcome, Request
 from trainer.rewards.faults import Fault
@@ -168,10 +169,14 @@ def serve(connection: Connection, pulse: int, timeout: float, spec: str, snapsho
         loop = EventLoop(connection, pulse, timeout, caller.call_async)
         connection.send(caller.signature)
         loop.run()
+    clock = AwakeClock()
     connection.send(caller.signature)
     while True:
         number, request = connection.recv()
-        connection.send((number, caller.call(request)))
+        suspensions, outcome = clock.suspensions, caller.call(request)
+        if clock.suspensions > suspensions and spec in rewards.BUILT_IN:
+            outcome = caller.call(request)  # math-verify has a time limit of its own, and counts a late answer as wrong
+        connection.send((number, outcome))
 
 
 def main() -> None:

@@ -7,6 +7,7 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import IO
 
+from trainer.core.suspension import slices
 from trainer.rewards.calls import INTERRUPTED, MAX_TRIES, TIMED_OUT, Outcome, Request
 from trainer.rewards.faults import Cause, Fault
 from trainer.rewards.processes import KeptProcess, Output, activity, ending, import_seconds
@@ -42,7 +43,7 @@ class WorkerProcess:
         limit = import_seconds(self.timeout)
         late = f"reward={self._spec}: did not import within {limit:g} s; fix the file, or raise scoring.timeout_seconds"
         try:
-            reply = self.connection.recv() if self.connection.poll(limit) else Fault(late)
+            reply = self.connection.recv() if self._replies_within(limit) else Fault(late)
         except (EOFError, ConnectionError):
             return Fault(f"reward={self._spec}: its process {self.kill()} while importing it; fix the file")
         if isinstance(reply, Fault):
@@ -81,15 +82,18 @@ class WorkerProcess:
     def _receive(self) -> Outcome | None:
         """Return the worker's reply. If it takes too long, kill the worker and return a fault."""
         assert self.process
-        if not self.connection.poll(self.timeout / 2):
+        if not self._replies_within(self.timeout / 2):
             earlier, _ = activity(self.process.pid)
-            if not self.connection.poll(self.timeout / 2):
+            if not self._replies_within(self.timeout / 2):
                 running, connected = activity(self.process.pid)
                 self.kill()
                 local = Cause.COMPUTING if running & earlier else Cause.UNKNOWN  # one has not slept in between
                 return Fault(f"{TIMED_OUT}={self.timeout:g}", Cause.SERVICE if connected else local)
         outcome: Outcome | None = self.connection.recv()[1]
         return outcome
+
+    def _replies_within(self, seconds: float) -> bool:
+        return any(map(self.connection.poll, slices(seconds)))
 
     def kill(self, before_closing: Callable[[], None] = lambda: None) -> str:
         """Kill the worker and every process that it has started. Return how it ended, in words."""
