@@ -13,12 +13,15 @@ look_at_job() {
 
 # The first line is skipped, because the job's name in it can be any text.
 read_job() {
-    local end
+    local end times
     rl_info=$'\n'${1#*$'\n'}
     # The script runs on for a moment after Slurm has suspended the job, which will continue as it is.
     rl_info=${rl_info/JobState=SUSPENDED/JobState=RUNNING}
     end=$(value EndTime "$rl_info")
     [[ ! $end =~ ^[0-9]+$ ]] || rl_end_time=$end
+    # Once the job runs again, SuspendTime is the time at which it continued.
+    times="$(value SuspendTime "$rl_info") - $(value StartTime "$rl_info") - $(value SecsPreSuspend "$rl_info")"
+    [[ ! $times =~ ^[0-9]+(\ -\ [0-9]+){2}$ ]] || note_suspension $((times))
 }
 
 place_ranks() {

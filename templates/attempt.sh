@@ -115,7 +115,7 @@ supervise() {
     export RL_CPUS MASTER_ADDR MASTER_PORT
     publish_limits
     [[ -z $rl_terminated ]] || exit 1
-    local status
+    local status asleep
     while true; do
         launch </dev/null &
         rl_step=$!
@@ -123,7 +123,10 @@ supervise() {
             follow_move
             attend
             enforce_budget
+            asleep=$SECONDS
             sleep 0.25
+            # shellcheck disable=SC2034 # a batch job reads it
+            ((SECONDS - asleep < 3)) || rl_next_look=0 # it may have been suspended, which moves its limits
         done
         wait "$rl_step"
         status=$?

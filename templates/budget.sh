@@ -1,11 +1,11 @@
 # ---- The budget of GPU-hours. What is left of it is one more time limit of the attempt, after which none follows. ----
 
-rl_budget_end=''
+rl_budget_end='' rl_suspended=0
 rl_exit_seconds=5 # kept back for the ranks and this script to end. launcher/checks/budget.py has the same number
 
 # Print the seconds for which the attempt in the folder $1 held its GPUs.
 held_seconds() {
-    local start end job restart seconds
+    local start end job restart seconds suspended
     start=$(field "$1/attempt" allocated) end=$(field "$1/attempt" end)
     [[ $start ]] || start=$(field "$1/attempt" start)
     if [[ -z $end ]]; then # its script was killed, so Slurm knows best, and then the last file that was written
@@ -14,8 +14,18 @@ held_seconds() {
             seconds=$(timeout 3 sacct -nPDX -j "$job" -o ElapsedRaw 2>/dev/null | sed -n "$((10#$restart + 1))p")
         end=$(stat -c %Y "$1"/phases*.jsonl "$rl_run/logs/attempt-${1##*/}.log" 2>/dev/null | sort -n | tail -n 1)
     fi
-    [[ $seconds =~ ^[0-9]+$ || ! "$start $end" =~ ^[0-9]+\ [0-9]+$ ]] || seconds=$((10#$end - 10#$start))
+    suspended=$(field "$1/attempt" suspended)
+    [[ $seconds =~ ^[0-9]+$ || ! "$start $end 0$suspended" =~ ^[0-9]+\ [0-9]+\ [0-9]+$ ]] ||
+        seconds=$((10#$end - 10#$start - 10#0$suspended))
     [[ $seconds =~ ^[0-9]+$ ]] && echo "$seconds" || echo 0
+}
+
+# Record that this attempt has been suspended for $1 seconds in all. Slurm does not charge for them.
+note_suspension() {
+    [[ $rl_attempt ]] && (($1 > rl_suspended)) || return 0
+    [[ -z $rl_budget_end ]] || rl_budget_end=$((rl_budget_end + $1 - rl_suspended))
+    rl_suspended=$1
+    record "$rl_attempt" "suspended=$1"
 }
 
 # Work out when this attempt will have used up the budget. If that time has come, it ends without starting its ranks.
@@ -29,7 +39,7 @@ apply_budget() {
         ranks=$(field "$folder/attempt" ranks)
         [[ $folder == "$rl_attempt" || ! $ranks =~ ^[0-9]+$ ]] || left=$((left - 10#$ranks * $(held_seconds "$folder")))
     done < <(attempts)
-    rl_budget_end=$((start + left / WORLD_SIZE - rl_exit_seconds))
+    rl_budget_end=$((start + rl_suspended + left / WORLD_SIZE - rl_exit_seconds))
     (($(now) < rl_budget_end)) || { rl_cause=budget && exit 1; }
     say "max_gpu_hours lets this attempt run until $(printf '%(%m-%d %T)T' "$rl_budget_end")"
 }

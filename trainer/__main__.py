@@ -54,6 +54,7 @@ def main(work: Work = lambda resources, worker: worker.run()) -> None:
     monitor.start()
     clock = PhaseClock()
     monitor.phase_observers.append(clock.observe)
+    monitor.on_suspension = clock.set_suspended
     if monitor.attempt.rank == 0 and monitor.attempt.folder:  # the monitor passes a stop on to the other ranks
         signals.watch_stop_file(monitor.attempt.folder)
         clock.record(monitor.attempt.folder / phase_log.OF_TRAINERS)

@@ -25,7 +25,8 @@ JOBS_LINE = re.compile(rf"({JOB_ID}) (submitted|successor|process \S+ [1-9][0-9]
 # The forms of the values in an attempt's notes that are not free text. Any other value is damaged.
 NOTE_VALUES = {"job": re.compile(JOB_ID), "seconds_left": re.compile(r"[0-9]{1,10}(\.[0-9]+)?(e-[0-9]+)?")}
 NOTE_VALUES |= dict.fromkeys(
-    ("start", "end", "ranks", "restart", "rank", "pid", "step", "stage", "first_step"), re.compile(r"[0-9]{1,10}")
+    ("start", "end", "suspended", "ranks", "restart", "rank", "pid", "step", "stage", "first_step"),
+    re.compile(r"[0-9]{1,10}"),
 )
 # More than the batch script sets aside for its records.
 NEEDED_BYTES = 1 << 18

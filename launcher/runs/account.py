@@ -98,7 +98,7 @@ def _of_attempt(
     start, end = shown.charged_from, shown.charged_until or time.time()
     if not logs:
         part = "not_recorded" if (attempt.folder / "started").exists() else "startup"
-        yield part, shown.gpus * max(end - start, 0)
+        yield part, shown.gpus * max(end - start - shown.suspended_seconds, 0)
         return
     kept_until = math.inf if shown.cause == "completed" or shown.end is None else _reached(logs[0], taken_up)
     concluded = "end" in attempt.note()

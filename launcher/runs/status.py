@@ -70,6 +70,7 @@ class AttemptStatus:
     # The time that `gpu_hours` counts, which is sacct's if that has the attempt, and otherwise `start` and `end`.
     charged_from: int = 0
     charged_until: int | None = None
+    suspended_seconds: int = 0  # between those two, which do not count
 
 
 @dataclass
@@ -326,6 +327,7 @@ def _attempt(
         why = Failure(failure["cause"], failure.get("error", "see the log"), rank, failure.get("node") or None)
     ranks = int(note.get("ranks", 0))
     charged_from, charged_until = _charged(row, start, end)
+    suspended = int(note.get("suspended", 0))
     return AttemptStatus(
         attempt=attempt.number,
         job_id=note.get("job", ""),
@@ -335,7 +337,7 @@ def _attempt(
         cause=cause,
         slurm_state=row.state if row else None,
         steps_gained=max(reached - int(progress.get("first_step", 0)), 0),
-        gpu_hours=max((charged_until or time.time()) - charged_from, 0) * ranks / 3600,
+        gpu_hours=max((charged_until or time.time()) - charged_from - suspended, 0) * ranks / 3600,
         log=attempt.log_name,
         failure=why,
         excluded=note.get("excluded"),
@@ -344,6 +346,7 @@ def _attempt(
         allocated_gpus=(row and row.gpus) or None,
         charged_from=charged_from,
         charged_until=charged_until,
+        suspended_seconds=suspended,
     )
 
 
@@ -392,6 +395,7 @@ def _add_progress(run: Run, status: Status, attempts: list[_Notes], created: int
     row = next((row for row in chain([last], rows) if row["step"] <= kept), {})
     if "time/step" in last and not any(key.startswith("train/") for key in last):  # a run that only evaluates
         status.evaluation = {name: value for name, value in last.items() if name.startswith("eval/")}
+        status.steps = status.step  # for an awaited `@best`, run.json could not know it
         return
     own = row.get("time/unix", 0) > created  # otherwise the row was copied from a fork's source run
     if status.gpu_hours:

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.cluster import causes, until
+from trainer.records import phase_log
 
 # The real watchdog, with a backstop that fires after 4.5 s and not after half a minute. When the job has been
 # suspended, the rank takes a moment to advance again, as one that waits for the others does.
@@ -17,9 +18,13 @@ sys.path.insert(0, {str(Path(__file__).parents[2])!r})
 from trainer.core.attempt import Attempt
 from trainer.runtime import hang
 from trainer.runtime.monitor import Monitor
+from trainer.runtime.phase_clock import PhaseClock
 hang.ROLL_CALL_SECONDS = 0.5
 monitor = Monitor(Attempt.from_environment())
 monitor.timeout = 3
+clock = PhaseClock()
+clock.record(monitor.attempt.folder / "phases.jsonl")
+monitor.on_suspension = clock.set_suspended
 monitor.start()
 with monitor.phase("train"):
     time.sleep(1)
@@ -28,6 +33,7 @@ with monitor.phase("train"):
         time.sleep(0.1)
     time.sleep(1)
     monitor.should_stop()
+clock.close()
 print("margin", round(monitor.margin))
 """
 
@@ -40,8 +46,23 @@ def test_a_suspension_that_outlasts_the_watchdogs_patience(slurm, user):
     (user.folder / "suspended").touch()
     time.sleep(5)
     slurm("scontrol", "resume", run.job_id)
-    assert causes(run.end()) == ["completed"]
+    assert causes(status := run.end()) == ["completed"]
+    elapsed = int(slurm("sacct", "-nPDX", "-j", run.job_id, "-o", "ElapsedRaw"))
+    assert 3600 * status["gpu_hours"] == pytest.approx(elapsed, abs=1.5)
+    assert (
+        2 < sum(next(phase_log.newest_first(f"{run.folder}/attempts/0001/phases.jsonl")).seconds.values()) < elapsed + 1
+    )
     assert int(run.log(1).partition("margin ")[2].split()[0]) < 14  # it would be 17 if the pause counted
+
+
+@pytest.mark.full
+def test_a_suspension_does_not_use_up_the_budget(slurm, start):
+    run = start("save", "gpus=1", f"max_gpu_hours={30 / 3600}")
+    slurm("scontrol", "suspend", run.said(1, "ready"))
+    time.sleep(30)
+    slurm("scontrol", "resume", run.job_id)
+    assert causes(run.end("failed")) == ["budget"] and (run.folder / "checkpoints/1").exists()
+    assert 12 < int(slurm("sacct", "-nPDX", "-j", run.job_id, "-o", "ElapsedRaw")) <= 30
 
 
 @pytest.mark.full

@@ -40,6 +40,7 @@ class Monitor:
         self.interrupted: set[str] = set()  # the phases that an exception has ended
         # Each is called with a phase's name, and its result is entered around the phase, as a profiler needs.
         self.phase_observers: list[Callable[[str], contextlib.AbstractContextManager[Any]]] = []
+        self.on_suspension: Callable[[bool], None] = lambda _: None  # True as one begins, and False as it ends
         self.phases = 0  # entered so far; every rank goes through the same ones
         self.heartbeats = 0  # within the current phase
         self.nodes: list[str] = []  # by rank, so that the node of a rank that stops answering can be named
@@ -147,6 +148,9 @@ class Monitor:
                     # The backstop's clock runs on during a suspension, and the end time is put back by its length.
                     hang.disarm_backstop()
                     suspending, end_time = SUSPENSION_TICKS, math.inf
+                    self.on_suspension(True)
+                if signal.SIGCONT in received:
+                    self.on_suspension(False)
             before, now, called = now, time.monotonic(), False
             if now - before > PAUSE_SECONDS:
                 self._last_advance = min(self._last_advance + now - before, now)

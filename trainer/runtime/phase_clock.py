@@ -26,7 +26,7 @@ class PhaseClock:
         self._locate: Callable[[], Position] | None = None
         self._first: Position | None = None
         self._position: Position | None = None
-        self._generators = 0
+        self._generators, self._suspended = 0, False
         self._unwritten: list[Reading] = []
         self._lock, self._closed = threading.Lock(), threading.Event()
         self._writer: threading.Thread | None = None
@@ -56,6 +56,12 @@ class PhaseClock:
         finally:
             self._switch(outer)
 
+    def set_suspended(self, suspended: bool) -> None:
+        """Stop or start counting. Slurm does not charge for the time for which it has suspended a job."""
+        with self._lock:
+            self._read()
+            self._suspended = suspended
+
     def close(self) -> None:
         """Write the last reading."""
         self._closed.set()
@@ -72,7 +78,8 @@ class PhaseClock:
 
     def _read(self) -> Reading:
         before, self._since = self._since, time.monotonic()
-        self._seconds[self._phase] = self._seconds.get(self._phase, 0) + self._since - before
+        if not self._suspended:
+            self._seconds[self._phase] = self._seconds.get(self._phase, 0) + self._since - before
         return Reading(time.time(), self._began, dict(self._seconds), self._first, self._position, self._generators)
 
     def _write(self, path: Path) -> None:

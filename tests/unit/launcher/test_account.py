@@ -87,6 +87,12 @@ def test_a_killed_attempt_loses_what_followed_its_checkpoint_and_its_last_moment
     assert run.spent()["lost"] == 18
 
 
+def test_an_evaluation_of_a_step_that_was_not_known_at_submission_shows_that_step(user):
+    run = Records(user, steps=0)
+    user.write("runs/a/metrics.jsonl", json.dumps({"step": 12, "time/step": 1, "eval/reward": 0.5}) + "\n")
+    assert (run.status()["step"], run.status()["steps"]) == (12, 12)
+
+
 def test_attempts_of_two_sizes_and_a_checkpoint_that_the_next_could_not_use(user):
     run = Records(user)
     run.attempt(2, 0, 130, "crash", saved=(1, 2))
