@@ -32,12 +32,13 @@ def fault(message: str, cause: Cause = Cause.UNKNOWN) -> EnvironmentFaultError:
 def _after(seconds: float, action: Callable[[], object]) -> Iterator[None]:
     """Call `action` if the block takes longer than `seconds`, apart from any time for which the job is suspended."""
     loop, waits = asyncio.get_running_loop(), slices(seconds)
+    timer: asyncio.Handle
 
     def tick() -> None:
         nonlocal timer
         timer = loop.call_later(wait, tick) if (wait := next(waits, 0)) else loop.call_soon(action)
 
-    timer: asyncio.Handle = loop.call_soon(tick)
+    timer = loop.call_soon(tick)
     try:
         yield
     finally:

@@ -129,9 +129,10 @@ def test_gates_that_a_resume_adds_are_judged_for_the_runs_behind_it(user):
     assert (ahead.folder / "followers/gates.zip").exists()
 
 
-def test_a_resumed_fork_that_never_started_is_checked_and_still_needs_its_source(user):
+def test_a_resumed_fork_that_never_started_is_checked_and_still_needs_its_source(user, monkeypatch):
     ahead = in_queue(user, Stopped(user, "cluster.container.image=image"))
-    user("submit", "from=a@last", "name=b", "train.steps=9", "runs_dir=elsewhere")
+    monkeypatch.chdir(user.write("elsewhere/notes", "").parent)  # a container mounts the working directory anyway
+    user("submit", "from=a@last", "name=b", "train.steps=9", "runs_dir=.")
     needs = Run(user.folder / "elsewhere/b").record()["needs"]
     assert "the checkpoint holds what was trained with 0" in user("resume", "b", "lora.rank=4", code=2).stderr
     assert f"{ahead.folder}:{ahead.folder}" in user("resume", "b", "--dry-run").stdout

@@ -6,6 +6,7 @@ import os
 import psutil
 
 from tests.support.cluster import causes, until
+from tests.support.stopped import Stopped
 
 ODD = "a 'b' \"c\" $(touch made) `touch made` \\ {{ f }} %j\n#g"
 
@@ -55,7 +56,9 @@ def test_a_failed_run_shows_its_cause_first(user):
 
 def test_a_fork_of_a_complete_run_without_checkpoints_is_not_told_to_wait(user):
     user("submit", "name=x", "--wait", "--", "true")
-    said = user("submit", "from=x", code=2).stderr
+    assert "x runs a command, and so has no checkpoint" in user("submit", "from=x", code=2).stderr
+    Stopped(user).complete()
+    said = user("submit", "from=a", code=2).stderr
     assert "has completed without keeping one" in said and "wait" not in said and "that step" not in said
 
 
