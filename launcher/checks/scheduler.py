@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from launcher import console, slurm
 from launcher.config import duration
 from launcher.jobs import script, shell_variables
+from launcher.runs import Run
 from trainer.core.errors import UserError
 
 NEVER_STARTS = {"BadConstraints", "PartitionConfig", "PartitionNodeLimit", "PartitionTimeLimit"}
@@ -23,10 +24,11 @@ EXPECTED_START = re.compile(r"Job \d+ to start at (\S+).* in partition (\S+)")
 SOON_SECONDS = 30
 
 
-def check_dry_run(job: script.Job, text: str) -> str:
+def check_dry_run(job: script.Job, text: str, ahead: Run | None = None) -> str:
     """Raise a UserError if Slurm or the site's rules would refuse the script, and return when it would start.
 
-    That is empty if Slurm does not say. Where there is no Slurm to ask, nothing is checked.
+    That is empty if Slurm does not say. Where there is no Slurm to ask, nothing is checked. `ahead` is the run
+    that the job would wait for, of which Slurm's estimate knows nothing.
     """
     if job.mode != "batch":
         return ""
@@ -49,7 +51,8 @@ def check_dry_run(job: script.Job, text: str) -> str:
             if line.strip() and not EXPECTED_START.search(line):
                 console.notice(line)  # a site's filter may warn, or say what it has changed
         if (match := EXPECTED_START.search(said)) and _within_time_limit(job, match[2]):
-            return f"{_when(match[1])}, in partition {match[2]}"
+            when = f"after {ahead.name} has completed" if ahead else _when(match[1])
+            return f"{when}, in partition {match[2]}"
     return ""
 
 

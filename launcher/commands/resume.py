@@ -83,7 +83,7 @@ def resume_run(run: Run, arguments: Sequence[str], *, refresh: bool, dry: bool, 
         job = starting.make_job(settings, workdir, code, dry=dry, here=here, pinned=pinned, sizes=sizes, reads=reads)
         settings, text = settings.changed(own), script.render(job)
         if dry:
-            scheduler.say_start(scheduler.check_dry_run(job, text))
+            scheduler.say_start(scheduler.check_dry_run(job, text, links.ahead))
             print(text, end="")
             return None
 

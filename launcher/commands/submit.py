@@ -100,7 +100,7 @@ def prepare(
         settings = auto_layout.for_submit(settings, mode)
     job = starting.make_job(settings, Path.cwd(), 1, dry=dry, here=here, sizes=sizes, reads=reads)
     text = script.render(job)
-    expected = scheduler.check_dry_run(job, text) if dry else ""
+    expected = scheduler.check_dry_run(job, text, links.ahead) if dry else ""
     return Prepared(arguments, settings.changed(own), fork, job, text, training, links, expected)
 
 

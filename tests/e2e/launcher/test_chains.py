@@ -114,6 +114,12 @@ def test_a_run_whose_trainer_or_template_is_too_old_for_a_chain_is_refused(user)
     assert "is from an earlier release" in user(*BEHIND, "after=a", code=2).stderr
 
 
+def test_a_dry_run_does_not_promise_a_start_before_the_run_ahead_has_completed(user):
+    in_queue(user, Stopped(user))
+    user.on_path("sbatch", "echo sbatch: Job 9 to start at 0 using 8 processors on nodes n1 in partition batch >&2")
+    assert "to start after a has completed, in partition batch" in user(*BEHIND, "after=a", "--dry-run").stderr
+
+
 def test_a_completed_run_keeps_a_step_for_another_when_it_trains_on(user):
     ahead = Stopped(user).save(2).save(6).complete()
     user(*BEHIND, "model.path=a@2")
