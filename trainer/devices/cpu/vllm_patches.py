@@ -3,6 +3,7 @@
 import functools
 import mmap
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -62,6 +63,13 @@ def _wake_up(worker: Any, tags: list[str] | None = None) -> None:
                 raise MismatchError(f"the weight sync did not write vLLM's {name}, or the trained weights contain NaN")
 
 
+def _load_model(worker: Any, original: Callable[..., None], *arguments: Any, **options: Any) -> None:
+    """Build the model. Qwen3-VL's tower would use Triton wherever it is installed, and only such a run imports it."""
+    if tower := sys.modules.get("vllm.model_executor.models.qwen3_vl"):
+        vars(tower)["HAS_TRITON"] = False
+    original(worker, *arguments, **options)
+
+
 def _gelu_new(out: torch.Tensor, x: torch.Tensor) -> None:
     out.copy_(torch.nn.functional.gelu(x, approximate="tanh"))
 
@@ -108,6 +116,7 @@ def install() -> torch.library.Library:
     layer_utils.cpu_unquantized_gemm, worker_utils._allocate_kv_cache_buffer = _linear, _cache
     PunicaWrapperCPU.add_lora_linear = _add_lora
     CPUWorker.sleep, CPUWorker.wake_up = _sleep, _wake_up
+    CPUWorker.load_model = functools.partialmethod(_load_model, CPUWorker.load_model)
     vllm_recurrent.install()
     vllm_routes.install()
     return library

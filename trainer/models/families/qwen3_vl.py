@@ -21,6 +21,8 @@ def describe(config: HubConfig) -> Architecture:
     )
     model = decoder.plain(text, attention, _experts(text) if routed else None)
     model = replace(model, prefix=NESTED, text_type="qwen3_moe" if routed else "qwen3")
+    if routed:  # transformers has no such field, and so does not write it
+        model = replace(model, vllm_fields={"norm_topk_prob": True})
     deepstack = towers.section(config).get("deepstack_visual_indexes", (8, 16, 24))
     return with_tower(config, model, (24, 20, 20), deepstack)
 
