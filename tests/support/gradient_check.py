@@ -54,7 +54,8 @@ def settings_of(tiny_model, family, layout, folder):
         sizes |= {"num_experts_per_tok": 8} | ({"topk_group": 4} if family == "deepseek_v3" else {})
     if "bf16" in layout and family in RECURRENT:
         # The decay has one number for each head. With four, transformers' own gradient is 10% off in bfloat16.
-        sizes |= {"linear_num_key_heads": 8, "linear_num_value_heads": 32}
+        # A first token whose query is orthogonal to its key has an output near 0, whose rounding the norm magnifies.
+        sizes |= {"linear_num_key_heads": 8, "linear_num_value_heads": 32, "rms_norm_eps": 1e-3}
     tied = {"tie_word_embeddings": True} if family in ("llama", "qwen2", "qwen3_5_text") else {}
     return settings | {"model.path": tiny_model(family, **sizes, **tied)}
 
