@@ -3,7 +3,7 @@
 import pytest
 from safetensors.numpy import load_file
 
-from tests.support import tiny
+from tests.support import kimi, tiny
 from tests.support.jobs import TWO_NODES, task
 
 LAYOUTS = {
@@ -28,3 +28,12 @@ def test_the_engines_agree_after_updates_in_different_layouts(slurm, user, famil
     before, after = (load_file(folder / "model.safetensors") for folder in (model, run.folder / "hf"))
     assert before.keys() == after.keys()
     assert all(abs(after[name] - before[name]).max() > 1e-3 for name in before if "o_proj" in name)
+
+
+@pytest.mark.full
+def test_kimi_trains_from_its_published_folder(slurm, user):
+    model = tiny.make_model(user.folder / "model", "kimi_k2", vocab_size=kimi.VOCABULARY)
+    tensors = kimi.publish(model)
+    run = user.submit(*TWO_NODES, *task(user, model), "train.ep=2", "rollout.tp=2", "train.steps=4", "--wait")
+    assert [1 <= row["train/prob_error"] < 1.001 for row in run.metrics()] == [True] * 4
+    assert load_file(run.folder / "hf/model.safetensors").keys() == tensors.keys()

@@ -4,6 +4,7 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from tests.support import kimi, reference, tiny
+from tests.support.cluster import User
 from tests.support.harness import copy_checkpoints, tensors_in
 from trainer import models
 
@@ -53,6 +54,16 @@ def test_a_run_agrees_with_vllm_and_continues_under_another_layout(new_run, tmp_
     assert "step-000002" in other.go(2).log
     check_run(other, base)
     check_same_training(other, whole, base)
+
+
+@pytest.mark.parametrize("family", REPLAYS)
+def test_the_launchers_tiny_model_trains(new_run, tmp_path, family):
+    published(tmp_path / "model", family)
+    User(tmp_path)("submit", "--dry-run", "--tiny", "recipe=quickstart", f"model.path={tmp_path / 'model'}")
+    (folder,) = tmp_path.glob("runs/.tiny/*")
+    run = new_run(SHORT | {"model.path": folder, "train.steps": 2})
+    run.go()
+    assert [row["train/grad_norm"] > 0 and 1 <= row["train/prob_error"] < 1.001 for row in run.metrics()] == [True] * 2
 
 
 def test_kimi_runs_under_fsdp(new_run, tmp_path):
