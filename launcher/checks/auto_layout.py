@@ -19,7 +19,8 @@ from trainer.models import adapters, hub
 
 # If `resume` changes one of these, or the number of GPUs, the layout is chosen again.
 JOB = (
-    *("rollout.gpus", "plan.response_tokens", "plan.prompt_tokens", "plan.rounds", "cluster.rates", "cluster.segment"),
+    *("rollout.gpus", "plan.response_tokens", "plan.prompt_tokens", "plan.rounds", "plan.image_share"),
+    *("cluster.rates", "cluster.segment"),
     *("cluster.gpus_per_node", "cluster.gpu_memory_gib", "cluster.compute_capability", "cluster.nodes_per_rack"),
 )
 

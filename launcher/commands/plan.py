@@ -170,6 +170,13 @@ def _memory_rows(fit: Fit, estimates: dict[str, Any], data: str, chosen: str) ->
     for phase, parts in sorted(estimates["phases_gib"].items()):  # the alphabetical order is also that of a step
         terms = " + ".join(f"{size:.1f} {name}" for name, size in parts.items() if size)
         rows[phase] = f"{sum(parts.values()):5.1f} GiB = {terms}"
+    if fit.sizes.model.tower and memory.training:
+        share = settings.plan.image_share
+        rows["images"] = (
+            f"the vision encoder's activations are counted for {share:.0%} of a micro-batch's tokens (plan.image_share)"
+            if share
+            else "the vision encoder's activations are not counted; to count them, set plan.image_share"
+        )
     rows["host"] = f"{estimates['host_gib_per_node']:.0f} GiB per node"
     rows["checkpoint"] = f"{estimates['checkpoint_gib']:.4g} GiB each" if memory.checkpoint else ""
     if not estimates["fits"]:

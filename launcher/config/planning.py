@@ -29,7 +29,7 @@ Changes = dict[str, Any]  # values by dotted key
 
 
 class Plan(Section):
-    """`plan.*`: what the estimate of a step's time assumes, and the record of what `parallelism=auto` has chosen."""
+    """`plan.*`: what the estimates assume, and the record of what `parallelism=auto` has chosen."""
 
     response_tokens: PositiveInt | None = Field(
         None,
@@ -44,6 +44,13 @@ class Plan(Section):
         ge=1,
         description="With dynamic sampling, the mean number of rounds per step that it assumes. Default: as many as "
         "it takes if half of the prompts are discarded.",
+    )
+    image_share: float = Field(
+        0,
+        ge=0,
+        le=1,
+        description="The largest share of a micro-batch's tokens that stand for images. The "
+        "[memory estimate](planning.md#the-memory-estimate) counts the vision encoder's activations for them.",
     )
     chosen: list[str] = Field([], description="Set by the launcher: the keys that were left to `parallelism=auto`.")
     chosen_for_gpus: PositiveInt | None = Field(

@@ -232,6 +232,12 @@ def _answer(value):
     return lambda *args, **kwargs: value  # a function of its own each time, since dynamo refuses duplicates
 
 
+def _flash(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None, enable_gqa=False):
+    """Stand in for `scaled_dot_product_attention`, which chooses its flash kernel only if it finds a real GPU."""
+    assert attn_mask is None, "the flash kernel takes no mask"
+    return aten._scaled_dot_product_flash_attention(query, key, value, dropout_p, is_causal, scale=scale)[0]
+
+
 def _deny_primary_contexts():
     """Make torch's C++ say that no GPU has a context yet. Autograd asks before each backward pass.
 
@@ -273,6 +279,7 @@ def install():
     resize = torch.UntypedStorage.resize_  # FSDP2 frees and refills its parameters this way, below the dispatcher
     torch.UntypedStorage.resize_ = lambda storage, size: gpu.resized(storage._cdata, size) or resize(storage, size)
     triton.JITFunction.run = lambda kernel, *args, grid, warmup, **kwargs: gpu.launch(kernel, args, kwargs)
+    torch.nn.functional.scaled_dot_product_attention = _flash
     FakeTensor.tolist = lambda tensor: tensor.cpu().tolist()
     # Libraries must go on finding no GPU, or they would load the driver.
     with mock.patch.multiple(torch.cuda, is_available=_answer(True), device_count=_answer(1)):

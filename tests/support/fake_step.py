@@ -34,12 +34,15 @@ from trainer.learner.objective import micro_batch_loss
 from trainer.models.parallel import TrainLayout
 
 
-def micro_batch(model, prompts, prompt, answers, length, budget):
-    """Return a micro-batch of this many prompts, each with `answers` answers. It must be one that packing allows."""
+def micro_batch(model, prompts, prompt, answers, length, budget, side=4):
+    """Return a micro-batch of this many prompts, each with `answers` answers. It must be one that packing allows.
+
+    If the model has a vision tower, each prompt has an image of `side` x `side` tokens.
+    """
     images, zeros = (), [0.0] * length
     if tower := model.tower:
-        pixels = np.zeros((16 * tower.merge**2, 3 * tower.frames * tower.patch**2), np.float32)
-        images = (Image(1, 4, 4, "0", pixels),)
+        pixels = np.zeros((side**2 * tower.merge**2, 3 * tower.frames * tower.patch**2), np.float32)
+        images = (Image(1, side, side, "0", pixels),)
     samples = [
         Sample(id, [id // answers] * prompt, [1] * length, zeros, False, zeros, zeros, 1.0, images=images)
         for id in range(prompts * answers)
@@ -57,7 +60,7 @@ def build(device, case, folder):
     """Return a case's settings, and one rank's policy. Its kernels are not checked, since nothing has values."""
     config = schema.validate(Config, merged({"model": {"path": "none"}, "data": {"train": "none"}}, case["settings"]))
     (folder / "config.json").write_text(json.dumps(case["model"]))
-    model = models.describe(folder / "config.json", "none")
+    model = models.describe(folder / "config.json", "none", images=config.model.sees)
     layout = TrainLayout.of(config, model, case["gpus"])
     stored = types.SimpleNamespace(read=lambda region: torch.empty(region.shape, dtype=device.dtype, device="cuda"))
     base = types.SimpleNamespace(architecture=model, stored=stored, folder=folder, setting="model.path=none")
@@ -73,9 +76,11 @@ def update(gpu, device, case, folder):
     model, layout = policy.architecture, policy.layout
     gc.collect()
     state, tokens = gpu.held, device.micro_batch_tokens * layout.cp
+    side = case.get("image_side", 0)  # the plan is not told of the small image that is the default
+    images = side**2 / tokens
 
     def run(prompts, micro_batches, train):
-        batch = micro_batch(model, prompts, *case["samples"], prompts * tokens)
+        batch = micro_batch(model, prompts, *case["samples"], prompts * tokens, side or 4)
         gpu.shape_from_neighbour = (-(-len(batch.tokens) // (layout.tp * layout.cp)), 1, model.hidden)
         gpu.peak, gpu.waits = gpu.held, 0
         policy.run(
@@ -84,18 +89,22 @@ def update(gpu, device, case, folder):
             train,
         )
 
-    sizes, stage = Sizes(model, config.lora, config.train.freeze_router, False), layout.stage(case["rank"])
+    sizes, stage = (
+        Sizes(model, config.lora, config.train.freeze_router, config.train.freeze_vision),
+        layout.stage(case["rank"]),
+    )
     measured = {"state": state - before}
     planned = {"state": sum(memory.state(config, sizes, layout, stage, 2).values())}
     if case["forward"]:
         run(2, 1, train=False)  # by default such a pass takes twice the tokens
         measured["forward"] = gpu.peak - state
-        planned["forward"] = activations.forward_peak(config, model, layout, stage, 2 * tokens, 2)
+        planned["forward"] = activations.forward_peak(config, model, layout, stage, 2 * tokens, 2, images)
     # Under FSDP2 the second micro-batch finds the gradients of the first.
     run(1, 2 if config.train.backend == "fsdp" else layout.pp, train=True)
     waits = gpu.waits
     policy.step(1e-6)
-    measured["training"], planned["training"] = gpu.peak - state, memory.work(config, sizes, layout, stage, tokens, 2)
+    measured["training"] = gpu.peak - state
+    planned["training"] = memory.work(config, sizes, layout, stage, tokens, 2, images)
     return {"measured": measured, "planned": planned, "waits": waits}
 
 

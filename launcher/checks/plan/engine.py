@@ -1,15 +1,14 @@
 """Estimates the GPU memory that vLLM needs on one rank, in addition to its weights and its KV cache."""
 
+from launcher.checks.plan import mixers
 from launcher.config.settings import Training
 from trainer.config.budgets import engine_batch
 from trainer.models import Architecture, adapters
-from trainer.models.architecture import Attention
 from trainer.models.parallel import RolloutLayout
 
 ITEMSIZE = 2  # bfloat16
 GRAPHS = 3 * 2**29  # CUDA graphs and kernels' own buffers. It is assumed, and not measured on a GPU
 LOGIT_COPIES = 3  # in float32: as computed, after the temperature, and as log-probs
-LATENT_CHUNK_TOKENS = 64 * 1024  # the most cached tokens that latent attention expands at a time
 
 
 def work(settings: Training, model: Architecture, layout: RolloutLayout) -> int:
@@ -19,8 +18,9 @@ def work(settings: Training, model: Architecture, layout: RolloutLayout) -> int:
     width = model.dense_ffn_hidden_size or (model.experts.shared_ffn_hidden_size if model.experts else 0)
     activations = ITEMSIZE * tokens * (4 * model.hidden + 3 * width // layout.tp)
     logits = 4 * LOGIT_COPIES * sequences * model.vocabulary
-    latent = max(_latent(attention, layout, longest) for attention in model.distinct_attention)
-    return GRAPHS + activations + logits + expert_workspace(model, layout, tokens) + latent
+    shapes = {layer.mixer for layer in model.layers}
+    mixing = ITEMSIZE * max(mixers.of(shape).engine_workspace(layout.tp, tokens, longest) for shape in shapes)
+    return GRAPHS + activations + logits + expert_workspace(model, layout, tokens) + mixing
 
 
 def expert_workspace(model: Architecture, layout: RolloutLayout, tokens: int) -> int:
@@ -29,15 +29,6 @@ def expert_workspace(model: Architecture, layout: RolloutLayout, tokens: int) ->
         return 0
     width = model.experts.ffn_hidden_size // (1 if layout.ep > 1 else layout.tp)
     return ITEMSIZE * tokens * model.experts.top_k * (max(width, model.hidden) + max(2 * width, model.hidden))
-
-
-def _latent(attention: Attention, layout: RolloutLayout, longest: int) -> int:
-    """Return the bytes in which latent attention expands a chunk of its cache to keys and values during prefill."""
-    if not attention.latent:
-        return 0
-    head = 2 * attention.head_size - attention.rope.size + attention.latent.value_size
-    token = attention.latent.key_rank + attention.rope.size + attention.heads // layout.tp * head
-    return ITEMSIZE * min(8 * longest, LATENT_CHUNK_TOKENS) * token
 
 
 def adapter_bytes(settings: Training, model: Architecture, tp: int, itemsize: int) -> int:

@@ -1,10 +1,12 @@
 """Estimates the seconds of one round of generation, on the replica that gets the round's longest response."""
 
 import math
+from collections.abc import Callable
 
 from launcher.checks.plan.hardware import Hardware
 from launcher.checks.plan.layer_costs import LayerCost, ModelCosts, imbalance
 from launcher.checks.plan.memory import Engine
+from launcher.checks.plan.mixers import Mixer
 from launcher.checks.plan.workload import Workload
 from launcher.config.settings import Training
 from trainer.config.budgets import SPREAD_REPLICAS, engine_batch
@@ -42,7 +44,8 @@ class Replica:
         cache = self._engine.cache if self._engine.cache >= self._engine.sequence else math.inf
         spread = settings.spreads_groups("eval" if settings.eval.only else "train")
         together = -(-workload.group // min(layout.replicas, SPREAD_REPLICAS if spread else 1))  # of a group
-        shared = workload.prompt * (1 - 1 / min(together, samples))  # of the cache, by the responses to a prompt
+        reused = self._reusable(workload.prompt)
+        shared = reused * (1 - 1 / min(together, samples))  # of the cache, by the responses to a prompt
         last_wave = min(batch, max(cache / self._cache_bytes(workload.context - shared), 1))
         # Each stretch of positions has its end, and the share of the responses that reach it.
         stretches = [(end, 1 - index / len(workload.lengths)) for index, end in enumerate(workload.lengths)]
@@ -60,7 +63,7 @@ class Replica:
             if (alive := max(reaching * last_wave, 1)) < full or not reaching:
                 tail += steps * (self.decode_step(alive, context) - reaching * last_wave * per_token)
             evicted, start = max(evicted, (min(reaching * samples, batch) - room) * (context - shared)), end
-        prompts = -(-samples // together) * workload.prompt
+        prompts = -(-samples // together) * reused + samples * (workload.prompt - reused)
         observations = samples * workload.response * (1 - workload.sampled_share)
         carried = 0.0  # the unfinished responses, which are read again under the new weights
         if settings.rollout.partial and not settings.eval.only:
@@ -77,6 +80,11 @@ class Replica:
             "tail": max(tail, 0),
         }
 
+    def _reusable(self, prompt: float) -> float:
+        """Return the tokens of a prompt that its responses share. With recurrent layers, those are whole blocks."""
+        model = self._costs.model
+        return prompt - prompt % model.cache_block(self._tp, self._itemsize)[0] if model.recurrent else prompt
+
     def _partial_steps(self, workload: Workload) -> float:
         """Return how many tokens an unfinished response gains in a round of partial rollouts.
 
@@ -91,11 +99,11 @@ class Replica:
     def decode_step(self, sequences: float, context: float) -> float:
         """Return the seconds in which each of `sequences` gets one more token, after `context` tokens."""
         speeds, model = self._speeds, self._costs.model
-        reading = self._cache_bytes(context) / speeds.memory
-        attention = max(reading, self._attention(context, absorbed=True))
+        moved = self._over_layers(lambda mixer: mixer.decode_bytes(context, self._tp, self._itemsize))
+        mixing = max(moved / speeds.memory, self._arithmetic(lambda mixer: mixer.decode_flops(context)))
         logits = 4 * sequences * model.vocabulary
         head = self._product(self._costs.head, self._costs.head * sequences, speeds.matmul)
-        gpu = self._layers(sequences) + sequences * attention + head
+        gpu = self._layers(sequences) + sequences * mixing + head
         gpu += self._group.gather(logits) + LOGIT_PASSES * logits / speeds.memory
         return max(gpu, sequences * SEQUENCE_SECONDS + self._eager * self._kernels * speeds.launch)
 
@@ -103,10 +111,10 @@ class Replica:
         if tokens <= 0:
             return 0
         steps = math.ceil(tokens / chunk)
-        return steps * self._layers(tokens / steps) + tokens * self._attention(context, absorbed=False)
+        return steps * self._layers(tokens / steps) + tokens * self._arithmetic(lambda mixer: mixer.flops(context))
 
     def _layers(self, tokens: float) -> float:
-        """Return the seconds of all layers for a step of `tokens`, without the attention kernel."""
+        """Return the seconds of all layers for a step of `tokens`, without the mixers' own kernels."""
         speeds, seconds = self._speeds, self._kernels * self._speeds.kernel
         reduction = self._group.all_reduce(tokens * self._costs.model.hidden * self._itemsize)
         for layer, count in self._costs.kinds.items():
@@ -129,26 +137,13 @@ class Replica:
         """Return the seconds of a matrix product, which waits for either its weights or its arithmetic."""
         return max(parameters * self._itemsize / self._speeds.memory, 2 * multiplications / rate) / self._tp
 
-    def _attention(self, context: float, *, absorbed: bool) -> float:
-        """Return the seconds of one token's arithmetic in attention. In decoding, MLA works on the latent vectors."""
-
-        def pair(layer: LayerCost) -> int:
-            shape = layer.attention
-            if absorbed and shape.latent:
-                return 2 * shape.heads * (2 * shape.latent.key_rank + shape.rope.size)
-            return layer.pair_flops
-
-        flops = sum(count * pair(layer) * layer.keys(context) for layer, count in self._costs.kinds.items())
-        return flops / self._tp / (self._speeds.matmul * self._speeds.attention_share)
+    def _arithmetic(self, flops: Callable[[Mixer], float]) -> float:
+        """Return the seconds of one token's arithmetic in the mixers' own kernels."""
+        return self._over_layers(flops) / self._tp / (self._speeds.matmul * self._speeds.attention_share)
 
     def _cache_bytes(self, context: float) -> float:
-        """Return the bytes of the KV cache that one sequence has on a rank while it is decoded."""
+        """Return the bytes of vLLM's cache that one sequence has on a rank while it is decoded."""
+        return self._over_layers(lambda mixer: mixer.cache_bytes(context, self._tp, self._itemsize))
 
-        def per_token(layer: LayerCost) -> int:
-            shape = layer.attention
-            if shape.latent:
-                return shape.latent.key_rank + shape.rope.size
-            return 2 * max(shape.kv_heads // self._tp, 1) * shape.head_size
-
-        numbers = sum(count * per_token(layer) * layer.keys(context) for layer, count in self._costs.kinds.items())
-        return numbers * self._itemsize
+    def _over_layers(self, amount: Callable[[Mixer], float]) -> float:
+        return sum(count * amount(layer.mixer) for layer, count in self._costs.kinds.items())

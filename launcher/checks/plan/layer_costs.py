@@ -5,8 +5,10 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Self
 
+from launcher.checks.plan import mixers
+from launcher.checks.plan.mixers import Mixer
 from trainer.models import Architecture
-from trainer.models.architecture import Attention, Experts, Layer
+from trainer.models.architecture import Experts, Layer
 
 IMBALANCE = 0.05
 
@@ -20,42 +22,31 @@ def imbalance(ranks: int) -> float:
 class LayerCost:
     """The sizes of one kind of layer, in numbers and not in bytes."""
 
-    attention: Attention
+    mixer: Mixer
     dense: int  # the parameters that every token is multiplied with
     routed: int  # the parameters of all routed experts
     experts: int
     top_k: int
     shared_experts: bool
-    pair_flops: int  # for a query and a key, over all heads
-    key_value: int  # of one token, as the trainer's attention gets them
     traffic: int  # what norms, RoPE, activations and the experts' permutation read and write for one token
 
     @classmethod
     def of(cls, layer: Layer, hidden: int) -> Self:
-        attention, mlp = layer.mixer, layer.mlp
-        heads, size, latent = attention.heads, attention.head_size, attention.latent
-        value = latent.value_size if latent else size
-        if latent:
-            rank, rope = latent.query_rank, attention.rope.size
-            query = rank * (hidden + heads * size) if rank else hidden * heads * size
-            keys = hidden * (latent.key_rank + rope) + latent.key_rank * heads * (size - rope + value)
-        else:
-            query, keys = hidden * heads * size, 2 * hidden * attention.kv_heads * size
+        mixer, mlp = mixers.of(layer.mixer), layer.mlp
         experts, top_k, expert, width = (
             (mlp.num_experts, mlp.top_k, mlp.ffn_hidden_size, mlp.shared_ffn_hidden_size)
             if isinstance(mlp, Experts)
             else (0, 0, 0, mlp.ffn_hidden_size)
         )
+        gate = isinstance(mlp, Experts) and mlp.shared_gate
         return cls(
-            attention,
-            dense=query + keys + hidden * (heads * value + 3 * width + experts),
+            mixer,
+            dense=mixer.parameters(hidden) + hidden * (3 * width + experts + gate),
             routed=3 * hidden * expert * experts,
             experts=experts,
             top_k=top_k,
             shared_experts=bool(experts and width),
-            pair_flops=2 * heads * (size + value),
-            key_value=attention.kv_heads * (size + value),
-            traffic=14 * hidden + 3 * width + top_k * (6 * hidden + 3 * expert),
+            traffic=(14 + 2 * gate) * hidden + mixer.traffic + 3 * width + top_k * (6 * hidden + 3 * expert),
         )
 
     @property
@@ -66,11 +57,7 @@ class LayerCost:
     @property
     def operators(self) -> int:
         """The kernels of a forward pass."""
-        return 20 if self.experts else 12
-
-    def keys(self, context: float) -> float:
-        """Return how many of the tokens before it a query attends to."""
-        return min(context, self.attention.window or context)
+        return self.mixer.operators + (14 if self.experts else 6)
 
 
 class ModelCosts:

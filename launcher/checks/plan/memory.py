@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from launcher.checks.plan import activations
 from launcher.checks.plan import engine as vllm
+from launcher.checks.plan.micro_batch import packs
 from launcher.checks.plan.sizes import Sizes
 from launcher.config.settings import Training
 from trainer.config.budgets import CPU_TOKENS, GPU_TOKENS
@@ -73,9 +74,17 @@ def state(settings: Training, sizes: Sizes, layout: TrainLayout, stage: int, ite
     return {"weights": itemsize * frozen + 4 * own, "gradients": 4 * own, "optimizer": 8 * own}
 
 
-def work(settings: Training, sizes: Sizes, layout: TrainLayout, stage: int, tokens: int, itemsize: int) -> int:
+def work(
+    settings: Training,
+    sizes: Sizes,
+    layout: TrainLayout,
+    stage: int,
+    tokens: int,
+    itemsize: int,
+    image_share: float = 0,
+) -> int:
     """Return the bytes that a forward and backward pass needs in addition to the state."""
-    kept = activations.peak(settings, sizes.model, layout, stage, tokens, itemsize)
+    kept = activations.peak(settings, sizes.model, layout, stage, tokens, itemsize, image_share)
     if settings.train.backend == "megatron":
         return kept
     # FSDP has gathered the embedding, the head and two layers.
@@ -98,6 +107,7 @@ class Estimator:
         self.sizes, self.teacher, self.capacity, self.on_gpu = sizes, teacher, capacity, on_gpu
         self.itemsize = 2 if on_gpu or settings.model.dtype == "bfloat16" else 4
         self.longest = settings.longest(sizes.model.max_positions)
+        self.packs = packs(settings, sizes.model)
         self._fixed = {"fixed": FIXED * on_gpu}
         self._adapters = functools.cache(lambda tp: vllm.adapter_bytes(settings, sizes.model, tp, self.itemsize))
         self._replayed = _replayed_bytes(settings, sizes) * self.longest
@@ -108,8 +118,14 @@ class Estimator:
         return self.combined(settings, engine, None if settings.eval.only else self.trainer(settings, ranks))
 
     def budget(self, settings: Training) -> int:
-        """Return the tokens that are packed into one micro-batch."""
+        """Return the tokens that are packed into one micro-batch. A sample that is longer goes alone."""
+        if not self.packs:
+            return 1
         return settings.train.micro_batch_tokens or (GPU_TOKENS if self.on_gpu else CPU_TOKENS) * settings.train.cp
+
+    def forward_budget(self, settings: Training) -> int:
+        """Return the same for a pass without gradients."""
+        return (settings.train.logprob_batch_tokens or 2 * self.budget(settings)) if self.packs else 1
 
     def engine(self, settings: Training, ranks: int) -> Engine:
         model = self.sizes.model
@@ -125,14 +141,14 @@ class Estimator:
     def trainer(self, settings: Training, ranks: int) -> Trainer:
         sizes, train, algorithm, itemsize = self.sizes, settings.train, settings.algorithm, self.itemsize
         layout = TrainLayout.of(settings, sizes.model, ranks, self.teacher.model if self.teacher else None)
-        budget = self.budget(settings)
-        tokens, forward_tokens = max(budget, self.longest), max(train.logprob_batch_tokens or 2 * budget, self.longest)
+        tokens, forward_tokens = (max(n, self.longest) for n in (self.budget(settings), self.forward_budget(settings)))
+        images = settings.plan.image_share
         stages = [state(settings, sizes, layout, stage, itemsize) for stage in range(layout.pp)]
         trains = []
         for stage in _demanding_stages(sizes, layout):
             passing = max(
-                work(settings, sizes, layout, stage, tokens, itemsize),
-                activations.forward_peak(settings, sizes.model, layout, stage, forward_tokens, itemsize),
+                work(settings, sizes, layout, stage, tokens, itemsize, images),
+                activations.forward_peak(settings, sizes.model, layout, stage, forward_tokens, itemsize, images),
             )
             on_gpu = stages[stage]["optimizer"] * (not train.optimizer_on_host)
             trains.append(stages[stage] | {"optimizer": on_gpu, "activations": passing})
@@ -183,7 +199,12 @@ class Estimator:
         stages = (teacher.stage(layout, stage) for stage in range(layout.pp))
         held = self.itemsize * max(each.frozen + each.trained for each in stages)
         held //= layout.replicas if settings.train.backend == "fsdp" else 1
-        passing = activations.forward_peak(settings, teacher.model, layout, layout.pp - 1, tokens, self.itemsize)
+        passing = max(
+            activations.forward_peak(
+                settings, teacher.model, layout, stage, tokens, self.itemsize, settings.plan.image_share
+            )
+            for stage in {layout.pp - 1} | ({0} if settings.plan.image_share else set())
+        )
         return {"teacher": held, "activations": passing} | self._fixed
 
 

@@ -230,7 +230,7 @@ class _Search:
         for sizes, layout in self._layouts():
             state = memory.state(self._settings, fit.sizes, layout, layout.pp // 2, fit.estimator.itemsize)
             if fit.holds({"state": state["weights"] + state["gradients"], "fixed": memory.FIXED}):
-                budgets = self._values(BUDGET, self._budgets(layout.cp))
+                budgets = self._values(BUDGET, self._budgets(layout.cp) if fit.estimator.packs else [None])
                 leanest = sizes | {BUDGET: min(budgets)} | lean
                 found += [(self._trainer_option(sizes | {BUDGET: n} | plain, layout), layout, leanest) for n in budgets]
         return found

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
 from operator import attrgetter
 
+from launcher.checks.plan import mixers
 from trainer.config import Lora
 from trainer.models import Architecture, adapters
 from trainer.models.architecture import TOWER, Experts, Layer
@@ -82,13 +83,17 @@ def _kinds(weights: Iterable[Weight]) -> Counter[Weight]:
     return Counter({replace(alike[0], name="", expert=alike[0].expert and 0): len(alike) for alike in kinds.values()})
 
 
+def _mixer_rows(model: Architecture, layer: Layer) -> int:
+    return mixers.of(layer.mixer).parameters(model.hidden) // model.hidden
+
+
 def _assumed(model: Architecture) -> list[Weight]:
     """Return stand-in weights for a model without a family. Only its sizes are known, so assume it is like Llama."""
 
     def rows(layer: Layer) -> int:
-        attention, mlp = layer.mixer, layer.mlp
+        mlp = layer.mlp
         width = mlp.ffn_hidden_size * (mlp.num_experts if isinstance(mlp, Experts) else 1)
-        return 2 * (attention.heads + attention.kv_heads) * attention.head_size + 3 * width
+        return _mixer_rows(model, layer) + 3 * width
 
     table = Weight("", (model.vocabulary, model.hidden), 0, axis=0, vocabulary=True)
     return [table, replace(table, layer=model.num_layers - 1)] + [
@@ -100,8 +105,8 @@ def _assumed_factors(model: Architecture, lora: Lora) -> list[Weight]:
     """Return stand-in LoRA factors for a model without a family, as if every linear layer of a Llama had an adapter."""
 
     def channels(layer: Layer) -> int:
-        attention, mlp = layer.mixer, layer.mlp
+        mlp = layer.mlp
         of_mlp = 0 if isinstance(mlp, Experts) else 3 * (model.hidden + mlp.ffn_hidden_size)
-        return 4 * model.hidden + 2 * (attention.heads + attention.kv_heads) * attention.head_size + of_mlp
+        return 4 * model.hidden + _mixer_rows(model, layer) + of_mlp
 
     return [Weight("", (channels(layer), lora.rank), index) for index, layer in enumerate(model.layers) if lora.rank]

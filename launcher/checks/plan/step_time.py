@@ -99,7 +99,7 @@ class Timer:
         """Return the terms that depend on the trainer's layout and settings."""
         train, algorithm, network = settings.train, settings.algorithm, self._network(layout, False)
         updates, budget = algorithm.updates_per_step, self._fit.estimator.budget(settings)
-        samples, forward_budget = algorithm.samples_per_step / updates, train.logprob_batch_tokens or 2 * budget
+        samples, forward_budget = algorithm.samples_per_step / updates, self._fit.estimator.forward_budget(settings)
         update = network.run(samples, budget, backward=True, recompute=train.recompute)
         update["communication"] += network.reduction()
         update["optimizer"] = network.optimizer(train.optimizer_on_host)

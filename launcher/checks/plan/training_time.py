@@ -15,7 +15,7 @@ from trainer.models.parallel import TrainLayout
 PACKED_SHARE = 0.9  # how full packing makes a micro-batch
 OPERATORS_PER_KERNEL = 2.5  # in training, Python issues this many operators where vLLM has one kernel
 UNFUSED_TRAFFIC = 2  # transformers' modules, which FSDP2 trains, move this many times the bytes of fused ones
-ATTENTION_BACKWARD = 2.5  # relative to the forward pass
+MIXER_BACKWARD = 2.5  # the backward pass of attention's or the delta rule's kernel, relative to the forward pass
 STALLS = 0.02  # the time lost to micro-batches of unequal work, for each doubling of the pipeline's stages
 ADAM_BYTES = 28  # read and written per parameter in an update
 
@@ -107,16 +107,16 @@ class Network:
         weights = layer.dense / layout.tp + layer.routed / layout.ep
         products = 2 * tokens * (layer.dense + busiest * layer.active / speeds.experts_share) / speeds.matmul
         products = math.hypot(products, weights * itemsize / speeds.memory)
-        attention = imbalance(layout.cp) * tokens * layer.pair_flops * layer.keys(self._workload.context)
-        attention /= speeds.matmul * speeds.attention_share
+        mixing = imbalance(layout.cp) * tokens * layer.mixer.flops(self._workload.context)
+        mixing /= speeds.matmul * speeds.attention_share
         rest = tokens * layer.traffic * itemsize * (UNFUSED_TRAFFIC if self._fsdp else 1) / speeds.memory
         issuing = OPERATORS_PER_KERNEL * layer.operators * speeds.launch
-        forward = max(products + attention + rest, issuing)
+        forward = max(products + mixing + rest, issuing)
         compute = forward
         if backward:
             trained = not self._settings.lora.rank
             adding = trained * weights * 4 / speeds.memory  # to the float32 gradients
-            compute += max((1 + trained) * products + ATTENTION_BACKWARD * attention + 2 * rest + adding, 2 * issuing)
+            compute += max((1 + trained) * products + MIXER_BACKWARD * mixing + 2 * rest + adding, 2 * issuing)
         exchange = self._exchange(layer, size, busiest)
         again = recompute * (forward + exchange)
         communication = (1 + backward) * exchange + self._gathering(weights, compute + again, backward)
@@ -127,7 +127,7 @@ class Network:
         layout, hidden = self._layout, size / self._layout.cp * self._hidden_bytes
         blocks = 2 if not layer.experts or layer.shared_experts or self._fsdp else 1  # tensor-parallel ones
         seconds = 2 * blocks * self._tp.gather(hidden)
-        seconds += self._cp.gather(size * layer.key_value * self._itemsize / layout.tp)
+        seconds += self._cp.gather(size * layer.mixer.key_value * self._itemsize / layout.tp)
         if layer.experts and self._settings.train.dispatcher == "allgather":
             gathered = layout.ep * hidden / layout.tp
             return seconds + self._ep.gather(gathered) + self._ep.gather(gathered * 4 / self._itemsize)

@@ -44,6 +44,7 @@ class Workload:
         if not settings.eval.only:  # an evaluation inherits them from its run, and may have lower limits
             _check("plan.prompt_tokens", given.prompt_tokens, max(prompts), "a prompt's length")
             _check("plan.response_tokens", given.response_tokens, max(limits), "a response's length")
+            _check_images(given.image_share, model)
         prompt = given.prompt_tokens or max(shares[0] * math.sumprod(weights, prompts), 1)
         response = given.response_tokens or max(shares[1] * math.sumprod(weights, limits), 1)
         sampled = math.sumprod(weights, [_sampled_share(view, split) for view in views])
@@ -83,6 +84,12 @@ class Workload:
 def _check(key: str, value: float | None, limit: int, what: str) -> None:
     if value and value > limit:
         raise UserError(f"{key}={value:.12g}: is above the run's limit of {limit} on {what}; lower it")
+
+
+def _check_images(share: float, model: Architecture) -> None:
+    if share and not model.tower:
+        remedy = "remove it, or set model.vision=always" if model.optional_tower else "remove it"
+        raise UserError(f"plan.image_share={share:g}: has no effect, because the run uses no vision tower; {remedy}")
 
 
 def _sampled_share(view: Training, split: str) -> float:

@@ -4,18 +4,23 @@ import re
 
 import pytest
 
+from launcher.checks import shapes
+from launcher.checks.plan.sizes import Sizes
 from launcher.config import paths
 from tests.support.launcher import LIBRARY, no_network, plan
+from trainer import models
+from trainer.config import Lora
 
 __all__ = ["no_network"]  # importing the fixture applies it to every test here
 
 # The recipes that are not ports of a peer's.
-OTHER_CREDITS = {"gspo-qwen3-30b-a3b": "of the GSPO paper.", "qwen3-4b-mixture": "The settings are a starting point."}
+OTHER_CREDITS = {"gspo-qwen3-30b-a3b": "of the GSPO paper."}
+OTHER_CREDITS |= dict.fromkeys(("qwen3-4b-mixture", "glm4.5-air", "kimi-k2"), "The settings are a starting point.")
 
 
 def test_the_library_has_every_row_and_is_listed(user):
     listed = user("list").stdout
-    assert len(LIBRARY) == 20 and all(f"recipe={name} " in listed for name in LIBRARY) and "cluster=gb200" in listed
+    assert len(LIBRARY) == 27 and all(f"recipe={name} " in listed for name in LIBRARY) and "cluster=gb200" in listed
 
 
 @pytest.mark.parametrize("recipe", LIBRARY)
@@ -25,7 +30,7 @@ def test_every_recipe_has_its_credit_its_mark_and_gates(user, recipe):
     assert re.search(f"{credit} Not yet run on its hardware", text)
     for cluster in ("h100", "gb200"):
         settings = user.settings(f"recipe={recipe}", f"cluster={cluster}")
-        largest = "235b" in recipe or "deepseek" in recipe
+        largest = any(name in recipe for name in ("235b", "deepseek", "kimi"))
         assert settings.gates and settings.cluster.env["NCCL_NVLS_ENABLE"] == ("0" if largest else "1")
 
 
@@ -62,6 +67,25 @@ def test_recipes_keep_their_sources_exceptions(user):
 )
 def test_the_shipped_shapes_have_the_published_sizes(user, recipe, billions):
     assert round(plan(user, f"recipe={recipe}", "cluster=gb200")["parameters"] / 1e9, 1) == billions
+
+
+@pytest.mark.parametrize(
+    ("name", "images", "parameters"),
+    [
+        ("Qwen/Qwen3.5-9B-Base", False, 8_953_803_264),
+        ("Qwen/Qwen3.5-9B-Base", True, 9_409_813_744),
+        ("Qwen/Qwen3.5-35B-A3B-Base", False, 34_660_610_688),
+        ("Qwen/Qwen3.5-35B-A3B-Base", True, 35_107_181_936),
+        ("Qwen/Qwen3-VL-8B-Instruct", True, 8_767_123_696),
+        ("zai-org/GLM-4.7-Flash", False, 29_943_393_920),
+        ("zai-org/GLM-4.5-Air", False, 106_852_251_264),
+        ("moonshotai/Kimi-K2-Instruct", False, 1_026_408_232_448),
+    ],
+)
+def test_the_shipped_shapes_have_as_many_parameters_as_the_checkpoints(name, images, parameters):
+    """The counts are those of the published tensors, without prediction layers and scales of quantisation."""
+    model = models.of_config(shapes.shipped()[name], name, images=images)
+    assert Sizes(model, Lora(), False, False).total == parameters
 
 
 def test_the_remedy_is_the_layout_that_auto_would_choose(user):

@@ -80,11 +80,22 @@ def test_one_step_off_waits_only_for_the_slower_side(user):
         assert time.seconds == pytest.approx(time.part(slower) + time.part(SYNC_TERMS)) and time.limit in slower
 
 
-@pytest.mark.parametrize("name", ["Qwen/Qwen3-8B", "deepseek-ai/DeepSeek-V3", "openai/gpt-oss-20b"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "Qwen/Qwen3-8B",
+        "deepseek-ai/DeepSeek-V3",
+        "openai/gpt-oss-20b",
+        "Qwen/Qwen3.5-35B-A3B-Base",
+        "zai-org/GLM-4.5-Air",
+    ],
+)
 def test_it_counts_the_flops_that_the_trainer_counts(name):
-    model = models.of_config(shapes.shipped()[name] | {"num_hidden_layers": 4}, name)
+    config = shapes.shipped()[name]
+    fewer = config.get("text_config", config) | {"num_hidden_layers": 4}
+    model = models.of_config(config | {"text_config": fewer} if "text_config" in config else fewer, name)
     costs = ModelCosts(model)
-    ours = sum(2 * (layer.dense + layer.active) + layer.pair_flops for layer in costs.layers) + 2 * costs.head
+    ours = sum(2 * (layer.dense + layer.active) + layer.mixer.flops(1) for layer in costs.layers) + 2 * costs.head
     assert ours == pytest.approx(Flops(model).forward([(1, 1)], 1))
 
 

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 
 from trainer.backends.megatron.attention import Packing
 from trainer.backends.megatron.layers import TensorParallel, parameter
@@ -66,5 +67,19 @@ class GatedDeltaNet(nn.Module):
         tokens = [sum(sequences.lengths) for sequences in (order.openings, order.continuations)]
         earlier, later = zip(*(tensor.split(tokens) for tensor in inputs), strict=True)
         opened, states = self.ops.delta_rule(*earlier, order.openings, None)
-        continued, _ = self.ops.delta_rule(*later, order.continuations, self.ops.gather_rows(states, order.prompts))
+        starts = self.ops.gather_rows(states, order.prompts)
+        with _saving_only_the_source(starts, states, order.prompts):
+            continued, _ = self.ops.delta_rule(*later, order.continuations, starts)
         return torch.cat([opened, continued])
+
+
+def _saving_only_the_source(rows: Tensor, source: Tensor, index: Tensor) -> saved_tensors_hooks:
+    """Return a context in which autograd does not save `rows`, which are `source[index]`, but gathers them again.
+
+    Each response has a copy of its prompt's state, which is as large as the activations of about 30 tokens.
+    """
+    marked, source = id(rows), source.detach()  # the hooks live until the backward pass, and must not hold `rows`
+    return saved_tensors_hooks(
+        lambda tensor: None if id(tensor) == marked else tensor.detach(),
+        lambda saved: source.index_select(0, index) if saved is None else saved,
+    )
