@@ -15,6 +15,7 @@ LAYOUTS = {
     "deepseek_v3": "train.ep=2 rollout.tp=2",
     "glm4_moe": "train.tp=2 train.ep=2",
     "glm4_moe_lite": "train.pp=2 rollout.tp=2 rollout.ep=2",
+    "qwen3_5_moe": "train.tp=2 train.ep=2 rollout.tp=2",
     "gpt_oss": "train.tp=2 train.ep=2",
 }
 
@@ -27,7 +28,8 @@ def test_the_engines_agree_after_updates_in_different_layouts(slurm, user, famil
     assert [1 <= row["train/prob_error"] < 1.001 for row in run.metrics()] == [True] * 4
     before, after = (load_file(folder / "model.safetensors") for folder in (model, run.folder / "hf"))
     assert before.keys() == after.keys()
-    assert all(abs(after[name] - before[name]).max() > 1e-3 for name in before if "o_proj" in name)
+    trained = [name for name in before if "o_proj" in name and "mtp." not in name]
+    assert all(abs(after[name] - before[name]).max() > 1e-3 for name in trained)
 
 
 @pytest.mark.full

@@ -13,9 +13,11 @@ from launcher.checks.plan import engine
 from launcher.config import overrides, paths, settings
 from launcher.jobs import layout
 from tests.support import tiny
+from tests.support.cuda_config import GIB_BY_MAJOR
 from tests.support.harness import TIMEOUT, environment
 from trainer import models
 from trainer.config.budgets import engine_batch
+from trainer.models.footprint import Footprint
 from trainer.models.parallel import RolloutLayout
 
 MAJORS = {"h100": 9, "gb200": 10}
@@ -37,6 +39,10 @@ FLASH = {"num_attention_heads": 20, "num_key_value_heads": 20, "qk_nope_head_dim
 BIAS = "e_score_correction_bias"
 # The last part of the name of each parameter that vLLM keeps in float32. GLM's `weight` is its router's.
 FLOAT32 = {"deepseek_v3": [BIAS], "kimi_k2": [BIAS], "glm4_moe": [BIAS, "weight"], "glm4_moe_lite": [BIAS, "weight"]}
+FLOAT32 |= {family: ["A_log"] for family in ("qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text")}
+DELTA = {"num_attention_heads": 16, "head_dim": 256, "linear_num_key_heads": 16, "linear_num_value_heads": 32}
+DELTA |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+DELTA |= {"rope_parameters": {"rope_type": "default", "mrope_section": [11, 11, 10], "mrope_interleaved": True}}
 # Family, its config, how it is published, rollout.tp and rollout.ep. A replica of over 4 ranks spans nodes.
 ENGINES = [
     ("llama", HEADS, None, 1, 1),
@@ -55,6 +61,9 @@ ENGINES = [
     ("gemma3", HEADS, None, 4, 1),
     ("gpt_oss", HEADS | {"head_dim": 64}, "mxfp4", 8, 1),
     ("gpt_oss", HEADS | {"head_dim": 64}, "mxfp4", 4, 4),
+    ("qwen3_5_text", DELTA, None, 1, 1),
+    ("qwen3_5_moe", DELTA, "fp8", 8, 1),
+    ("qwen3_5_moe_text", DELTA, None, 4, 4),
 ]
 
 
@@ -79,7 +88,9 @@ def expected_of(cluster, model, tp, ep):
         "quantization": None,
         "layout": [tp, 1, ep > 1],
         "fused_all_reduce": False,
+        "flashinfer_norms": 0,
         "experts": ["TRITON"] * bool(model.experts),
+        "recurrent": ["triton torch.float32"] * bool(model.recurrent),
         "attention": ATTENTION[cluster]["latent" if attention.latent else "sinks" if attention.sinks else "plain"],
     }
 
@@ -122,6 +133,8 @@ def recipe_cases(cluster, folder):
         (path / "run.yaml").write_text(json.dumps(values))
         rollout = RolloutLayout.of(given, model, ranks)
         tokens, sequences = engine_batch(given, rollout.replicas, given.longest(model.max_positions))
+        if footprint := Footprint.of(model, rollout, 2):
+            sequences = min(sequences, footprint.most_sequences(given.rollout.gpu_memory_utilization * memory(cluster)))
         expected = expected_of(cluster, model, rollout.tp, rollout.ep) | {
             "graphs": not given.rollout.vllm.get("enforce_eager"),
             "utilization": given.rollout.gpu_memory_utilization,
@@ -132,6 +145,32 @@ def recipe_cases(cluster, folder):
         }
         expected |= {"largest_decode_graph": sequences} if expected["graphs"] else {}
         yield recipe, path / "run.yaml", expected
+
+
+def memory(cluster):
+    return GIB_BY_MAJOR[MAJORS[cluster]] << 30
+
+
+def recurrent_case(cluster, new_run, folder):
+    """A dense Qwen3.5 of 27B without weights, and more samples than its recurrent states leave room for."""
+    path = tiny.make_model(folder / "recurrent", "qwen3_5_text")
+    sizes = {"hidden_size": 5120, "intermediate_size": 17408, "vocab_size": 248320, "num_hidden_layers": 64}
+    sizes |= {"num_attention_heads": 24, "num_key_value_heads": 4, "linear_num_value_heads": 48}
+    sizes |= {"layer_types": [*["linear_attention"] * 3, "full_attention"] * 16, "max_position_embeddings": 262144}
+    tiny.edit(path, **DELTA | sizes)
+    (path / "model.safetensors").unlink()
+    changes = {"model.path": path, "rollout.tp": 2, "rollout.gpu_memory_utilization": 0.6}
+    changes |= {"algorithm.prompts_per_step": 4096, "data.max_prompt_tokens": 1000, "rollout.max_new_tokens": 3000}
+    model = models.describe(path / "config.json", "27B")
+    sequences = {"h100": 221, "gb200": 840}[cluster]  # a quarter of the blocks that fit beside the weights
+    expected = expected_of(cluster, model, 2, 1) | {
+        "batch": [8192, sequences],
+        "largest_decode_graph": sequences,
+        "prefix_cache": True,
+        "block": list(model.cache_block(2, 2)),
+        "sequence_bytes": model.cached_bytes(2, 2, 4000),
+    }
+    return "recurrent", new_run(changes).write() / "config.yaml", expected
 
 
 def check(cluster, cases, **variables):
@@ -145,7 +184,8 @@ def check(cluster, cases, **variables):
 def test_every_family_and_recipe_gets_kernels_that_a_plain_node_can_run(new_run, tmp_path, cluster):
     recipes = list(recipe_cases(cluster, tmp_path))
     assert len(recipes) >= 15
-    check(cluster, [*tiny_cases(cluster, new_run, tmp_path), *recipes], CUDA_HOME=str(tmp_path / "no-toolkit"))
+    cases = [*tiny_cases(cluster, new_run, tmp_path), recurrent_case(cluster, new_run, tmp_path), *recipes]
+    check(cluster, cases, CUDA_HOME=str(tmp_path / "no-toolkit"))
 
 
 @pytest.mark.full

@@ -159,6 +159,10 @@ full = functools.partial(pytest.param, marks=pytest.mark.full)
         full("qwen3_moe", 2, {"rollout.tp": 2, "rollout.ep": 2}),
         full("glm4_moe", 2, {"rollout.tp": 2, "train.backend": "fsdp", "train.tp": 2}),
         full("glm4_moe_lite", 2, {"rollout.tp": 2, "train.ep": 2}),
+        full("qwen3_5_text", 2, {"rollout.tp": 2, "train.tp": 2}),
+        full("qwen3_5_text", 2, {"rollout.tp": 2, "lora.targets": "in_proj_z,in_proj_a", "train.backend": "fsdp"}),
+        full("qwen3_5_moe_text", 2, {"rollout.tp": 2, "rollout.ep": 2}),
+        full("qwen3_5_moe_text", 1, {"lora.targets": "shared_expert_gate"}),
         full("gemma3", 2, {"rollout.tp": 2}),
         full("gpt_oss", 2, {"rollout.tp": 2}),
         full("qwen2_5_vl", 2, {"rollout.tp": 2}),
@@ -170,6 +174,7 @@ full = functools.partial(pytest.param, marks=pytest.mark.full)
 def test_vllm_samples_as_peft_does_with_the_newest_adapter(new_run, tiny_model, family, ranks, changes):
     # With all experts chosen, rounding cannot change the choice.
     routed = {"deepseek_v3": {"topk_group": 4}, "qwen3_moe": {}, "glm4_moe": {}, "glm4_moe_lite": {}, "gpt_oss": {}}
+    routed |= {"qwen3_5_moe_text": {}}
     sizes = routed[family] | {"num_experts_per_tok": 8} if family in routed else {}
     folder = tiny_model(family, dtype="bfloat16", **sizes)
     run = new_run(HALF | changes | {"model.path": folder, "lora.rank": 3, "lora.alpha": 12})

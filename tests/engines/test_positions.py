@@ -7,6 +7,9 @@ import pytest
 from tests.support import tiny
 
 YARN = tiny.YARN | {"factor": 2.0, "original_max_position_embeddings": 16, "rope_theta": 1e4}  # for 32 positions
+# With the fields that Qwen's model card gives.
+QWEN3_5_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 12, "rope_theta": 1e4}
+QWEN3_5_YARN |= {"mrope_interleaved": True, "mrope_section": [2, 1, 1], "partial_rotary_factor": 0.25}
 FULL = pytest.mark.full
 
 
@@ -20,9 +23,10 @@ FULL = pytest.mark.full
         ),
         pytest.param("gpt_oss", {"rope_parameters": YARN}, "megatron", marks=FULL),
         pytest.param("qwen3", {"rope_parameters": {"rope_type": "linear", "factor": 0.5}}, "megatron", marks=FULL),
+        pytest.param("qwen3_5_text", {"rope_parameters": QWEN3_5_YARN}, "megatron", marks=FULL),
         pytest.param("mixtral", {"rope_parameters": YARN}, "fsdp", marks=FULL),
     ],
-    ids=["yarn", "stray fields", "deepseek", "gpt-oss", "linear below 1", "no family"],
+    ids=["yarn", "stray fields", "deepseek", "gpt-oss", "linear below 1", "qwen3.5", "no family"],
 )
 def test_long_sequences_train_and_the_export_has_their_length(new_run, tmp_path, family, fields, backend):
     folder = tiny.edit(tiny.make_model(tmp_path / "model", family), max_position_embeddings=48, **fields)

@@ -160,6 +160,7 @@ def examine(config_file, device):
         "fused_all_reduce": resolved.compilation_config.pass_config.fuse_allreduce_rms,
     }
     with built(resolved, layout, has_weights) as model:
+        found |= cache_of(resolved) if base.architecture.recurrent else {}
         return found | kernels_of(model, resolved) | (reload(resolved, model, base, layout) if has_weights else {})
 
 
@@ -180,6 +181,8 @@ def built(resolved, layout, has_weights):
     resolved.load_config.device, resolved.compilation_config.mode = "cpu", CompilationMode.NONE
     with (
         mock.patch.multiple(parallel_state, **{name: group(size) for name, size in sizes.items()}),
+        mock.patch("vllm.utils.torch_utils._aux_stream", mock.Mock()),  # a Gated DeltaNet's second stream
+        mock.patch("torch.cuda.Event"),
         OnTheHost(),
         set_current_vllm_config(resolved),
     ):
@@ -189,6 +192,24 @@ def built(resolved, layout, has_weights):
             with torch.device("meta"), set_default_torch_dtype(torch.bfloat16):
                 model = initialize_model(resolved)
         yield model
+
+
+def cache_of(resolved):
+    """How vLLM lays out the cache of a model with recurrent layers, by the steps that its engine takes."""
+    from vllm.platforms import current_platform
+    from vllm.v1.core.kv_cache_planning import _get_kv_cache_groups_uniform_page_size
+    from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
+
+    current_platform.update_block_size_for_backend(resolved)
+    layers = get_kv_cache_layer_configs(resolved)
+    groups = _get_kv_cache_groups_uniform_page_size(layers)
+    (page,) = {layer.spec.page_size_bytes for layer in layers.values()}
+    size = max(len(group.layer_names) for group in groups)
+    return {
+        "prefix_cache": resolved.cache_config.enable_prefix_caching,
+        "block": [resolved.cache_config.block_size, size],
+        "sequence_bytes": page * size * sum(group.max_allocated_blocks_per_request(resolved) for group in groups),
+    }
 
 
 def kernels_of(model, resolved):
@@ -208,11 +229,14 @@ def kernels_of(model, resolved):
         return 2 * sum(torch.Size(shape).numel() for shape in shapes[:2])
 
     methods = [each for each in of_modules("quant_method") if hasattr(each, "unquantized_backend")]
+    recurrent = [module for module in model.modules() if hasattr(module, "A_log")]
     attention = of_modules("attn_backend") + of_modules("prefill_backend")
     return {
         "experts": sorted({each.unquantized_backend.name for each in methods}),
         "expert_workspace": max(map(workspace, of_modules("moe_config")), default=0),
         "attention": sorted({each.name if isinstance(each, enum.Enum) else each.get_name() for each in attention}),
+        "recurrent": sorted({f"{each.gdn_prefill_backend} {each.get_state_dtype()[1]}" for each in recurrent}),
+        "flashinfer_norms": len(of_modules("use_flashinfer") + of_modules("use_fused_allreduce_norm")),
         "logits": [str(module.head_dtype) for module in model.modules() if isinstance(module, LogitsProcessor)],
     }
 
