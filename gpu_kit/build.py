@@ -21,6 +21,8 @@ SOURCES = (
 # What the trainer imports and an ordinary image of PyTorch and transformers lacks.
 WHEELS = (
     "annotated-types",
+    "einops",
+    "fla-core",
     "megatron-core",
     "pydantic",
     "pydantic-core",

@@ -23,7 +23,7 @@ from trainer.core.attempt import Attempt  # noqa: E402
 from trainer.runtime import distributed  # noqa: E402
 
 GIB = 2**30
-PACKAGES = ("torch", "triton", "transformers", "megatron-core")
+PACKAGES = ("torch", "triton", "transformers", "megatron-core", "fla-core")
 # The kit is always a job of one rank, even inside an allocation or under torchrun.
 ONE_RANK = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
 

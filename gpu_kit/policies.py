@@ -31,6 +31,11 @@ QWEN3_8B = shapes.shipped()["Qwen/Qwen3-32B"] | {
     "num_attention_heads": 32,
     "intermediate_size": 12288,
 }
+# Its text model, with a vocabulary that leaves room for two copies of the gradients.
+QWEN3_5_9B = shapes.shipped()["Qwen/Qwen3.5-9B-Base"]["text_config"] | {
+    "architectures": ["Qwen3_5ForCausalLM"],
+    "vocab_size": 32768,
+}
 SMALL = {
     "hidden_size": 64,
     "intermediate_size": 128,
@@ -39,6 +44,9 @@ SMALL = {
     "num_key_value_heads": 2,
     "head_dim": 32,
     "vocab_size": 512,
+    "full_attention_interval": 2,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
 }
 SMALL_LENGTH_DIVISOR = 32
 TIMED_MICRO_BATCHES, TIMED_REPEATS = 4, 3
@@ -67,8 +75,9 @@ class Workload:
             generator = torch.Generator(device).manual_seed(zlib.crc32(repr((region.name, region.offset)).encode()))
             values = torch.randn(region.shape, generator=generator, device=device)
             # Large embeddings keep the tokens distinct in every layer, and so spread them evenly over the experts.
-            scale = 1 if "embed_tokens" in region.name else 0.02
-            return values.mul_(scale).add_(len(region.shape) == 1).to(machine.device.dtype)
+            scale = 1 if "embed_tokens" in region.name or "conv1d" in region.name else 0.02
+            mean = -4 if "A_log" in region.name else len(region.shape) == 1  # a recurrent state outlasts a chunk
+            return values.mul_(scale).add_(mean).to(machine.device.dtype)
 
         architecture, stored = models.of_config(config, "the kit's model"), types.SimpleNamespace(read=read)
         return types.SimpleNamespace(folder=folder, setting="the kit's model", architecture=architecture, stored=stored)

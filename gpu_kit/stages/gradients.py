@@ -21,6 +21,8 @@ from trainer.weights.pretrained import Pretrained
 TOLERANCE = 0.06  # of each tensor's norm, as in the trainer's own tests in bfloat16
 LOGPROB_TOLERANCE = 0.02  # of the mean absolute difference
 TEMPERATURE = 0.7
+QWEN3_5 = {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
+QWEN3_5_ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [11, 11, 10]}}
 # Head sizes are the published ones, since they select the attention kernel. A sum over more than two experts depends
 # on its order.
 MODELS: dict[str, dict[str, Any]] = {
@@ -32,6 +34,8 @@ MODELS: dict[str, dict[str, Any]] = {
     "deepseek_v3": {"qk_nope_head_dim": 128, "v_head_dim": 128, "num_experts_per_tok": 4, "topk_group": 4},
     "gemma3_text": {"head_dim": 128},
     "gpt_oss": {"head_dim": 64, "num_experts_per_tok": 4},
+    "qwen3_5_text": QWEN3_5 | QWEN3_5_ROPE,
+    "qwen3_5_moe_text": QWEN3_5 | QWEN3_5_ROPE | {"num_experts": 16, "num_experts_per_tok": 4},
 }
 ROUTERS = ("mlp.gate.weight", "mlp.router.weight")
 
@@ -49,7 +53,7 @@ def make_model(folder: Path, family: str) -> Path:
         for name, tensor in tensors.items():
             if name.endswith(("e_score_correction_bias", "router.bias")):
                 tensor.mul_(0.1)
-            elif name.endswith("o_proj.weight"):  # attention must not disturb the channels that the routers read
+            elif name.endswith(("o_proj.weight", "out_proj.weight")):  # mixers must not disturb what the routers read
                 tensor[:experts] = 0
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return folder
@@ -115,7 +119,8 @@ def run(machine: Machine, family: str, **train: Any) -> dict[str, Any]:
     samples, sections = make_samples(family == "qwen2_5_vl"), {"train": train, "rollout": {"temperature": TEMPERATURE}}
     with policies.policy_of(machine, base, **sections) as (_, policy):
         # The empty group becomes the padding batch of one token, which a rank without samples runs.
-        metrics = compare(machine, policy, folder, [samples, []])
+        groups = [samples] if policy.packs else [[sample] for sample in samples]
+        metrics = compare(machine, policy, folder, [*groups, []]) | {"fused": sorted(policy.ops.fused)}
         failures = {
             "the loss differs": not metrics["loss_error"] < LOGPROB_TOLERANCE,
             "the log-probs differ": not metrics["logprob_error"] < LOGPROB_TOLERANCE,
@@ -139,8 +144,9 @@ CASES: dict[str, Callable[[Machine], dict[str, Any]]] = {
     **{family: functools.partial(run, family=family) for family in MODELS},
     "qwen3_moe-allgather": functools.partial(run, family="qwen3_moe", dispatcher="allgather"),
     "deepseek_v3-recompute": functools.partial(run, family="deepseek_v3", recompute=True),
+    "qwen3_5_text-plain": functools.partial(run, family="qwen3_5_text", disable_kernels=["all"]),
     **{
         f"{name}-fsdp": functools.partial(run, family=name, backend="fsdp")
-        for name in ("qwen3", "qwen3_moe", "gpt_oss")
+        for name in ("qwen3", "qwen3_moe", "gpt_oss", "qwen3_5_text")
     },
 }

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -14,6 +15,10 @@ from trainer.models.slices import TensorSlice
 
 # The MoE has one layer, so that a difference in rounding cannot send tokens to other experts in a later one.
 DENSE, MOE = Workload(policies.QWEN3_8B, 4), Workload(policies.QWEN3_30B, 1)
+RECURRENT = Workload(policies.QWEN3_5_9B, 4)
+UNPACKED = replace(RECURRENT, responses=1, response_tokens=3840)  # FSDP2 gives a recurrent model one sample at a time
+# The kernels that `DENSE` does not exercise.
+WORKLOADS = {"permutation": MOE, "convolution": RECURRENT, "delta_rule": RECURRENT}
 TOLERANCE = 0.03  # of each gradient's norm
 
 # By name: the workload, and the `train` settings with the switch off and on.
@@ -32,6 +37,8 @@ SWITCHES: dict[str, tuple[Workload, dict[str, Any], dict[str, Any]]] = {
     "allgather": (MOE, {"dispatcher": "alltoall"}, {"dispatcher": "allgather"}),
     "kernels": (DENSE, {"disable_kernels": ["all"]}, {"disable_kernels": []}),
     "kernels-fsdp": (DENSE, {"backend": "fsdp", "disable_kernels": ["all"]}, {"backend": "fsdp"}),
+    "kernels-qwen3_5": (RECURRENT, {"disable_kernels": ["all"]}, {"disable_kernels": []}),
+    "kernels-qwen3_5-fsdp": (UNPACKED, {"backend": "fsdp", "disable_kernels": ["all"]}, {"backend": "fsdp"}),
     "keep_gathered": (DENSE, {"backend": "fsdp"}, {"backend": "fsdp", "keep_gathered": True}),
 }
 
@@ -85,7 +92,7 @@ CASES = {
         for name, (workload, off, on) in SWITCHES.items()
     },
     **{
-        f"kernel-{name}": functools.partial(run_kernel, name=name, workload=MOE if name == "permutation" else DENSE)
+        f"kernel-{name}": functools.partial(run_kernel, name=name, workload=WORKLOADS.get(name, DENSE))
         for name in kernels.KERNELS
     },
     "kernel-swiglu-experts": functools.partial(run_kernel, name="swiglu", workload=MOE),

@@ -12,6 +12,7 @@ from tests.support.harness import ROOT, environment
 
 TOLERANCE = 1e-4  # of each tensor's largest element, in float32
 TRITON = ["accumulation", "head", "norm", "permutation", "rope", "swiglu"]
+RECURRENT = ["convolution", "delta_rule"]
 QWEN3_MOE = shapes.shipped()["Qwen/Qwen3-30B-A3B"] | tiny.SIZES | tiny.FAMILIES["qwen3_moe"] | {"vocab_size": 150}
 SAMPLING = {"rollout.temperature": 0.7, "rollout.top_k": 7, "algorithm.entropy_coef": 0.1}
 
@@ -35,10 +36,10 @@ def alone(tmp_path_factory):
     folder = tmp_path_factory.mktemp("interpreted")
     (folder / "config.json").write_text(json.dumps(QWEN3_MOE))
     model = {"folder": str(folder), "settings": SAMPLING | {"train.chunk_logits": 1}, "cuts": True, "checked": True}
-    return run(folder, 1, {name: {"operation": name} for name in TRITON} | {"model": model})
+    return run(folder, 1, {name: {"operation": name} for name in TRITON + RECURRENT} | {"model": model})
 
 
-@pytest.mark.parametrize("name", TRITON)
+@pytest.mark.parametrize("name", TRITON + RECURRENT)
 def test_a_kernel_has_the_values_and_the_gradients_of_its_reference(alone, name):
     assert wrong(alone[name]) == {}
 
@@ -73,6 +74,8 @@ TWO_RANKS = {
     "allgather": ("qwen3_moe", {}, {"train.ep": 2, "train.dispatcher": "allgather"}, "", ""),
     "deepseek": ("deepseek_v3", {}, {"train.ep": 2, "train.tp": 2}, "", "rope"),
     "gpt-oss": ("gpt_oss", {}, {"train.ep": 2}, "", "swiglu"),
+    "qwen3.5, tp and ep": ("qwen3_5_moe", {}, {"train.ep": 2, "train.tp": 2}, "", ""),
+    "qwen3.5 and fsdp": ("qwen3_5_text", {}, FSDP | {"train.recompute": True}, "", "accumulation norm rope swiglu"),
     "fsdp, tied": ("qwen3", TIED, FSDP, "cuts", "accumulation norm rope swiglu"),
     "fsdp, experts": ("qwen3_moe", {}, FSDP, "top_k", "accumulation norm rope swiglu"),
     "fsdp, lora": ("qwen3", {}, FSDP | LORA, "", "accumulation norm rope swiglu"),
@@ -92,7 +95,8 @@ def in_pairs(tiny_model, tmp_path_factory):
 @pytest.mark.full
 @pytest.mark.parametrize("name", TWO_RANKS)
 def test_each_layout_and_variant_has_the_gradients_of_the_plain_path(in_pairs, name):
-    assert in_pairs[name][0]["fused"] == [each for each in TRITON if each not in TWO_RANKS[name][-1].split()]
+    suitable = sorted(TRITON + RECURRENT * name.startswith("qwen3.5"))
+    assert in_pairs[name][0]["fused"] == [each for each in suitable if each not in TWO_RANKS[name][-1].split()]
     assert wrong(in_pairs[name]) == {}
 
 
@@ -103,3 +107,10 @@ def test_the_check_passes_in_bfloat16_at_the_widths_of_published_models(tmp_path
     results = run(tmp_path, 1, {name: {"model": shapes.shipped()[name], "settings": SAMPLING} for name in names})
     assert [result["notices"] for (result,) in results.values()] == [[]] * len(names)
     assert [len(result["fused"]) for (result,) in results.values()] == [6, 6, 5, 5]
+
+
+@pytest.mark.full
+def test_the_check_passes_in_bfloat16_at_the_head_sizes_of_qwen3_5(tmp_path):
+    """Here the interpreter is made to round as a GPU does. A rank has one key head and two value heads."""
+    case = {"model": shapes.shipped()["Qwen/Qwen3.5-9B-Base"], "settings": {"train.tp": 16}}
+    assert run(tmp_path, 1, {"qwen3.5": case}) == {"qwen3.5": [{"fused": sorted(TRITON + RECURRENT), "notices": []}]}

@@ -1,7 +1,9 @@
 """Which fused kernels a job uses: the setting, the check at start-up, and the agreement between ranks."""
 
 import concurrent.futures
+import importlib.metadata
 import itertools
+import re
 import subprocess
 import sys
 import threading
@@ -14,6 +16,8 @@ import torch
 
 from launcher.checks import shapes
 from tests.support import tiny
+from tests.support.bare import each_case
+from tests.support.gradient_check import gradients_after_an_update, problems, settings_of
 from tests.support.harness import ROOT, environment, merged
 from trainer import models
 from trainer.backends import kernels
@@ -25,6 +29,7 @@ from trainer.core import schema
 from trainer.core.errors import UserError
 from trainer.devices import flash4
 from trainer.devices.cpu import attention
+from trainer.models.architecture import Latent
 
 ONLY_ATTENTION = {"train.disable_kernels": [name for name in kernels.KERNELS if name != "attention"], "train.tp": 8}
 
@@ -68,6 +73,55 @@ def test_flash_attention_4_is_not_tried_for_wide_heads_with_a_window_on_blackwel
     values = shapes.shipped()["google/gemma-3-27b-it"]
     gemma = models.of_config(values | {"head_dim": head_size}, "gemma")
     assert ("attention" in kernels.wanted(config(), gemma, device(flash4.load, major=major))) == used
+
+
+@pytest.mark.parametrize(
+    ("head_size", "value_size", "on_blackwell"),
+    [(256, 256, True), (192, 128, True), (192, 192, False), (256, 128, False)],
+)
+def test_flash_attention_4_takes_any_wide_head_on_hopper_and_only_some_on_blackwell(
+    head_size, value_size, on_blackwell
+):
+    shape = replace(model().attention[0], head_size=head_size, latent=Latent(8, 8, value_size, 1e-6))
+    assert (flash4.suits(shape, 9), flash4.suits(shape, 10)) == (True, on_blackwell)
+
+
+def test_a_recurrent_model_gets_its_kernels_on_both_back_ends_and_swiglu_for_its_gate():
+    qwen = model("Qwen/Qwen3.5-9B-Base")
+    on_fsdp = kernels.wanted(config({"train.backend": "fsdp"}), qwen, device())
+    assert on_fsdp == ["head", "permutation", "convolution", "delta_rule"]
+    assert "swiglu" in kernels.wanted(config({"train.megatron": {"bias_activation_fusion": True}}), qwen, device())
+
+
+def test_another_version_of_flash_linear_attention_is_not_used(tmp_path, monkeypatch):
+    (tmp_path / "fla.py").write_text('__version__ = "0.7.0"')
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("FLA_DISABLE_BACKEND_DISPATCH", "")  # so that it is restored
+    found = kernels.check("delta_rule", kernels.KERNELS["delta_rule"], config(), model(), device())
+    (pinned,) = re.findall(r"fla-core==(\S+)", (ROOT / "requirements.lock").read_text())
+    assert found == f"ImportError: fla-core 0.7.0 is installed, and the trainer needs {pinned}"
+    assert sys.modules["fla"] is None
+
+
+def operations_and_gradients(bare):
+    called = set()
+
+    def noted(name):
+        return lambda *arguments: called.add(name) or getattr(PLAIN, name)(*arguments)
+
+    for module in bare.policy._model.model.modules():
+        module.slurm_rl_ops = replace(PLAIN, convolve=noted("convolve"), delta_rule=noted("delta_rule"))
+    gradients = gradients_after_an_update(bare)
+    return sorted(called), [name for name in sys.modules if name.startswith("fla.")], gradients
+
+
+def test_under_fsdp_qwen3_5_runs_on_our_operations_and_nothing_imports_flash_linear_attention(tiny_model, tmp_path):
+    assert importlib.metadata.version("fla-core")
+    settings = settings_of(tiny_model, "qwen3_5_text", "tp2 recompute", tmp_path) | {"train.backend": "fsdp"}
+    (results,) = each_case(tmp_path, 2, operations_and_gradients, [settings])
+    assert [result[:2] for result in results] == [(["convolve", "delta_rule"], [])] * 2
+    assert problems(settings, [result[2] for result in results]) == {}
+    assert "flash-linear-attention" not in (tmp_path / "log").read_text()
 
 
 def test_a_name_that_turns_nothing_off_gets_a_notice():

@@ -1,9 +1,19 @@
 """Every family's loss and gradients under every parallelism, against transformers and PEFT."""
 
+import gc
+
 import pytest
 
 from tests.support.bare import each_case
-from tests.support.gradient_check import DENSE, RECURRENT, ROUTED, gradients_after_an_update, problems, settings_of
+from tests.support.gradient_check import (
+    DENSE,
+    RECURRENT,
+    ROUTED,
+    gradients_after_an_update,
+    make_samples,
+    problems,
+    settings_of,
+)
 
 ALONE = ["dp2", "tp2", "tp2 nosp", "pp2", "pp2 last2", "cp2", "ep2", "ep2 allgather", "dp2 recompute host"]
 TOGETHER = [
@@ -59,3 +69,15 @@ def test_gradients_equal_transformers_in_mixed_layouts(tiny_model, tmp_path, fam
 )
 def test_gradients_equal_transformers_in_every_layout(tiny_model, tmp_path, family, ranks, layouts):
     check(tiny_model, tmp_path, ranks, [(family, layout) for layout in layouts])
+
+
+def reduces_after_a_pass_without_gradients(bare):
+    gc.disable()  # or it might close what the pass has left open
+    bare.learner.compute_old_logprobs(make_samples()[bare.world.rank :: 2])
+    return [group.is_last_microbatch for group in bare.policy._ddp.bucket_groups]
+
+
+def test_a_pipeline_without_gradients_does_not_leave_their_reduction_turned_off(tiny_model, tmp_path):
+    """The garbage collector would turn it on again in the middle of a later pass, on one rank only."""
+    settings = settings_of(tiny_model, "qwen3", "pp2 overlap", tmp_path)
+    assert each_case(tmp_path, 2, reduces_after_a_pass_without_gradients, [settings]) == [([True], [True])]

@@ -10,6 +10,7 @@ import os
 import re
 import sys
 import types
+from unittest import mock
 
 import torch
 
@@ -24,6 +25,36 @@ from trainer.devices.base import Segments
 
 SETTINGS = {"model": {"path": "none"}, "data": {"train": "none"}}
 SETTINGS |= {"rollout": {"top_k": 5}, "algorithm": {"entropy_coef": 0.1}}
+SHARED_BYTES = 232448  # the most shared memory that a program can have on Hopper and Blackwell
+
+
+def watch_delta_rule(capability):
+    """Load the delta rule as on this GPU. Return a set that gets each launch without a fixed, approved configuration.
+
+    The library approves of the configurations that it would try itself. It leaves out those that Triton miscompiles.
+    """
+    from triton.runtime import Autotuner
+
+    create, run, unfixed = Autotuner.__init__, Autotuner.run, set()
+
+    def remember(tuner, *args, **kwargs):
+        create(tuner, *args, **kwargs)
+        tuner.candidates = tuner.configs
+
+    def watched(tuner, *args, **kwargs):
+        prune = tuner.early_config_prune or (lambda candidates, *_, **__: candidates)
+        if len(tuner.configs) > 1 or tuner.configs[0] not in prune(tuner.candidates, {}, **kwargs):
+            unfixed.add(tuner.base_fn.__name__)
+            return None
+        return run(tuner, *args, **kwargs)
+
+    Autotuner.__init__, Autotuner.run = remember, watched
+    answers = {"get_device_name": "Made-up", "get_device_capability": divmod(capability, 10), "device_count": 1}
+    with mock.patch.multiple(torch.cuda, **{name: mock.Mock(return_value=each) for name, each in answers.items()}):
+        importlib.import_module("trainer.backends.fused.delta_rule")
+    assert sys.modules["fla.utils"].IS_NVIDIA_HOPPER == (capability == 90) != sys.modules["fla.utils"].IS_NVIDIA_SM100
+    sys.modules["fla.ops.common.chunk_o"].check_shared_mem = lambda *_: True  # it asks about a tensor's own device
+    return unfixed
 
 
 def triton_kernels(capability, architectures):
@@ -34,6 +65,7 @@ def triton_kernels(capability, architectures):
         get_current_device=lambda: 0,
         get_current_stream=lambda _: 0,
         get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        utils=types.SimpleNamespace(get_device_properties=lambda _: {"max_shared_mem": SHARED_BYTES}),
     )
     triton.runtime.driver.set_active(driver)
     launch, compiled = triton.JITFunction.run, {}
@@ -41,10 +73,13 @@ def triton_kernels(capability, architectures):
     def only_compile(kernel, *args, warmup, **kwargs):
         binary = launch(kernel, *args, warmup=True, **kwargs)
         compiled[binary.hash] = f"{kernel.module.rpartition('.')[2]}.{kernel.__name__}", binary.asm
+        # No allocator for scratch memory is set in the thread of the backward pass.
+        assert binary.metadata.shared <= SHARED_BYTES and not binary.metadata.global_scratch_size, kernel.__name__
 
     triton.JITFunction.run = only_compile
     config, device, counts = schema.validate(Config, SETTINGS), devices.select("cpu", "bfloat16", generates=False), []
     device.fuses = True
+    unfixed = watch_delta_rule(capability) if any(model.recurrent for model in architectures) else set()
     # Triton would specialise on an integer that is 1, or a multiple of 16.
     for rows in (19, 1, 32, 7):
         for model in architectures:
@@ -55,6 +90,7 @@ def triton_kernels(capability, architectures):
         "kernels": sorted({name for name, code in compiled.values() if code["cubin"]}),
         "targets": sorted({re.search(r"\.target (sm_\d+)", code["ptx"])[1] for _, code in compiled.values()}),
         "atomic": [name for name, code in compiled.values() if re.search(r"\s(atom|red)\.", code["ptx"])],
+        "unfixed": sorted(unfixed),
         "counts": counts,
     }
 
