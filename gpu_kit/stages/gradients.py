@@ -120,7 +120,8 @@ def run(machine: Machine, family: str, **train: Any) -> dict[str, Any]:
     with policies.policy_of(machine, base, **sections) as (_, policy):
         # The empty group becomes the padding batch of one token, which a rank without samples runs.
         groups = [samples] if policy.packs else [[sample] for sample in samples]
-        metrics = compare(machine, policy, folder, [*groups, []]) | {"fused": sorted(policy.ops.fused)}
+        metrics = compare(machine, policy, folder, [*groups, []])
+        metrics["fused"] = sorted(policy.ops.fused)
         failures = {
             "the loss differs": not metrics["loss_error"] < LOGPROB_TOLERANCE,
             "the log-probs differ": not metrics["logprob_error"] < LOGPROB_TOLERANCE,

@@ -111,4 +111,4 @@ def install() -> None:
         assert hasattr(_cpu_ops, kernel.__name__), kernel.__name__
         setattr(_cpu_ops, kernel.__name__, kernel)
     gdn_attention.register_cpu_gdn_attention_ops = lambda: None
-    torch.ops.vllm.cpu_gdn_attention_core = _core
+    vars(torch.ops.vllm)["cpu_gdn_attention_core"] = _core
