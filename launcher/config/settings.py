@@ -22,7 +22,7 @@ from trainer.config import AlgorithmConfig, Base, Config, Text
 from trainer.config.algorithm import preset
 from trainer.core import schema, secrets, yamlio
 from trainer.core.errors import UserError
-from trainer.core.schema import Section
+from trainer.core.schema import Section, optional_section
 from trainer.settings import absolute, anchor, check_length
 
 DEFAULT_RECIPE = "quickstart"
@@ -74,7 +74,7 @@ class Resources(Base):
     max_gpu_hours: PositiveFloat | None = Field(
         None, le=1e9, description="A [budget](usage.md#a-budget) for all attempts. The run saves and stops before it."
     )
-    retry: Retry = Field(default_factory=Retry)
+    retry: Retry = optional_section()
     gates: Annotated[list[Annotated[str, AfterValidator(_gate)]], BeforeValidator(_one_or_more)] = Field(
         [], description="[Conditions](recipes-and-suites.md#gates) on the metrics, which are checked when the run ends."
     )
@@ -107,7 +107,7 @@ class Training(Resources, Config):
         description="`auto` [chooses](planning.md#choosing-the-layout) the parallel sizes, the micro-batch, "
         "recomputation and vLLM's share of memory, except for those that you give. `manual` uses their defaults.",
     )
-    plan: Plan = Field(default_factory=Plan)
+    plan: Plan = optional_section()
 
 
 class Command(Resources):

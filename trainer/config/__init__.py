@@ -17,7 +17,7 @@ from trainer.config.mixture import GYM_REWARD, NO_REWARD, Origin
 from trainer.config.operation import Checkpoint, Eval, Scoring, Watchdog
 from trainer.config.types import Arguments, Text, as_list, only
 from trainer.core.errors import UserError
-from trainer.core.schema import Section, flatten
+from trainer.core.schema import Section, flatten, optional_section
 
 __all__ = [
     "BUILTIN",
@@ -136,16 +136,16 @@ class Config(Base):
         description="The tools that the policy can call: functions or verl's tool classes as `FILE.py:NAME`, or verl's "
         "tool configuration as `FILE.yaml`.",
     )
-    scoring: Scoring = Field(default_factory=Scoring)
-    algorithm: AlgorithmConfig = Field(default_factory=AlgorithmConfig)
-    teacher: Teacher = Field(default_factory=Teacher)
-    rollout: Rollout = Field(default_factory=Rollout)
-    train: Train = Field(default_factory=Train)
-    lora: Lora = Field(default_factory=Lora)
-    checkpoint: Checkpoint = Field(default_factory=Checkpoint)
-    eval: Eval = Field(default_factory=Eval)
-    log: Log = Field(default_factory=Log)
-    watchdog: Watchdog = Field(default_factory=Watchdog)
+    scoring: Scoring = optional_section()
+    algorithm: AlgorithmConfig = optional_section()
+    teacher: Teacher = optional_section()
+    rollout: Rollout = optional_section()
+    train: Train = optional_section()
+    lora: Lora = optional_section()
+    checkpoint: Checkpoint = optional_section()
+    eval: Eval = optional_section()
+    log: Log = optional_section()
+    watchdog: Watchdog = optional_section()
     _origin: Origin = PrivateAttr(default_factory=Origin)
 
     @model_validator(mode="before")

@@ -18,7 +18,7 @@ from pydantic import (
 
 from trainer.config.types import Text, as_list
 from trainer.core import secrets
-from trainer.core.schema import Section
+from trainer.core.schema import Section, optional_section
 
 Mode = Literal["online", "offline", "disabled"]
 
@@ -137,8 +137,8 @@ class Log(Section):
     profile_steps: Annotated[list[PositiveInt], BeforeValidator(as_list)] = Field(
         [], description="The steps for which rank 0 writes a torch profiler trace to `profiles/`."
     )
-    wandb: Wandb = Field(default_factory=Wandb)
-    mlflow: Mlflow = Field(default_factory=Mlflow)
+    wandb: Wandb = optional_section()
+    mlflow: Mlflow = optional_section()
 
     @model_validator(mode="before")
     @classmethod

@@ -1,15 +1,17 @@
 """The base class of every settings section, and the translation of validation errors into messages for the user."""
 
 import difflib
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import ErrorDetails
 
 from trainer.core.errors import UserError
 
+NO_PLUGINS = "PYDANTIC_DISABLE_PLUGINS"
 MAX_MISTAKES = 20  # that are explained, since a file that is not settings at all may have thousands
 MAX_TRANSLATIONS = 200  # a whole script of another program is translated at once
 
@@ -22,9 +24,25 @@ class Section(BaseModel):
     )
 
     @classmethod
+    def model_rebuild(cls, **options: Any) -> bool | None:
+        """Build the validator without pydantic's plugins. Looking for them reads a file of every installed package."""
+        if NO_PLUGINS in os.environ:
+            return super().model_rebuild(**options)
+        os.environ[NO_PLUGINS] = "1"
+        try:
+            return super().model_rebuild(**options)
+        finally:
+            os.environ.pop(NO_PLUGINS, None)
+
+    @classmethod
     def translate(cls, key: str) -> str:
         """Return what to write instead of an unknown key that is another program's, or else an empty string."""
         return ""
+
+
+def optional_section() -> Any:
+    """Declare a section that may be left out. The parent's validator makes its default, so it needs no other."""
+    return Field(default_factory=dict, validate_default=True)
 
 
 def validate[S: Section](schema: type[S], values: Mapping[str, Any], prefix: str = "") -> S:

@@ -1,6 +1,7 @@
 """The checked rows of one split, with random access through the row cache."""
 
 import contextlib
+import functools
 import hashlib
 import sys
 from collections.abc import Callable
@@ -18,7 +19,7 @@ SMALL_BYTES = 256 << 10  # data smaller than this is parsed in a moment, so it i
 ROW_SETTINGS = {"prompt_column", "answer_column", "response_column", "prompt_template", "system_prompt", "drop_repeats"}
 MAX_OPEN_STORES = 32
 
-# What this process has learned about large data, so that the runs of a sweep share it even without a cache file.
+# What this process has learned about data, so that the runs of a sweep share it even without a cache file.
 _digests: dict[tuple[int, ...], bytes] = {}
 _stores: dict[Path, store.Store] = {}
 
@@ -45,8 +46,7 @@ class Dataset:
         self._parts, self._data, self._split, self._conversations = parts, data, split, conversations
         self._key, self._max_rows, self._environment = f"data.{split}", max_rows, environment
         self._stamps = [self._stamp(part) for part in parts]
-        self._large = sum(stamp[0] for stamp in self._stamps) >= SMALL_BYTES
-        self._keep = keep and self._large
+        self._keep = keep and sum(stamp[0] for stamp in self._stamps) >= SMALL_BYTES
         digests = [self._digest(part, stamp, folder) for part, stamp in zip(parts, self._stamps, strict=True)]
         # The fingerprint depends on the content of the files, and not on their paths.
         self.fingerprint = hashlib.sha256(b"".join(digests)).hexdigest()
@@ -97,10 +97,9 @@ class Dataset:
         if self._keep:
             return store.shared(path, fill)
         opened = _stores.pop(path.absolute(), None) or store.existing(path, fill) or store.temporary(fill)
-        if self._large:
-            _stores[path.absolute()] = opened
-            if len(_stores) > MAX_OPEN_STORES:
-                del _stores[next(iter(_stores))]
+        _stores[path.absolute()] = opened
+        if len(_stores) > MAX_OPEN_STORES:
+            del _stores[next(iter(_stores))]
         return opened
 
     def _image_file(self, number: int, location: formats.Location, image: bytes | str) -> image_files.ImageFile:
@@ -145,11 +144,10 @@ class Dataset:
 
         That includes the source of this package, because each run keeps its own copy of the code.
         """
-        code = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
         parts = [(part.source, formats.kind(part.name), None if part.path else self._split) for part in self._parts]
         settings = self._data.model_dump(include=ROW_SETTINGS)
         kind = (self._conversations, self._environment)
-        everything = (self.fingerprint, parts, settings, kind, code, sys.version_info[:2], sys.byteorder)
+        everything = (self.fingerprint, parts, settings, kind, _code_digest(), sys.version_info[:2], sys.byteorder)
         return hashlib.sha256(repr(everything).encode()).hexdigest()[:32]
 
     def _fill(self, writer: store.Writer) -> store.Summary:
@@ -250,3 +248,9 @@ class Dataset:
 def _memo(stamp: tuple[int, ...], folder: Path) -> Path:
     """Return the file that stores the hash of a data file with this size, these times and this inode."""
     return folder / f"{'-'.join(map(str, stamp))}.digest"
+
+
+@functools.cache
+def _code_digest() -> str:
+    sources = sorted(Path(__file__).parent.glob("*.py"))
+    return hashlib.sha256(b"\0".join(path.read_bytes() for path in sources)).hexdigest()
