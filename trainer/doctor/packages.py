@@ -7,6 +7,7 @@ import sys
 from trainer.records.findings import Finding, failed, passed
 
 PINNED = {"vllm": "0.35.0", "megatron-core": "0.21.0", "torch": "2.14.0"}
+OPTIONAL = {"fla-core": "0.6.2"}  # without it, recurrent layers train on the plain path
 MINIMUM = {
     "huggingface-hub": "2.8",
     "math-verify": "0.9",
@@ -48,4 +49,7 @@ def check() -> Finding:
         import torch  # noqa: F401 - a wheel for another processor or a newer glibc fails only on import
     except Exception as error:
         return failed(f"{sys.executable} cannot import torch ({error})", REMEDY)
-    return passed(", ".join(f"{name} {version}" for name, version in PINNED.items()))
+    versions = ", ".join(f"{name} {version}" for name, version in PINNED.items())
+    if lacking := [f"{name} {version}" for name, version in OPTIONAL.items() if _installed(name) != version]:
+        return passed(f"{versions}; without {', '.join(lacking)}, recurrent layers train slowly")
+    return passed(versions)

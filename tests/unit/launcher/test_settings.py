@@ -78,7 +78,8 @@ def test_every_shipped_file_loads(user, monkeypatch, kind):
     assert paths.names(kind)
     for name in paths.names(kind):
         if name not in LIBRARY:  # those need a cluster, and test_plan.py renders them for both
-            lacking = ("model.path=model", "data.train=data.jsonl") if name in ("grpo", "openmath") else ()
+            local = kind == "clusters" or name in ("grpo", "openmath")  # an offline site needs a model on the disk
+            lacking = ("model.path=model", "data.train=data.jsonl") if local else ()
             assert user.script(f"{kind[:-1]}={name}", *lacking).startswith("#!/bin/bash")
 
 

@@ -46,7 +46,7 @@ def test_the_versions_are_those_of_the_package():
     setup = configparser.ConfigParser()
     setup.read(ROOT / "setup.cfg")
     train = set(setup["options.extras_require"]["train"].split())
-    ours = {f"{name}=={version}" for name, version in packages.PINNED.items()}
+    ours = {f"{name}=={version}" for name, version in (packages.PINNED | packages.OPTIONAL).items()}
     ours |= {f"{name}>={version}" for name, version in packages.MINIMUM.items()}
     locked = set((ROOT / "requirements.lock").read_text().split())
     assert train <= ours <= train | locked | set(setup["options"]["install_requires"].split())
@@ -59,7 +59,7 @@ def test_the_versions_are_those_of_the_package():
 def test_other_versions_fail(monkeypatch, name, version, said):
     versions = packages.PINNED | packages.MINIMUM | {"torch": packages.PINNED["torch"] + "+cu130"}
     monkeypatch.setattr(importlib.metadata, "version", versions.get)
-    assert packages.check().verdict == "pass"
+    assert packages.check().verdict == "pass" and "without fla-core" in str(packages.check())
     versions[name] = version
     assert fails(packages.check(), said)
 

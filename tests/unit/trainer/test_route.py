@@ -11,7 +11,7 @@ from trainer.weights.route import Route
 # Two pipeline stages of two layers each send everything to a third rank.
 WEIGHTS = [Weight(f"{layer}.{expert}", (8, 4), layer, expert=expert) for layer in range(4) for expert in range(16)]
 STAGES = SimpleNamespace(sources=lambda w, rank: [(w.layer // 2, w.region)], location=lambda w: w.layer // 2)
-RECEIVER = SimpleNamespace(share=lambda w, rank: w.region if rank == 2 else None, location=lambda w: 0)
+RECEIVER = SimpleNamespace(shares=lambda w, rank: [w.region] * (rank == 2), location=lambda w: 0)
 
 
 def slabs(limit):
