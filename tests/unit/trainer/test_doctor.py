@@ -58,6 +58,7 @@ def test_the_versions_are_those_of_the_package():
 )
 def test_other_versions_fail(monkeypatch, name, version, said):
     versions = packages.PINNED | packages.MINIMUM | {"torch": packages.PINNED["torch"] + "+cu130"}
+    versions["fla-core"] = "0.5.0"
     monkeypatch.setattr(importlib.metadata, "version", versions.get)
     assert packages.check().verdict == "pass" and "without fla-core" in str(packages.check())
     versions[name] = version
