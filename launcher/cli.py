@@ -332,12 +332,19 @@ def status(run: str | None, as_json: bool) -> None:
 @click.option(
     "--tail", type=click.IntRange(0), metavar="N", help="Only the last N lines, and with --follow the new ones."
 )
-def logs(run: str, rank: int | None, attempt: int | None, follow: bool, tail: int | None) -> None:
+@click.option("--service", metavar="NAME", help="The log of this service, instead of that of the ranks.")
+def logs(run: str, rank: int | None, attempt: int | None, follow: bool, tail: int | None, service: str | None) -> None:
     """Print a run's log, over all its attempts."""
     from launcher.commands.logs import print_logs
+    from launcher.commands.service_logs import print_service_logs
     from launcher.runs import registry
 
-    print_logs(registry.find(run), rank=rank, attempt=attempt, follow=follow, last=tail)
+    if service is None:
+        print_logs(registry.find(run), rank=rank, attempt=attempt, follow=follow, last=tail)
+    elif rank is None:
+        print_service_logs(registry.find(run), service, attempt=attempt, follow=follow, last=tail)
+    else:
+        raise UserError(f"--rank {rank}: a service's log has no ranks; remove the flag")
 
 
 @main.command()

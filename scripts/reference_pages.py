@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from launcher.config.settings import Training
 from trainer.config import verl
+from trainer.config.services import Service
 from trainer.records import metrics
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -23,9 +24,11 @@ def rows(schema: type[BaseModel], prefix: str = "") -> Iterator[str]:
         elif field.is_required():
             yield f"| `{key}` | required | {field.description} |\n"
         else:
-            unset = field.default in (None, [], {}) or key == "name"
+            unset = field.default in (None, [], {}) or key in ("name", "services.NAME.folder")
             default = field.default if isinstance(field.default, str) else json.dumps(field.default)
             yield f"| `{key}` | {'' if unset else f'`{default}`'} | {field.description} |\n"
+        if key == "services":
+            yield from rows(Service, "services.NAME.")
 
 
 def settings_tables() -> str:

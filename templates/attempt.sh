@@ -22,6 +22,7 @@ open_attempt() {
     reserve_space
     rl_attempt=$rl_run/attempts/$number rl_log=$rl_run/logs/attempt-$number.log rl_started=$(now)
     rm -rf "$draft"
+    [[ -z ${rl_service_gpus-} ]] || set -- "$@" "service_gpus=$((rl_nodes * rl_service_gpus))"
     mkdir -p "$draft" "$rl_run/logs" "$rl_run/checkpoints" &&
         find "$rl_run/checkpoints/" -mindepth 1 -maxdepth 1 -printf '%f\n' >"$draft/began" &&
         record "$draft" "job=$rl_job" "start=$rl_started" "ranks=$WORLD_SIZE" "$@" && mv -T "$draft" "$rl_attempt" || exit 1

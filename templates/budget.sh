@@ -30,16 +30,17 @@ note_suspension() {
 
 # Work out when this attempt will have used up the budget. If that time has come, it ends without starting its ranks.
 apply_budget() {
-    local folder ranks start left=$rl_max_gpu_seconds
+    local folder ranks more start left=$rl_max_gpu_seconds
     # Slurm counts from before this script starts, which a node's prolog can delay.
     [[ ${rl_batch-} ]] && start=$(value StartTime "${rl_info-}")
     if [[ $start =~ ^[0-9]+$ ]] && ((start < rl_started)); then record "$rl_attempt" "allocated=$start"; else start=$rl_started; fi
     [[ $left ]] || return 0
     while IFS= read -r folder; do
-        ranks=$(field "$folder/attempt" ranks)
+        ranks=$(field "$folder/attempt" ranks) more=$(field "$folder/attempt" service_gpus)
+        [[ ! "$ranks $more" =~ ^[0-9]+\ [0-9]+$ ]] || ranks=$((10#$ranks + 10#$more))
         [[ $folder == "$rl_attempt" || ! $ranks =~ ^[0-9]+$ ]] || left=$((left - 10#$ranks * $(held_seconds "$folder")))
     done < <(attempts)
-    rl_budget_end=$((start + rl_suspended + left / WORLD_SIZE - rl_exit_seconds))
+    rl_budget_end=$((start + rl_suspended + left / (WORLD_SIZE + rl_nodes * ${rl_service_gpus:-0}) - rl_exit_seconds))
     (($(now) < rl_budget_end)) || { rl_cause=budget && exit 1; }
     say "max_gpu_hours lets this attempt run until $(printf '%(%m-%d %T)T' "$rl_budget_end")"
 }

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.core import allocator, signals
-from trainer.core.attempt import EXIT_STOPPED, Attempt
+from trainer.core.attempt import Attempt
 from trainer.core.errors import Ended, Stop
 from trainer.records import phase_log
 from trainer.runtime import failures
@@ -62,7 +62,7 @@ def main(work: Work = lambda resources, worker: worker.run()) -> None:
         run(Path(sys.argv[1]), monitor, clock, work)
         code = 0
     except Stop:
-        code = EXIT_STOPPED
+        code = monitor.stop_code
     except Ended as ended:
         code = ended.code
     except BaseException as error:

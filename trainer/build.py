@@ -44,6 +44,7 @@ from trainer.prompts.splits import SourcePrompts
 from trainer.resources import Resources
 from trainer.rewards import text as reward_text
 from trainer.rollout.collector import RolloutCollector
+from trainer.rollout.dropped import WatchedEnvironments, WatchedScorer
 from trainer.rollout.engine import InferenceEngine
 from trainer.rollout.fault_notices import speaker
 from trainer.rollout.multi_turn import saved
@@ -53,7 +54,7 @@ from trainer.rollout.multi_turn.saved import SavedEpisodes
 from trainer.rollout.partial import PartialCollector
 from trainer.rollout.player import Mixed, Player, SingleTurn, decode_reply
 from trainer.rollout.runner import RolloutRunner
-from trainer.rollout.scoring import RewardScorer, by_source
+from trainer.rollout.scoring import RewardScorer, Scorer, by_source
 from trainer.tracking import Tracker
 from trainer.weights.pretrained import Pretrained
 from trainer.weights.route import Source
@@ -254,7 +255,7 @@ def _channel(resources: Resources) -> Channel:
 def _runner(resources: Resources) -> RolloutRunner:
     config, world, monitor, pools = resources.config, resources.world, resources.monitor, resources.pools
     sources = {source.view.origin.key: source for source in resources.sources}
-    decoders, scorers, rules = {}, {}, {}
+    decoders, scorers, rules = {}, dict[str, Scorer](), {}
     for key, source in sources.items():
         view = source.view
         text = reward_text.RewardText(view, resources.base.tokenizer)
@@ -263,6 +264,8 @@ def _runner(resources: Resources) -> RolloutRunner:
             if notice := reward_text.notice(view, text.special, resources.inputs.reward_folder(view)):
                 speaker(world, monitor).notice(view.origin.explain(notice))
             scorers[key] = RewardScorer(pools.rewards[key], resources.inputs.reward_kwargs(view), text)
+            if resources.services:
+                scorers[key] = WatchedScorer(scorers[key], resources.services.watch)
         if key in pools.environments:
             with view.origin.explaining():
                 rules[key] = _rules(resources, source, pools.environments[key], decoders[key])
@@ -300,6 +303,8 @@ def _rules(
         speaker(resources.world, resources.monitor).notice(view.origin.explain(notice))
     parse = ToolCallParser(view, source.chat, base.tokenizer).parse if description.tools else None
     longest = view.longest(base.architecture.max_positions)
+    if resources.services:
+        environments = WatchedEnvironments(environments, resources.services.watch)
     return Rules(view, environments, seams, parse, source.stream.with_messages, decode, longest)
 
 

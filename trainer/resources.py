@@ -23,6 +23,7 @@ from trainer.runtime.compile_cache import CompileCache
 from trainer.runtime.distributed import ControlGroup
 from trainer.runtime.monitor import Monitor
 from trainer.runtime.rescue import Rescue
+from trainer.services.rank import Services
 
 if TYPE_CHECKING:
     from trainer.weights.pretrained import Pretrained
@@ -50,6 +51,12 @@ class Resources:
         self.compile_cache = CompileCache(config, attempt)
         self.trains = attempt.rank < config.training_ranks(attempt.ranks)
         self.generates = config.generates and not (config.generators and self.trains)
+
+        self._store, self.services = None, None
+        if config.services:  # users' code may need them as soon as it is imported
+            self._store = distributed.open_store(attempt)
+            address = distributed.own_address()
+            self.services = Services(config, self.inputs, monitor, self._store.clone(), address, device_kind)
 
         workers = config.scoring.workers or min(allocated_cpus(), MAX_REWARD_WORKERS)
         workers *= config.calls_reward and self.generates
@@ -105,12 +112,14 @@ class Resources:
         """Wait until all ranks have finished writing, because the first one to exit ends the others."""
         self.pools.close()
         self.all_ranks.barrier()  # until here, the watchdog of a waiting rank hears that the others advance
+        if self.services:
+            self.services.close()
         self.monitor.disconnect()
         self.all_ranks.barrier()
 
     def _connect(self) -> tuple[ControlGroup, ControlGroup, Any]:
         monitor, attempt, backend = self.monitor, self.monitor.attempt, self.device.backend
-        monitor.connect(store := distributed.connect(attempt, backend, self.config.generators))
+        monitor.connect(store := distributed.connect(attempt, backend, self.config.generators, self._store))
         world = all_ranks = ControlGroup(monitor.enter)
         weight_sync_group = None
         if self.config.generators:

@@ -37,7 +37,19 @@ def anchor(values: dict[str, Any], base: Path) -> dict[str, Any]:
         section = values.get(name) if name else values
         if isinstance(section, dict) and (value := section.get(leaf)):
             section[leaf] = _all_anchored(key, value, base)
+    for service in services.values() if isinstance(services := values.get("services"), dict) else ():
+        if isinstance(service, dict):
+            _anchor_service(service, base)
     return values
+
+
+def _anchor_service(service: dict[str, Any], base: Path) -> None:
+    if service.get("command") and not service.get("folder"):
+        service["folder"] = "."
+    for key in ("folder", "python", "container"):
+        value = service.get(key)
+        if isinstance(value, str) and value and "://" not in value and (key != "python" or "/" in value):
+            service[key] = absolute(value, base)
 
 
 def _all_anchored(key: str, value: Any, base: Path) -> Any:

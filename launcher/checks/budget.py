@@ -25,7 +25,7 @@ def check_resume(settings: Resources, before: Resources, now: "Status") -> None:
     if not (limit := settings.max_gpu_hours):
         return
     stopped = bool(now.failure and now.failure.cause == "budget") and limit <= (before.max_gpu_hours or 0)
-    ranks = now.attempts[-1].gpus if now.attempts else 0
+    ranks = now.attempts[-1].gpus + now.attempts[-1].service_gpus if now.attempts else 0
     if stopped or (limit - now.gpu_hours) * 3600 < 2 * EXIT_SECONDS * ranks:
         raise UserError(
             f"max_gpu_hours={limit:g}: {now.run} has used {now.gpu_hours:.4g} GPU-hours, which leaves too little for "

@@ -82,7 +82,7 @@ class _Sizes:
         values = range(self._range, self._range.largest + 1, unit)
         if len(values) > MOST_NODES:
             raise UserError(f"{self.given}: spans more than {MOST_NODES:,} nodes; narrow it")
-        ranks = (cluster.gpus_per_node or 1) // unit
+        ranks = (self._settings.ranks_per_node or 1) // unit
         counts = [value // unit for value in values if self._tried(self._divides, value, value * ranks)]
         found = (self._tried(self._option, count * unit, "batch") for count in _thinned(counts))
         options = [first := next(filter(None, found), None) or self._refuse()]
@@ -116,7 +116,7 @@ class _Sizes:
 
     def _gpus_per_node(self) -> int:
         """Return by how much the range's value grows with each node."""
-        per_node = self._settings.cluster.gpus_per_node or 1
+        per_node = self._settings.ranks_per_node or 1
         if self._key == "gpus" and (self._range % per_node or self._range.largest % per_node):
             least = -(-self._range // per_node) * per_node
             most = max(self._range.largest // per_node * per_node, least + per_node)

@@ -35,7 +35,7 @@ def check(
 
     It is imported from `folder`, or else from its own. The job supplies the packages in `provided`.
     """
-    if not _nodes_use_this_python(settings):
+    if not nodes_use_this_python(settings):
         return
     imports, sources = _imports_of(file, folder or file.parent)
     if not (packages := {each.module for each in imports} - sys.stdlib_module_names - {"trainer", *provided}):
@@ -53,7 +53,7 @@ def check(
             console.notice(settings.origin.explain(f"{problem}; if {owner} needs it, install it before the job starts"))
 
 
-def _nodes_use_this_python(settings: Training) -> bool:
+def nodes_use_this_python(settings: Training) -> bool:
     cluster = settings.cluster
     foreign = cluster.arch not in (None, platform.machine())
     return (

@@ -113,7 +113,7 @@ def _has_credentials(address: str) -> bool:
 
 
 def _check_installed(settings: Training, trackers: Sequence[TrackerSettings], variables: Variables) -> None:
-    if reward_imports._nodes_use_this_python(settings):
+    if reward_imports.nodes_use_this_python(settings):
         command = [sys.executable, "-P", "-c", reward_imports.PRINT_MISSING, *(tracker.key for tracker in trackers)]
         missing = subprocess.run(command, env=variables, capture_output=True, text=True).stdout.split()
         for tracker in trackers:

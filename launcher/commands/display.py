@@ -148,9 +148,9 @@ def details(status: Status) -> None:
         excluded = [f"node {attempt.excluded} is excluded from later attempts"] if attempt.excluded else []
         for text in (*attempt.notices, *failure, *excluded):
             print(f"attempt {attempt.attempt}: {console.plain(text)}")
-    if larger := [each for each in status.attempts if (each.allocated_gpus or 0) > each.gpus > 0]:
+    if larger := [each for each in status.attempts if (each.allocated_gpus or 0) - each.service_gpus > each.gpus > 0]:
         last = larger[-1]
         print(
             f"Slurm allocated {last.allocated_gpus} GPUs for the {last.gpus} rank(s) of attempt {last.attempt}, and "
-            "only the ranks count towards the GPU-hours above"
+            f"only the ranks{' and the services' * bool(last.service_gpus)} count towards the GPU-hours above"
         )

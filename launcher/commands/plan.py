@@ -77,7 +77,8 @@ def _estimates(fit: Fit) -> dict[str, Any]:
         "gpu_gib": fit.capacity / GIB or None,
         "problems": problems,
         "nodes": fit.layout.nodes,
-        "gpus": fit.layout.ranks,
+        "gpus": fit.layout.gpus,
+        "service_gpus": fit.layout.gpus - fit.layout.ranks,
         "parameters": fit.sizes.total,
         "trained_parameters": fit.sizes.trained,
         "stage_layers": memory.training and memory.training.stages,
@@ -97,7 +98,7 @@ def _time_estimates(fit: Fit, timer: Timer, time: StepTime, steps: int | None) -
     tokens = fit.settings.algorithm.samples_per_step * (work.prompt + work.response)
     times = {
         "seconds_per_step": time.seconds,
-        "gpu_hours": steps and steps * time.seconds * fit.layout.ranks / 3600,
+        "gpu_hours": steps and steps * time.seconds * fit.layout.gpus / 3600,
         "tokens_per_second_per_gpu": tokens / time.seconds / fit.layout.ranks,
         "step_seconds": {name: time.terms[name] for name in step_time.TERMS if name in time.terms},
         "limited_by": time.limit,
@@ -151,6 +152,10 @@ def _memory_rows(fit: Fit, estimates: dict[str, Any], data: str, chosen: str) ->
     rows = {
         "model": f"{settings.model.path}: {total} parameters, {trained} trained",
         "job": f"{fit.layout} (cluster={settings.cluster.name})",
+        "services": ", ".join(
+            f"{name} ({'shared' if each.shared else 'on each node'}, {each.gpus or 'no'} GPU{'s' * (each.gpus != 1)})"
+            for name, each in settings.services.items()
+        ),
         "chosen": chosen,
         "training": memory.training
         and f"{memory.training.ranks} rank(s): {memory.training} ({settings.train.backend})",

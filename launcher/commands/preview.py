@@ -10,7 +10,7 @@ from pathlib import Path
 
 import trainer
 from launcher import console
-from launcher.checks import episodes, fetch, hub_cache, model, reward, rows
+from launcher.checks import episodes, fetch, hub_cache, model, reward, rows, services
 from trainer.config import Config
 from trainer.core.errors import UserError
 from trainer.models import hub
@@ -31,6 +31,7 @@ def print_preview(arguments: Sequence[str], count: int, answer: str | Sequence[s
     if settings.calls_reward:
         reward.check(settings)
     episodes.check(settings)
+    services.check(settings.changed({"services": {k: v for k, v in settings.services.items() if not v.gpus}}))
     cache = hub_cache.for_submit(settings, dry=False)
     settings = model.with_vision(fetch.pin(settings, cache), cache)
     rows.check(settings, render=False)  # the other process renders them, with the tokenizer itself

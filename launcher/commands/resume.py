@@ -17,6 +17,7 @@ from launcher.checks import (
     reward,
     rows,
     scheduler,
+    services,
     trackers,
 )
 from launcher.checks.chain import Chain
@@ -199,6 +200,7 @@ def _check_training(run: Run, settings: Training, pinned: Inputs, *, refresh: bo
                 f"the {owner} files have been edited, but the run keeps its copy; add --refresh-code to use the new "
                 "ones"
             )
+    services.check(settings, code=refresh)
     for notice in pinned.verify(settings):
         console.notice(notice)
     settings = model.check(settings, dry=dry, inputs=pinned)

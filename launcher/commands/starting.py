@@ -88,7 +88,7 @@ def make_job(
         job_layout = replace(job_layout, node_counts=counts)
     placement.check(settings, mode, job_layout, dry=dry)
     common = (settings.name, run.folder, mode, cluster, job_layout, settings.time, settings.retry)
-    budget.check(settings, job_layout.most_ranks)
+    budget.check(settings, job_layout.most_gpus)
     make = functools.partial(script.Job, *common, max_gpu_hours=settings.max_gpu_hours)
     if isinstance(settings, Command):
         return make(Path(settings.workdir), settings.command, paths=[run.folder, *reads])

@@ -19,6 +19,7 @@ from launcher.checks import (
     reward,
     rows,
     scheduler,
+    services,
     trackers,
 )
 from launcher.checks.chain import Chain
@@ -111,6 +112,7 @@ def _check_training(settings: Training, fork: Fork | None, *, dry: bool) -> tupl
     reward.check(settings)
     episodes.check(settings)
     algorithm.check(settings)
+    services.check(settings)
     if settings.eval.only or not settings.train.epochs:  # epochs become steps only when the data has been read
         starting.check_steps(settings)
     trackers.check(settings)

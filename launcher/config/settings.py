@@ -57,7 +57,7 @@ class Resources(Base):
     gpus: Size | None = Field(
         None,
         description="The total number of GPUs, with one rank each, or a [range](queue.md#an-elastic-size) such as "
-        "`16..64`. Default: one node, or one rank on `local`.",
+        "`16..64`. Those of [services](services.md#gpus) are added. Default: one node, or one rank on `local`.",
     )
     nodes: Size | None = Field(None, description="The number of full nodes, or a range, instead of `gpus`.")
     # It is not stored with the settings, so that nothing which starts from them inherits it.
@@ -84,6 +84,16 @@ class Resources(Base):
     def elastic(self) -> bool:
         """Whether the size is a range."""
         return isinstance(self.gpus, SizeRange) or isinstance(self.nodes, SizeRange)
+
+    @property
+    def service_gpus(self) -> int:
+        """The GPUs of each node that services take, and that so have no rank."""
+        return sum(service.gpus for service in getattr(self, "services", {}).values())
+
+    @property
+    def ranks_per_node(self) -> int | None:
+        """The ranks that fill a node, if the profile says how many GPUs it has."""
+        return self.cluster.gpus_per_node and max(self.cluster.gpus_per_node - self.service_gpus, 1)
 
     def value(self, key: str) -> Any:
         """Return the value of a dotted key."""
@@ -163,6 +173,8 @@ def compose(
     label = Path(command[0]).name if command else "eval" if evaluates else "fork" if start else files[-1][0].stem
     merged: Layer = {"name": fresh_name(label)}
     for base, values in [*recipes, *blocks, *above]:
+        if values is given:
+            _keep_service_folders(merged, given)
         own = anchor(values, base)
         check_length(own)
         if isinstance(own.get("workdir"), str):
@@ -266,7 +278,21 @@ def _defaults_of(cluster: Layer, given: Layer, here: Path) -> Layer:
     return defaults
 
 
+def _keep_service_folders(lower: Layer, given: Layer) -> None:
+    """Keep a recipe's service in the recipe's folder when the command line changes its command."""
+    known = schema.flatten(lower)
+    for name, service in services.items() if isinstance(services := given.get("services"), dict) else ():
+        if isinstance(service, dict) and service.get("command") and (folder := known.get(f"services.{name}.folder")):
+            service.setdefault("folder", folder)
+
+
 def _overlay(low: Layer, high: Layer) -> Layer:
+    if isinstance(below := low.get("services"), dict) and isinstance(ours := high.get("services"), dict):
+        removed = {name for name in below if name in ours and ours[name] is None}
+        low, high = (
+            each | {"services": {name: value for name, value in each["services"].items() if name not in removed}}
+            for each in (low, high)
+        )
     if high.keys() & {"gpus", "nodes"}:  # either key replaces both
         low = {key: value for key, value in low.items() if key not in ("gpus", "nodes")}
     ours, below = high.get("train"), low.get("train")

@@ -29,6 +29,7 @@ class Layout:
     segment: int | None = None
     nvlink_nodes: int = 1  # adjacent nodes that are sure to share an NVLink domain
     node_counts: tuple[int, ...] = ()  # of an elastic job, the sizes that it asks for; `nodes` is the smallest
+    service_gpus: int = 0  # of each node, beside those of its ranks
 
     @property
     def ranks(self) -> int:
@@ -38,7 +39,21 @@ class Layout:
     def most_ranks(self) -> int:
         return max(self.node_counts, default=self.nodes) * self.tasks_per_node
 
+    @property
+    def gpus(self) -> int:
+        """The GPUs of the ranks and of the services."""
+        return self.ranks + self.nodes * self.service_gpus
+
+    @property
+    def most_gpus(self) -> int:
+        return max(self.node_counts, default=self.nodes) * (self.tasks_per_node + self.service_gpus)
+
     def __str__(self) -> str:
+        return self._ranks_on_nodes() + f", and {self.service_gpus} GPU(s) per node for services" * bool(
+            self.service_gpus
+        )
+
+    def _ranks_on_nodes(self) -> str:
         kind = "GPU" if self.device == "cuda" else "CPU"
         if self.node_counts:
             return f"{self.ranks} to {self.most_ranks} {kind} ranks on {self.nodes} to {self.node_counts[-1]} nodes"
@@ -52,12 +67,31 @@ def mode_of(cluster: Profile, *, here: bool = False) -> Mode:
 def choose(settings: Resources, mode: Mode) -> Layout:
     """Return the layout of a run in this mode."""
     if mode == "local":
-        return _on_this_machine(settings)
-    if mode == "here":
-        return _in_allocation(settings)
-    assert settings.cluster.gpus_per_node
-    nodes, tasks = _spread(settings, settings.cluster.gpus_per_node)
-    return request(settings.cluster, nodes, tasks, tasks, _group_sizes(settings))
+        layout = _on_this_machine(settings)
+    elif mode == "here":
+        layout = _in_allocation(settings)
+    else:
+        assert settings.cluster.gpus_per_node
+        nodes, tasks = _spread(settings, _left_by_services(settings, settings.cluster.gpus_per_node))
+        layout = request(settings.cluster, nodes, tasks, tasks + settings.service_gpus, _group_sizes(settings))
+    for name, service in getattr(settings, "services", {}).items():
+        if service.shared and service.gpus and (layout.nodes > 1 or (settings.elastic and mode == "batch")):
+            raise UserError(
+                f"services.{name}.shared=true: its {service.gpus} GPU(s) would be set aside on every node, and used on "
+                "only one; remove this setting, so that each node has its own"
+            )
+    return replace(layout, service_gpus=settings.service_gpus)
+
+
+def _left_by_services(settings: Resources, gpus: int, ranks: int = 1) -> int:
+    """Return how many of a node's `gpus` the services leave, which must be enough for `ranks`."""
+    if isinstance(settings, Training) and settings.service_gpus and gpus - settings.service_gpus < ranks:
+        name = max(settings.services, key=lambda name: settings.services[name].gpus)
+        raise UserError(
+            f"services.{name}.gpus={settings.services[name].gpus}: the services take {settings.service_gpus} of a "
+            f"node's {gpus} GPU(s), which leaves too few for {ranks} rank(s); lower it{', or lower gpus' * (ranks > 1)}"
+        )
+    return gpus - settings.service_gpus
 
 
 def request(cluster: Profile, nodes: int, tasks: int, gpus: int, groups: Sequence[int] = ()) -> Layout:
@@ -80,13 +114,14 @@ def request(cluster: Profile, nodes: int, tasks: int, gpus: int, groups: Sequenc
 def _spread(settings: Resources, per_node: int) -> tuple[int, int]:
     """Return the number of nodes and the ranks per node."""
     gpus = settings.gpus or (settings.nodes or 1) * per_node
+    rest = f" (besides {settings.service_gpus} for services)" * bool(settings.service_gpus)
     if gpus > per_node and gpus % per_node:
         below = gpus - gpus % per_node
-        raise UserError(f"gpus={gpus}: does not fill nodes of {per_node} GPUs; use {below} or {below + per_node}")
+        raise UserError(f"gpus={gpus}: does not fill nodes of {per_node} GPUs{rest}; use {below} or {below + per_node}")
     nodes = -(-gpus // per_node)
     if settings.nodes not in (None, nodes):
         raise UserError(
-            f"nodes={settings.nodes}: gpus={gpus} takes {nodes} node(s) of {per_node} GPUs; give only one of them"
+            f"nodes={settings.nodes}: gpus={gpus} takes {nodes} node(s) of {per_node} GPUs{rest}; give only one of them"
         )
     return nodes, gpus // nodes
 
@@ -161,12 +196,15 @@ def _on_this_machine(settings: Resources) -> Layout:
         )
     found = _local_gpus()
     device = cluster.device if cluster.device != "auto" else "cuda" if found else "cpu"
-    ranks = settings.gpus or cluster.gpus_per_node or (max(found, 1) if settings.nodes and device == "cuda" else 1)
+    whole = max(found - settings.service_gpus, 1) if settings.nodes and device == "cuda" else 1
+    ranks = settings.gpus or settings.ranks_per_node or whole
     if cluster.gpus_per_node and ranks > cluster.gpus_per_node:
         raise UserError(f"gpus={ranks}: is more than cluster.gpus_per_node={cluster.gpus_per_node}; lower it")
     if device == "cuda" and ranks > found:
         key = f"gpus={ranks}" if found else "cluster.device=cuda"
         raise UserError(f"{key}: this machine has {found} GPU(s); use at most that many, or set cluster.device=cpu")
+    if limit := min(found, cluster.gpus_per_node or found) if device == "cuda" else cluster.gpus_per_node:
+        _left_by_services(settings, limit, ranks)
     return Layout(1, ranks, device, cpus_per_task=cluster.cpus_per_task)
 
 
@@ -189,9 +227,11 @@ def _in_allocation(settings: Resources) -> Layout:
             f"cluster.device=cuda: allocation {job_id} has no GPUs; request some from salloc, or set cluster.device=cpu"
         )
     if device == "cuda" and gpus:
-        per_node = min(gpus, cluster.gpus_per_node or gpus)
+        per_node = _left_by_services(settings, min(gpus, cluster.gpus_per_node or gpus))
+    elif cluster.gpus_per_node:
+        per_node = _left_by_services(settings, cluster.gpus_per_node)
     else:
-        per_node = cluster.gpus_per_node or -(-(settings.gpus or 1) // (settings.nodes or allocated_nodes))
+        per_node = -(-(settings.gpus or 1) // (settings.nodes or allocated_nodes))
     nodes, tasks = _spread(settings, per_node) if settings.gpus or settings.nodes else (allocated_nodes, per_node)
     if nodes > allocated_nodes:
         raise UserError(

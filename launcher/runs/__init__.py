@@ -25,7 +25,7 @@ JOBS_LINE = re.compile(rf"({JOB_ID}) (submitted|successor|process \S+ [1-9][0-9]
 # The forms of the values in an attempt's notes that are not free text. Any other value is damaged.
 NOTE_VALUES = {"job": re.compile(JOB_ID), "seconds_left": re.compile(r"[0-9]{1,10}(\.[0-9]+)?(e-[0-9]+)?")}
 NOTE_VALUES |= dict.fromkeys(
-    ("start", "end", "suspended", "ranks", "restart", "rank", "pid", "step", "stage", "first_step"),
+    ("start", "end", "suspended", "ranks", "service_gpus", "restart", "rank", "pid", "step", "stage", "first_step"),
     re.compile(r"[0-9]{1,10}"),
 )
 # More than the batch script sets aside for its records.

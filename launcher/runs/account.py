@@ -24,6 +24,7 @@ PARTS = {
     "saving": "saving",
     "evaluation": "evaluation",
     "waiting": "waiting for the other GPUs",
+    "services": "GPUs of services",
     "between_phases": "between phases",
     "shutdown": "shutdown",
     "lost": "lost work",
@@ -96,6 +97,7 @@ def _of_attempt(
 ) -> Iterator[tuple[str, float]]:
     """Yield parts with their GPU-seconds, for an attempt whose work was kept up to the position `taken_up`."""
     start, end = shown.charged_from, shown.charged_until or time.time()
+    yield "services", shown.service_gpus * max(end - start - shown.suspended_seconds, 0)
     if not logs:
         part = "not_recorded" if (attempt.folder / "started").exists() else "startup"
         yield part, shown.gpus * max(end - start - shown.suspended_seconds, 0)

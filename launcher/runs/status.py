@@ -66,6 +66,7 @@ class AttemptStatus:
     excluded: str | None
     notices: list[str]
     gpus: int = 0  # its ranks
+    service_gpus: int = 0  # over all its nodes
     allocated_gpus: int | None = None  # by sacct; more than its ranks if it had nodes that it did not fill
     # The time that `gpu_hours` counts, which is sacct's if that has the attempt, and otherwise `start` and `end`.
     charged_from: int = 0
@@ -325,7 +326,7 @@ def _attempt(
     if failure.get("cause") and cause not in NOT_FAILURES:
         rank = int(failure["rank"]) if "rank" in failure else None
         why = Failure(failure["cause"], failure.get("error", "see the log"), rank, failure.get("node") or None)
-    ranks = int(note.get("ranks", 0))
+    ranks, service_gpus = int(note.get("ranks", 0)), int(note.get("service_gpus", 0))
     charged_from, charged_until = _charged(row, start, end)
     suspended = int(note.get("suspended", 0))
     return AttemptStatus(
@@ -337,12 +338,13 @@ def _attempt(
         cause=cause,
         slurm_state=row.state if row else None,
         steps_gained=max(reached - int(progress.get("first_step", 0)), 0),
-        gpu_hours=max((charged_until or time.time()) - charged_from - suspended, 0) * ranks / 3600,
+        gpu_hours=max((charged_until or time.time()) - charged_from - suspended, 0) * (ranks + service_gpus) / 3600,
         log=attempt.log_name,
         failure=why,
         excluded=note.get("excluded"),
         notices=attempt.notices(),
         gpus=ranks,
+        service_gpus=service_gpus,
         allocated_gpus=(row and row.gpus) or None,
         charged_from=charged_from,
         charged_until=charged_until,
@@ -360,7 +362,7 @@ def _charged(row: slurm.Row | None, start: int, end: int | None) -> tuple[int, i
 def _without_attempt(status: Status, accounts: dict[str, list[slurm.Row]]) -> float:
     """Return the GPU-hours of jobs that ended before they began an attempt, as on a node that failed at once."""
     spans = [(each.charged_from, each.charged_until or time.time()) for each in status.attempts]
-    ranks = status.attempts[-1].gpus if status.attempts else 0
+    ranks = status.attempts[-1].gpus + status.attempts[-1].service_gpus if status.attempts else 0
     return sum(
         (row.end - row.start) * (ranks or row.gpus) / 3600
         for row in chain.from_iterable(accounts.values())

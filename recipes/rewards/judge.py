@@ -20,8 +20,14 @@ def client(url: str) -> AsyncOpenAI:
     return AsyncOpenAI(base_url=url, api_key=os.environ.get("JUDGE_API_KEY", "EMPTY"), max_retries=0)
 
 
-async def grade(solution_strs: list[str], messages: list[dict[str, Any]], url: str, model: str) -> list[float]:
-    """Return a grade from 0 to 1 for each response. Any error leaves the function, so that it is never a grade of 0."""
+async def grade(
+    solution_strs: list[str], messages: list[dict[str, Any]], url: str = "", model: str = "judge"
+) -> list[float]:
+    """Return a grade from 0 to 1 for each response. Any error leaves the function, so that it is never a grade of 0.
+
+    Without `url`, it asks the job's own service with the name `judge`.
+    """
+    url = url or f"{os.environ['RL_SERVICE_JUDGE_URL']}/v1"
     responses = [text.rpartition("</think>")[2].strip() for text in solution_strs]
     grades = {
         "type": "array",

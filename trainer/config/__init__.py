@@ -15,6 +15,8 @@ from trainer.config.entries import BUILTIN
 from trainer.config.log import Log
 from trainer.config.mixture import GYM_REWARD, NO_REWARD, Origin
 from trainer.config.operation import Checkpoint, Eval, Scoring, Watchdog
+from trainer.config.services import OPERATIONAL as OPERATIONAL_OF_SERVICES
+from trainer.config.services import Services
 from trainer.config.types import Arguments, Text, as_list, only
 from trainer.core.errors import UserError
 from trainer.core.schema import Section, flatten, optional_section
@@ -135,6 +137,9 @@ class Config(Base):
         [],
         description="The tools that the policy can call: functions or verl's tool classes as `FILE.py:NAME`, or verl's "
         "tool configuration as `FILE.yaml`.",
+    )
+    services: Services = Field(
+        {}, description="[Programs](services.md) that run beside the ranks, such as a judge, each under its name."
     )
     scoring: Scoring = optional_section()
     algorithm: AlgorithmConfig = optional_section()
@@ -329,4 +334,6 @@ class Config(Base):
 
 def operational(key: str) -> bool:
     """Return whether the dotted `key` is one of `OPERATIONAL`, and so may change when a run is resumed."""
+    if key.startswith("services."):
+        return key.split(".", 2)[-1] in OPERATIONAL_OF_SERVICES
     return any(key.startswith(entry) if entry.endswith(".") else key == entry for entry in OPERATIONAL)

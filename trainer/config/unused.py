@@ -135,6 +135,7 @@ def _conditions(config: "Config") -> Iterator[tuple[str, bool, str]]:
     )
     yield "train.keep_gathered", train.backend == "fsdp", _unless("train.backend is fsdp")
     yield GENERATION, config.generates, not_in
+    yield "services.*", config.generates, not_in
     yield "data.answer_column", config.generates, not_in
     yield "data.max_tokens data.response_column", not config.generates, not_in
     yield "teacher.*", algorithm.name == "distillation", not_in

@@ -44,6 +44,12 @@ class StorageError(FatalError):
     cause = "storage"
 
 
+class ServiceError(FatalError):
+    """One of the job's services does not become ready, or keeps dying."""
+
+    cause = "service_failed"
+
+
 class NoSignalError(FatalError, CollectiveError):
     """Dynamic sampling found nothing to learn from."""
 

@@ -4,7 +4,7 @@ import difflib
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
-from typing import Any
+from typing import Any, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import ErrorDetails
@@ -50,7 +50,7 @@ def validate[S: Section](schema: type[S], values: Mapping[str, Any], prefix: str
     try:
         return schema.model_validate(values)
     except ValidationError as error:
-        known = [prefix + key for key in keys(schema)]
+        known = [prefix + key for key in (*keys(schema), *_named_keys(schema, values))]
         translations = [(detail, _translations(schema, detail)) for detail in error.errors()]
         translated = [line for _, lines in translations for line in lines][:MAX_TRANSLATIONS]
         details = [detail for detail, lines in translations if not lines]
@@ -102,6 +102,14 @@ def _translations(schema: type[Section], detail: ErrorDetails) -> list[str]:
     if not any(remedies.values()):
         return []
     return [f"{leaf}={each!s:.80}: unknown key; {remedies[leaf] or 'remove it'}" for leaf, each in leaves.items()]
+
+
+def _named_keys(schema: type[BaseModel], values: Mapping[str, Any]) -> Iterator[str]:
+    """Yield the keys of the sections that the user names, such as those under `services`."""
+    for name, field in schema.model_fields.items():
+        inner = get_args(field.annotation)[-1:] if isinstance(values.get(name), dict) else ()
+        if inner and isinstance(inner[0], type) and issubclass(inner[0], Section):
+            yield from (f"{name}.{each}.{key}" for each in values[name] for key in keys(inner[0]))
 
 
 def _explain(detail: ErrorDetails, known: list[str], prefix: str) -> str:

@@ -13,7 +13,7 @@ SYSFS = Path("/sys")
 
 
 def bind(gpus: Sequence[str], local_rank: int, sysfs: Path = SYSFS) -> None:
-    """Move this rank, with its threads and child processes, to CPUs near its GPU.
+    """Move this rank, with its threads and child processes, to CPUs near its GPU. Services keep their CPUs.
 
     `gpus` holds the PCI address of each local rank's GPU. The batch script sets RL_DIVIDE_CPUS when it has told srun
     not to bind the ranks, so that all ranks of a node start with the same CPUs.
@@ -25,7 +25,7 @@ def bind(gpus: Sequence[str], local_rank: int, sysfs: Path = SYSFS) -> None:
         cpus = choose_cpus(gpus[local_rank], local_rank, len(gpus), allowed, sysfs)
     for process in (rank := psutil.Process(), *rank.children(recursive=True)):
         with contextlib.suppress(psutil.Error):
-            for thread in process.threads():
+            for thread in () if "RL_SERVICE" in process.environ() else process.threads():
                 with contextlib.suppress(ProcessLookupError):
                     os.sched_setaffinity(thread.id, cpus)
 

@@ -14,6 +14,7 @@ from trainer import data, models
 from trainer.config import Config
 from trainer.core import schema
 from trainer.core.errors import FatalError
+from trainer.preview import services
 from trainer.preview.episodes import ScriptedPlayer
 from trainer.preview.scoring import Scorer
 from trainer.prompts import splits
@@ -27,7 +28,7 @@ MEASURED_ROWS = 2000
 MEASURED_ROWS_WITH_IMAGES = 200
 
 
-def show(config: Config, folder: Path, rows: int, answers: Sequence[str], pools: Pools) -> None:
+def show(config: Config, folder: Path, rows: int, answers: Sequence[str], pools: Pools, scores: bool = True) -> None:
     """Print each source's lengths, and its first `rows` rows as the model sees them, each with a reward.
 
     `folder` holds the model's config and tokenizer. The reward scores `answers`, or by default a correct response. With
@@ -51,7 +52,7 @@ def show(config: Config, folder: Path, rows: int, answers: Sequence[str], pools:
         _notice(notice)
     for source in prepared.sources:
         view, key = source.view, source.view.origin.key
-        scored = key in pools.rewards and (source.split == "eval" or config.algorithm.rewarded)
+        scored = scores and key in pools.rewards and (source.split == "eval" or config.algorithm.rewarded)
         scorer = Scorer(view, pools.rewards[key], tokenizer) if scored else None
         with view.origin.explaining():
             _show_source(source, model.max_positions, tokenizer, rows, answers, scorer, players.get(key))
@@ -138,11 +139,12 @@ if __name__ == "__main__":
     request = json.load(sys.stdin)
     try:
         config = schema.validate(Config, request["config"])
-        pools = Pools(config.views, NONE, workers=1)
-        try:
-            show(config, Path(request["folder"]), request["rows"], request["answers"], pools)
-        finally:
-            pools.close(wait=True)
+        with services.running(config) as all_there:
+            pools = Pools(config.views, NONE, workers=1)
+            try:
+                show(config, Path(request["folder"]), request["rows"], request["answers"], pools, all_there)
+            finally:
+                pools.close(wait=True)
     except FatalError as error:
         print(error, file=sys.stderr)
         sys.exit(2)

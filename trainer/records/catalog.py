@@ -232,8 +232,8 @@ def check_continues(manifest: dict[str, Any], config: Config, data_fingerprint: 
         raise UserError(f"data.train={config.data.train}: its content has changed since the run trained on it; {fork}")
     trained, wanted = secrets.masked(manifest["settings"]), secrets.masked(config.identity())  # a secret may be renewed
     _check_vision(trained, config)
-    # A key of the manifest alone no longer affects training, unless it is in a free-form dict or a source.
-    keys = wanted.keys() | {key for key in trained if "_kwargs." in key or key.startswith("data.train.")}
+    # A key of the manifest alone no longer affects training, unless it is in a free-form dict, a source or a service.
+    keys = wanted.keys() | {key for key in trained if "_kwargs." in key or key.startswith(("data.train.", "services."))}
     for key in sorted(keys, key=lambda key: (key == "train.steps", key)):
         before, now = trained.get(key, _default(key)), wanted.get(key, UNSET)
         if before != now:

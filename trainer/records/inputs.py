@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any, Self
 
 from trainer.config import Config
+from trainer.config.services import Service
 from trainer.core.attempt import Attempt
 from trainer.core.errors import UserError
 from trainer.core.pinned import Pinned
 from trainer.data import sources
 from trainer.environments.specs import Source
-from trainer.records import catalog, user_code
+from trainer.records import catalog, service_code, user_code
 from trainer.records.reward_files import RewardFiles
 from trainer.records.user_code import CodeFolder
 
@@ -101,6 +102,15 @@ class Inputs:
         folder = user_code.of_episodes(config)[0] if config.environment else None
         return config.model_copy(update={"environment_kwargs": self._redirected(folder, config.environment_kwargs)})
 
+    def service(self, service: Service) -> tuple[Path, Service]:
+        """Return the folder in which to start a service, and its settings. Both lead to the copies of changed files."""
+        home, command = user_code.of_service_folder(Path(service.folder)), list(service.command)
+        for word, file in service_code.outside(service).items():
+            folder = self._stand_in(user_code.of_service_folder(file.parent)) or file.parent
+            command[command.index(word)] = str(folder / file.name)
+        changes = self._redirected(home, {"command": command, "env": service.env})
+        return self._stand_in(home) or home.original, service.model_copy(update=changes)
+
     def _source(self, folders: Sequence[CodeFolder]) -> Source:
         copies = {
             folder.original: self._stand_in(folder) or self.code / folder.name
@@ -128,7 +138,7 @@ class Inputs:
         for key, found in every:
             for pinned in filter(None, found):
                 reward = RewardFiles(pinned) if key in user_code.KEYS else None
-                reader = "a tool" if key == "tools" else f"the {key}"
+                reader = {"tools": "a tool", "services": "a service"}.get(key, f"the {key}")
                 changes, is_hidden = (reward or pinned).changes(), reward.hides if reward else pinned.is_copied
                 seen = [path for path in changes.changed if not is_hidden(path)]
                 if lost := [path for path in seen if not (reward and reward.is_guess(path))]:

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 
 from trainer import rewards
 from trainer.config import Config
+from trainer.config.services import Service
 from trainer.environments import specs
-from trainer.records import algorithm_code
+from trainer.records import algorithm_code, service_code
 
 SOURCE_KEYS = ("reward", "environment", "tools")
-KEYS = (*SOURCE_KEYS, "loss", "advantage")  # the last two are under `algorithm`
+KEYS = (*SOURCE_KEYS, "services", "loss", "advantage")  # the last two are under `algorithm`
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,20 @@ def named(config: Config) -> Iterator[Named]:
         for key, file in specs.named_files(view):
             yield Named(_of_episode_file(key, file), file, view.environment_kwargs if key == "environment" else {})
     yield from of_algorithm(config)
+    for service in config.services.values():
+        yield from of_service(service)
+
+
+def of_service(service: Service) -> Iterator[Named]:
+    """Yield a service's folder, which stands for its scripts there, and then each of its scripts elsewhere."""
+    home, arguments = Path(service.folder), {"command": service_code.words(service), "env": service.env}
+    yield Named(of_service_folder(home), home, arguments)
+    for file in service_code.outside(service).values():
+        yield Named(of_service_folder(file.parent), file, {})
+
+
+def of_service_folder(folder: Path) -> CodeFolder:
+    return CodeFolder("services", folder, _name("services", folder))
 
 
 def of_algorithm(config: Config) -> Iterator[Named]:
@@ -59,7 +74,8 @@ def of_algorithm(config: Config) -> Iterator[Named]:
 
 def choices(config: Config) -> list[Any]:
     """Return the values of the run's own settings that choose code."""
-    return [*(getattr(config, key) for key in SOURCE_KEYS), config.algorithm.loss, config.algorithm.advantage]
+    commands = {name: (service.command, service.folder) for name, service in config.services.items()}
+    return [*(getattr(config, key) for key in SOURCE_KEYS), commands, config.algorithm.loss, config.algorithm.advantage]
 
 
 def folders(config: Config) -> list[CodeFolder]:

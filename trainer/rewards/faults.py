@@ -22,6 +22,7 @@ class Cause(enum.Enum):
     UNKNOWN = "nothing points to a service"
     SERVICE = "the call used a service, which may be away or may have failed on this one response"
     OUTAGE = "the error says that a service cannot be reached, or takes no requests"
+    RESTART = "one of the job's own services was away during the call, and is back"
 
 
 class Fault(str):

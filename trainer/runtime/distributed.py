@@ -25,12 +25,8 @@ BACKEND = "gloo"
 UNUSED_TAG = 1  # no message is sent with it
 
 
-def connect(attempt: Attempt, backend: str, generators: int = 0) -> Any:
-    """Start torch's default process group, and return a client of its store. Collective over all ranks.
-
-    vLLM and Megatron both treat the default group as the whole job. So the last `generators` ranks get a default group
-    of their own, separate from that of the training ranks.
-    """
+def open_store(attempt: Attempt) -> Any:
+    """Return this attempt's part of the store through which the ranks find each other. It waits for rank 0."""
     master = os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
     port = int(os.environ.setdefault("MASTER_PORT", "0"))
     loopback = _is_loopback(master)
@@ -41,16 +37,30 @@ def connect(attempt: Attempt, backend: str, generators: int = 0) -> Any:
         server = socket.create_server((master, port))
         port, listener = server.getsockname()[1], server.detach()
     store = dist.TCPStore(master, port, None, serves, TIMEOUT, wait_for_workers=False, master_listen_fd=listener)
-    prefix = f"trainer/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+    return dist.PrefixStore(f"trainer/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+
+
+def own_address() -> str:
+    """Return the address at which the other ranks reach this one. Call `open_store` first."""
+    return os.environ["VLLM_HOST_IP"]
+
+
+def connect(attempt: Attempt, backend: str, generators: int = 0, store: Any = None) -> Any:
+    """Start torch's default process group, and return a client of its store. Collective over all ranks.
+
+    vLLM and Megatron both treat the default group as the whole job. So the last `generators` ranks get a default group
+    of their own, separate from that of the training ranks. `store` is the result of `open_store`, if that was called.
+    """
+    store = store or open_store(attempt)
     trainers = attempt.ranks - generators
     role, rank, size = (
         ("train", attempt.rank, trainers)
         if attempt.rank < trainers
         else ("rollout", attempt.rank - trainers, generators)
     )
-    own = dist.PrefixStore(f"{prefix}/{role}", store)
+    own = dist.PrefixStore(role, store)
     dist.init_process_group(backend, store=own, rank=rank, world_size=size, timeout=TIMEOUT)
-    return dist.PrefixStore(f"{prefix}/monitor", store.clone())
+    return dist.PrefixStore("monitor", store.clone())
 
 
 def spanning(attempt: Attempt, backend: str, store: Any, name: Any) -> Any:

@@ -8,6 +8,7 @@ import math
 import os
 import signal
 import socket
+import sys
 import threading
 import time
 from collections import defaultdict
@@ -15,6 +16,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from trainer.core.attempt import EXIT_STOPPED, Attempt
+from trainer.core.errors import FatalError
 from trainer.core.signals import STOP_SIGNALS
 from trainer.runtime import hang
 
@@ -33,6 +35,7 @@ class Monitor:
     def __init__(self, attempt: Attempt) -> None:
         self.attempt = attempt
         self.stop_requested = False
+        self.stop_code = EXIT_STOPPED  # with which the process ends after a stop
         self.timeout = math.inf  # seconds without an advance on any rank
         self.save_seconds = 0.0
         self.seconds: dict[str, float] = defaultdict(float)  # by phase, since the caller last cleared it
@@ -127,6 +130,12 @@ class Monitor:
         self._last_poll = now
         return self.stop_requested
 
+    def stop_with(self, error: FatalError) -> None:
+        """Have all ranks save and stop, and record the attempt as failed. Any thread of any one rank may call this."""
+        print(f"error: {error}", file=sys.stderr, flush=True)
+        self.attempt.fail(error.cause, str(error), phase=self.current)
+        self.stop_code, self.stop_requested = 1, True
+
     def keep_going(self) -> bool:
         """Report an advance, and return whether to continue. Inner loops call this."""
         self.heartbeat()
@@ -172,7 +181,7 @@ class Monitor:
                 print(f"stopping in {self.current}, with nothing to save", flush=True)
                 if self._relay:
                     time.sleep(3 * self._relay_tick)  # so that the other ranks hear of it
-                os._exit(EXIT_STOPPED)
+                os._exit(self.stop_code)
             if called or now - self._last_advance > self.timeout:
                 hang.report_and_exit(
                     self.attempt, self.current, (self.phases, self.heartbeats), self.timeout, self.nodes

@@ -75,7 +75,7 @@ def proposal(fit: Fit, free: Collection[str] = planning.KEYS, most_gpus: int = M
     The job is doubled until some layout fits.
     """
     settings, ranks = fit.settings, fit.layout.ranks
-    per_node = settings.cluster.gpus_per_node or ranks
+    per_node = settings.ranks_per_node or ranks
     for gpus in (ranks << doubling for doubling in range(13) if ranks << doubling <= max(most_gpus, ranks)):
         if gpus > per_node and (gpus % per_node or settings.cluster.scheduler == "local"):
             continue

@@ -48,7 +48,7 @@ def cost(ready: dict[str, Prepared]) -> list[str]:
     """
     lines, hours, width = [], [], max(map(len, ready))
     for label, prepared in ready.items():
-        limit, ranks = prepared.settings.time, prepared.job.layout.most_ranks
+        limit, ranks = prepared.settings.time, prepared.job.layout.most_gpus
         if seconds := limit and duration.seconds(limit):
             hours.append(ranks * seconds / 3600)
             lines.append(

@@ -89,6 +89,10 @@ class Rules:
                 still_open = None
                 if not episode.environment:
                     environment.close()
+            if fault.cause is Cause.RESTART:  # it uses up no try, and is handled as a preemption is
+                if not self.can_replay(transcript):
+                    _start_again(episode, transcript)
+                continue
             if not (pauses and self.can_replay(transcript)) or fault.cause is Cause.COMPUTING:
                 transcript.end, transcript.fault = End.FAILED, fault
                 return None
