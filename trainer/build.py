@@ -1,6 +1,7 @@
 """Makes the parts that a rank needs, connects them, and returns what the rank is to run."""
 
 import contextlib
+import dataclasses
 import functools
 import gc
 import itertools
@@ -23,6 +24,7 @@ from trainer.config import Config, budgets
 from trainer.core import seeds
 from trainer.core.errors import CollectiveError
 from trainer.devices import noise
+from trainer.environments.pool import EnvironmentPool
 from trainer.environments.protocol import Environments
 from trainer.eval_only import EvalOnly
 from trainer.evaluation import Evaluator
@@ -44,10 +46,11 @@ from trainer.prompts.splits import SourcePrompts
 from trainer.resources import Resources
 from trainer.rewards import text as reward_text
 from trainer.rollout.collector import RolloutCollector
-from trainer.rollout.dropped import WatchedEnvironments, WatchedScorer
+from trainer.rollout.dropped import WatchedAgents, WatchedEnvironments, WatchedScorer
 from trainer.rollout.engine import InferenceEngine
 from trainer.rollout.fault_notices import speaker
 from trainer.rollout.multi_turn import saved
+from trainer.rollout.multi_turn.course import Course
 from trainer.rollout.multi_turn.player import MultiTurn
 from trainer.rollout.multi_turn.rules import Rules
 from trainer.rollout.multi_turn.saved import SavedEpisodes
@@ -293,19 +296,22 @@ def _group_sources(resources: Resources) -> set[str]:
 
 
 def _rules(
-    resources: Resources, source: SourcePrompts, environments: Environments, decode: Callable[[list[int]], str]
-) -> Rules:
-    from trainer.rollout.vllm.tool_calls import ToolCallParser  # which imports vLLM
+    resources: Resources, source: SourcePrompts, environments: EnvironmentPool, decode: Callable[[list[int]], str]
+) -> Course:
+    from trainer.rollout.vllm import agents, tool_calls  # which import vLLM
 
     view, base, description = source.view, resources.base, environments.description
     seams = Seams(source.chat, base.tokenizer, view.rollout.max_observation_tokens)
     for notice in seams.check(bool(description.tools), description.takes_text):
         speaker(resources.world, resources.monitor).notice(view.origin.explain(notice))
-    parse = ToolCallParser(view, source.chat, base.tokenizer).parse if description.tools else None
     longest = view.longest(base.architecture.max_positions)
-    if resources.services:
-        environments = WatchedEnvironments(environments, resources.services.watch)
-    return Rules(view, environments, seams, parse, source.stream.with_messages, decode, longest)
+    watch = resources.services.watch if resources.services else None
+    if view.agent:
+        rules = agents.rules(source, environments, base.tokenizer, base.stop_tokens, decode, longest)
+        return dataclasses.replace(rules, agents=WatchedAgents(rules.agents, watch)) if watch else rules
+    parse = tool_calls.ToolCallParser(view, source.chat, base.tokenizer).parse if description.tools else None
+    watched: Environments = WatchedEnvironments(environments, watch) if watch else environments
+    return Rules(view, watched, seams, parse, source.stream.with_messages, decode, longest)
 
 
 def _saved_episodes(resources: Resources) -> SavedEpisodes:

@@ -152,7 +152,7 @@ class Resources:
         config, tools = self.inputs.with_template(self.config), self.pools.tools
         prepared = splits.prepare(config, rows, base.folder, base.architecture, base.tokenizer, report, tools)
         stop_tokens = list(prepared.sources[0].chat.stop_tokens)
-        for source in (each for each in prepared.sources if tools.get(each.view.origin.key)):
+        for source in (each for each in prepared.sources if tools.get(each.view.origin.key) or each.view.agent):
             stop_tokens += Seams(source.chat, base.tokenizer, config.rollout.max_observation_tokens).stop_tokens
         base.stop_also(list(dict.fromkeys(stop_tokens)))
         for notice in prepared.notices:

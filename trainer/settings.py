@@ -13,11 +13,12 @@ from trainer.config.types import as_list
 from trainer.core import schema, secrets, yamlio
 from trainer.core.errors import UserError
 from trainer.data import hosted, template
+from trainer.environments import specs
 from trainer.models import hub
 
 # The keys that the launcher adds to a run's config.yaml, and that are not part of `Config`.
 LAUNCHER_KEYS = ("gpus", "nodes", "time", "max_gpu_hours", "retry", "gates", "cluster", "parallelism", "plan", "after")
-CODE = ("reward", "environment", "tools")  # a source of a mixture can have its own
+CODE = ("reward", "environment", "tools", "agent")  # a source of a mixture can have its own
 ALGORITHM_CODE = ("algorithm.loss", "algorithm.advantage")
 DATA = ("data.train", "data.eval")
 PATHS = ("runs_dir", *CODE, *ALGORITHM_CODE, "model.path", "teacher.path", *DATA, "data.chat_template")
@@ -54,11 +55,20 @@ def _anchor_service(service: dict[str, Any], base: Path) -> None:
 
 def _all_anchored(key: str, value: Any, base: Path) -> Any:
     value = as_list(value) if key == "tools" and value else value  # before a folder's name can add a comma
+    if key == "agent" and isinstance(value, dict) and value.keys() == {"command"}:
+        value = value["command"]
+    if key == "agent" and isinstance(value, list):
+        return [absolute(word, base) if _names_file(word, place) else word for place, word in enumerate(value)]
     if isinstance(value, list):
         return [_anchored(key, item, base) for item in value]
     if key in DATA and isinstance(value, dict) and not is_entry(value):  # changes to sources, by their names
         return {name: _anchored(key, item, base) if isinstance(item, dict) else item for name, item in value.items()}
     return _anchored(key, value, base)
+
+
+def _names_file(word: Any, place: int) -> bool:
+    """Return whether a word of an agent's command is a script, or a program that is not looked up on PATH."""
+    return isinstance(word, str) and (specs.is_script(word) or (not place and "/" in word))
 
 
 def _anchored(key: str, value: Any, base: Path) -> Any:

@@ -1,14 +1,18 @@
-"""Checks a run's environment and tools before the run is queued."""
+"""Checks a run's environment, tools and agent before the run is queued."""
+
+import shutil
 
 from launcher import console
 from launcher.checks import reward_imports
+from launcher.checks.placement import shares_this_environment
 from launcher.config.settings import Training
 from trainer import rewards
 from trainer.core.errors import UserError
-from trainer.data import Dataset, Split, seams
+from trainer.data import Dataset, Split, call_formats, seams
+from trainer.data.remarks import Taken
 from trainer.data.rendering import Renderer
 from trainer.environments import check as parsed
-from trainer.environments import specs
+from trainer.environments import check_agent, specs
 from trainer.environments.specs import Source
 
 
@@ -17,9 +21,22 @@ def check(settings: Training) -> None:
     views = [view for view in settings.views if view.multi_turn]
     for view in views:
         with view.origin.explaining():
-            _check_source(view)
+            _check_agent(view) if view.agent else _check_source(view)
     if (parser := settings.rollout.tool_parser) and all(not view.tools and parsed.takes_text(view) for view in views):
         raise UserError(f"rollout.tool_parser={parser}: has no effect, since the environment has no tools; remove it")
+
+
+def _check_agent(settings: Training) -> None:
+    check_agent.check(settings)
+    if (target := specs.agent_target(settings)) and target.file:
+        reward_imports.check(settings, target.file, target.setting)
+    if not (command := specs.agent_command(settings)):
+        return
+    if (program := command.words[0]) in specs.OWN_PYTHON:
+        for script in [script for script in command.scripts if script.suffix == ".py"][:1]:
+            reward_imports.check(settings, script, command.setting)
+    elif shares_this_environment(settings) and not shutil.which(program, path=settings.cluster.env.get("PATH")):
+        raise UserError(f"{command.setting}: there is no program `{program}`; give its path, and each argument apart")
 
 
 def _check_source(settings: Training) -> None:
@@ -37,6 +54,12 @@ def _check_source(settings: Training) -> None:
 
 def check_template(settings: Training, renderer: Renderer) -> None:
     """Check that the chat template and the tool parser can carry the episodes, as far as parsing tells their kind."""
+    if settings.agent:  # whether it uses tools shows only in its calls
+        for notice in seams.check_template(renderer, has_tools=False, takes_text=True):
+            console.notice(settings.origin.explain(notice))
+        if settings.rollout.tool_parser:
+            call_formats.choose(renderer, settings.rollout.tool_parser)
+        return
     takes_text = parsed.takes_text(settings)
     has_tools = bool(settings.tools) or takes_text is False
     if has_tools or takes_text:
@@ -44,11 +67,23 @@ def check_template(settings: Training, renderer: Renderer) -> None:
             console.notice(settings.origin.explain(notice))
 
 
+def taken_columns(settings: Training, source: Source = specs.unchanged) -> Taken:
+    """Return the columns that the agent or the environment gets."""
+    return (check_agent if settings.agent else parsed).taken_columns(settings, source)
+
+
 def check_rows(settings: Training, split: Split, dataset: Dataset, source: Source) -> None:
-    """Refuse the first row that lacks a column which `reset` requires, or a prompt that nothing else supplies."""
-    if not settings.environment:
+    """Refuse the first row that lacks a column which the user's code requires, or a prompt that nothing supplies."""
+    if not settings.runs_task:
         return
-    required, needs_prompt = parsed.required_columns(settings, source), not parsed.may_write_prompt(settings, source)
+    if settings.agent and dataset.first_with_images:
+        raise UserError(
+            f"data.{split}: {dataset.first_with_images} has images, but an agent's messages can only be text; remove "
+            "them, or write the task as an `environment`"
+        )
+    required = (check_agent if settings.agent else parsed).required_columns(settings, source)
+    needs_prompt = not (settings.agent or parsed.may_write_prompt(settings, source))
+    taker = "the agent" if settings.agent else "the environment's `reset`"
 
     def first_problem() -> tuple[int, str] | None:
         for index in range(len(dataset)):
@@ -56,8 +91,8 @@ def check_rows(settings: Training, split: Split, dataset: Dataset, source: Sourc
             columns = [*dict.fromkeys([*(row.columns or ()), *row.extra_info])]
             if missing := sorted(required.difference(columns)):
                 return index, (
-                    f"has no `{missing[0]}` (its columns: {', '.join(columns) or 'none':.200}), which the "
-                    "environment's `reset` requires; add the column, or give the parameter a default"
+                    f"has no `{missing[0]}` (its columns: {', '.join(columns) or 'none':.200}), which "
+                    f"{taker} requires; add the column, or give the parameter a default"
                 )
             if needs_prompt and not any(message["content"] for message in row.messages):
                 return index, "has no prompt, and the environment has no `reset` to supply one; add either"

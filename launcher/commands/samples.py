@@ -194,7 +194,7 @@ def _for_a_person(sample: Sample, evaluation: bool) -> str:
     """Return a header and the messages. Their text is indented, so that it cannot pass for a header or a role."""
     header = [f"{'evaluation at ' * evaluation}step {sample.place.step}", *sample.describe("row", "source")]
     header += sample.describe("reward") or ["no reward"]
-    header += sample.describe("advantage", "length", "turns", "end", "error")
+    header += sample.describe("advantage", "length", "turns", "branches", "end", "error")
     sections = [(message.label, message.text) for message in (*sample.prompt, *sample.conversation)]
     for key in ("images", "ground_truth"):
         if sample.record.get(key) not in (None, ""):

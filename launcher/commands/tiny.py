@@ -16,6 +16,7 @@ from typing import Any
 
 from launcher import console
 from launcher.checks import fetch, hub_cache, shapes, trackers
+from launcher.checks.episodes import taken_columns
 from launcher.config import overrides
 from launcher.config.settings import Training
 from trainer import models, rewards
@@ -23,7 +24,6 @@ from trainer.config.entries import PLACEHOLDER
 from trainer.config.mixture import SETTINGS
 from trainer.core import files, schema
 from trainer.core.errors import UserError
-from trainer.environments.check import taken_columns
 from trainer.models import characters
 from trainer.models.architecture import Tower
 from trainer.settings import DATA
@@ -68,9 +68,9 @@ def _is_given(key: str, given: dict[str, Any]) -> bool:
 
 
 def _needs_own_rows(settings: Training) -> bool:
-    """Return whether the environment may read columns that the addition task lacks."""
+    """Return whether the environment or the agent may read columns that the addition task lacks."""
     taken = taken_columns(settings)
-    return taken.everything or bool(taken.names - {"seed", "prompt"})
+    return taken.everything or bool(taken.names - {"seed", "prompt", "messages", "base_url", "api_key", "model"})
 
 
 def _overrides(settings: Training) -> dict[str, Any]:

@@ -33,7 +33,7 @@ def adapt(earlier: Layer, changes: Layer, run: str) -> None:
     dependency = options.pop("dependency", None) if isinstance(options, dict) else None
     if dependency and "cluster.sbatch.dependency" not in schema.flatten(changes):
         console.notice(f"cluster.sbatch.dependency={dependency} is not used, as it was for the first job of {run}")
-    if "environment" in changes:
+    if changes.keys() & {"environment", "agent"}:
         _adapt_task(earlier, changes, run)
 
 
@@ -49,7 +49,7 @@ def _adapt_algorithm(earlier: Layer, changes: Layer, run: str) -> None:
 
 
 def _adapt_task(earlier: Layer, changes: Layer, run: str) -> None:
-    before, after = (str(each.get("environment") or "") for each in (earlier, changes))
+    before, after = (str(each.get("environment") or each.get("agent") or "") for each in (earlier, changes))
     if before.rpartition(":")[2] != after.rpartition(":")[2] and earlier.pop("environment_kwargs", None):
         console.notice(f"the environment_kwargs of {run} are not used, because they belong to {before}")
     if after and not before and "reward" not in changes:
@@ -58,7 +58,8 @@ def _adapt_task(earlier: Layer, changes: Layer, run: str) -> None:
             earlier.pop(key, None)
         (earlier.get("scoring") or {}).pop("workers", None)
         if schema.flatten(earlier).get("algorithm.name") != "sft":
-            console.notice(f"the reward of {run} is not added to the environment's; to add it, set reward={reward}")
+            task = "agent" if changes.get("agent") else "environment"
+            console.notice(f"the reward of {run} is not added to the {task}'s; to add it, set reward={reward}")
 
 
 def explain(message: str, changes: Layer, run: str) -> str:

@@ -352,7 +352,7 @@ def _adapt_default_recipe(recipe: Layer, given: Layer) -> None:
     if "eval.only" in given_keys and given_keys.keys() & {"data.eval", "data.train"}:
         for section in recipe.keys() - {"model", "data"}:
             del recipe[section]
-    elif given_keys.keys() & {"data.train", "environment", "tools"}:
+    elif given_keys.keys() & {"data.train", "environment", "tools", "agent"}:
         if "data.train" in given_keys:
             recipe.pop("eval", None)  # the user's data comes with no evaluation set
         if kept := [f"{key}={value}" for key, value in schema.flatten(recipe).items() if key not in given_keys]:

@@ -146,6 +146,8 @@ def _message(message: dict[str, Any], default_role: str) -> Message:
     role = label = _brief(message.get("role") or default_role)
     if name := message.get("name"):
         label += f" {_brief(name)}"
+    if branch := message.get("branch"):
+        label += f" (branch {_brief(branch)})"
     if message.get("reward") is not None:
         label += f" (reward {_brief(message['reward'])})"
     parts = (message.get("content"), message.get("tool_calls"))

@@ -73,6 +73,9 @@ class Sample:
     routes: np.ndarray | None = None
     # With partial rollouts, the version of the weights that sampled each token: how many steps older than the step's.
     lags: list[int] | None = field(default=None, metadata=column(dtype="int64", stored_as="lags"))
+    # An agent's episode may be several sequences. This is its first, and no sampled token is trained on in two.
+    branches: list["Sample"] = field(default_factory=list)
+    episode_targets: int = 0  # if it is one of several sequences, the trained tokens of them all
 
     def __len__(self) -> int:
         """Return the number of tokens that the model reads. The last token is only predicted."""
@@ -84,6 +87,28 @@ class Sample:
         if self.loss_mask is None:
             return range(len(self.response))
         return [position for position, trained in enumerate(self.loss_mask) if trained]
+
+    @property
+    def trained_tokens(self) -> int:
+        """Return the number of tokens that are trained on, in all branches."""
+        return sum(len(each.target_positions) for each in (self, *self.branches))
+
+    @property
+    def longest_response(self) -> int:
+        return max(len(each.response) for each in (self, *self.branches))
+
+    def sequences(self) -> list["Sample"]:
+        """Return this sample and its branches, which each get an id of their own and the episode's advantage."""
+        targets = self.trained_tokens if self.branches else 0
+        for number, each in enumerate(every := [self, *self.branches]):
+            each.id, each.advantage, each.truncated = number << 32 | self.id, self.advantage, self.truncated
+            each.episode_targets = targets
+        return every
+
+    def as_generated(self) -> Self:
+        """Return a copy without what scoring and training have added."""
+        branches = [each.as_generated() for each in self.branches]
+        return replace(self, advantage=0.0, old_logprobs=None, reference_logprobs=None, branches=branches)
 
     @property
     def prompt_key(self) -> tuple[Any, ...]:
@@ -130,6 +155,7 @@ class Sample:
                 ],
             }
             | {each.stored_as: getattr(self, name) for name, each in COLUMNS.items() if each.stored_as}
+            | ({"branches": [each.to_record() for each in self.branches]} if self.branches else {})
         )
 
     @classmethod
@@ -155,6 +181,7 @@ class Sample:
             if "kept_sizes" in record
             else None,
             routes=_array(record["routes"]) if "routes" in record else None,
+            branches=[cls.from_record(each, group_size) for each in record.get("branches", ())],
             **columns,
         )
 

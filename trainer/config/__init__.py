@@ -17,7 +17,7 @@ from trainer.config.mixture import GYM_REWARD, NO_REWARD, Origin
 from trainer.config.operation import Checkpoint, Eval, Scoring, Watchdog
 from trainer.config.services import OPERATIONAL as OPERATIONAL_OF_SERVICES
 from trainer.config.services import Services
-from trainer.config.types import Arguments, Text, as_list, only
+from trainer.config.types import AgentSpec, Arguments, Text, as_list, only
 from trainer.core.errors import UserError
 from trainer.core.schema import Section, flatten, optional_section
 
@@ -120,8 +120,8 @@ class Config(Base):
     reward: Text = Field(
         "math",
         description="The reward function: the built-in `math` or `math_format`, or your own as `FILE.py:function`, "
-        "with the signature of verl's `compute_score`, for one response or for a whole group. With an environment, "
-        "the default is `none`.",
+        "with the signature of verl's `compute_score`, for one response or for a whole group. With an environment "
+        "or an agent, the default is `none`.",
     )
     reward_kwargs: Arguments = Field({}, description="Extra keyword arguments for the reward function.")
     reward_special_tokens: bool = Field(
@@ -137,6 +137,11 @@ class Config(Base):
         [],
         description="The tools that the policy can call: functions or verl's tool classes as `FILE.py:NAME`, or verl's "
         "tool configuration as `FILE.yaml`.",
+    )
+    agent: AgentSpec = Field(
+        None,
+        description="`FILE.py:function`, or a command as `[PROGRAM, ARGUMENT, ...]`: an agent that talks to the policy "
+        "as to OpenAI's API, and gives the episode's reward.",
     )
     services: Services = Field(
         {}, description="[Programs](services.md) that run beside the ranks, such as a judge, each under its name."
@@ -168,7 +173,8 @@ class Config(Base):
     @model_validator(mode="before")
     @classmethod
     def _default_reward(cls, values: Any) -> Any:
-        return values | {"reward": NO_REWARD} if values.get("environment") and not values.get("reward") else values
+        has_task = values.get("environment") or values.get("agent")
+        return values | {"reward": NO_REWARD} if has_task and not values.get("reward") else values
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -258,9 +264,18 @@ class Config(Base):
         return any(view.scores and view.reward != NO_REWARD for view in self.views)
 
     @property
+    def runs_task(self) -> bool:
+        """Whether an environment or an agent gets each row and gives rewards, so that rows need no prompt or answer."""
+        return bool(self.environment or self.agent)
+
+    @property
+    def has_agent(self) -> bool:
+        return self.generates and any(view.agent for view in self.views)
+
+    @property
     def multi_turn(self) -> bool:
-        """Whether the policy plays episodes of several turns, with tools or an environment, on any source."""
-        return self.generates and any(view.environment or view.tools for view in self.views)
+        """Whether the policy plays episodes of several turns, with tools, an environment or an agent."""
+        return self.generates and any(view.runs_task or view.tools for view in self.views)
 
     @property
     def eval_temperature(self) -> float:

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, PlainValidator, PositiveFloat, PositiveInt
 
-from trainer.config.types import Arguments, Text, as_list
+from trainer.config.types import AgentSpec, Arguments, Text, as_list
 from trainer.core import schema
 from trainer.core.errors import UserError
 from trainer.core.schema import Section
@@ -65,6 +65,7 @@ class Entry(Section):
     environment: Text | None = None
     environment_kwargs: Arguments | None = None
     tools: Annotated[list[Text], BeforeValidator(as_list)] | None = None
+    agent: AgentSpec = None
     prompt_column: Text | None = None
     answer_column: Text | None = None
     response_column: Text | None = None

@@ -21,7 +21,7 @@ NO_REWARD = "none"  # the value of `reward` when only the environment gives rewa
 GYM_REWARD = "reasoning_gym"
 GYM_TEMPLATE = "{{ prompt }}\n\nPut your final answer between <answer> and </answer>."
 _SECTIONS = {
-    "": "reward reward_kwargs reward_special_tokens environment environment_kwargs tools",
+    "": "reward reward_kwargs reward_special_tokens environment environment_kwargs tools agent",
     "data.": "prompt_column answer_column response_column prompt_template system_prompt chat_template_kwargs "
     "drop_repeats max_prompt_tokens max_tokens",
     "rollout.": "max_new_tokens max_turns max_episode_tokens",
@@ -89,10 +89,11 @@ def views[C: Config](config: C, split: str) -> list[C]:
 def _replaced(entry: Entry) -> dict[str, Any]:
     """Return the settings that an entry replaces. Keyword arguments go with the code that they are for."""
     values = {setting: value for name, setting in SETTINGS.items() if (value := getattr(entry, name)) is not None}
-    if entry.environment == "none":
-        values["environment"] = None
-    elif entry.environment:
-        values.setdefault("reward", NO_REWARD)
+    for task in ("environment", "agent"):
+        if values.get(task) == "none":
+            values[task] = None
+        elif values.get(task):
+            values.setdefault("reward", NO_REWARD)
     for code in ("reward", "environment"):
         values = {f"{code}_kwargs": {}} | values if code in values else values
     return values | {"data.system_prompt": None} if entry.system_prompt == "" else values
@@ -135,8 +136,15 @@ def check(config: "Config") -> None:
 
 def _problem(view: "Config") -> str | None:
     origin, tokens = view.origin, view.algorithm.overlong_tokens or 0
-    if view.reward == NO_REWARD and not view.environment and (view.scores or not origin.split):
-        return f"reward={NO_REWARD}: needs an environment to give the rewards; name a reward function"
+    if view.agent and (other := "environment" if view.environment else "tools" if view.tools else None):
+        return f"{other}: cannot be used beside `agent`, which runs its own tools and its own loop; remove one of them"
+    if view.agent and view.rollout.partial and origin.split != "eval":
+        return (
+            "rollout.partial=true: an agent's calls would have to wait through whole updates, and its client would "
+            "give up; remove it, or write the task as an `environment`"
+        )
+    if view.reward == NO_REWARD and not view.runs_task and (view.scores or not origin.split):
+        return f"reward={NO_REWARD}: needs an environment or an agent to give the rewards; name a reward function"
     if view.reward == GYM_REWARD and not all(spec.startswith(GYM) for spec in view.data.specs(origin.split or "train")):
         return f"reward={GYM_REWARD}: scores only the rows of a source `reasoning-gym:NAME`; name another reward"
     if origin.split != "eval" and tokens > (limit := view.response_tokens("train")):

@@ -25,8 +25,18 @@ def as_list(value: Any) -> Any:
     return [value] if type(value) is int else value
 
 
+def as_agent(value: Any) -> Any:
+    """Accept a function's name or a command. The command may be written as a service's is, under `command`."""
+    value = value["command"] if isinstance(value, dict) and value.keys() == {"command"} else value
+    words = value if isinstance(value, list) else [value]
+    if value is not None and not (words and words[0] and all(isinstance(word, str) for word in words)):
+        raise ValueError("is neither a function nor a command; give FILE.py:function, or [PROGRAM, ARGUMENT, ...]")
+    return value
+
+
 Text = Annotated[str, Field(min_length=1)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Names = Annotated[list[Text], BeforeValidator(as_list), Field(min_length=1)]
+AgentSpec = Annotated[str | list[str] | None, BeforeValidator(as_agent)]
 # Keyword arguments for code that has no schema here.
 Arguments = Annotated[dict[str, Any], AfterValidator(yamlio.infer)]

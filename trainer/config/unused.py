@@ -20,7 +20,8 @@ POLICY_GRADIENT = (
 )
 GENERATION = (
     "rollout.[!b]* algorithm.samples_per_prompt algorithm.mask_truncated data.max_prompt_tokens train.max_prob_error "
-    "eval.samples_per_prompt eval.temperature eval.top_* eval.max_new_tokens log.samples environment* tools"
+    "eval.samples_per_prompt eval.temperature eval.top_* eval.max_new_tokens log.samples environment* tools "
+    "agent"
 )
 EPISODES = "rollout.max_turns rollout.max_[eo]* rollout.tool_parser rollout.concurrent_episodes rollout.lock_step"
 WORKERS = "scoring.workers scoring.concurrency scoring.calls_per_minute"
@@ -120,7 +121,7 @@ def _conditions(config: "Config") -> Iterator[tuple[str, bool, str]]:
     yield "eval.* checkpoint.keep_best", config.evaluates, f"nothing is evaluated; {remedy}, or remove this setting"
     yield "eval.top_*", config.eval_temperature > 0, _unless("eval.temperature is above 0")
     yield "environment_kwargs.*", bool(config.environment), _unless("environment is set")
-    yield EPISODES, config.multi_turn or not config.generates, _unless("tools or environment is set")
+    yield EPISODES, config.multi_turn or not config.generates, _unless("tools, environment or agent is set")
     rewards = {view.reward for view in config.views}
     yield f"reward_* {WORKERS}", rewards != {NO_REWARD}, _unless("reward names a function")
     if evaluation.only:

@@ -50,9 +50,7 @@ def open_sources(
     def opened(view: Config, split: Split) -> Dataset:
         with view.origin.explaining():
             parts = sources.parts(view.data, split, cache, pinned, folder, keep, view.origin.name)
-            return Dataset(
-                parts, view.data, split, not config.generates, folder, keep, environment=bool(view.environment)
-            )
+            return Dataset(parts, view.data, split, not config.generates, folder, keep, environment=view.runs_task)
 
     views = config.sources(split)
     rows = SplitRows(views, [opened(view, split) for view in views])

@@ -36,7 +36,7 @@ UNAPPLIED = {
 SENTENCES = {
     "lost": "has `{}`, which reaches neither the model nor the reward; rename it, or move it to `extra_info`",
     "unplaced": "has `{}`, but data.prompt_template leaves it out; write {{{{ prompt }}}} where it belongs",
-    "agent": "has `agent_name` {}, but verl's agent loops are not run; write it with `tools` or an `environment`",
+    "agent": "has `agent_name` {}, but verl's agent loops are not run; use `tools`, `environment` or `agent`",
     "replaced": "has a system message of its own, which data.system_prompt replaces",
     "prefill": "ends its prompt with an assistant's turn, which the model continues as a prefill",
     "reply": "ends with an assistant's turn that is left out, because the row has another ground truth; give the turn "

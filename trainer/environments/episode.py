@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.core.errors import UserError
-from trainer.environments import calls, requests, results, verl_modules
+from trainer.environments import agents, calls, requests, results, verl_modules
 from trainer.environments.classes import EnvironmentClass
 from trainer.environments.modules import Modules
 from trainer.environments.protocol import Description, ToolCall
@@ -34,11 +34,12 @@ def seed_generators(seed: int) -> None:
 
 
 class UserCode:
-    """The tools and the environment's class. The template process loads them, and each episode inherits a copy."""
+    """The tools, the environment or the agent. The template process loads them, and each episode inherits a copy."""
 
     def __init__(self, plan: Plan) -> None:
         verl_modules.install()
         self.modules, self.environment = Modules(), None
+        self.agent = agents.load(plan.agent, self.modules, plan.rewarded) if plan.agent else None
         found: list[tuple[str, Tool]] = []
         if target := plan.environment:
             kind, folder = self.modules.load(target)
@@ -54,6 +55,8 @@ class UserCode:
 
     @property
     def description(self) -> Description:
+        if self.agent:
+            return Description([], takes_text=True, replay=self.agent.replay)
         environment, tools = self.environment, self.tools.values()
         replay = all(tool.replay for tool in tools) and (not environment or environment.replay)
         return Description([tool.schema for tool in tools], bool(environment and environment.takes_text), replay)
@@ -85,7 +88,8 @@ class Episode:
         return Fault(f"{request.who} {requests.INTERRUPTED}") if self._interruptions.interrupted else outcome
 
     def _outcome(self, request: Request) -> Any:
-        owner = self._code.tools.get(request.value.name) if request.action == "tool" else self._code.environment
+        code = self._code
+        owner = code.tools.get(request.value.name) if request.action == "tool" else code.agent or code.environment
         folder, self._network.connected, start = owner.folder if owner else None, False, time.process_time()
         try:
             if folder:
@@ -121,6 +125,8 @@ class Episode:
             seed_generators(self._task.seed)
         if request.action == "tool":
             return self._call(request.value)
+        if request.action == "agent" and self._code.agent:
+            return self._code.agent.run(request.value, self._task)
         if not environment:
             return None
         match request.action:

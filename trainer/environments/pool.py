@@ -7,7 +7,7 @@ import threading
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from trainer.config import Config
 from trainer.core import secrets
@@ -32,18 +32,30 @@ def columns_of(row: Row) -> dict[str, Any]:
     return row.extra_info | known | {"prompt": row.messages} | (row.columns or {})
 
 
+def task_of(row: Row, seed: int) -> Task:
+    columns = columns_of(row)
+    return Task(row.messages, columns, row.extra_info.get("tools_kwargs") or columns.get("tools_kwargs"), seed)
+
+
+class Ending(Protocol):
+    """Something that runs on the pool's thread, and that the pool ends when it is closed."""
+
+    async def end(self) -> None: ...
+
+
 class EnvironmentPool:
     """Implements `Environments`. One thread talks to all processes, and completes the futures."""
 
     def __init__(self, config: Config, source: Callable[[Path], Path] = specs.unchanged) -> None:
         """`source` maps a file that the settings name to the copy that is to be loaded."""
-        self._config, self._source, self._output = config, source, Output("the environment")
+        owner = "the agent" if config.agent else "the environment"
+        self._config, self._source, self._output = config, source, Output(owner)
         self._ready: Future[Description] = Future()
         self._loop, self._closing, self._lock = asyncio.new_event_loop(), asyncio.Event(), threading.Lock()
         self._closed = False
         self._templates: list[TemplateProcess] = []
         self._tasks: set[asyncio.Task[None]] = set()
-        self.playing: set[_Environment] = set()
+        self.playing: set[Ending] = set()
         self.plan: Plan
         self._thread = threading.Thread(target=self._run, daemon=True, name="environments")
         self._thread.start()
@@ -57,9 +69,7 @@ class EnvironmentPool:
         return self._ready.result()
 
     def open(self, row: Row, seed: int) -> Environment:
-        columns = columns_of(row)
-        tools_kwargs = row.extra_info.get("tools_kwargs") or columns.get("tools_kwargs")
-        return _Environment(self, Task(row.messages, columns, tools_kwargs, seed))
+        return _Environment(self, task_of(row, seed))
 
     def close(self) -> None:
         """Close the episodes that are still open, and wait until no process is left."""
@@ -127,6 +137,7 @@ def _plan(config: Config, source: Callable[[Path], Path]) -> Plan:
         rewarded=config.calls_reward or not config.scores,
         max_turns=config.rollout.max_turns,
         timeout=config.scoring.timeout_seconds,
+        agent=specs.agent_target(config, source) or specs.agent_command(config, source),
     )
 
 

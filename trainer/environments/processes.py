@@ -46,7 +46,7 @@ def _after(seconds: float, action: Callable[[], object]) -> Iterator[None]:
 
 
 @contextlib.asynccontextmanager
-async def _timeout(seconds: float) -> AsyncIterator[None]:
+async def time_limit(seconds: float) -> AsyncIterator[None]:
     """Like `asyncio.timeout`, but the time is counted as by `_after`."""
     async with asyncio.timeout(None) as limit:
         with _after(seconds, lambda: limit.reschedule(0)):
@@ -143,10 +143,10 @@ class TemplateProcess:
 
     async def _live(self) -> None:
         plan, limit = self._plan, import_seconds(self._plan.timeout)
-        settings = ", ".join(target.setting for target in [plan.environment, *plan.tools] if target)
+        settings = ", ".join(target.setting for target in [plan.environment, *plan.tools, plan.agent] if target)
         outcome: Description | Fault | None = None
         try:
-            async with _timeout(limit):
+            async with time_limit(limit):
                 await self._channel.send(plan)
                 outcome = await self._channel.receive()
             if isinstance(outcome, Description):
@@ -182,7 +182,7 @@ class EpisodeProcess:
         """Return the answer. Raises TimeoutError, after killing the process, if it cannot interrupt a late call."""
         self._busy = True
         try:
-            async with _timeout(timeout + GRACE_SECONDS):
+            async with time_limit(timeout + GRACE_SECONDS):
                 await self._channel.send(request)
                 with _after(timeout, self._interrupt):
                     answer = await self._channel.receive()
@@ -211,7 +211,7 @@ class EpisodeProcess:
     async def _end(self, patience: float) -> str:
         self._channel.close()
         with contextlib.suppress(TimeoutError):
-            async with _timeout(patience):
+            async with time_limit(patience):
                 await asyncio.wait([self.ended])
         if not self.ended.done():
             with contextlib.suppress(ConnectionError):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from trainer.data.messages import Message
-from trainer.environments.specs import Target
+from trainer.environments.specs import Command, Target
 
 # An order to the template process: what to do, and the number of the episode's process. A socket comes with `FORK`.
 ORDER = struct.Struct("!cQ")
@@ -23,6 +23,7 @@ class Plan:
     rewarded: bool  # the run has a reward function, or needs no rewards
     max_turns: int
     timeout: float
+    agent: Target | Command | None = None
 
 
 @dataclass(frozen=True)
@@ -35,17 +36,27 @@ class Task:
     seed: int
 
 
+class Access(NamedTuple):
+    """How an agent reaches the policy."""
+
+    base_url: str
+    api_key: str
+    model: str
+
+
 class Request(NamedTuple):
-    """A call to an episode's process. `action` is `construct`, `reset`, `step`, `tool` or `get_reward`."""
+    """A call to an episode's process. `action` is `construct`, `reset`, `step`, `tool`, `get_reward` or `agent`."""
 
     action: str
-    value: Any = None  # the task, the reply or the tool call
+    value: Any = None  # the task, the reply, the tool call or the access
 
     @property
     def who(self) -> str:
         """The user's code that this request runs, as a fault names it."""
         if self.action == "tool":
             return f"the tool `{self.value.name:.100}`"
+        if self.action == "agent":
+            return "the agent"
         return "the environment's " + ("constructor" if self.action == "construct" else f"`{self.action}`")
 
 

@@ -1,4 +1,4 @@
-"""Finds the files and names that `environment` and `tools` give. Nothing here runs a user's code."""
+"""Finds the files and names that `environment`, `tools` and `agent` give. Nothing here runs a user's code."""
 
 import contextlib
 import os
@@ -18,6 +18,8 @@ CONSTRUCTOR_ARGUMENTS = ("env_config", "extras")  # skyrl-gym's, which are fille
 VARIABLE = re.compile(r"\$\{oc\.env:\s*(\w+)\s*(?:,\s*([^{}]*?)\s*)?\}")
 ORIGINAL = ".original"  # a file in a run's copy of a folder, which holds the path of that folder
 Source = Callable[[Path], Path]  # maps a file that the settings name to the copy that is to be read
+SCRIPTS = (".py", ".sh", ".js", ".mjs", ".ts")  # the files of an agent's command that a run keeps a copy of
+OWN_PYTHON = ("python", "python3")  # as the program of such a command, these mean the job's Python
 ENTRY_KEYS = ("class_name", "config", "tool_schema")
 
 
@@ -37,6 +39,15 @@ class Target:
         return UserError(f"{self.setting}: {problem}")
 
 
+@dataclass(frozen=True)
+class Command:
+    """An agent that is a program."""
+
+    setting: str
+    words: list[str]
+    scripts: dict[Path, Path]  # those among the words, each with the run's copy of it
+
+
 def unchanged(file: Path) -> Path:
     return file
 
@@ -53,6 +64,28 @@ def environment_target(config: Config, source: Callable[[Path], Path] = unchange
     return _target("environment", config.environment, "FILE.py:Class", source)
 
 
+def agent_target(config: Config, source: Source = unchanged) -> Target | None:
+    """Return the agent's function, or None if there is no agent or it is a command."""
+    if not isinstance(config.agent, str):
+        return None
+    return _target("agent", config.agent, "FILE.py:function, or a command as [PROGRAM, ARGUMENT, ...]", source)
+
+
+def agent_command(config: Config, source: Source = unchanged) -> Command | None:
+    if not isinstance(config.agent, list):
+        return None
+    copies = {file: source(file) for key, file in named_files(config) if key == "agent"}
+    return Command(_agent_setting(config.agent), config.agent, copies)
+
+
+def is_script(word: str) -> bool:
+    return word.endswith(SCRIPTS) and not word.startswith("-") and "://" not in word and "\n" not in word
+
+
+def _agent_setting(agent: str | list[str]) -> str:
+    return f"agent={agent}" if isinstance(agent, str) else f"agent=[{', '.join(agent)}]"
+
+
 def tool_targets(config: Config, source: Callable[[Path], Path] = unchanged) -> list[Target]:
     """Return the functions and classes of `tools`, with one for each entry of a tool configuration."""
     targets = []
@@ -65,16 +98,21 @@ def tool_targets(config: Config, source: Callable[[Path], Path] = unchanged) -> 
 
 
 def setting(config: Config) -> str:
-    """Return the start of a message about a source's environment, or about its tools if it has none."""
+    """Return the start of a message about a source's agent or environment, or else about its tools."""
+    if config.agent:
+        return config.origin.explain(_agent_setting(config.agent))
     text = f"environment={config.environment}" if config.environment else f"tools={','.join(config.tools)}"
     return config.origin.explain(text)
 
 
 def named_files(config: Config) -> list[tuple[str, Path]]:
-    """Return each file that `environment` and `tools` name, with that key. No file is read."""
+    """Return each file that `environment`, `tools` and `agent` name, with that key. No file is read."""
     named = [("environment", spec) for spec in filter(None, [config.environment])]
     named += [("tools", spec) for spec in config.tools]
-    return [(key, Path(spec if is_configuration(spec) else spec.rpartition(":")[0])) for key, spec in named]
+    named += [("agent", config.agent)] if isinstance(config.agent, str) else []
+    files = [(key, Path(spec if is_configuration(spec) else spec.rpartition(":")[0])) for key, spec in named]
+    words = config.agent if isinstance(config.agent, list) else []
+    return files + [("agent", Path(word)) for word in words if is_script(word)]
 
 
 def with_variables(target: Target) -> Target:

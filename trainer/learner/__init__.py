@@ -69,9 +69,9 @@ class Learner:
         self, samples: Sequence[Sample], has_gradient: Callable[[Sample], bool] | None
     ) -> dict[str, float]:
         """Return the sums of all samples, and leave in the policy the gradient of those that `has_gradient` selects."""
-        samples = _with_tokens(samples)
-        backward = [sample for sample in samples if has_gradient and has_gradient(sample)]
-        forward = [sample for sample in samples if not (has_gradient and has_gradient(sample))]
+        sequences = _sequences(samples)
+        backward = [sample for sample in sequences if has_gradient and has_gradient(sample)]
+        forward = [sample for sample in sequences if not (has_gradient and has_gradient(sample))]
         counts = self._world.sum_by_name(self._counts(samples) | {"forward_only": len(forward)})
         weight = functools.partial(self._token_weight, counts)
         loss = functools.partial(micro_batch_loss, loss=self.algorithm.loss, in_table=self._loss_metrics)
@@ -128,7 +128,7 @@ class Learner:
         replay: bool = False,
     ) -> list[tuple[Sample, T]]:
         """Return each of this rank's samples with its result. Without `replay`, the routers choose the experts."""
-        samples = _with_tokens(samples)
+        samples = _sequences(samples)
         sent = samples if replay else [replace(sample, routes=None) for sample in samples]
         micro_batches = self._balancer.balance(sent, self._forward_tokens if packs else 1)
         batches = [collate(batch, lambda _: 0.0) for batch in micro_batches.batches]
@@ -147,23 +147,25 @@ class Learner:
         return self._in_loss(sample) and not (self.algorithm.skip_zero_advantage and sample.advantage == 0)
 
     def _counts(self, samples: Sequence[Sample]) -> dict[str, float]:
+        """Return the denominators. An episode counts as one sample, however many branches it has."""
+        samples, sequences = [sample for sample in samples if sample.response], _sequences(samples)
         counted = [sample for sample in samples if self._in_loss(sample)]
         return {
             "samples": len(samples),
-            "response_tokens": sum(len(sample.target_positions) for sample in samples),
-            "prompt_tokens": sum(len(sample) + 1 - len(sample.target_positions) for sample in samples),
+            "response_tokens": sum(sample.trained_tokens for sample in samples),
+            "prompt_tokens": sum(len(sample) + 1 - len(sample.target_positions) for sample in sequences),
             "truncated": sum(sample.truncated for sample in samples),
             "zero_advantage": sum(not sample.advantage for sample in samples),
             "counted_samples": len(counted),
-            "counted_tokens": sum(len(sample.target_positions) for sample in counted),
-        } | ({"kept_tokens": sum(len(s.kept.tokens) for s in samples if s.kept)} if self._cuts else {})
+            "counted_tokens": sum(sample.trained_tokens for sample in counted),
+        } | ({"kept_tokens": sum(len(s.kept.tokens) for s in sequences if s.kept)} if self._cuts else {})
 
     def _token_weight(self, counts: dict[str, float], sample: Sample) -> float:
         """Return the weight in the loss of each of a sample's trained tokens."""
         if not self._in_loss(sample):
             return 0.0
         if self._settings.average == "sequence":
-            return 1 / (counts["counted_samples"] * len(sample.target_positions))
+            return 1 / (counts["counted_samples"] * (sample.episode_targets or len(sample.target_positions)))
         if self._settings.average == "constant":
             return 1 / (counts["counted_samples"] * self._length_limit)
         return 1 / counts["counted_tokens"]
@@ -177,6 +179,6 @@ def _split(batches: Sequence[PackedBatch], results: Sequence[Tensor]) -> list[li
     ]
 
 
-def _with_tokens(samples: Sequence[Sample]) -> list[Sample]:
-    """Leave out the samples of episodes that failed before their first turn."""
-    return [sample for sample in samples if sample.response]
+def _sequences(samples: Sequence[Sample]) -> list[Sample]:
+    """Return what goes through the model: each branch, and nothing of an episode that failed before its first turn."""
+    return [each for sample in samples if sample.response for each in sample.sequences()]

@@ -1,7 +1,7 @@
 """Moves samples between data-parallel replicas, so that each replica gets about as many tokens."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from trainer.batch import packing
 from trainer.batch.samples import Sample
@@ -30,7 +30,8 @@ class LoadBalancer:
 
     def balance(self, samples: Sequence[Sample], budget: int) -> MicroBatches:
         """Offer this rank's samples, and return its replica's micro-batches of at most `budget` tokens."""
-        group, own, replicas = self._group, {sample.id: sample for sample in samples}, max(self._replica_of) + 1
+        group, replicas = self._group, max(self._replica_of) + 1
+        own = {s.id: replace(s, branches=[]) if s.branches else s for s in samples}  # each branch travels by itself
         owned = group.all_gather([packing.Size(s.id, hash(s.prompt_key), len(s.prompt), len(s)) for s in samples])
         bundles = packing.bundle([size for sizes in owned for size in sizes], replicas, budget)
         lengths = {number: bundle.tokens for number, bundle in enumerate(bundles)}

@@ -32,7 +32,7 @@ def show(config: Config, folder: Path, rows: int, answers: Sequence[str], pools:
     """Print each source's lengths, and its first `rows` rows as the model sees them, each with a reward.
 
     `folder` holds the model's config and tokenizer. The reward scores `answers`, or by default a correct response. With
-    tools or an environment, they are the turns of an episode.
+    tools, an environment or an agent, they are the turns of an episode.
     """
     tokenizer = load_tokenizer(folder, f"model.path={config.model.path}")
     model = models.describe(
@@ -76,10 +76,12 @@ def _show_source(
             print(f"\n--- row {index + 1} ({prompts.dataset.where(index)}): too long or unusable, so not shown")
         elif player and prompts.fits(prompt):
             episode = player.play(split, prompt)
-            sample = episode.sample
-            mask = [False] * len(sample.prompt) + (sample.loss_mask or [])
-            played = Prompt(index, prompt.row, sample.prompt + sample.response, mask, sample.images)
-            _show_row(config, tokenizer, played, too_long=False)
+            for notice in episode.transcript.notices.values() if episode.transcript else ():
+                _notice(notice)
+            for sample in episode.sample.sequences():
+                mask = [False] * len(sample.prompt) + (sample.loss_mask or [])
+                played = Prompt(index, prompt.row, sample.prompt + sample.response, mask, sample.images)
+                _show_row(config, tokenizer, played, too_long=False)
             player.show_rewards(episode, scorer)
         else:
             _show_row(config, tokenizer, prompt, too_long=len(prompt.tokens) > limit)
@@ -100,7 +102,7 @@ def _show_row(config: Config, tokenizer: Any, prompt: Prompt, too_long: bool) ->
     for trained, run in itertools.groupby(shown, lambda pair: pair[1]):
         text = tokenizer.decode([token for token, _ in run], clean_up_tokenization_spaces=False)
         print(f"⟦{text}⟧" if trained else text, end="")
-    has_truth = config.generates and (row.answered or not config.environment)
+    has_truth = config.generates and (row.answered or not config.runs_task)
     print(f"\n--- ground truth: {row.ground_truth!r}" if has_truth else "")
 
 

@@ -2,23 +2,23 @@
 
 import contextlib
 import functools
+import importlib
 from collections.abc import Sequence
 from typing import Any
 
 from trainer.batch.samples import Sample
-from trainer.config import Config
 from trainer.core.errors import UserError
 from trainer.environments import specs
-from trainer.environments.protocol import Environments
+from trainer.environments.pool import EnvironmentPool
 from trainer.preview import script
 from trainer.preview.scoring import Scorer, described
-from trainer.prompts.chat import Chat
 from trainer.prompts.seams import Seams
 from trainer.prompts.splits import SourcePrompts
 from trainer.prompts.stream import Prompt
 from trainer.rewards.text import REASONING, RewardText
 from trainer.rollout.engine import Completion, Request, Sampling
 from trainer.rollout.episode import Episode, Transcript
+from trainer.rollout.multi_turn.course import Course
 from trainer.rollout.multi_turn.rules import Rules
 from trainer.rollout.player import decode_reply
 
@@ -29,7 +29,7 @@ class ScriptedPlayer:
     def __init__(
         self,
         source: SourcePrompts,
-        environments: Environments,
+        environments: EnvironmentPool,
         tokenizer: Any,
         positions: int,
         answers: Sequence[str],
@@ -45,12 +45,22 @@ class ScriptedPlayer:
             why = "the chat template writes no calls" if self._description.replay else "of `replay = False`"
             self.notices.append(f"no tool is called, because {why}; to call one, write the call as --answer")
         self._turn_end = chat.stop_tokens or [tokenizer.eos_token_id]
-        self._call_end = (has_tools and seams.stop_tokens) or self._turn_end
+        self._call_end = ((has_tools or config.agent) and seams.stop_tokens) or self._turn_end
         self._stop_tokens = {*self._turn_end, *self._call_end, tokenizer.eos_token_id}
-        parse = _parser(config, chat, tokenizer).parse if has_tools else None
-        encode = source.stream.with_messages
-        decode = functools.partial(decode_reply, self._text.decode, self._stop_tokens)
-        self._rules = Rules(config, environments, seams, parse, encode, decode, config.longest(positions))
+        decode, longest = (
+            functools.partial(decode_reply, self._text.decode, self._stop_tokens),
+            config.longest(positions),
+        )
+        self._rules: Course
+        if config.agent:
+            agents = _from_vllm("agents", "to serve an agent")
+            self._rules = agents.rules(source, environments, tokenizer, self._stop_tokens, decode, longest)
+        else:
+            parser = has_tools and _from_vllm("tool_calls", "to parse tool calls").ToolCallParser(
+                config, chat, tokenizer
+            )
+            parse, encode = parser.parse if parser else None, source.stream.with_messages
+            self._rules = Rules(config, environments, seams, parse, encode, decode, longest)
 
     def play(self, split: str, prompt: Prompt) -> Episode:
         """Return the finished episode. Raises UserError if the environment fails."""
@@ -82,14 +92,15 @@ class ScriptedPlayer:
         for number, turn in enumerate(transcript.turns, 1):
             facts = ["cut off by a limit on tokens"] * turn.cut_off
             facts += ["a malformed call" if call.error else f"calls {call.name}" for call in turn.calls]
-            facts.append(f"reward {turn.result.reward if turn.result else 0.0}")
+            reward = turn.result.reward if turn.result else 0.0
+            facts.append(f"branch {turn.exchange.branch + 1}" if turn.exchange else f"reward {reward}")
             if turn.result and turn.result.tool_rewards:
                 facts.append(f"tool_rewards {turn.result.tool_rewards}")
             print(f"--- turn {number}: {', '.join(facts)}")
         print(f"--- end: {transcript.end}", flush=True)
         total = transcript.score.reward
-        if transcript.final_score.reward or transcript.final_score.details:
-            print(f"--- get_reward: {described(transcript.final_score)}")
+        if self._config.agent or transcript.final_score.reward or transcript.final_score.details:
+            print(f"--- {'the agent' if self._config.agent else 'get_reward'}: {described(transcript.final_score)}")
         if scorer:
             total += scorer.show_call(self._rules.reward_call(episode)).reward
         print(f"--- total reward: {total}", flush=True)
@@ -112,12 +123,11 @@ class ScriptedPlayer:
         return Completion(request.id, kept, [0.0] * len(kept), len(kept) < len(tokens))
 
 
-def _parser(config: Config, chat: Chat, tokenizer: Any) -> Any:
+def _from_vllm(module: str, purpose: str) -> Any:
     try:
-        from trainer.rollout.vllm.tool_calls import ToolCallParser
+        return importlib.import_module(f"trainer.rollout.vllm.{module}")
     except ImportError as error:
         raise UserError(
-            f"preview needs vLLM to parse tool calls, but it does not import here ({error}); install slurm-rl[train] "
+            f"preview needs vLLM {purpose}, but it does not import here ({error}); install slurm-rl[train] "
             "on this node, or run preview on one that has it"
         ) from None
-    return ToolCallParser(config, chat, tokenizer)

@@ -16,6 +16,18 @@ class TooLongError(Exception):
     """A row is so far over the length limit that it was not tokenized in full."""
 
 
+def check_length(tokenizer: Any, text: str, max_tokens: int) -> None:
+    """Raise TooLongError if counting the text in chunks shows that it is far too long.
+
+    The tokenizer needs about a hundred bytes per character, so one huge row could exhaust a rank's memory.
+    """
+    count = 0
+    for end in range(CHUNK_CHARACTERS, len(text), CHUNK_CHARACTERS):
+        count += len(tokenizer.encode(text[end - CHUNK_CHARACTERS : end], add_special_tokens=False, verbose=False))
+        if count > 2 * max_tokens:
+            raise TooLongError
+
+
 class Chat:
     """A tokenizer and its chat template, checked against the data settings."""
 
@@ -75,16 +87,7 @@ class Chat:
         return self._embedded(encoded["input_ids"]), loss_mask
 
     def _within_reach(self, text: str) -> str:
-        """Return the text, unless counting it in chunks shows that it is far too long.
-
-        The tokenizer needs about a hundred bytes per character, so one huge row could exhaust a rank's memory.
-        """
-        count = 0
-        for end in range(CHUNK_CHARACTERS, len(text), CHUNK_CHARACTERS):
-            chunk = text[end - CHUNK_CHARACTERS : end]
-            count += len(self._tokenizer.encode(chunk, add_special_tokens=False, verbose=False))
-            if count > 2 * self._max_tokens:
-                raise TooLongError
+        check_length(self._tokenizer, text, self._max_tokens)
         return text
 
     def _embedded(self, tokens: list[int]) -> list[int]:

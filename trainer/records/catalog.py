@@ -27,7 +27,7 @@ WEIGHTS_ONLY = "weights_only"  # the key that marks the manifest of a snapshot
 # The beginnings of the settings that decide which responses are started, and how they are generated.
 GENERATION = (
     *("algorithm.dynamic_sampling", "algorithm.prompts_per_", "algorithm.samples_per_prompt", "data.", "environment"),
-    *("model.max_positions", "rollout.", "tools", "train.routing_replay"),
+    *("model.max_positions", "rollout.", "tools", "agent", "train.routing_replay"),
 )
 NAME = re.compile(r"step-(\d+)(?:\+(\d+))?")
 

@@ -30,7 +30,7 @@ def knows_correct(config: Config, metrics: Container[str]) -> bool:
 
     If it cannot, `eval/accuracy` and the counts of all-right and all-wrong prompts only mean a reward above 0.
     """
-    if sources_set(config, "reward", "reward_kwargs", "environment", "tools"):
+    if sources_set(config, "reward", "reward_kwargs", "environment", "tools", "agent"):
         return False
     if len({view.reward for view in config.views}) > 1:  # a generator brings its own
         return False

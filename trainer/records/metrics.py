@@ -31,7 +31,9 @@ REFERENCE = Condition(
 )
 CUT = Condition("`rollout.top_p`, `rollout.top_k`", lambda config: config.rollout.cuts_distribution)
 SFT = Condition("`sft`", lambda config: not config.generates)
-MULTI_TURN = Condition("`tools`, `environment`", lambda config: config.multi_turn)
+MULTI_TURN = Condition("`tools`, `environment`, `agent`", lambda config: config.multi_turn)
+AGENT = Condition("`agent`", lambda config: config.has_agent)
+DRAWN = {MULTI_TURN: "episodes", AGENT: "agent_episodes"}  # the sum that counts a step's samples of such sources
 PARTIAL = Condition("`rollout.partial`", lambda config: config.rollout.partial)
 LAGGING = Condition("`rollout.gpus`, `rollout.partial`", lambda config: config.generators or config.rollout.partial)
 
@@ -81,6 +83,14 @@ TRAIN = (
     Metric("cut_off_turn_share", "Turns that reached a limit on tokens", MULTI_TURN, "turns", "cut_off_turns"),
     *(Metric(f"ended/{end}", f"Episodes whose end reason is `{end}`", MULTI_TURN, "episodes") for end in End),
     Metric("restarted_episodes", "Episodes that started again, because they could not be replayed", MULTI_TURN),
+    Metric("branches", "Sequences that an episode of an agent is trained as", AGENT, "agent_episodes"),
+    Metric(
+        "prefix_break_share",
+        "An agent's calls, after its first, that began a new branch",
+        AGENT,
+        "later_calls",
+        "prefix_breaks",
+    ),
     Metric("rounds", "Rounds of generation", _with("dynamic_sampling")),
     Metric("prompts", "Prompts that were kept", _with("dynamic_sampling")),
     Metric("discarded_prompts", "Prompts that were not kept", _with("dynamic_sampling")),
@@ -210,8 +220,8 @@ def of_training(config: Config, sums: Mapping[str, float], lr: float, **counts: 
     totals["compared_samples"] = totals["samples"] - uncompared
     values = {"lr": lr}
     for metric in TRAIN:
-        if config.is_mixture and metric.when is MULTI_TURN and not totals.get("episodes"):
-            continue  # the step has drawn from no source with tools or an environment
+        if config.is_mixture and metric.when in DRAWN and not totals.get(DRAWN[metric.when]):
+            continue  # the step has drawn from no such source
         if metric.name not in values and metric.when.holds(config):
             total = totals[metric.total or metric.name]
             count = int(total) if total % 1 == 0 else total

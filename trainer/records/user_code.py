@@ -13,7 +13,7 @@ from trainer.config.services import Service
 from trainer.environments import specs
 from trainer.records import algorithm_code, service_code
 
-SOURCE_KEYS = ("reward", "environment", "tools")
+SOURCE_KEYS = ("reward", "environment", "tools", "agent")
 KEYS = (*SOURCE_KEYS, "services", "loss", "advantage")  # the last two are under `algorithm`
 
 
@@ -92,7 +92,7 @@ def of_reward(view: Config) -> CodeFolder | None:
 
 
 def of_episodes(view: Config) -> list[CodeFolder]:
-    """Return the folders of one source's environment and tools. Files of a folder share a copy and its imports."""
+    """Return the folders of one source's environment, tools or agent. Files of a folder share a copy."""
     return _distinct([_of_episode_file(key, file) for key, file in specs.named_files(view)])
 
 

@@ -194,7 +194,7 @@ class RolloutCollector:
 
     def _generation_flops(self, episodes: Sequence[Episode]) -> float:
         """Return the FLOPs that generating these episodes took, with each group's prompt counted once."""
-        samples = [episode.sample for episode in episodes if episode.length]
+        samples = [each for episode in episodes if episode.length for each in episode.sample.sequences()]
         segments = [(len(sample.response) - 1 if sample.index else len(sample), len(sample)) for sample in samples]
         return self.flops.forward(segments, sum(episode.length for episode in episodes))
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from trainer.data.messages import Message
 from trainer.data.rows import Row
+from trainer.environments.chat import Agent, Agents, ChatCall, ChatReply, RefusalError
 from trainer.environments.protocol import (
     Description,
     Environment,
@@ -60,11 +61,30 @@ class WatchedEnvironments:
 
 
 @dataclass(frozen=True)
-class _WatchedEnvironment:
+class _Watched:
     """The mark is from the episode's beginning, because a restarted server has also lost the episode's state."""
 
     watch: Watch
     mark: Mark
+
+    def _watched[Result](self, future: Future[Result]) -> Future[Result]:
+        result: Future[Result] = Future()
+        error = EnvironmentFaultError(Fault("a service was restarted during the episode", Cause.RESTART))
+
+        def review(done: Future[Result]) -> None:
+            # Asking the supervisors takes some time, so a turn that seems well waits only if it is the last.
+            if done.exception() or isinstance(done.result(), Score) or self.watch.mark != self.mark:
+                dropped = self.watch.review(self.mark, failed=bool(done.exception()))
+                _pass_on(done, dropped, result, lambda: result.set_exception(error))
+            else:
+                result.set_result(done.result())
+
+        future.add_done_callback(review)
+        return result
+
+
+@dataclass(frozen=True)
+class _WatchedEnvironment(_Watched):
     environment: Environment
 
     def reset(self) -> Future[list[Message]]:
@@ -74,25 +94,39 @@ class _WatchedEnvironment:
         return self._watched(self.environment.step(reply, calls))
 
     def finish(self) -> Future[Score]:
-        return self._watched(self.environment.finish(), last=True)
+        return self._watched(self.environment.finish())
 
     def close(self) -> None:
         self.environment.close()
 
-    def _watched[Result](self, future: Future[Result], last: bool = False) -> Future[Result]:
-        result: Future[Result] = Future()
-        error = EnvironmentFaultError(Fault("a service was restarted during the episode", Cause.RESTART))
 
-        def review(done: Future[Result]) -> None:
-            # Asking the supervisors takes some time, so a turn that seems well does not wait for that.
-            if last or done.exception() or self.watch.mark != self.mark:
-                dropped = self.watch.review(self.mark, failed=bool(done.exception()))
-                _pass_on(done, dropped, result, lambda: result.set_exception(error))
-            else:
-                result.set_result(done.result())
+@dataclass(frozen=True)
+class WatchedAgents:
+    """`Agents` whose runs fail as the instances of `WatchedEnvironments` do."""
 
-        future.add_done_callback(review)
-        return result
+    agents: Agents
+    watch: Watch
+
+    @property
+    def description(self) -> Description:
+        return self.agents.description
+
+    def open(self, row: Row, seed: int) -> Agent:
+        return _WatchedAgent(self.watch, self.watch.mark, self.agents.open(row, seed))
+
+
+@dataclass(frozen=True)
+class _WatchedAgent(_Watched):
+    agent: Agent
+
+    def next(self) -> Future[ChatCall | Score]:
+        return self._watched(self.agent.next())
+
+    def answer(self, answer: ChatReply | RefusalError) -> None:
+        self.agent.answer(answer)
+
+    def close(self) -> None:
+        self.agent.close()
 
 
 def _pass_on(done: Future[Any], dropped: Future[bool], result: Future[Any], instead: Callable[[], None]) -> None:

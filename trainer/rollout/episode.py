@@ -8,6 +8,7 @@ from typing import Any, Self
 from trainer.batch.samples import Sample
 from trainer.core import seeds
 from trainer.data.messages import Message
+from trainer.environments.chat import ChatReply
 from trainer.environments.protocol import Environment, StepResult, ToolCall
 from trainer.prompts.stream import Prompt
 from trainer.records.samples import End
@@ -21,6 +22,18 @@ Label = tuple[Any, ...]
 
 
 @dataclass
+class Exchange:
+    """How a turn came about and was answered, in the episode of an agent."""
+
+    key: str  # a digest of the call
+    prefix: str  # a digest of the call's tools and messages with the reply, which a later call may begin with
+    messages: list[Message]  # those that the call adds to its branch
+    branch: int  # 0 is the sample itself
+    end: int  # of the reply in that branch's response
+    reply: ChatReply
+
+
+@dataclass
 class Turn:
     """One reply of the policy, and the environment's answer to it."""
 
@@ -29,11 +42,20 @@ class Turn:
     start: int  # of its tokens in the sample's response
     cut_off: bool  # by a limit on tokens
     result: StepResult | None = None
+    exchange: Exchange | None = None
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> Self:
+        calls, result = [ToolCall(**call) for call in record["calls"]], record["result"]
+        if exchange := record.get("exchange"):
+            reply = exchange["reply"] | {"calls": [ToolCall(**call) for call in exchange["reply"]["calls"]]}
+            exchange = Exchange(**exchange | {"reply": ChatReply(**reply)})
+        return cls(**record | {"calls": calls, "result": result and StepResult(**result), "exchange": exchange})
 
 
 @dataclass
 class Transcript:
-    """The course of an episode with tools or an environment. With the sample, it is enough to continue the episode."""
+    """The course of an episode of several turns. With the sample, it is enough to continue the episode."""
 
     opening: list[Message] = field(default_factory=list)  # the prompt's messages, as the environment has made them
     turns: list[Turn] = field(default_factory=list)
@@ -42,6 +64,7 @@ class Transcript:
     restarted: bool = False
     fault: Fault | None = None  # if it has failed
     open_turn: int | None = None  # where a reply begins in the response, if it has been left unfinished
+    notices: dict[str, str] = field(default_factory=dict)  # by their kind, of which an attempt gives each once
 
     @property
     def results(self) -> list[StepResult]:
@@ -58,7 +81,12 @@ class Transcript:
         """Return the messages that follow the prompt. The policy has not read the last turn's observation."""
         messages: list[Message] = []
         for turn in self.turns:
-            messages.append({"role": "assistant", "content": turn.reply, "reward": turn.result and turn.result.reward})
+            reply = {"role": "assistant", "content": turn.reply, "reward": turn.result and turn.result.reward}
+            if exchange := turn.exchange:  # an agent's messages come before the reply
+                own = [*exchange.messages[len(self.opening) * (not messages) :], reply]
+                messages += [each | {"branch": exchange.branch + 1} for each in own] if exchange.branch else own
+                continue
+            messages.append(reply)
             messages += turn.result.observation if turn.result else []
         return messages
 
@@ -68,16 +96,9 @@ class Transcript:
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> Self:
-        turns = [
-            Turn(**turn | {"calls": [ToolCall(**call) for call in turn["calls"]], "result": _result(turn["result"])})
-            for turn in record["turns"]
-        ]
+        turns = [Turn.from_record(turn) for turn in record["turns"]]
         end, score = record["end"] and End(record["end"]), Score(**record["final_score"])
         return cls(record["opening"], turns, end, score, record["restarted"], open_turn=record.get("open_turn"))
-
-
-def _result(record: dict[str, Any] | None) -> StepResult | None:
-    return StepResult(**record) if record else None
 
 
 @dataclass
@@ -86,7 +107,7 @@ class Episode:
     label: Label
     prompt: Prompt  # as it was drawn
     sample: Sample  # its response is empty until it has been generated
-    transcript: Transcript | None = None  # only with tools or an environment
+    transcript: Transcript | None = None  # only with tools, an environment or an agent
     pending: Future[Verdict] | None = None  # the call of the reward function, which may be for the whole group
     verdict: Verdict | None = None
     max_new_tokens: int | None = None  # the limit of its source, in a mixture
@@ -154,4 +175,4 @@ class Episode:
     @property
     def length(self) -> int:
         """Return the number of tokens that were sampled."""
-        return len(self.sample.target_positions)
+        return self.sample.trained_tokens

@@ -82,7 +82,7 @@ def reward_sums(episodes: Sequence[Episode], config: Config) -> dict[str, float]
             sums[f"{prefix}scored"] += 1
             sums[f"{prefix}reward"] += score.reward - fine
             sums[f"{prefix}fine_reward"] += fine
-        length = len(episode.sample.response)
+        length = episode.sample.longest_response
         sums["overlong_penalty"] += overlong_penalty(length, limits[prompt.source], config.algorithm)
         for name, value in score.numbers.items():
             sums[f"sum/{name}"] += value
@@ -98,22 +98,28 @@ def prompt_sums(prompts: Mapping[int, Prompt], kept: Collection[int]) -> Counter
 
 
 def episode_sums(episodes: Sequence[Episode]) -> dict[str, float]:
-    """Return this rank's sums for the metrics of episodes with tools or an environment."""
+    """Return this rank's sums for the metrics of episodes of several turns."""
     transcripts = [episode.transcript for episode in episodes if episode.transcript]
     turns = [turn for transcript in transcripts for turn in transcript.turns]
+    of_agents = [e for e in episodes if e.transcript and any(turn.exchange for turn in e.transcript.turns)]
+    breaks = sum(len(episode.sample.branches) for episode in of_agents)
     return {f"ended/{end}": sum(transcript.end == end for transcript in transcripts) for end in End} | {
         "episodes": len(transcripts),
         "turns": len(turns),
         "cut_off_turns": sum(turn.cut_off for turn in turns),
         "tool_calls": sum(len(turn.calls) for turn in turns),
         "restarted_episodes": sum(transcript.restarted for transcript in transcripts),
+        "agent_episodes": len(of_agents),
+        "branches": len(of_agents) + breaks,
+        "later_calls": sum(bool(turn.exchange) for turn in turns) - len(of_agents),
+        "prefix_breaks": breaks,
     }
 
 
 def _result(episode: Episode) -> _Result:
     score, sample = episode.score, episode.sample
     reward, correct = (score.reward, score.correct) if score else (math.nan, False)
-    return _Result(reward, correct, len(sample.response), sample.truncated)
+    return _Result(reward, correct, sample.longest_response, sample.truncated)
 
 
 def _results_of_other_ranks(

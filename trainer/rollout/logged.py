@@ -50,5 +50,6 @@ def record(episode: Episode, player: Player) -> Record:
     values |= {"advantage": sample.advantage} if episode.verdict and episode.split == "train" else {}
     values |= {"lag": sample.lags[0]} if sample.lags else {}
     values |= {"turns": len(transcript.turns), "conversation": transcript.conversation} if transcript else {}
+    values |= {"branches": 1 + len(sample.branches)} if sample.branches else {}
     error = episode.verdict.error if episode.verdict else transcript and transcript.fault
     return values | ({"error": str(error)} if error else {})

@@ -30,7 +30,7 @@ class Pools:
                 arguments = (view.reward, find(), workers, scoring.timeout_seconds, find, limits)
                 self.rewards[key] = self._shared(view, arguments[:2], RewardPool, *arguments)
             if view.multi_turn:
-                plan = (view.environment, view.environment_kwargs, view.tools, view.rollout.max_turns)
+                plan = (view.environment, view.environment_kwargs, view.tools, view.agent, view.rollout.max_turns)
                 pinned = (inputs.with_environment_kwargs(view), inputs.source(view))
                 rewarded = view.calls_reward or not view.scores
                 self.environments[key] = self._shared(view, (*plan, rewarded), EnvironmentPool, *pinned)

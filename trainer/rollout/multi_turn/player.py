@@ -11,7 +11,7 @@ from trainer.rollout import outages
 from trainer.rollout.engine import InferenceEngine, Sampling
 from trainer.rollout.episode import Episode, Transcript
 from trainer.rollout.fault_notices import speaker
-from trainer.rollout.multi_turn.rules import Rules, Steps
+from trainer.rollout.multi_turn.course import Course, Steps
 from trainer.rollout.multi_turn.scheduler import Scheduler
 from trainer.rollout.player import Ended
 from trainer.rollout.scoring import Call
@@ -21,9 +21,9 @@ from trainer.runtime.monitor import Monitor
 
 @dataclass(frozen=True)
 class MultiTurn:
-    """A `Player` for runs with tools or an environment."""
+    """A `Player` for runs with tools, an environment or an agent."""
 
-    rules: Mapping[str, Rules]  # by `Prompt.source`
+    rules: Mapping[str, Course]  # by `Prompt.source`
     world: ControlGroup
     monitor: Monitor
     _noticed: dict[str, set[str]] = field(default_factory=dict, init=False)
@@ -65,6 +65,7 @@ class MultiTurn:
         for review, own in self._reviews(episodes):
             review.report_failures(own)
             review.report_long_prompts(own)
+            review.report_notices(own)
 
     def _reviews(self, episodes: Sequence[Episode]) -> Iterator[tuple["_Review", list[Episode]]]:
         for source, rules in self.rules.items():
@@ -82,7 +83,7 @@ class MultiTurn:
 class _Review:
     """Looks at the episodes of one source after they have been played. Its public methods are collective."""
 
-    rules: Rules
+    rules: Course
     world: ControlGroup
     monitor: Monitor
     _noticed: set[str]  # the kinds of notice that this attempt has given
@@ -113,25 +114,36 @@ class _Review:
     def _was_served(self, episode: Episode) -> bool:
         """Return whether an episode has used the environment or a tool, and has had no failure."""
         transcript = _transcript(episode)
-        return not transcript.fault and bool(self.rules.config.environment or transcript.results)
+        return not transcript.fault and bool(self.rules.config.runs_task or transcript.results)
 
     def report_long_prompts(self, episodes: Sequence[Episode]) -> None:
         limit = self.rules.config.data.max_prompt_tokens
         longest = int(self.world.max([max((len(episode.sample.prompt) for episode in episodes), default=0)])[0])
         if longest > limit and "long" not in self._noticed:
+            whose = "from the agent" if self.rules.config.agent else "from `reset`"
             text = (
-                f"data.max_prompt_tokens={limit}: with the text from `reset`, a prompt has {longest} tokens. It is "
+                f"data.max_prompt_tokens={limit}: with the text {whose}, a prompt has {longest} tokens. It is "
                 "played, but may leave less room for its turns; raise the setting"
             )
             self._tell("long", self.rules.config.origin.explain(text))
+
+    def report_notices(self, episodes: Sequence[Episode]) -> None:
+        """Give each kind of notice that an agent's calls have caused, once in an attempt."""
+        if not self.rules.config.agent:
+            return
+        own = {kind: text for e in reversed(episodes) for kind, text in _transcript(e).notices.items()}
+        own = {kind: text for kind, text in own.items() if kind not in self._noticed}
+        if self.world.any(bool(own))[0]:
+            every = {kind: text for some in reversed(self.world.gather(own)) for kind, text in some.items()}
+            for kind, text in self.world.broadcast(every).items():
+                self._tell(kind, f"{self._setting}: {text}")
 
     def report_failures(self, episodes: Sequence[Episode]) -> None:
         transcripts = [_transcript(episode) for episode in episodes]
         counts = [sum(bool(t.fault) for t in transcripts), sum(t.restarted for t in transcripts), len(episodes)]
         failed, restarted, total = map(int, self.world.sum(counts))
         if restarted:
-            replay = self.rules.environments.description.replay
-            why = "answered their recorded replies differently" if replay else "has `replay = False`"
+            why = "answered their recorded replies differently" if self.rules.replays else "has `replay = False`"
             self._tell("restarted", f"{restarted} episode(s) started again, because {self._setting} {why}")
         if not failed:
             return

@@ -1,32 +1,20 @@
-"""The course of one episode: its turns, its limits, and its retries and replays.
+"""The course of an episode with tools or an environment: its turns and its limits."""
 
-It is written as a generator, which yields whatever it has to wait for. It yields a `Request` and is sent the
-completion, or it yields a future and is sent the result. The scheduler decides when each episode goes on.
-"""
-
-import json
-import threading
-from collections.abc import Callable, Generator, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
-from trainer import rewards
 from trainer.config import Config
 from trainer.data.messages import Message
 from trainer.data.rendering import RowError
-from trainer.environments.protocol import Environment, EnvironmentFaultError, Environments, ToolCall
+from trainer.environments.protocol import Environment, Environments, ToolCall
 from trainer.prompts.stream import Prompt
 from trainer.records.samples import End
-from trainer.rewards.calls import TIMED_OUT
-from trainer.rewards.faults import Cause, Fault
-from trainer.rollout.engine import Completion, Request, Sampling
+from trainer.rewards.faults import Fault
+from trainer.rollout.engine import Completion, Sampling
 from trainer.rollout.episode import Episode, Transcript, Turn
-from trainer.rollout.scoring import Call
+from trainer.rollout.multi_turn.course import Course, DivergedError, Steps, as_saved
 
-RETRY_PAUSES = (0.1, 0.3, 1.0, 2.0)  # in seconds. A time-out is retried only once, since each try takes long
-
-type Steps[Result] = Generator[Request | Future[Any], Any, Result]
 Tools = list[dict[str, Any]] | None
 
 
@@ -40,17 +28,13 @@ class Seams(Protocol):
     ) -> list[int]: ...
 
 
-class _DivergedError(Exception):
-    """A new instance of the environment has answered a recorded reply in another way than the first did."""
-
-
 class _OutOfAllowanceError(Exception):
     """The episode must be left unfinished for now."""
 
 
 @dataclass(frozen=True)
-class Rules:
-    """What all episodes of a source have in common."""
+class Rules(Course):
+    """The episodes of a source with tools or an environment."""
 
     config: Config
     environments: Environments
@@ -61,61 +45,23 @@ class Rules:
     decode: Callable[[list[int]], str]
     longest: int  # the most tokens of a prompt and its response together
 
-    def steps(self, episode: Episode, sampling: Sampling) -> Steps[None]:
-        """Play an episode to its end, or until it has used up its allowance.
+    @property
+    def replays(self) -> bool:
+        return self.environments.description.replay
 
-        If it has turns already but no open environment, they are first replayed into a new one.
-        """
-        transcript = episode.transcript = episode.transcript or Transcript()
-        transcript.end, transcript.fault, pauses = None, None, list(RETRY_PAUSES)
-        still_open, episode.environment, episode.unfinished = episode.environment, None, False
-        if not (still_open or self.can_replay(transcript)):
-            _start_again(episode, transcript)
-        while True:
-            environment = still_open or self.environments.open(episode.prompt.row, episode.environment_seed)
-            try:
-                return (yield from self._play(episode, transcript, environment, sampling, bool(still_open)))
-            except _OutOfAllowanceError:
-                episode.environment, episode.unfinished = environment, True
-                return None
-            except _DivergedError:
-                _start_again(episode, transcript)
-                continue
-            except RowError as error:
-                fault, pauses = Fault(f"the prompt that `reset` has made cannot be used: {error}"), []
-            except EnvironmentFaultError as error:
-                fault = error.fault
-            finally:
-                still_open = None
-                if not episode.environment:
-                    environment.close()
-            if fault.cause is Cause.RESTART:  # it uses up no try, and is handled as a preemption is
-                if not self.can_replay(transcript):
-                    _start_again(episode, transcript)
-                continue
-            if not (pauses and self.can_replay(transcript)) or fault.cause is Cause.COMPUTING:
-                transcript.end, transcript.fault = End.FAILED, fault
-                return None
-            yield _timer(pauses.pop(0))
-            pauses = [] if TIMED_OUT in fault else pauses
-
-    def reward_call(self, episode: Episode) -> Call:
-        """As in verl, a user's reward reads the whole response. A built-in one reads only the last turn."""
-        transcript, sample = episode.transcript, episode.sample
-        assert transcript
-        start = transcript.turns[-1].start if self.config.reward in rewards.BUILT_IN else 0
-        row = episode.prompt.row._replace(messages=transcript.opening)
-        prompt = replace(episode.prompt, row=row, tokens=sample.prompt + sample.response[:start])
-        info = {
-            "num_turns": 2 * len(transcript.turns),  # verl counts the prompt and the observations too
-            "tool_rewards": [reward for result in transcript.results for reward in result.tool_rewards],
-            "conversation": transcript.conversation,
-        }
-        return Call(prompt, episode.seed("reward"), self.decode(sample.response[start:]), info)
-
-    def can_replay(self, transcript: Transcript) -> bool:
-        """Return whether a new environment can take over the episode without repeating a side effect."""
-        return self.environments.description.replay or not transcript.turns
+    def _try(self, episode: Episode, transcript: Transcript, sampling: Sampling) -> Steps[None]:
+        still_open, episode.environment = episode.environment, None
+        environment = still_open or self.environments.open(episode.prompt.row, episode.environment_seed)
+        try:
+            yield from self._play(episode, transcript, environment, sampling, bool(still_open))
+        except _OutOfAllowanceError:
+            episode.environment, episode.unfinished = environment, True
+        except RowError as error:  # another try would make the same prompt
+            transcript.end = End.FAILED
+            transcript.fault = Fault(f"the prompt that `reset` has made cannot be used: {error}")
+        finally:
+            if not episode.environment:
+                environment.close()
 
     def _play(
         self, episode: Episode, transcript: Transcript, environment: Environment, sampling: Sampling, begun: bool
@@ -125,8 +71,8 @@ class Rules:
             opening = yield environment.reset()
             if not episode.sample.response:
                 self._open(episode, transcript, opening)
-            elif _as_saved(opening) != transcript.opening:
-                raise _DivergedError
+            elif as_saved(opening) != transcript.opening:
+                raise DivergedError
         end = yield from self._turns(episode, transcript, environment, sampling, len(transcript.turns) * begun)
         transcript.final_score = yield environment.finish()
         transcript.end, episode.sample.truncated = end, end in (End.LENGTH, End.MAX_EPISODE_TOKENS)
@@ -139,7 +85,7 @@ class Rules:
                 f"it has {len(prompt.tokens)} tokens, and a whole episode can have {self.longest}; shorten it, or "
                 "raise data.max_prompt_tokens"
             )
-        sample, transcript.opening = episode.sample, _as_saved(opening)
+        sample, transcript.opening = episode.sample, as_saved(opening)
         sample.prompt, sample.images = prompt.tokens, prompt.images
 
     def _turns(
@@ -158,7 +104,7 @@ class Rules:
             result = yield environment.step(turn.reply, turn.calls)
             result = replace(result, observation=self.seams.shortened(result.observation))
             if turn.result not in (None, result):
-                raise _DivergedError
+                raise DivergedError
             turn.result = result
             if result.done:
                 return End.TRUNCATED if result.truncated else End.DONE
@@ -197,22 +143,3 @@ class Rules:
         """Return how many more tokens the episode may have."""
         sample = episode.sample
         return min(self.config.response_tokens(episode.split), self.longest - len(sample.prompt)) - len(sample.response)
-
-
-def _as_saved(messages: list[Message]) -> list[Message]:
-    """Return the messages as they would be read back from a file. A row's may hold tuples or dates."""
-    return list(json.loads(json.dumps(messages, default=str)))
-
-
-def _start_again(episode: Episode, transcript: Transcript) -> None:
-    transcript.turns, transcript.open_turn, transcript.restarted = [], None, True
-    episode.sample.response, episode.sample.rollout_logprobs, episode.sample.loss_mask = [], None, None
-    episode.sample.kept = episode.sample.routes = episode.sample.lags = None
-
-
-def _timer(seconds: float) -> Future[None]:
-    future: Future[None] = Future()
-    timer = threading.Timer(seconds, future.set_result, [None])
-    timer.daemon = True
-    timer.start()
-    return future

@@ -8,7 +8,7 @@ checkpoint, so the next attempt simply starts the round again, and finds its epi
 import json
 import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -110,11 +110,10 @@ class SavedEpisodes:
 
 
 def _record(episode: Episode, transcript: Transcript, version: int) -> dict[str, Any]:
-    as_generated = replace(episode.sample, advantage=0.0, old_logprobs=None, reference_logprobs=None)
     return {
         "version": version,
         "label": episode.label,
-        "sample": as_generated.to_record(),
+        "sample": episode.sample.as_generated().to_record(),
         "transcript": transcript.to_record(),
     }
 

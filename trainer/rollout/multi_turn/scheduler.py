@@ -9,7 +9,7 @@ from typing import Any
 
 from trainer.config import Rollout
 from trainer.rollout.engine import Completion, Generation, InferenceEngine, Request
-from trainer.rollout.multi_turn.rules import Steps
+from trainer.rollout.multi_turn.course import Steps
 
 # How long a rank with nothing to generate waits for its environments, before it asks its replica's other ranks again.
 POLL_SECONDS = 0.02

@@ -5,6 +5,7 @@ import itertools
 import json
 import logging
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from pydantic_core import from_json
@@ -56,7 +57,12 @@ class ToolCallParser:
             return self._from_harmony(self._harmony_tokens(reply), tools)
         if reply and self._control.get(reply[-1]) in self._stops:
             reply = reply[:-1]
-        return self._from_text(self._open_reasoning(context) + self._decode(reply), tools)
+        return self._from_text(open_reasoning(context, self._control, self._tokenizer) + self._decode(reply), tools)
+
+    def before_calls(self, text: str) -> str:
+        """Return the text before the first call, or nothing if the format does not say where a call begins."""
+        found = re.search(self._format.start, text, re.S)
+        return text[: found.start()] if found else ""
 
     def _verify(self, probe: str | None) -> None:
         setting, tools = f"rollout.tool_parser={self._format.parser}", call_formats.PROBE_TOOLS
@@ -121,16 +127,6 @@ class ToolCallParser:
                 kept, text, attempts = "", rest, 0
         return kept + text, attempts, True
 
-    def _open_reasoning(self, context: list[int]) -> str:
-        """Return the tag of the reasoning that the generation prompt or a prefill has left open, if there is one."""
-
-        def in_turn(id: int) -> bool:
-            return id not in self._control or self._control[id] in REASONING_TAGS
-
-        own = list(itertools.takewhile(in_turn, reversed(context[-MAX_PREFILL_TOKENS:])))
-        tags = reasoning.TAG.findall(self._decode(own[::-1]))
-        return tags[-1] if tags and tags[-1] in REASONING else ""
-
     def _from_harmony(self, tokens: list[int], tools: list[dict[str, Any]]) -> list[ToolCall]:
         request, kind = self._prepared(json.dumps(tools))
         attempted = tokens[-1:] == get_encoding().encode(HARMONY_CALL, allowed_special="all")
@@ -152,6 +148,17 @@ class ToolCallParser:
 
     def _decode(self, tokens: list[int]) -> str:
         return self._tokenizer.decode(tokens, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+
+def open_reasoning(context: list[int], control: Mapping[int, str], tokenizer: Any) -> str:
+    """Return the tag of the reasoning that the generation prompt or a prefill has left open, if there is one."""
+
+    def in_turn(id: int) -> bool:
+        return id not in control or control[id] in REASONING_TAGS
+
+    own = list(itertools.takewhile(in_turn, reversed(context[-MAX_PREFILL_TOKENS:])))
+    tags = reasoning.TAG.findall(tokenizer.decode(own[::-1], clean_up_tokenization_spaces=False))
+    return tags[-1] if tags and tags[-1] in REASONING else ""
 
 
 def _checked(function: Any, id: str = "") -> ToolCall:
