@@ -52,6 +52,7 @@ TABLE = (
     Equivalent("*custom_reward_function.reward_kwargs.*", "reward_kwargs"),
     Equivalent("rollout.multi_turn.tool_config_path", "tools", nemo="env"),
     Equivalent("rollout.multi_turn.interaction_config_path", "environment", "name a class with reset and step"),
+    Equivalent("rollout.agent.agent_loop_config_path", "agent", "name a function that uses OpenAI's client"),
     Equivalent("rollout.multi_turn.max_*_turns", "rollout.max_turns", nemo="grpo.max_rollout_turns"),
     Equivalent("rollout.multi_turn.format", "rollout.tool_parser"),
     Equivalent("rollout.multi_turn.max_tool_response_length", "rollout.max_observation_tokens", "it counts tokens"),

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -10,6 +11,7 @@ import pytest
 from launcher.commands.preview import print_preview
 from launcher.commands.tiny import tiny_arguments
 from tests.support import tiny
+from tests.support.harness import ROOT
 from trainer.core.errors import UserError
 
 REWARD = """
@@ -109,6 +111,14 @@ def test_a_game_is_played_with_the_given_turns_and_its_failure_is_an_error(user)
     error = user(*game, code=2).stderr
     assert "the episode of row 1 failed at turn 2: the environment's `step` raised ValueError" in error
     assert "Traceback" not in played.stderr + error
+
+
+def test_the_manuals_agent_is_given_the_turns(user):
+    user.write("agent.py", re.findall(r"```python\n(.*?)```", (ROOT / "docs/agents.md").read_text(), re.DOTALL)[0])
+    user.write("data.jsonl", '{"secret": 7}')
+    played = user("preview", "recipe=r.yaml", "agent=agent.py:run", "--answer", "5", "--answer", "7")
+    assert re.search(r"digit.\n=⟦5<end>⟧\n\S*igher.\n=⟦7<end>⟧\n", played.stdout) and not played.stderr
+    assert "--- turn 2: branch 1\n--- end: done\n--- the agent: 0.75\n--- total reward: 0.75" in played.stdout
 
 
 def test_the_shipped_calculator_is_called_in_the_tiny_form_of_its_recipe(capsys):
