@@ -7,7 +7,7 @@ import socket
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from typing import Any, Protocol
 
 from trainer.core import seeds
 from trainer.data.rows import Row
@@ -139,7 +139,8 @@ class Session:
     async def end(self) -> None:
         self._agents.sessions.pop(self._key, None)
         self._pool.playing.discard(self)
-        if running := [task for task in (self._waiting, self._run) if task and task.cancel()]:
+        tasks: list[asyncio.Task[Any] | None] = [self._waiting, self._run]
+        if running := [task for task in tasks if task and task.cancel()]:
             await asyncio.wait(running)
         if self._run and not self._run.cancelled():
             self._run.exception()  # or asyncio would print it

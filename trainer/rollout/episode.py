@@ -50,7 +50,8 @@ class Turn:
         if exchange := record.get("exchange"):
             reply = exchange["reply"] | {"calls": [ToolCall(**call) for call in exchange["reply"]["calls"]]}
             exchange = Exchange(**exchange | {"reply": ChatReply(**reply)})
-        return cls(**record | {"calls": calls, "result": result and StepResult(**result), "exchange": exchange})
+        result = result and StepResult(**result)
+        return cls(record["reply"], calls, record["start"], record["cut_off"], result, exchange)
 
 
 @dataclass
