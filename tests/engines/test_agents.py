@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.support import reference, tiny
+from tests.support import reference, services, tiny
 from tests.support.games import SHORT, episodes_of
 from tests.support.hooks import at, record_samples, signal_every_process, stop_in_turn
 from trainer.core.attempt import EXIT_STOPPED
@@ -51,13 +51,17 @@ def test_a_run_with_branches_that_is_stopped_equals_its_twin_bit_for_bit(new_run
 
 
 @full
-def test_a_model_learns_a_game_through_an_agent(new_run, tmp_path):
+def test_a_model_learns_a_game_through_an_agent_although_its_judge_dies_once(new_run, tmp_path):
+    judge = services.judge(tmp_path, dies_at=500, deaths=1)
+    by_digits = "sum(map(str.isdigit, text)) / max(len(text), 1)"
+    (tmp_path / "judge.py").write_text(services.SERVER.replace(by_digits, "float(text[0] == text[2:])"))
     rows = tiny.make_data(tmp_path / "rows.jsonl", [{"secret": secret} for secret in range(1, 5)])
     changes = {
         "agent": f"{AGENTS}/guess.py:run",
+        "services": {"judge": judge},
         "reward": "none",
         "data": {"train": rows, "eval": rows},
-        "algorithm": {"prompts_per_step": 4, "samples_per_prompt": 16},
+        "algorithm": {"prompts_per_step": 4, "samples_per_prompt": 12},
         "rollout": {"max_new_tokens": 1},
         "train": {"steps": 50, "lr": 5e-4},
         "eval.every_steps": 50,
@@ -69,4 +73,5 @@ def test_a_model_learns_a_game_through_an_agent(new_run, tmp_path):
     print([round(row["train/reward"], 2) for row in steps], steps[-1]["eval/reward"])
     assert first["eval/reward"] <= 0.25 and steps[-1]["eval/reward"] > 0.7  # the blind rate is a quarter
     assert all(1 <= row["train/prob_error"] < 1.001 and row["train/branches"] == 1 for row in steps)
-    assert attempt.log.count("its calls set temperature") == 1
+    assert "is restarted (1 of 3)" in attempt.notices and not any(row["train/reward_faults"] for row in steps)
+    assert attempt.log.count("its calls set temperature") == 1 and not services.processes(tmp_path)

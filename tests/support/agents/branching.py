@@ -18,6 +18,9 @@ def run(base_url, api_key, model, seed):
         news = {"role": "user", "content": f"now {total}"}
         # It goes on, or goes back by one turn, or starts afresh.
         messages = [[*messages, reply, news], [*messages, reply, news], [*messages[:-1], news], [news]][total % 4]
+    if judge := os.environ.get("RL_SERVICE_JUDGE_URL"):
+        with urllib.request.urlopen(judge, reply["content"].encode()) as verdict:
+            return total % 5 / 4 + float(verdict.read())
     return total % 5 / 4
 
 
