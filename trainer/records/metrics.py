@@ -59,6 +59,8 @@ DENOMINATORS = {
     "episodes": "episodes, discarded and failed ones included",
     "turns": "turns of the policy in those episodes",
     "samples": "samples of the batch",
+    "agent_episodes": "agents' episodes",
+    "later_calls": "calls after an episode's first",
     "compared_samples": "samples of the batch that have a reward, and another in their group to compare it with",
     "response_tokens": "trained tokens",
     "checked_tokens": "trained tokens that are not stale (of one sample in eight, if the batch was generated ahead)",
@@ -86,7 +88,7 @@ TRAIN = (
     Metric("branches", "Sequences that an episode of an agent is trained as", AGENT, "agent_episodes"),
     Metric(
         "prefix_break_share",
-        "An agent's calls, after its first, that began a new branch",
+        "An agent's calls that began a new branch",
         AGENT,
         "later_calls",
         "prefix_breaks",
