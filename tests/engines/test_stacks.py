@@ -2,9 +2,11 @@
 
 import shutil
 
+import psutil
 import pytest
 from safetensors.torch import load_file
 
+from tests.engines.test_export_files import exported
 from tests.support import tiny
 from trainer import models
 from trainer.core.errors import UserError
@@ -38,6 +40,33 @@ def test_stacks_are_read_as_their_experts_and_written_back_unchanged(folder, tmp
         file.write_in_stack(reader.stacked[weight.name], reader.read(weight.region))
     written = load_file(file.path)
     assert len(written) == 4 and all(written[name].equal(stack) for name, stack in stacks.items())
+
+
+def test_a_transposed_stack_is_written_a_matrix_at_a_time_in_any_order(folder, tmp_path):
+    """Row by row, Qwen3-VL-235B would take over 100 million small writes."""
+    stacked = load_file(tiny.stack_experts(folder, transposed=True) / "model.safetensors")[STACK]
+    reader, model = reader_of(folder)
+    places = {weight: place for weight in model.weights if (place := reader.stacked.get(weight.name))}
+    places = {weight: place for weight, place in reversed(places.items()) if place.stack == STACK}
+    file = TensorFile(tmp_path / "written", {STACK: Entry(tuple(stacked.shape), stacked.dtype)})
+    before = psutil.Process().io_counters().write_count
+    for weight, place in places.items():
+        file.write_in_stack(place, reader.read(weight.region))
+    assert psutil.Process().io_counters().write_count - before < 4 * len(places)
+    assert load_file(file.path)[STACK].equal(stacked)
+
+
+def test_stacks_in_fp8_are_dequantised(tiny_model, tmp_path):
+    """The FP8 releases of Qwen3-VL with experts have transposed stacks, with a matrix of scales for each expert."""
+    folder = shutil.copytree(tiny_model("qwen3_vl_moe"), tmp_path / "model")
+    meant = tiny.quantize(folder, "fp8", (20, 20))
+    stack = STACK.replace("model.", "model.language_model.")
+    assert load_file(folder / "model.safetensors")[f"{stack}_scale_inv"].shape == (8, 4, 5)
+    reader, model = reader_of(folder)
+    (up,) = (weight for weight in model.weights if weight.name == "model.layers.1.mlp.experts.5.up_proj.weight")
+    assert reader.read(up.region.narrow(0, 3, 41).narrow(1, 19, 64)).equal(meant[stack][5].T[48:][3:41, 19:])
+    export = load_file(exported(folder, tmp_path / "hf") / "model.safetensors")
+    assert export.keys() == meant.keys() and all(export[name].equal(tensor) for name, tensor in meant.items())
 
 
 def test_a_stack_of_another_shape_is_refused(folder):

@@ -292,7 +292,7 @@ def quantize(folder, kind, block=(24, 20)):
     with rewritten(folder) as (config, tensors):
         meant = dict(tensors)
         for name in meant:
-            if kind == "fp8" and re.search(r"model\.layers\..*(self_attn|mlp)\..*_proj\w*\.weight$", name):
+            if kind == "fp8" and re.search(r"model\.layers\..*(self_attn|mlp)\..*_proj(\w*\.weight)?$", name):
                 tensors[name], tensors[f"{name}_scale_inv"], meant[name] = _to_fp8(meant[name].float(), block)
             elif kind == "mxfp4" and re.search(r"experts\.\w+_proj$", name):
                 tensors[f"{name}_blocks"], tensors[f"{name}_scales"], meant[name] = _to_mxfp4(tensors.pop(name).float())
@@ -304,6 +304,8 @@ def quantize(folder, kind, block=(24, 20)):
 def _to_fp8(matrix, block):
     import torch
 
+    if matrix.ndim == 3:  # a stack of experts
+        return [torch.stack(each) for each in zip(*(_to_fp8(expert, block) for expert in matrix), strict=True)]
     scales = torch.nn.functional.max_pool2d(matrix.abs()[None], block, ceil_mode=True)[0] / 448
     spread = torch.kron(scales, torch.ones(block))[: matrix.shape[0], : matrix.shape[1]]
     values = (matrix / spread).to(torch.float8_e4m3fn)

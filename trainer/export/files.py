@@ -49,17 +49,30 @@ class TensorFile:
         assert tensor.shape == entry.shape, name
         with self.path.open("r+b") as stream:
             stream.seek(self._data + self._starts[name])
-            stream.write(tensor.to("cpu", entry.dtype).contiguous().view(-1).view(torch.uint8).numpy().data)
+            stream.write(_bytes(tensor.to("cpu", entry.dtype).contiguous()))
 
     def write_in_stack(self, place: Place, matrix: Tensor) -> None:
-        """Write one expert's matrix. In a transposed stack, each of its rows has a place of its own."""
+        """Write one expert's matrix, in one write.
+
+        In a transposed stack, its rows alternate with those of the expert's other matrix, so both are written again.
+        """
         (_, rows, columns), dtype = self._entries[place.stack]
-        runs = (matrix.T if place.transposed else matrix.reshape(1, -1)).to("cpu", dtype).contiguous()
-        first = place.expert * rows * columns + place.first_output * (1 if place.transposed else columns)
+        first = place.expert * rows * columns + (0 if place.transposed else place.first_output * columns)
+        start = self._data + self._starts[place.stack] + first * dtype.itemsize
         with self.path.open("r+b") as stream:
-            for index, run in enumerate(runs.view(torch.uint8).numpy()):
-                stream.seek(self._data + self._starts[place.stack] + (first + index * columns) * dtype.itemsize)
-                stream.write(run.data)
+            if place.transposed:
+                both = torch.zeros(rows, columns, dtype=dtype, device="cpu")  # the file may still end before it
+                stream.seek(start)
+                stream.readinto(_bytes(both))
+                both[:, place.first_output : place.first_output + len(matrix)] = matrix.T
+                matrix = both
+            stream.seek(start)
+            stream.write(_bytes(matrix.to("cpu", dtype).contiguous()))
+
+
+def _bytes(tensor: Tensor) -> memoryview:
+    """Return the memory of a contiguous host tensor."""
+    return tensor.view(-1).view(torch.uint8).numpy().data
 
 
 def shard(entries: Mapping[str, Entry], limit: int) -> dict[str, dict[str, Entry]]:

@@ -24,21 +24,25 @@ class Readable(Protocol):
 
 @dataclass(frozen=True)
 class Fp8:
-    """An FP8 matrix with one scale per block. The last block along each axis may be incomplete."""
+    """An FP8 matrix, or a stack of them, with one scale per block. The last block along an axis may be incomplete."""
 
     values: Readable
     scales: Readable
-    block: tuple[int, ...]
+    matrix_block: tuple[int, ...]
     dtype = torch.float32
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self.values.shape
 
+    @property
+    def block(self) -> tuple[int, ...]:
+        return (1, *self.matrix_block) if len(self.shape) == 3 else self.matrix_block
+
     def fits(self) -> bool:
         """Return whether the values and the scales have the shapes and the type that the format requires."""
         blocks = tuple(-(-size // block) for size, block in zip(self.shape, self.block, strict=False))
-        return len(self.shape) == 2 and self.values.dtype == torch.float8_e4m3fn and self.scales.shape == blocks
+        return len(self.shape) in (2, 3) and self.values.dtype == torch.float8_e4m3fn and self.scales.shape == blocks
 
     def read(self, index: tuple[slice, ...]) -> torch.Tensor:
         blocks, within = zip(*map(_covering, index, self.block), strict=True)
