@@ -137,7 +137,12 @@ def _within_nvlink(fit: Fit) -> dict[str, bool]:
 
 
 def _count(parameters: int) -> str:
-    return f"{parameters / 1e9:.3g}B" if parameters >= 999.5e6 else f"{parameters / 1e6:.3g}M"
+    unit, letter = (1e12, "T") if parameters >= 999.5e9 else (1e9, "B") if parameters >= 999.5e6 else (1e6, "M")
+    return f"{parameters / unit:.3g}{letter}"
+
+
+def _gib(size: float) -> str:
+    return f"{size:,.0f} GiB" if size >= 9999.5 else f"{size:.4g} GiB"
 
 
 def _memory_rows(fit: Fit, estimates: dict[str, Any], data: str, chosen: str) -> dict[str, Any]:
@@ -178,7 +183,7 @@ def _memory_rows(fit: Fit, estimates: dict[str, Any], data: str, chosen: str) ->
             else "the vision encoder's activations are not counted; to count them, set plan.image_share"
         )
     rows["host"] = f"{estimates['host_gib_per_node']:.0f} GiB per node"
-    rows["checkpoint"] = f"{estimates['checkpoint_gib']:.4g} GiB each" if memory.checkpoint else ""
+    rows["checkpoint"] = f"{_gib(estimates['checkpoint_gib'])} each" if memory.checkpoint else ""
     if not estimates["fits"]:
         rows["DOES NOT FIT"] = "; ".join(estimates["problems"])
     elif fit.capacity:

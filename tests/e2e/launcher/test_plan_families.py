@@ -26,6 +26,12 @@ def decoding(arguments, context):
     return Replica(fit.settings, ModelCosts(fit.sizes.model), hardware, engine, 2).decode_step(64, context)
 
 
+@pytest.mark.full
+def test_a_trillion_parameters_are_written_without_an_exponent(user):
+    said = user("plan", "recipe=kimi-k2", "cluster=h100").stdout
+    assert "1.03T parameters, 1.03T trained" in said and "e+" not in said
+
+
 def test_a_recurrent_state_costs_more_than_a_short_context_and_less_than_a_long_one(user):
     assert decoding(NINE, 100) > 1.2 * decoding(EIGHT, 100)
     assert decoding(NINE, 30_000) < decoding(EIGHT, 30_000) / 3
