@@ -1,6 +1,7 @@
 """Kimi K2's tokenizer, which is converted, against tiktoken itself."""
 
 import random
+import shutil
 
 import pytest
 import tiktoken
@@ -53,3 +54,14 @@ def test_a_missing_or_damaged_vocabulary_is_named(tmp_path, content):
     file.write_bytes(content) if content else file.unlink()
     with pytest.raises(UserError, match=r"tiktoken\.model: the tokenizer's vocabulary cannot be read"):
         tokenizer.load(tmp_path, "kimi")
+
+
+def test_the_user_is_not_asked_whether_to_run_an_unknown_tokenizers_code(published, tmp_path, monkeypatch):
+    folder = shutil.copytree(published, tmp_path / "model")
+    settings = folder / "tokenizer_config.json"
+    settings.write_text(settings.read_text().replace("tokenization_kimi", "tokenization_other"))
+    asked = []
+    monkeypatch.setattr("builtins.input", lambda question: asked.append(question) or "n")
+    with pytest.raises(UserError, match="its tokenizer does not load"):
+        tokenizer.load(folder, "other")
+    assert not asked

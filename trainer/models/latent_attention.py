@@ -14,6 +14,8 @@ NORM_EPSILON = 1e-6  # transformers and the publishers' own code use this one, w
 def describe(config: HubConfig) -> Attention:
     """Return the config's latent attention."""
     config.require(attention_bias=False, rope_interleave=True)
+    if config.get("q_lora_rank", None) is None:  # such as Moonlight, whose queries have no low-rank step
+        raise config.refuse("q_lora_rank", "null", "a number")
     latent = Latent(config["q_lora_rank"], config["kv_lora_rank"], config["v_head_dim"], NORM_EPSILON)
     heads, size = config["num_attention_heads"], config["qk_nope_head_dim"] + config["qk_rope_head_dim"]
     if size % 8 or not latent.value_size <= size <= 256:

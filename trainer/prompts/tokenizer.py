@@ -14,7 +14,7 @@ def load(folder: Path, setting: str) -> Any:
     """Return the tokenizer in `folder`. `setting` names the model in messages, as in `model.path=NAME`."""
     try:
         with remote_code.replaced(folder) as readable:
-            return AutoTokenizer.from_pretrained(readable)
+            return AutoTokenizer.from_pretrained(readable, trust_remote_code=False)  # or it would ask
     except StrictDataclassError as error:
         raise UserError(f"{setting}: transformers refuses its config.json ({error}); fix that file") from error
     except (OSError, ValueError) as error:

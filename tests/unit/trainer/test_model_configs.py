@@ -56,3 +56,7 @@ def test_glm_flash_has_the_dense_layers_that_transformers_gives_it():
     assert model.vllm_fields == {"first_k_dense_replace": 2}
     refusal(FLASH | {"first_k_dense_replace": 2}).match("use a model with first_k_dense_replace=1")
     refusal(FLASH | {"mlp_layer_types": ["dense", "sparse", "dense"]}).match("mlp_layer_types=dense and then sparse")
+
+
+def test_latent_attention_with_full_rank_queries_is_refused_as_unsupported():
+    refusal(FLASH | {"q_lora_rank": None}).match(f"has q_lora_rank=null, which is not supported; use a model .*{WILL}$")
