@@ -207,16 +207,22 @@ def _config(config: dict[str, Any]) -> dict[str, Any]:
         small |= {"rope_scaling": {"type": "mrope", "mrope_section": [4, 6, 6]}}
     if "linear_num_key_heads" in small:
         small["full_attention_interval"] = SIZES["full_attention_interval"]
+        small = _with_axes(small, [2, 1, 1])  # Qwen3.5 rotates a quarter of each head
     return small
+
+
+def _with_axes(text: dict[str, Any], sections: list[int]) -> dict[str, Any]:
+    """Return a text model's config with a RoPE whose three axes have these numbers of pairs, which must fill it."""
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": sections}
+    return {key: value for key, value in text.items() if not key.startswith("rope_")} | {"rope_parameters": rope}
 
 
 def _wrapper_config(config: dict[str, Any]) -> dict[str, Any]:
     """Return the tiny config.json of Qwen3-VL or Qwen3.5, which keep the text model's fields in `text_config`."""
     outer = {key: config[key] for key in ("architectures", "model_type", "tie_word_embeddings") if key in config}
     text = _config({"model_type": f"{config['model_type']}_text"} | config["text_config"] | {"architectures": None})
-    recurrent = "linear_num_key_heads" in text  # Qwen3.5 rotates a quarter of each head, and has no deepstack
-    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1] if recurrent else [6, 5, 5]}
-    text = {key: value for key, value in text.items() if not key.startswith("rope_")} | {"rope_parameters": rope}
+    recurrent = "linear_num_key_heads" in text  # Qwen3.5 has no deepstack
+    text = text if recurrent else _with_axes(text, [6, 5, 5])
     tower = VISION_ENCODER | {"num_position_embeddings": 16, "deepstack_visual_indexes": [] if recurrent else [0]}
     return outer | IMAGE_TOKENS | {"text_config": text, "vision_config": tower}
 

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from launcher.checks import model as model_check
+from launcher.checks import shapes
 from launcher.commands.tiny import tiny_arguments
 from tests.support import tiny, tiny_vision
 from tests.support.harness import merged
@@ -119,3 +120,12 @@ def test_tiny_keeps_the_family_and_the_image_settings(user, use, family):
     config = json.loads((user.folder / settings.model.path / "config.json").read_text())
     assert config["architectures"] == config_of(family)["architectures"] and settings.model.sees
     assert user.script(*arguments).startswith("#!")
+
+
+def test_tiny_shrinks_the_axes_of_a_text_only_qwen3_5_with_its_heads(user, use):
+    """vLLM asserts that they fill the rotated part of a head, even if there are no images."""
+    text = shapes.shipped()["Qwen/Qwen3.5-9B-Base"]["text_config"]
+    user.write("vision/config.json", json.dumps(text | {"architectures": ["Qwen3_5ForCausalLM"]}))
+    folder = user.folder / user.settings(*tiny_arguments(TEXT)).model.path
+    rope = models.describe(folder / "config.json", "tiny").attention[0].rope
+    assert 2 * sum(rope.options["mrope_section"]) == rope.size
