@@ -39,7 +39,7 @@ FLASH = {"num_attention_heads": 20, "num_key_value_heads": 20, "qk_nope_head_dim
 BIAS = "e_score_correction_bias"
 # The last part of the name of each parameter that vLLM keeps in float32. GLM's `weight` is its router's.
 FLOAT32 = {"deepseek_v3": [BIAS], "kimi_k2": [BIAS], "glm4_moe": [BIAS, "weight"], "glm4_moe_lite": [BIAS, "weight"]}
-FLOAT32 |= {family: ["A_log"] for family in ("qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text")}
+FLOAT32 |= {family: ["A_log"] for family in ("qwen3_5_text", "qwen3_5_vl", "qwen3_5_moe", "qwen3_5_moe_text")}
 DELTA = {"num_attention_heads": 16, "head_dim": 256, "linear_num_key_heads": 16, "linear_num_value_heads": 32}
 DELTA |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
 DELTA |= {"rope_parameters": {"rope_type": "default", "mrope_section": [11, 11, 10], "mrope_interleaved": True}}
@@ -62,6 +62,7 @@ ENGINES = [
     ("gpt_oss", HEADS | {"head_dim": 64}, "mxfp4", 8, 1),
     ("gpt_oss", HEADS | {"head_dim": 64}, "mxfp4", 4, 4),
     ("qwen3_5_text", DELTA, None, 1, 1),
+    ("qwen3_5_vl", DELTA | {"tie_word_embeddings": True}, None, 2, 1),
     ("qwen3_5_moe", DELTA, "fp8", 8, 1),
     ("qwen3_5_moe_text", DELTA, None, 4, 4),
 ]
@@ -102,7 +103,8 @@ def tiny_cases(cluster, new_run, folder):
         if kind:
             tiny.quantize(path, kind)
         changes = {"model.path": path, "rollout.gpu_memory_utilization": 0.45, "rollout.tp": tp, "rollout.ep": ep}
-        expected = expected_of(cluster, models.describe(path / "config.json", family), tp, ep) | {
+        changes |= {"model.vision": "always"} if (images := family == "qwen3_5_vl") else {}
+        expected = expected_of(cluster, models.describe(path / "config.json", family, images=images), tp, ep) | {
             "graphs": True,
             "utilization": 0.45,
             "unwritten": [],
@@ -119,7 +121,7 @@ def recipe_cases(cluster, folder):
         if not given.generates:
             continue
         shape, path = shapes.shipped()[given.model.path], folder / recipe
-        model = models.of_config(shape, recipe)
+        model = models.of_config(shape, recipe, images=given.model.sees)
         path.mkdir()
         (path / "config.json").write_text(json.dumps(shape))
         if model.tower:  # vLLM wants a tokenizer and a processor
@@ -128,7 +130,7 @@ def recipe_cases(cluster, folder):
                 if file.name != "config.json":
                     file.rename(path / file.name)
         ranks = layout.choose(given, "batch").ranks
-        values = given.model_dump(mode="json", exclude_defaults=True, exclude={"cluster"}) | {"gpus": ranks}
+        values = given.model_dump(mode="json", exclude_defaults=True, exclude={"cluster", "log"}) | {"gpus": ranks}
         values["model"]["path"] = str(path)
         (path / "run.yaml").write_text(json.dumps(values))
         rollout = RolloutLayout.of(given, model, ranks)
@@ -162,7 +164,8 @@ def recurrent_case(cluster, new_run, folder):
     changes = {"model.path": path, "rollout.tp": 2, "rollout.gpu_memory_utilization": 0.6}
     changes |= {"algorithm.prompts_per_step": 4096, "data.max_prompt_tokens": 1000, "rollout.max_new_tokens": 3000}
     model = models.describe(path / "config.json", "27B")
-    sequences = {"h100": 221, "gb200": 840}[cluster]  # a quarter of the blocks that fit beside the weights
+    # Beside its half of 26.9 billion weights, each sequence takes 4 blocks of 832 tokens in 16 layers, at 2 KiB each.
+    sequences = int(0.6 * memory(cluster) - 26.9e9) // (4 * 832 * 16 * 2048)
     expected = expected_of(cluster, model, 2, 1) | {
         "batch": [8192, sequences],
         "largest_decode_graph": sequences,

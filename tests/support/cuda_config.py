@@ -92,6 +92,7 @@ def main(major, config_files):
         get_device_name = classmethod(lambda cls, device_id=0: "Made-up")
         get_device_total_memory = classmethod(lambda cls, device_id=0: GIB_BY_MAJOR[major] << 30)
         device_count = classmethod(lambda cls: 4)
+        current_device = classmethod(lambda cls: torch.get_default_device())  # a Gated DeltaNet puts its norm there
         import_kernels = classmethod(lambda cls: None)
         is_cumem_allocator_available = classmethod(lambda cls: True)
 
