@@ -35,7 +35,10 @@ MODELS = {
     "mistral3": {"rope_parameters": ROPE},
     "glm4_moe": {"rope_parameters": ROPE | {"partial_rotary_factor": 0.25}},
     "qwen2_5_vl": {},
+    "qwen3_vl_moe": {},
 }
+# transformers 4 does not know this one. As published, it gives the rotated share of a head among the RoPE's fields.
+NEWER = {"qwen3_5": {"rope_parameters": ROPE | {"partial_rotary_factor": 0.5, "mrope_section": [4, 2, 2]}}}
 
 
 class Untrained(Writer):
@@ -68,7 +71,7 @@ def change(folder, name, **fields):
 def exports(tmp_path_factory):
     """By family: a model that transformers 5 saved, and its export."""
     root, folders = tmp_path_factory.mktemp("exports"), {}
-    for family, fields in MODELS.items():
+    for family, fields in (MODELS | NEWER).items():
         folder = tiny.make_model(root / family, family, **fields)
         if family == "qwen2_5_vl":  # with its text model's fields in `text_config`
             AutoConfig.from_pretrained(folder).save_pretrained(folder)
@@ -84,7 +87,7 @@ def exports(tmp_path_factory):
     return folders
 
 
-@pytest.mark.parametrize("family", MODELS)
+@pytest.mark.parametrize("family", MODELS | NEWER)
 def test_transformers_5_loads_the_model_that_went_in(exports, family):
     source, export = exports[family]
     assert loaded(export) == loaded(source) | {"positions": 1000}
@@ -148,7 +151,7 @@ def test_a_length_that_is_part_of_the_model_is_not_changed(tiny_model, tmp_path)
 def test_transformers_4_loads_the_same(exports, tmp_path):
     install = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--target", tmp_path, "transformers==4.57.6"]
     subprocess.run(install, check=True)
-    folders = [str(export) for _, export in exports.values()]
+    folders = [str(export) for family, (_, export) in exports.items() if family in MODELS]
     command = [sys.executable, "-P", ROOT / "tests/support/loaded.py", *folders]
     found = json.loads(subprocess.check_output(command, env=environment(PYTHONPATH=str(tmp_path))))
     assert found["version"] == "4.57.6"

@@ -2,10 +2,12 @@
 
 import functools
 import itertools
+import json
 import shutil
 
 import pytest
 import torch
+from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
@@ -160,6 +162,25 @@ def test_a_job_agrees_with_vllm_resumes_exactly_and_exports(new_run, tiny_model,
     before, after = tensors_in(folder), tensors_in(whole.dir / "hf")
     assert before.keys() == after.keys()
     assert not any(after[name].equal(before[name]) for name in before if "in_proj" in name)
+
+
+@pytest.mark.full
+def test_lora_trains_a_small_qwen3_5_as_it_is_published(new_run, long_prompts, tmp_path):
+    """Its head is tied, two of its tensors are in float32, and it has an oddly named file and no generation config."""
+    folder = tiny.make_model(tmp_path / "model", "qwen3_5", tie_word_embeddings=True)
+    before = tensors_in(tiny.narrow(folder, "A_log", "linear_attn.norm.weight"))
+    file = (folder / "model.safetensors").rename(folder / "model.safetensors-00001-of-00001.safetensors")
+    index = {"metadata": {}, "weight_map": dict.fromkeys(before, file.name)}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    (folder / "generation_config.json").unlink()
+    run = new_run(long_prompts | {"model.path": folder, "model.dtype": "bfloat16", "lora.rank": 4})
+    run.go()
+    assert [1 <= row["train/prob_error"] < 1.05 for row in run.metrics()[1:]] == [True] * 2
+    after = tensors_in(run.dir / "hf")
+    kept = [name for name in before if name.startswith(("mtp.", "model.visual.")) or name.endswith("A_log")]
+    assert after.keys() == before.keys() and all(after[name].equal(before[name]) for name in kept)
+    adapted = PeftModel.from_pretrained(AutoModelForImageTextToText.from_pretrained(folder), run.dir / "adapter")
+    assert [each.any() for name, each in adapted.named_parameters() if "in_proj_qkv.lora_B" in name] == [True]
 
 
 @pytest.mark.full

@@ -46,9 +46,9 @@ LAYOUTS = {
         2,
         {
             "qwen3_vl": ["fsdp recompute", "fsdp alone frozen", "fsdp tp2", "fsdp lora", "fsdp bf16"],
-            "qwen3_vl_moe": ["fsdp alone"],
+            "qwen3_vl_moe": ["fsdp alone", "fsdp tp2"],
             "qwen3_5_vl": ["fsdp", "fsdp lora"],
-            "qwen3_5_moe_vl": ["fsdp recompute"],
+            "qwen3_5_moe_vl": ["fsdp recompute", "fsdp tp2"],
         },
     ),
 }
