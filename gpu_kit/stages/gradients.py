@@ -21,8 +21,13 @@ from trainer.weights.pretrained import Pretrained
 TOLERANCE = 0.06  # of each tensor's norm, as in the trainer's own tests in bfloat16
 LOGPROB_TOLERANCE = 0.02  # of the mean absolute difference
 TEMPERATURE = 0.7
-QWEN3_5 = {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
-QWEN3_5_ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [11, 11, 10]}}
+
+
+def _rope(*sections: int) -> dict[str, Any]:
+    return {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": list(sections)}}
+
+
+QWEN3_5 = {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128} | _rope(11, 11, 10)
 # Head sizes are the published ones, since they select the attention kernel. A sum over more than two experts depends
 # on its order.
 MODELS: dict[str, dict[str, Any]] = {
@@ -30,12 +35,15 @@ MODELS: dict[str, dict[str, Any]] = {
     "qwen2": {},
     "qwen2_5_vl": {},
     "qwen3": {"head_dim": 128},
+    "qwen3_vl": {"head_dim": 128} | _rope(24, 20, 20),
     "qwen3_moe": {"head_dim": 128, "num_experts": 16, "num_experts_per_tok": 4},
     "deepseek_v3": {"qk_nope_head_dim": 128, "v_head_dim": 128, "num_experts_per_tok": 4, "topk_group": 4},
+    "glm4_moe": {"head_dim": 128, "num_experts_per_tok": 4},
+    "glm4_moe_lite": {"qk_nope_head_dim": 192, "v_head_dim": 256, "num_experts_per_tok": 4},
     "gemma3_text": {"head_dim": 128},
     "gpt_oss": {"head_dim": 64, "num_experts_per_tok": 4},
-    "qwen3_5_text": QWEN3_5 | QWEN3_5_ROPE,
-    "qwen3_5_moe_text": QWEN3_5 | QWEN3_5_ROPE | {"num_experts": 16, "num_experts_per_tok": 4},
+    "qwen3_5_text": QWEN3_5,
+    "qwen3_5_moe_text": QWEN3_5 | {"num_experts": 16, "num_experts_per_tok": 4},
 }
 ROUTERS = ("mlp.gate.weight", "mlp.router.weight")
 
@@ -116,7 +124,8 @@ def run(machine: Machine, family: str, **train: Any) -> dict[str, Any]:
     """Compare one family with transformers. With experts, also check unused experts and repeatability."""
     folder = make_model(machine.new_folder(), family)
     base = Pretrained(folder, family, backend=train.get("backend", "megatron"))
-    samples, sections = make_samples(family == "qwen2_5_vl"), {"train": train, "rollout": {"temperature": TEMPERATURE}}
+    samples = make_samples(bool(base.architecture.tower))
+    sections = {"train": train, "rollout": {"temperature": TEMPERATURE}}
     with policies.policy_of(machine, base, **sections) as (_, policy):
         # The empty group becomes the padding batch of one token, which a rank without samples runs.
         groups = [samples] if policy.packs else [[sample] for sample in samples]
