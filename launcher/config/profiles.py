@@ -225,7 +225,7 @@ class Profile(Section):
         None,
         description="The GPUs' generation: 9.0 for Hopper, 10.0 for Blackwell. Default: older than Blackwell.",
     )
-    rates: Rates = optional_section()
+    rates: Rates = optional_section(Rates)
     nodes_per_rack: PositiveInt | None = Field(None, description="Nodes in one NVLink domain.")
     segment: NonNegativeInt | None = Field(
         None,
@@ -262,7 +262,7 @@ class Profile(Section):
     python: Line | None = Field(
         None, description="The Python that the ranks use. Default: the launcher's, or `python3` in an image."
     )
-    container: Container = optional_section()
+    container: Container = optional_section(Container)
     wrapper: Words = Field([], description="A command to start each rank under, as a list of words or one line.")
     env: Annotated[dict[str, Utf8 | None], AfterValidator(_variables)] = Field(
         {}, description="Environment variables for the ranks, as literal text. null removes one."

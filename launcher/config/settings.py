@@ -74,7 +74,7 @@ class Resources(Base):
     max_gpu_hours: PositiveFloat | None = Field(
         None, le=1e9, description="A [budget](usage.md#a-budget) for all attempts. The run saves and stops before it."
     )
-    retry: Retry = optional_section()
+    retry: Retry = optional_section(Retry)
     gates: Annotated[list[Annotated[str, AfterValidator(_gate)]], BeforeValidator(_one_or_more)] = Field(
         [], description="[Conditions](recipes-and-suites.md#gates) on the metrics, which are checked when the run ends."
     )
@@ -107,7 +107,7 @@ class Training(Resources, Config):
         description="`auto` [chooses](planning.md#choosing-the-layout) the parallel sizes, the micro-batch, "
         "recomputation and vLLM's share of memory, except for those that you give. `manual` uses their defaults.",
     )
-    plan: Plan = optional_section()
+    plan: Plan = optional_section(Plan)
 
 
 class Command(Resources):

@@ -130,7 +130,7 @@ def recipe_cases(cluster, folder):
                 if file.name != "config.json":
                     file.rename(path / file.name)
         ranks = layout.choose(given, "batch").ranks
-        values = given.model_dump(mode="json", exclude_defaults=True, exclude={"cluster", "log"}) | {"gpus": ranks}
+        values = given.model_dump(mode="json", exclude_defaults=True, exclude={"cluster"}) | {"gpus": ranks}
         values["model"]["path"] = str(path)
         (path / "run.yaml").write_text(json.dumps(values))
         rollout = RolloutLayout.of(given, model, ranks)

@@ -136,16 +136,16 @@ class Config(Base):
         description="The tools that the policy can call: functions or verl's tool classes as `FILE.py:NAME`, or verl's "
         "tool configuration as `FILE.yaml`.",
     )
-    scoring: Scoring = optional_section()
-    algorithm: AlgorithmConfig = optional_section()
-    teacher: Teacher = optional_section()
-    rollout: Rollout = optional_section()
-    train: Train = optional_section()
-    lora: Lora = optional_section()
-    checkpoint: Checkpoint = optional_section()
-    eval: Eval = optional_section()
-    log: Log = optional_section()
-    watchdog: Watchdog = optional_section()
+    scoring: Scoring = optional_section(Scoring)
+    algorithm: AlgorithmConfig = Field(default_factory=AlgorithmConfig)  # its validator applies a preset
+    teacher: Teacher = optional_section(Teacher)
+    rollout: Rollout = optional_section(Rollout)
+    train: Train = optional_section(Train)
+    lora: Lora = optional_section(Lora)
+    checkpoint: Checkpoint = optional_section(Checkpoint)
+    eval: Eval = optional_section(Eval)
+    log: Log = optional_section(Log)
+    watchdog: Watchdog = optional_section(Watchdog)
     _origin: Origin = PrivateAttr(default_factory=Origin)
 
     @model_validator(mode="before")

@@ -137,8 +137,8 @@ class Log(Section):
     profile_steps: Annotated[list[PositiveInt], BeforeValidator(as_list)] = Field(
         [], description="The steps for which rank 0 writes a torch profiler trace to `profiles/`."
     )
-    wandb: Wandb = optional_section()
-    mlflow: Mlflow = optional_section()
+    wandb: Wandb = optional_section(Wandb)
+    mlflow: Mlflow = optional_section(Mlflow)
 
     @model_validator(mode="before")
     @classmethod

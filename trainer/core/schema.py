@@ -40,9 +40,9 @@ class Section(BaseModel):
         return ""
 
 
-def optional_section() -> Any:
-    """Declare a section that may be left out. The parent's validator makes its default, so it needs no other."""
-    return Field(default_factory=dict, validate_default=True)
+def optional_section(kind: type[Section]) -> Any:
+    """Declare a section that may be left out. Its default is not validated, so it needs no validator of its own."""
+    return Field(default_factory=lambda: kind.model_construct())
 
 
 def validate[S: Section](schema: type[S], values: Mapping[str, Any], prefix: str = "") -> S:

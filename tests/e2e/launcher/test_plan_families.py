@@ -47,7 +47,7 @@ def test_responses_share_only_whole_blocks_of_a_prompt_with_recurrent_layers(use
 
 def test_long_sequences_get_neither_context_parallelism_nor_more_ranks_than_heads(user):
     """The same job gets `train.cp` for a model that has only attention."""
-    long = ("gpus=32", "rollout.max_new_tokens=131072", "model.max_positions=132096")
+    long = ("gpus=32", "rollout.max_new_tokens=196608", "model.max_positions=197632")
     assert any(word.startswith("train.cp=") for word in plan(user, *EIGHT.split(), *long)["proposal"])
     given = (*NINE.split(), *long)
     proposal, chosen = plan(user, *given)["proposal"], plan(user, *given, "parallelism=auto")["chosen"]

@@ -83,6 +83,15 @@ def test_every_shipped_file_loads(user, monkeypatch, kind):
             assert user.script(f"{kind[:-1]}={name}", *lacking).startswith("#!/bin/bash")
 
 
+def test_a_section_that_is_left_out_equals_an_empty_one_and_counts_as_a_default(user):
+    given = user.settings("recipe=r.yaml")
+    for owner in (given, given.log, given.cluster):
+        for name, field in type(owner).model_fields.items():
+            if field.default_factory:
+                assert field.default_factory() == field.annotation(), name
+    assert "log" not in given.model_dump(exclude_defaults=True)
+
+
 def test_time_forms():
     forms = {"90": 5400, "1:30": 90, "1:02:03": 3723, "1-2": 93600, "1-2:3": 93780, "1-2:3:4": 93784, "UNLIMITED": None}
     assert {form: duration.seconds(form) for form in forms} == forms
