@@ -72,11 +72,11 @@ def write(folder, source, name):
     return f"{path}:{name}"
 
 
-def make_calling_model(folder):
-    """Write a random model in which each of CALLS is a single token, so that it often calls the tool by chance."""
-    tiny.make_model(folder, vocab_size=len(tiny.VOCABULARY) + len(CALLS))
+def make_calling_model(folder, calls=CALLS):
+    """Write a random model in which each of `calls` is a single token, so that it often calls the tool by chance."""
+    tiny.make_model(folder, vocab_size=len(tiny.VOCABULARY) + len(calls))
     tokenizer = tiny.make_tokenizer()
-    tokenizer.add_tokens(CALLS)
+    tokenizer.add_tokens(calls)
     tokenizer.chat_template = TOOL_TEMPLATE
     tokenizer.save_pretrained(folder)
     return folder

@@ -7,6 +7,7 @@ import pytest
 from launcher.checks import shapes
 from launcher.checks.plan.sizes import Sizes
 from launcher.config import paths
+from tests.support.examples import EXAMPLES
 from tests.support.launcher import LIBRARY, no_network, plan
 from trainer import models
 from trainer.config import Lora
@@ -15,12 +16,14 @@ __all__ = ["no_network"]  # importing the fixture applies it to every test here
 
 # The recipes that are not ports of a peer's.
 OTHER_CREDITS = {"gspo-qwen3-30b-a3b": "of the GSPO paper."}
-OTHER_CREDITS |= dict.fromkeys(("qwen3-4b-mixture", "glm4.5-air", "kimi-k2"), "The settings are a starting point.")
+OTHER_CREDITS |= dict.fromkeys(
+    ("qwen3-4b-mixture", "glm4.5-air", "kimi-k2", *EXAMPLES), "The settings are a starting point."
+)
 
 
 def test_the_library_has_every_row_and_is_listed(user):
     listed = user("list").stdout
-    assert len(LIBRARY) == 27 and all(f"recipe={name} " in listed for name in LIBRARY) and "cluster=gb200" in listed
+    assert len(LIBRARY) == 28 and all(f"recipe={name} " in listed for name in LIBRARY) and "cluster=gb200" in listed
 
 
 @pytest.mark.parametrize("recipe", LIBRARY)
