@@ -6,7 +6,7 @@ MARKS ?= not full and not gpu and not new_slurm
 TRL_VERSION := 1.20.0
 TRL := .tools/trl-$(TRL_VERSION)
 
-.PHONY: setup setup-launcher setup-arm apptainer chat-templates lock run lint test test-full test-unit test-engines test-jobs test-gpu test-trainer test-launcher test-slurm-new soak gpu-kit
+.PHONY: setup setup-launcher setup-arm apptainer chat-templates example-pythons lock run lint test test-full test-unit test-engines test-jobs test-gpu test-trainer test-launcher test-slurm-new soak gpu-kit
 
 setup: .venv/.ready
 
@@ -34,6 +34,14 @@ $(TRL): | .venv/.ready
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --link-mode copy --target $@.partial trl==$(TRL_VERSION)
 	mv $@.partial $@
 
+# OpenEnv and verifiers conflict with vLLM, so the tests of their examples give each a Python of its own.
+example-pythons: .tools/openenv/.ready .tools/verifiers/.ready
+
+.tools/%/.ready: recipes/%/requirements.txt | .venv/.ready
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --compile-bytecode --link-mode copy --requirements $<
+	touch $@
+
 lock:
 	scripts/environment.sh lock
 
@@ -52,7 +60,7 @@ test: lint test-unit
 	$(MAKE) --jobs 2 --output-sync test-engines test-jobs
 
 # The tests marked `idle` must start a run within its time limit, so they come last and alone.
-test-full: lint test-unit
+test-full: lint test-unit example-pythons
 	$(MAKE) --jobs 2 --keep-going test-engines test-jobs MARKS='not gpu and not new_slurm and not idle'
 	$(PYTEST) tests/e2e -m idle
 

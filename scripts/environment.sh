@@ -84,8 +84,13 @@ arm)
 lock)
     "$UV" pip compile --quiet --python "$(python_312)" --universal --python-version 3.12 --no-annotate \
         --custom-compile-command "make lock" --all-extras setup.cfg --output-file requirements.lock
+    for package in openenv==0.10.0 verifiers==0.4.0; do
+        "$UV" pip compile --quiet --python "$(python_312)" --universal --python-version 3.12 --no-annotate \
+            --custom-compile-command "make lock" - --output-file "recipes/${package%%=*}/requirements.txt" <<<"$package"
+    done
     # uv repeats on every line the two platforms that pyproject.toml names.
-    sed -i -E "s/ ; python_full_version < '3.13' and \(\(.*'aarch64'.*\) or \(.*'x86_64'.*\)\)$//" requirements.lock
+    sed -i -E "s/ ; python_full_version < '3.13' and \(\(.*'aarch64'.*\) or \(.*'x86_64'.*\)\)$//" \
+        requirements.lock recipes/*/requirements.txt
     ;;
 *)
     echo "usage: $0 native | launcher | arm NODE_PYTHON | lock" >&2

@@ -21,10 +21,13 @@ __all__ = ["no_network"]  # importing the fixture applies it to every test here
 )
 @pytest.mark.parametrize("recipe", LIBRARY)
 def test_every_recipe_plans_fits_and_renders(user, recipe, cluster):
-    estimates = plan(user, f"recipe={recipe}", f"cluster={cluster}")
+    chosen = [f"recipe={recipe}", f"cluster={cluster}"]
+    own = [name for name, service in user.settings(*chosen).services.items() if service.python]
+    chosen += [f"services.{name}.python={sys.executable}" for name in own]  # the user has to make those
+    estimates = plan(user, *chosen)
     assert estimates["problems"] == [] and estimates["fits"] and 10 < estimates["peak_gib"] < estimates["gpu_gib"]
     assert estimates["cache_sequences"] is None or estimates["cache_sequences"] >= 8
-    assert f"--nodes={estimates['nodes']}\n" in user.script(f"recipe={recipe}", f"cluster={cluster}")
+    assert f"--nodes={estimates['nodes']}\n" in user.script(*chosen)
 
 
 def test_what_does_not_fit_gets_overrides_that_do(user):
