@@ -23,7 +23,7 @@ OTHER_CREDITS |= dict.fromkeys(
 
 def test_the_library_has_every_row_and_is_listed(user):
     listed = user("list").stdout
-    assert len(LIBRARY) == 29 and all(f"recipe={name} " in listed for name in LIBRARY) and "cluster=gb200" in listed
+    assert len(LIBRARY) == 30 and all(f"recipe={name} " in listed for name in LIBRARY) and "cluster=gb200" in listed
 
 
 @pytest.mark.parametrize("recipe", LIBRARY)
