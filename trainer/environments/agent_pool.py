@@ -114,7 +114,7 @@ class Session:
         A request gets the answer of an equal one, if that lost its client or this is marked as a retry. Otherwise the
         agent wants another sample.
         """
-        leaving = asyncio.ensure_future(gone)
+        leaving: asyncio.Future[Any] = asyncio.ensure_future(gone)
         if self._key not in self._agents.sessions:  # the episode has ended while the request was read
             leaving.cancel()
             raise expired()
