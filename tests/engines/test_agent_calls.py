@@ -205,6 +205,8 @@ def test_calls_that_do_not_extend_a_sequence_begin_branches_and_no_token_is_trai
         ({"max_turns": 2}, None, "max_turns", 0),
         ({"max_turns": 2}, "and returns", "max_turns", {"code": "max_turns_exceeded"}),
         ({"max_turns": 2}, "and repeats", "max_turns", 0),
+        ({"max_turns": 2}, "and wraps", "max_turns", 0),
+        ({"max_episode_tokens": 50}, "after another reply", "max_episode_tokens", 0),
         ({"max_episode_tokens": 50}, None, "max_episode_tokens", 0),
         ({"max_episode_tokens": 50}, "and returns", "max_episode_tokens", {"code": "context_length_exceeded"}),
         ({"max_episode_tokens": 50}, "and compacts", "done", {"content": "the answer"}),
@@ -215,7 +217,13 @@ def test_at_a_limit_the_agent_gets_an_error_and_the_episode_is_scored_as_it_stan
     transcript = episode.transcript
     assert (transcript.end, transcript.score.details or transcript.score.reward) == (end, score)
     assert episode.sample.truncated == (end == "max_episode_tokens") and len(episode.sample.response) <= 50
-    assert len(transcript.turns) == 2 + (end == "done")
+    assert len(transcript.turns) == 2 + (catches in ("and compacts", "after another reply"))
+
+
+@pytest.mark.parametrize(("case", "limit"), [("chat", 5), ("delegates", 50)])
+def test_no_sequence_adds_more_than_the_limit_to_its_prompt(pool, case, limit):
+    episode = Stage(pool, max_episode_tokens=limit).play(case)
+    assert episode.end == "max_episode_tokens" and episode.sample.longest_response <= limit
 
 
 def test_a_long_observation_loses_its_middle_with_a_notice(pool):

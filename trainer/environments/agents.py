@@ -47,6 +47,15 @@ def _prepare_openai() -> None:
             empty.choices[0].message.model_dump()
 
 
+def origin_of(error: BaseException) -> str:
+    """Return a remark on the error behind this one. Task groups and libraries that retry wrap the client's errors."""
+    chain = [error]
+    for each in chain:
+        inner = each.exceptions[0] if isinstance(each, BaseExceptionGroup) else each.__cause__
+        chain += [inner] if inner is not None and inner not in chain else []
+    return f" (from {type(chain[-1]).__name__}: {chain[-1]!s:.120})" if chain[1:] else ""
+
+
 def _row(task: Task) -> dict[str, Any]:
     return {"seed": task.seed} | task.columns | {"messages": task.messages}
 
@@ -93,6 +102,7 @@ class AgentCommand:
         with tempfile.TemporaryDirectory(prefix="agent-") as scratch, tempfile.TemporaryFile() as errors:
             reward = Path(scratch, "reward")
             variables = {f"OPENAI_{name.upper()}": value for name, value in access._asdict().items()}
+            variables["OPENAI_API_BASE"] = access.base_url  # the older name, which some libraries prefer
             done = subprocess.run(
                 [sys.executable if program in OWN_PYTHON else program, *arguments],
                 input=json.dumps(_row(task), default=str).encode() + b"\n",

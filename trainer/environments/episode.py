@@ -116,7 +116,8 @@ class Episode:
         cause = faults.cause_of(error, self._network.connected and not refusal, quoted)
         if request.action == "tool" and cause not in (Cause.OUTAGE, Cause.SERVICE):
             return requests.failure(f"`{request.value.name}` raised {results.error_text(error, quoted)}")
-        return Fault(f"{request.who} raised {faults.describe(error, folder, 'it')}", cause)
+        origin = agents.origin_of(error) if request.action == "agent" else ""
+        return Fault(f"{request.who} raised {faults.describe(error, folder, 'it')}{origin}", cause)
 
     def _perform(self, request: Request) -> Any:
         environment = self._code.environment

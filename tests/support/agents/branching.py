@@ -26,4 +26,5 @@ def run(base_url, api_key, model, seed):
 
 if __name__ == "__main__":
     access = [os.environ[f"OPENAI_{name}"] for name in ("BASE_URL", "API_KEY", "MODEL")]
+    assert os.environ["OPENAI_API_BASE"] == access[0]
     Path(os.environ["RL_REWARD_FILE"]).write_text(str(run(*access, json.load(sys.stdin)["seed"])))

@@ -86,8 +86,19 @@ def chat(policy, catches=None, text="More.", **row):
                 return {"score": 0.75, "content": policy.say(user("In short."))}
             if catches == "and fails":
                 raise KeyError("another mistake") from None
+            if catches == "and wraps":  # as a task group and a library that retries do
+                (wrapper := RuntimeError("gave up")).__cause__ = error
+                raise ExceptionGroup("in a task", [wrapper]) from None
+            if catches == "after another reply":  # as when calls are concurrent
+                policy.say(user("In short."))
             if catches != "and repeats":
                 raise
+
+
+def delegates(policy, **row):
+    """Begin with a long prompt, and go on with a short one."""
+    policy.say(user("What is it? " * 50))
+    return chat(policy)
 
 
 def samples_twice(policy, **row):

@@ -1,7 +1,7 @@
 """The course of an agent's episode. Each of its calls extends one of the episode's sequences, or begins a branch."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
@@ -23,8 +23,9 @@ from trainer.rollout.multi_turn.prefixes import Prefixes
 
 OUT_OF_TURNS = "max_turns_exceeded"
 LIMITS = {OUT_OF_TURNS: End.MAX_TURNS, CONTEXT_FULL: End.MAX_EPISODE_TOKENS}  # by the code of the refusal
-# What an agent's error says if it has not caught the refusal at a limit.
-UNCAUGHT = re.compile(rf"\b400\b|{OUT_OF_TURNS}|{CONTEXT_FULL}|maximum context length|rollout\.max_turns")
+# What an agent's error says if it has not caught the refusal at a limit. Some clients give only the status.
+UNCAUGHT = {OUT_OF_TURNS: "rollout.max_turns", CONTEXT_FULL: "maximum context length"}
+STATUS = re.compile(r"\b400\b")
 MAX_REFUSALS = 16  # in a row. An agent that goes on asking is ended
 
 
@@ -82,6 +83,7 @@ class AgentRules(Course):
     ) -> Steps[tuple[End, Score]]:
         """Answer the agent's calls, at first with the recorded turns, and return why it has ended and its reward."""
         answered, refusals = list[Turn](), list[RefusalError]()
+        refused = set[str]()  # the codes of all refusals, since a concurrent call may be answered after one
         while True:
             limit = LIMITS.get(refusals[-1].code) if refusals and answered else None
             if len(refusals) == MAX_REFUSALS:
@@ -93,22 +95,22 @@ class AgentRules(Course):
             try:
                 call = yield agent.next()
             except EnvironmentFaultError as error:
-                if not (limit and UNCAUGHT.search(error.fault)):
+                if not (answered and (limit := _fatal_limit(error.fault, refused, limit))):
                     raise
                 call = Score(0.0)
             if isinstance(call, Score):
                 if len(answered) < len(transcript.turns):
                     raise DivergedError
                 if not answered:
-                    why = (
-                        f"its last was refused: {refusals[-1]}" if refusals else "it must use the base URL that it gets"
-                    )
+                    advice = "it must call chat completions at the base URL that it gets"
+                    why = f"its last was refused: {refusals[-1]}" if refusals else advice
                     raise EnvironmentFaultError(Fault(f"the agent has ended without a reply to any call; {why}"))
                 return limit or End.DONE, call
             try:
                 turn = yield from self._turn(call, answered, episode, transcript, sampling)
             except RefusalError as refusal:
                 refusals.append(refusal)
+                refused.add(refusal.code)
                 agent.answer(refusal)
             else:
                 assert turn.exchange
@@ -160,9 +162,9 @@ class AgentRules(Course):
     ) -> _Context:
         self._note(call, transcript)
         parent, given = prefixes.continued(answered)
-        window, earlier = self.longest, []
+        window, earlier, longest_response = self.longest, [], self.config.response_tokens(episode.split)
         if answered:
-            window = min(window, len(episode.sample.prompt) + self.config.response_tokens(episode.split))
+            window = min(window, len(episode.sample.prompt) + longest_response)
         # As in any episode, an observation is what follows a reply.
         first = 0 if parent else next((at for at, each in enumerate(given) if each["role"] == "assistant"), len(given))
         observed = {at for at in range(first, len(given)) if given[at]["role"] != "assistant"}
@@ -171,6 +173,7 @@ class AgentRules(Course):
             if parent and (exchange := parent.exchange):
                 branch = [episode.sample, *episode.sample.branches][exchange.branch]
                 earlier = branch.prompt + branch.response[: exchange.end]
+                window = min(window, len(branch.prompt) + longest_response)
                 self.seams.check_length("".join(each["content"] for each in messages), window)
                 added = self.seams.between(earlier[-1], *_with_calls(parent, messages), call.tools)
             else:
@@ -188,7 +191,7 @@ class AgentRules(Course):
             transcript.notices["shortened"] = (
                 f"a message has more than {limit}, and the policy reads it without its middle"
             )
-        return _Context(parent, messages, earlier, added, window - length)
+        return _Context(parent, messages, earlier, added, min(window - length, longest_response))
 
     def _note(self, call: ChatCall, transcript: Transcript) -> None:
         if call.overridden:
@@ -215,6 +218,14 @@ class AgentRules(Course):
                 return exchange.branch, branch, context.added
         new = Sample(sample.id, tokens, [], row=sample.row, group=sample.group, index=sample.index)
         return 1 + len(sample.branches), new, []
+
+
+def _fatal_limit(fault: Fault, refused: Collection[str], last: End | None) -> End | None:
+    """Return the limit whose refusal has ended the agent, if any has. `last` is the one that its last call has met."""
+    for code, words in UNCAUGHT.items():
+        if code in refused and (code in fault or words in fault):
+            return LIMITS[code]
+    return last if STATUS.search(fault) else None
 
 
 def _context_full(window: int, length: str) -> RefusalError:
