@@ -70,7 +70,8 @@ def _is_given(key: str, given: dict[str, Any]) -> bool:
 def _needs_own_rows(settings: Training) -> bool:
     """Return whether the environment or the agent may read columns that the addition task lacks."""
     taken = taken_columns(settings)
-    return taken.everything or bool(taken.names - {"seed", "prompt", "messages", "base_url", "api_key", "model"})
+    given = {"messages", "base_url", "api_key", "model"} if settings.agent else set()
+    return taken.everything or bool(taken.names - given - {"seed", "prompt"})
 
 
 def _overrides(settings: Training) -> dict[str, Any]:

@@ -94,7 +94,8 @@ def low_entropy(window: Window, run: str) -> Explanation | None:
 
 def reward_faults(window: Window, run: str) -> Explanation:
     config, sources = window.config, window.faulty_sources()
-    what = "the reward or the environment" if config.multi_turn else "the reward"
+    task = "agent" if config.has_agent else "environment"
+    what = f"the reward or the {task}" if config.multi_turn else "the reward"
     named = ", ".join(sources[:NAMED_SOURCES]) + " and others" * (len(sources) > NAMED_SOURCES)
     where = f" (reward faults in {named})" if sources else " (reward faults)"
     remedy = (

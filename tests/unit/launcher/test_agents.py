@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from launcher.commands import tiny
+from launcher.runs import snapshot
 from tests.support.launcher import no_network
 from trainer.environments import agents
 
@@ -77,6 +79,21 @@ def test_one_source_of_a_mixture_can_have_an_agent(user):
     assert (sums.multi_turn, sums.reward, play.reward) == (False, "math", "none")
     assert play.agent == f"{user.folder}/agent.py:run"
     assert user.script("recipe=r.yaml", f"data.train={sources}")
+
+
+def test_only_an_agents_model_is_not_a_column(user):
+    user.write("own.py", "def run(base_url, api_key, model): ...\nclass Game:\n    def reset(self, model): ...\n")
+    assert not tiny._needs_own_rows(user.settings("recipe=r.yaml", "agent=own.py:run"))
+    assert tiny._needs_own_rows(user.settings("recipe=r.yaml", "environment=own.py:Game"))
+
+
+def test_an_edit_of_a_commands_shell_script_is_noticed(user):
+    user.write("agent.sh", "true")
+    settings, copy = user.settings("recipe=r.yaml", "agent=[sh, agent.sh]"), user.folder / "code"
+    snapshot.take(copy, settings, user.folder)
+    assert not snapshot.edited(copy, settings)
+    user.write("agent.sh", "false")
+    assert [folder.key for folder in snapshot.edited(copy, settings)] == ["agent"]
 
 
 def test_a_command_runs_from_the_runs_copy_only_once_its_code_has_changed(user):
