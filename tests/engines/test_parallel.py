@@ -74,10 +74,10 @@ def test_gradients_equal_transformers_in_every_layout(tiny_model, tmp_path, fami
 def reduces_after_a_pass_without_gradients(bare):
     gc.disable()  # or it might close what the pass has left open
     bare.learner.compute_old_logprobs(make_samples()[bare.world.rank :: 2])
-    return [group.is_last_microbatch for group in bare.policy._ddp.bucket_groups]
+    return {group.is_last_microbatch for group in bare.policy._ddp.bucket_groups}
 
 
 def test_a_pipeline_without_gradients_does_not_leave_their_reduction_turned_off(tiny_model, tmp_path):
     """The garbage collector would turn it on again in the middle of a later pass, on one rank only."""
     settings = settings_of(tiny_model, "qwen3", "pp2 overlap", tmp_path)
-    assert each_case(tmp_path, 2, reduces_after_a_pass_without_gradients, [settings]) == [([True], [True])]
+    assert each_case(tmp_path, 2, reduces_after_a_pass_without_gradients, [settings]) == [({True}, {True})]
