@@ -31,7 +31,7 @@ def print_preview(arguments: Sequence[str], count: int, answer: str | Sequence[s
     if settings.calls_reward:
         reward.check(settings)
     episodes.check(settings)
-    services.check(settings.changed({"services": {k: v for k, v in settings.services.items() if not v.gpus}}))
+    services.check(settings)
     cache = hub_cache.for_submit(settings, dry=False)
     settings = model.with_vision(fetch.pin(settings, cache), cache)
     rows.check(settings, render=False)  # the other process renders them, with the tokenizer itself

@@ -58,6 +58,10 @@ def tiny_arguments(arguments: Sequence[str]) -> list[str]:
     console.notice(
         f"--tiny uses a random model, {task} and a made-up reward: it tests that the recipe runs, and learns nothing"
     )
+    for name in (name for name, service in settings.services.items() if service.gpus):
+        console.notice(f"--tiny does not start services.{name}, which needs GPUs")
+        changes[f"services.{name}"] = None
+        arguments = [word for word in arguments if not word.startswith(f"services.{name}.")]
     kept = [word for word in arguments if word.partition("=")[0] not in changes]
     return [*kept, *(f"{key}={'null' if value is None else value}" for key, value in changes.items())]
 

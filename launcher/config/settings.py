@@ -174,7 +174,7 @@ def compose(
     merged: Layer = {"name": fresh_name(label)}
     for base, values in [*recipes, *blocks, *above]:
         if values is given:
-            _keep_service_folders(merged, given)
+            _change_services(merged, given)
         own = anchor(values, base)
         check_length(own)
         if isinstance(own.get("workdir"), str):
@@ -278,8 +278,10 @@ def _defaults_of(cluster: Layer, given: Layer, here: Path) -> Layer:
     return defaults
 
 
-def _keep_service_folders(lower: Layer, given: Layer) -> None:
-    """Keep a recipe's service in the recipe's folder when the command line changes its command."""
+def _change_services(lower: Layer, given: Layer) -> None:
+    """Prepare for the command line, where `services=null` removes all, and a new command keeps the recipe's folder."""
+    if "services" in given and given["services"] is None:
+        lower.pop("services", None)
     known = schema.flatten(lower)
     for name, service in services.items() if isinstance(services := given.get("services"), dict) else ():
         if isinstance(service, dict) and service.get("command") and (folder := known.get(f"services.{name}.folder")):
@@ -288,7 +290,7 @@ def _keep_service_folders(lower: Layer, given: Layer) -> None:
 
 def _overlay(low: Layer, high: Layer) -> Layer:
     if isinstance(below := low.get("services"), dict) and isinstance(ours := high.get("services"), dict):
-        removed = {name for name in below if name in ours and ours[name] is None}
+        removed = {name for name in below if name in ours and ours[name] is None}  # as in `services.judge=null`
         low, high = (
             each | {"services": {name: value for name, value in each["services"].items() if name not in removed}}
             for each in (low, high)

@@ -23,11 +23,21 @@ def bind(gpus: Sequence[str], local_rank: int, sysfs: Path = SYSFS) -> None:
         cpus = divide_cpus(gpus, allowed, int(os.environ["RL_CPUS"]), sysfs)[local_rank]
     else:
         cpus = choose_cpus(gpus[local_rank], local_rank, len(gpus), allowed, sysfs)
-    for process in (rank := psutil.Process(), *rank.children(recursive=True)):
+    for process in _without_services(psutil.Process()):
         with contextlib.suppress(psutil.Error):
-            for thread in () if "RL_SERVICE" in process.environ() else process.threads():
+            for thread in process.threads():
                 with contextlib.suppress(ProcessLookupError):
                     os.sched_setaffinity(thread.id, cpus)
+
+
+def _without_services(rank: psutil.Process) -> list[psutil.Process]:
+    """Return the rank and its descendants, except for the services' keepers and all below them."""
+    processes = [rank]
+    for child in rank.children():
+        with contextlib.suppress(psutil.Error):
+            if "trainer.services.keeper" not in child.cmdline():
+                processes += [child, *child.children(recursive=True)]
+    return processes
 
 
 def divide_cpus(gpus: Sequence[str], allowed: set[int], wanted: int, sysfs: Path = SYSFS) -> list[set[int]]:

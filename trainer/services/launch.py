@@ -17,7 +17,6 @@ from trainer.records.service_code import PYTHONS
 from trainer.runtime import cache_folder
 from trainer.services.ports import LOOPBACK
 
-MARK = "RL_SERVICE"  # holds the name, in every process of a service
 PACKAGE_ROOT = str(Path(trainer.__file__).parents[1])
 # With these, a service that uses torch would take itself for one of the job's ranks.
 OF_THE_RANK = re.compile(r"((LOCAL|NODE|GROUP|ROLE)_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_.*")
@@ -50,7 +49,7 @@ class Launch:
         folder, settings = self.inputs.service(self.settings)
         command = [word.replace(services.PORT, str(self.port)) for word in settings.command]
         own = {name: value.replace(services.PORT, str(self.port)) for name, value in settings.env.items()}
-        own |= {"PORT": str(self.port), "CUDA_VISIBLE_DEVICES": ",".join(self.gpus), MARK: self.name}
+        own |= {"PORT": str(self.port), "CUDA_VISIBLE_DEVICES": ",".join(self.gpus)}
         if command[0] in PYTHONS and (settings.python or not settings.container):
             command[0] = settings.python or sys.executable
         elif command[0] == "vllm" and not (settings.python or settings.container):

@@ -16,7 +16,7 @@ from trainer.core.suspension import slices
 from trainer.rewards import keeper
 from trainer.rewards.processes import CLEAN_UP_SECONDS, ending
 from trainer.services import ports
-from trainer.services.launch import MARK, PACKAGE_ROOT, Launch
+from trainer.services.launch import PACKAGE_ROOT, Launch
 
 PROBE_SECONDS = 10
 LAST_LINES, LAST_CHARACTERS = 10, 1200
@@ -40,7 +40,7 @@ class ServiceProcess:
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=subprocess.STDOUT,
-                env=launch.variables | {"PYTHONPATH": _with_trainer(launch), MARK: launch.name},
+                env=launch.variables | {"PYTHONPATH": _with_trainer(launch)},
                 start_new_session=True,  # so that the keeper outlives a kill of the rank's process group
             )
         assert self._process.stdin

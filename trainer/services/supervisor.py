@@ -64,8 +64,8 @@ class Supervisor:
                 return
             if (deaths := deaths + 1) > allowed or (process.timed_out and not served):
                 often = f" It has ended {deaths} time(s), with max_restarts={allowed}." * (deaths > allowed)
-                where = f"`logs RUN --service {name}` shows its log"
-                self._publish(error=f"{self._who}: {problem}.{often} {process.last_words()} ({where})")
+                remedy = f"Read `logs RUN --service {name}`, and after mending a script, resume with --refresh-code."
+                self._publish(error=f"{self._who}: {problem}.{often} {remedy} {process.last_words()}")
                 return
             self._speaker.notice(f"{self._who}: {problem}, and is restarted ({deaths} of {allowed})")
             if not served and "address already in use" in process.last_words().lower():

@@ -16,7 +16,7 @@ from trainer.core.errors import UserError
 from trainer.records.findings import Finding
 
 FIXED_KEYS = (
-    *("recipe", "from", "command", "model.path", "model.revision", "data.", "reward", "retry."),
+    *("recipe", "from", "command", "model.path", "model.revision", "data.", "reward", "services.", "retry."),
     *("log.wandb.", "log.mlflow.", "parallelism", "plan.", "after"),
 )
 INDENT = 32

@@ -17,13 +17,13 @@ __all__ = ["no_network"]  # importing the fixture applies it to every test here
 # The recipes that are not ports of a peer's.
 OTHER_CREDITS = {"gspo-qwen3-30b-a3b": "of the GSPO paper."}
 OTHER_CREDITS |= dict.fromkeys(
-    ("qwen3-4b-mixture", "glm4.5-air", "kimi-k2", *EXAMPLES), "The settings are a starting point."
+    ("qwen3-4b-mixture", "qwen2.5-7b-judge", "glm4.5-air", "kimi-k2", *EXAMPLES), "The settings are a starting point."
 )
 
 
 def test_the_library_has_every_row_and_is_listed(user):
     listed = user("list").stdout
-    assert len(LIBRARY) == 30 and all(f"recipe={name} " in listed for name in LIBRARY) and "cluster=gb200" in listed
+    assert len(LIBRARY) == 31 and all(f"recipe={name} " in listed for name in LIBRARY) and "cluster=gb200" in listed
 
 
 @pytest.mark.parametrize("recipe", LIBRARY)

@@ -34,7 +34,7 @@ def test_a_service_stays_in_its_recipes_folder(user):
     changed = user.settings(*RUN, "services.judge.command=python 'a b.py'", "services.new.command=[cat]").services
     assert (changed["judge"].command, changed["judge"].folder) == (["python", "a b.py"], judge.folder)
     assert changed["new"].folder == str(user.folder)
-    assert user.settings(*RUN, "services.judge=null").services == {}
+    assert user.settings(*RUN, "services.judge=null").services == user.settings(*RUN, "services=null").services == {}
 
 
 @pytest.mark.parametrize(
