@@ -89,7 +89,14 @@ def test_vllm_serves_the_shipped_judge(tmp_path, model):
 def preview(user, model, *arguments, code=0):
     data = tiny.make_data(user.folder / "rows.jsonl")
     return user(
-        "preview", f"model.path={model}", f"data.train={data}", "--rows=1", "--answer=12ab", *arguments, code=code
+        "preview",
+        f"model.path={model}",
+        f"data.train={data}",
+        "--rows=1",
+        "--answer=12ab",
+        "rollout.max_new_tokens=4",
+        *arguments,
+        code=code,
     )
 
 
@@ -101,7 +108,7 @@ def test_preview_starts_the_services_that_need_no_gpu(tmp_path, model):
     assert "--- row 1" in shown.stdout and "--- reward" not in shown.stdout and "does not start it" in shown.stderr
 
 
-def test_torchrun_leaves_no_service_behind_when_it_is_killed(tmp_path, model):
+def test_under_torchrun_no_service_outlives_a_rank_that_is_killed(tmp_path, model):
     settings = {"model": {"path": str(model)}, "data": {"train": str(tiny.make_data(tmp_path / "rows.jsonl"))}}
     settings |= {"rollout": {"max_new_tokens": 4}, "services": {"judge": services.judge(tmp_path)}}
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(settings))
@@ -124,8 +131,10 @@ def test_a_service_runs_in_its_container(tmp_path, model):
     (tmp_path / "image").mkdir()
     (tmp_path / "serve.sh").write_text('echo "$(cat /payload) $FROM_PROFILE $1 $PORT $PWD"')
     service = {"command": ["bash", "serve.sh", "{port}"], "container": str(apptainer.build_image(tmp_path / "image"))}
-    (tmp_path / "r.yaml").write_text(yaml.safe_dump({"services": {"box": service | {"env": {"FROM_PROFILE": "ours"}}}}))
-    error = preview(user, model, "recipe=r.yaml", "rollout.max_new_tokens=4", code=2).stderr
-    *words, argument, port, folder = error.split()[-10:]
-    assert " ".join(words) == f"{apptainer.PAYLOAD.strip()} ours" and argument == port and folder == str(tmp_path)
+    (tmp_path / "r.yaml").write_text(
+        yaml.safe_dump({"services": {"box": service | {"env": {"FROM_PROFILE": "$ours"}}}})
+    )
+    error = preview(user, model, "recipe=r.yaml", code=2).stderr
+    *words, argument, port, folder = error.split()[-11:]
+    assert " ".join(words) == f"{apptainer.PAYLOAD.strip()} $ours" and argument == port and folder == str(tmp_path)
     assert "must stay in the foreground" in error

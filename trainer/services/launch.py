@@ -88,4 +88,4 @@ class Launch:
         caches = [self.variables.get(name) for name in ("RL_CACHE_DIR", "HF_HOME", "HF_HUB_CACHE")]
         wanted = [self.settings.folder, self.inputs.run_dir, *caches]
         mounts = [word for path in wanted if path and Path(path).is_dir() for word in ("--bind", str(path))]
-        return [self._runtime, "exec", *["--nv"] * bool(self.gpus), *mounts, "--pwd", str(folder), image]
+        return [self._runtime, "exec", "--no-eval", *["--nv"] * bool(self.gpus), *mounts, "--pwd", str(folder), image]
