@@ -66,12 +66,12 @@ class AttemptStatus:
     excluded: str | None
     notices: list[str]
     gpus: int = 0  # its ranks
-    service_gpus: int = 0  # over all its nodes
     allocated_gpus: int | None = None  # by sacct; more than its ranks if it had nodes that it did not fill
     # The time that `gpu_hours` counts, which is sacct's if that has the attempt, and otherwise `start` and `end`.
     charged_from: int = 0
     charged_until: int | None = None
     suspended_seconds: int = 0  # between those two, which do not count
+    service_gpus: int = 0  # over all its nodes
 
 
 @dataclass
