@@ -110,7 +110,7 @@ def test_the_command_line_changes_adds_and_removes_single_sources(user):
         ("data.train.math.answer_column=gold", "data.train.math.answer_column=gold: no file has such a column"),
         ("data.answer_column=gold", "data.answer_column=gold: no file has such a column"),
         ("data.train.math.max_new_tokens=5000", "data.train.math.max_new_tokens=5000: the model has only 4096"),
-        ("data.train.math.max_turns=2", "data.train.math.max_turns=2: has no effect unless tools or environment"),
+        ("data.train.math.max_turns=2", "data.train.math.max_turns=2: has no effect unless tools, environment"),
         ("eval.only=true data.eval.chat.max_turns=2", "data.eval.chat.max_turns=2: has no effect unless tools"),
         ("data.train.math.max_tokens=9", "data.train.math.max_tokens=9: has no effect with algorithm.name=grpo"),
         ("data.train.math.environment=game.py:Gues", "data.train.math.environment=FOLDER/game.py:Gues: "),
