@@ -62,9 +62,9 @@ def paths(settings: Training, inputs: Inputs = NONE) -> list[Path]:
     """Return the existing paths that the ranks read, other than the run directory."""
     code, pinned = user_code.folders(settings), inputs.data_files(settings)
     found = [settings.data.chat_template, cache_folder(settings), *(folder.original for folder in code)]
-    # A virtual environment's Python needs the whole environment.
-    pythons = [Path(each.python) for each in settings.services.values() if each.python]
-    found += [python.parents[1] for python in pythons if len(python.parts) > 3]
+    # A service's Python needs its whole environment, unless it is the system's, which an image has too.
+    prefixes = [Path(each.python).parent.parent for each in settings.services.values() if each.python]
+    found += [each for each in prefixes if any(os.path.lexists(each / mark) for mark in ("pyvenv.cfg", "conda-meta"))]
     found += [source.path for source in hub_cache.models(settings).values()]
     for split in settings.splits:
         for spec in filter(os.path.isabs, settings.data.specs(split)):

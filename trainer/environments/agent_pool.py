@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from trainer.core import seeds
+from trainer.core.proxies import LOOPBACK
 from trainer.data.rows import Row
 from trainer.environments.chat import MODEL, Agent, ChatCall, ChatReply, RefusalError
 from trainer.environments.pool import CLOSED, EnvironmentPool, task_of
@@ -40,8 +41,8 @@ class AgentPool:
 
     def __init__(self, pool: EnvironmentPool, server: Callable[["AgentPool"], Server]) -> None:
         self.pool, self.sessions = pool, dict[str, Session]()  # by their keys
-        listener, own = socket.create_server(("127.0.0.1", 0), backlog=BACKLOG), server(self)
-        self.base_url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
+        listener, own = socket.create_server((LOOPBACK, 0), backlog=BACKLOG), server(self)
+        self.base_url = f"http://{LOOPBACK}:{listener.getsockname()[1]}/v1"
 
         async def serve() -> None:
             pool.playing.add(own)

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer import rewards
+from trainer.core.proxies import exempt_loopback
 from trainer.environments import calls, results
 from trainer.environments.modules import Modules
 from trainer.environments.requests import Access, Task
@@ -25,10 +26,7 @@ LAST_ERROR_CHARACTERS = 600
 
 def load(agent: Target | Command, modules: Modules, rewarded: bool) -> "AgentFunction | AgentCommand":
     """`rewarded` is whether the run has its rewards from elsewhere, or needs none."""
-    # A site's proxy cannot reach this node's loopback, and must not be sent the key.
-    for name in ("no_proxy", "NO_PROXY"):
-        given = os.environ.get(name) or os.environ.get(name.swapcase(), "")
-        os.environ[name] = given if given == "*" else ",".join(filter(None, [given, "127.0.0.1"]))
+    exempt_loopback()
     if isinstance(agent, Command):
         return AgentCommand(agent, rewarded)
     function, folder = modules.load(agent)

@@ -12,10 +12,10 @@ from typing import Any
 import trainer
 from trainer.config import services
 from trainer.config.services import Service
+from trainer.core.proxies import LOOPBACK, exempt_loopback
 from trainer.records.inputs import Inputs
 from trainer.records.service_code import PYTHONS
 from trainer.runtime import cache_folder
-from trainer.services.ports import LOOPBACK
 
 PACKAGE_ROOT = str(Path(trainer.__file__).parents[1])
 # With these, a service that uses torch would take itself for one of the job's ranks.
@@ -25,10 +25,7 @@ OF_THE_RANK = re.compile(r"((LOCAL|NODE|GROUP|ROLE)_)?(RANK|WORLD_SIZE)|MASTER_(
 def announce(name: str, port: int) -> None:
     """Put a service's URL into the environment of this process, and so of the workers that it starts from now on."""
     os.environ[services.variable(name)] = f"http://{LOOPBACK}:{port}"
-    # Compute nodes often have an HTTP proxy, which cannot reach their loopback.
-    exempt = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
-    if exempt != "*" and LOOPBACK not in exempt.split(","):
-        os.environ.update(dict.fromkeys(("no_proxy", "NO_PROXY"), f"{exempt},{LOOPBACK}".lstrip(",")))
+    exempt_loopback()
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ import socket
 import psutil
 
 from trainer.core import files
+from trainer.core.proxies import LOOPBACK
 
-LOOPBACK = "127.0.0.1"
 _claims: list[socket.socket] = []
 
 

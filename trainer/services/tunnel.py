@@ -13,7 +13,7 @@ import socket
 import threading
 from collections.abc import Awaitable, Callable
 
-from trainer.services.ports import LOOPBACK
+from trainer.core.proxies import LOOPBACK
 
 CHALLENGE_BYTES = PROOF_BYTES = 32
 PROOF_SECONDS = 30

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from launcher.checks import inputs
 from launcher.config.settings import load
 from launcher.runs import snapshot
 from trainer.records import catalog
@@ -72,6 +73,17 @@ def test_a_script_that_cannot_run_is_refused_and_a_misspelt_variable_is_named(us
     assert "did you mean RL_SERVICE_JUDGE_URL?" in user("submit", "--dry-run", *RUN).stderr
     user.write("task/judge.py", "import no_such_package\n")
     assert f"imports `no_such_package`, which {sys.executable} lacks" in user.refused(*RUN)
+
+
+def test_a_container_mounts_a_services_environment_but_not_the_systems_prefix(user):
+    user.write("env/pyvenv.cfg", "")
+    pythons = (
+        "services.judge.python=env/bin/python",
+        "services.b.command=[python]",
+        "services.b.python=/usr/bin/python3",
+    )
+    mounted = list(map(str, inputs.paths(user.settings(*RUN, *pythons))))
+    assert str(user.folder / "env") in mounted and "/usr" not in mounted
 
 
 def test_the_job_and_the_plan_count_the_gpus_of_services(user):
