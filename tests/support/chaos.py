@@ -17,9 +17,10 @@ import os, pathlib, random, time
 
 def compute_score(data_source, solution_str, ground_truth, extra_info=None):
     gate = pathlib.Path(os.environ["RL_RUN_DIR"])
-    metrics = gate / "metrics.jsonl"
+    metrics, began = gate / "metrics.jsonl", time.monotonic()
     while (stop := next(gate.glob("hold-at-*"), None)) and metrics.read_text().count("\\n") > int(stop.name[8:]):
-        pathlib.Path(os.environ["RL_ATTEMPT_DIR"], "held").touch()
+        if time.monotonic() > began + 2:  # the first call is made while the other responses are still generated
+            pathlib.Path(os.environ["RL_ATTEMPT_DIR"], "held").touch()
         time.sleep(0.1)
     return sum(map(str.isdigit, solution_str)) / max(len(solution_str), 1) + random.random() / 10
 """

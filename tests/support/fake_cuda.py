@@ -23,6 +23,7 @@ from torch._C._distributed_c10d import FakeWork
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
+from transformers import masking_utils
 
 aten = torch.ops.aten
 ROOT = str(Path(__file__).parents[2])
@@ -280,6 +281,8 @@ def install():
     torch.UntypedStorage.resize_ = lambda storage, size: gpu.resized(storage._cdata, size) or resize(storage, size)
     triton.JITFunction.run = lambda kernel, *args, grid, warmup, **kwargs: gpu.launch(kernel, args, kwargs)
     torch.nn.functional.scaled_dot_product_attention = _flash
+    # transformers cannot read from fake positions that they are one sequence, and would build a mask.
+    masking_utils.find_packed_sequence_indices = _answer(None)
     FakeTensor.tolist = lambda tensor: tensor.cpu().tolist()
     # Libraries must go on finding no GPU, or they would load the driver.
     with mock.patch.multiple(torch.cuda, is_available=_answer(True), device_count=_answer(1)):
