@@ -1,12 +1,14 @@
 import functools
 
 import pytest
+import torch
 
 from tests.support import tiny
 from tests.support.harness import Run, merged
 from trainer import devices
 
 devices.hide_packages()  # as in a rank, or making a tiny Qwen3.5 would import flash-linear-attention
+torch.set_num_threads(1)  # the references are so small that more threads only wait for each other
 
 # Everything that a resume must get right is in play: warm-up, decay, KL, two updates a step, and 8 prompts at 4 a step.
 BUSY = {
