@@ -75,7 +75,8 @@ def gradients_after_an_update(bare, make_samples=make_samples):
 
     samples = make_samples()[bare.world.rank :: bare.world.size]
     bare.learner.compute_old_logprobs(samples)
-    bare.learner.update(samples, 2e-3 if bare.policy.adapters else 1e-4)
+    adapted = 4e-3 if bare.config.lora.targets == ["experts"] else 2e-3  # a token meets only a few experts' adapters
+    bare.learner.update(samples, adapted if bare.policy.adapters else 1e-4)
     sums = bare.learner.update(samples, 0.0)
     state = [(kind, region, view.clone()) for kind, region, view in bare.policy.state()]
     assert {view.dtype for _, _, view in state} <= {torch.float32}
