@@ -27,9 +27,9 @@ def test_a_preempted_run_equals_an_unbroken_one_and_no_process_outlives_the_job(
     run = victim.run
     (user.folder / agent).write_text("raise SystemExit('edited while the job waited')")
     slurm("scontrol", "release", run.job_id)
-    victim.held()
+    job = victim.held()
     assert len(processes_of(run)) > 4
-    victim.preempt()
+    slurm.preempt(job)
     victim.move_on(steps=4)
     assert causes(run.end()) == ["preempted", "completed"]
     assert not services.processes(user.folder) and not processes_of(run)
