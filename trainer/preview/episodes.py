@@ -125,6 +125,9 @@ class ScriptedPlayer:
 
 def _from_vllm(module: str, purpose: str) -> Any:
     try:
+        from trainer.devices import noise  # which imports torch
+
+        noise.install()
         return importlib.import_module(f"trainer.rollout.vllm.{module}")
     except ImportError as error:
         raise UserError(
