@@ -76,7 +76,6 @@ def advantage(rewards):
 """
 
 
-@pytest.mark.full
 def test_a_users_loss_learns_from_the_runs_copy_and_a_mistake_in_it_is_not_queued(tmp_path, model):
     user = User(tmp_path)
     (tmp_path / "mine").mkdir()

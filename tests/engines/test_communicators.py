@@ -65,9 +65,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize(
-    "case", [pytest.param(name, marks=() if name == "fsdp" else pytest.mark.full) for name in CASES]
-)
+@pytest.mark.parametrize("case", ["context-and-one-step-off", "fsdp", pytest.param("pipeline", marks=pytest.mark.full)])
 def test_the_groups_that_are_warmed_up_are_those_that_a_step_uses(new_run, tiny_model, case):
     ranks, trainers, layout = CASES[case]
     model = tiny_model("qwen3" if case == "fsdp" else "qwen3_moe", tie_word_embeddings=True)

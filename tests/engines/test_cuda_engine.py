@@ -183,7 +183,7 @@ def check(cluster, cases, **variables):
     assert dict(zip(names, found, strict=True)) == dict(zip(names, expected, strict=True))
 
 
-@pytest.mark.parametrize("cluster", [pytest.param("h100", marks=pytest.mark.full), "gb200"])
+@pytest.mark.parametrize("cluster", MAJORS)
 def test_every_family_and_recipe_gets_kernels_that_a_plain_node_can_run(new_run, tmp_path, cluster):
     recipes = list(recipe_cases(cluster, tmp_path))
     assert len(recipes) >= 15

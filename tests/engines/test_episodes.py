@@ -26,7 +26,6 @@ def count(tmp_path):
     return SHORT | {"environment": games.write(tmp_path, games.COUNT, "Count"), "reward": "none"}
 
 
-@pytest.mark.full
 def test_a_model_learns_a_game_that_only_the_hint_can_win(new_run, tmp_path):
     rows = tiny.make_data(tmp_path / "rows.jsonl", [{"prompt": "?", "secret": secret} for secret in range(1, 5)])
     changes = {
@@ -123,7 +122,6 @@ def test_a_one_step_off_run_that_is_stopped_in_an_evaluation_keeps_it_and_the_ne
     broken.assert_equals(whole)
 
 
-@pytest.mark.full
 def test_without_lock_step_only_the_engines_rounding_differs_even_on_other_ranks(new_run, count, tmp_path):
     logged = count | {"environment_kwargs": {"log": str(tmp_path / "events")}, "train.pp": 2, "rollout.tp": 2}
     whole, broken = new_run(logged), new_run(logged)

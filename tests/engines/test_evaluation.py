@@ -109,7 +109,7 @@ def export(*arguments):
     ("family", "changes"),
     [
         ("qwen3_moe", {"lora.rank": 2, "train.ep": 2}),
-        pytest.param("gemma3", {"train.tp": 2, "model.dtype": "bfloat16"}, marks=pytest.mark.full),
+        ("gemma3", {"train.tp": 2, "model.dtype": "bfloat16"}),
         pytest.param("gpt_oss", {"lora.rank": 2}, marks=pytest.mark.full),
         pytest.param("deepseek_v3", {"train.freeze_router": True, "train.pp": 2}, marks=pytest.mark.full),
     ],

@@ -57,7 +57,6 @@ def test_a_case_of_each_stage_passes(kit):
     assert results["profile qwen3-30b-a3b-parts"]["parts_ms"]["permutation_and_router"] > 0
 
 
-@pytest.mark.full
 def test_every_way_of_going_wrong_is_a_line_and_later_cases_still_run(tmp_path):
     (out := tmp_path / "results.jsonl").write_text('{"case": "of an earlier run", "status": "passed"}\n')
     runner.run_stage("faults", "tests.support.kit_stage", runner.Options("cpu", True, "*", 540, 8, out, tmp_path))
