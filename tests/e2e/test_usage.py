@@ -28,6 +28,8 @@ def test_the_measured_parts_add_up_to_saccts_total_after_a_preemption_and_a_kill
     # The only checkpoint is that of the preemption, so the second attempt loses all its steps.
     settings = ("cluster.partition=requeue-grace", "checkpoint.every_steps=0", "eval.every_steps=5")
     settings += ("train.steps=100000", "algorithm.prompts_per_step=40")
+    # That save may fall into the last second, which sacct cuts off. Snapshots are saved well before it.
+    settings += ("checkpoint.snapshot_every_steps=5",)
     run = user.submit(*ONE_NODE, *sft(user.folder, model), *settings)
     job = steps(1, 6)
     assert (status := run.status())["expected_end"]
@@ -56,7 +58,8 @@ def test_the_measured_parts_add_up_to_saccts_total_after_a_preemption_and_a_kill
 
 def test_generators_have_their_own_share_of_the_account(tmp_path, model):
     user = User(tmp_path)
-    run = user.submit(*task(user, model), "gpus=2", "rollout.gpus=1", "train.steps=4", "--wait")
+    # A job's end is known to the second, so the steps must take much longer than that.
+    run = user.submit(*task(user, model), "gpus=2", "rollout.gpus=1", "train.steps=200", "--wait")
     status = run.status()
     print(user("status", run.name).stdout)
     seconds = {part: 3600 * hours for part, hours in status["account"].items()}

@@ -162,7 +162,7 @@ full = functools.partial(pytest.param, marks=pytest.mark.full)
         full("qwen3_5_text", 2, {"rollout.tp": 2, "train.tp": 2}),
         full("qwen3_5_text", 2, {"rollout.tp": 2, "lora.targets": "in_proj_z,in_proj_a", "train.backend": "fsdp"}),
         full("qwen3_5_moe_text", 2, {"rollout.tp": 2, "rollout.ep": 2}),
-        full("qwen3_5_moe_text", 1, {"lora.targets": "shared_expert_gate"}),
+        full("qwen3_5_moe_text", 1, {"lora.targets": "shared_expert_gate", "lora.alpha": 96}),
         full("gemma3", 2, {"rollout.tp": 2}),
         full("gpt_oss", 2, {"rollout.tp": 2}),
         full("qwen2_5_vl", 2, {"rollout.tp": 2}),
@@ -176,8 +176,10 @@ def test_vllm_samples_as_peft_does_with_the_newest_adapter(new_run, tiny_model, 
     routed = {"deepseek_v3": {"topk_group": 4}, "qwen3_moe": {}, "glm4_moe": {}, "glm4_moe_lite": {}, "gpt_oss": {}}
     routed |= {"qwen3_5_moe_text": {}}
     sizes = routed[family] | {"num_experts_per_tok": 8} if family in routed else {}
+    if changes.get("lora.targets") == "shared_expert_gate":  # the gate shows only if its expert's output is large
+        sizes |= {"shared_expert_intermediate_size": 2048}
     folder = tiny_model(family, dtype="bfloat16", **sizes)
-    run = new_run(HALF | changes | {"model.path": folder, "lora.rank": 3, "lora.alpha": 12})
+    run = new_run(HALF | {"model.path": folder, "lora.rank": 3, "lora.alpha": 12} | changes)
     attempt = run.go(ranks, body=answer_after_each_update)
     assert "WARNING" not in attempt.log
     models = [PeftModel.from_pretrained(reference.load(folder), run.dir / f"adapter-{number}") for number in range(2)]
