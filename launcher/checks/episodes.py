@@ -32,7 +32,7 @@ def _check_agent(settings: Training) -> None:
         reward_imports.check(settings, target.file, target.setting)
     if not (command := specs.agent_command(settings)):
         return
-    if (program := command.words[0]) in specs.OWN_PYTHON:
+    if (program := command.words[0]) in specs.PYTHONS:
         for script in [script for script in command.scripts if script.suffix == ".py"][:1]:
             reward_imports.check(settings, script, command.setting)
     elif shares_this_environment(settings) and not shutil.which(program, path=settings.cluster.env.get("PATH")):

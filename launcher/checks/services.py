@@ -16,8 +16,9 @@ from trainer.config.services import Service, variable
 from trainer.core import secrets
 from trainer.core.errors import UserError
 from trainer.core.schema import suggest
+from trainer.environments.specs import PYTHONS
 from trainer.records import service_code, user_code
-from trainer.records.service_code import PYTHONS, SCRIPTS
+from trainer.records.service_code import SCRIPTS
 
 INTERPRETERS = re.compile(r"python[\d.]*|(ba)?sh")
 URL_VARIABLE = re.compile(r"RL_SERVICE_\w+_URL")
@@ -112,7 +113,7 @@ def _check_variables(settings: Training) -> None:
     files = {each.file for each in user_code.named(settings) if each.folder.key != "services"}
     known = {*map(variable, settings.services), *settings.cluster.env}
     if not files:
-        console.notice("services: the run has no reward, environment or tool of your own that could call them")
+        console.notice("services: the run has no reward, environment, tool or agent of your own that could call them")
     for file in sorted(filter(Path.is_file, files)):
         for name in sorted(set(URL_VARIABLE.findall(file.read_text(errors="replace"))) - known - set(os.environ)):
             console.notice(f"{file} names {name}, which no service sets; {suggest(name, known) or 'check the name'}")

@@ -97,6 +97,10 @@ class Sample:
     def longest_response(self) -> int:
         return max(len(each.response) for each in (self, *self.branches))
 
+    def branch(self, number: int) -> "Sample":
+        """Return one of the episode's sequences. Number 0 is this sample itself."""
+        return self.branches[number - 1] if number else self
+
     def sequences(self) -> list["Sample"]:
         """Return this sample and its branches, which each get an id of their own and the episode's advantage."""
         targets = self.trained_tokens if self.branches else 0

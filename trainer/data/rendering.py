@@ -157,6 +157,9 @@ class Renderer:
         """Return the special tokens in `text`, in order."""
         return self._special.findall(text)
 
+    def without_specials(self, text: str) -> str:
+        return self._special.sub("", text)
+
     def check_tokens(self, text: str) -> None:
         """Check that the model's embedding has a row for each added token in `text`."""
         for token in self._beyond:

@@ -59,10 +59,10 @@ class SeamWriter:
     def exactly(self, names: Sequence[str], observation: list[Message], tools: Any, ids: Sequence[str] = ()) -> Seam:
         """Return the seam, or raise RowError if the template does not write these messages as they are."""
         given = "".join([*names, *ids, *(f"{each['content']}{each.get('name')}" for each in observation)])
-        stem = next(stem for number in itertools.count() if (stem := f"zq{number}Seam") not in given)
+        stem = unused_stem(given)
 
         def marked(text: str, label: str) -> str:
-            return surrounded(encodable(text), f"{stem}{label}qz", f"{stem}Endqz") if text.strip() else text
+            return with_marks(encodable(text), stem, label) if text.strip() else text
 
         def named(name: str) -> str:
             return marked(name[:MAX_NAME_LENGTH].strip() or UNNAMED, "Name")
@@ -78,9 +78,7 @@ class SeamWriter:
         text = self._after_turn([named(name) for name in names], messages, tools)
         if any(each["content"].strip() and f"{stem}{at}qz" not in text for at, each in enumerate(observation)):
             raise RowError("the chat template leaves out a message that follows the assistant's turn")
-        pieces = re.split(rf"{stem}(?:\d+|Name)qz(.*?){stem}Endqz", text, flags=re.DOTALL)
-        ends = list(itertools.accumulate(map(len, pieces)))
-        return Seam("".join(pieces), list(zip(ends[::2], ends[1::2], strict=False)))
+        return without_marks(text, stem)
 
     @functools.cached_property
     def closers(self) -> set[str]:
@@ -127,6 +125,23 @@ class SeamWriter:
         if not found:
             raise RowError("the chat template leaves out an earlier turn of the assistant")
         return text
+
+
+def unused_stem(text: str) -> str:
+    """Return the beginning for marks that cannot be mistaken for a part of `text`."""
+    return next(stem for number in itertools.count() if (stem := f"zq{number}Seam") not in text)
+
+
+def with_marks(text: str, stem: str, label: str) -> str:
+    """Mark text that is given to a template, so that it can be found in the result. `label` is a number or `Name`."""
+    return surrounded(text, f"{stem}{label}qz", f"{stem}Endqz")
+
+
+def without_marks(text: str, stem: str) -> Seam:
+    """Return a template's result without the marks, and the ranges that were between them."""
+    pieces = re.split(rf"{stem}(?:\d+|Name)qz(.*?){stem}Endqz", text, flags=re.DOTALL)
+    ends = list(itertools.accumulate(map(len, pieces)))
+    return Seam("".join(pieces), list(zip(ends[::2], ends[1::2], strict=False)))
 
 
 def encodable(text: str) -> str:

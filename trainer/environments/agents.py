@@ -16,7 +16,7 @@ from trainer.core.proxies import exempt_loopback
 from trainer.environments import calls, results
 from trainer.environments.modules import Modules
 from trainer.environments.requests import Access, Task
-from trainer.environments.specs import OWN_PYTHON, Command, Target
+from trainer.environments.specs import PYTHONS, Command, Target
 from trainer.rewards import Score
 
 REWARD_FILE = "RL_REWARD_FILE"
@@ -102,7 +102,7 @@ class AgentCommand:
             variables = {f"OPENAI_{name.upper()}": value for name, value in access._asdict().items()}
             variables["OPENAI_API_BASE"] = access.base_url  # the older name, which some libraries prefer
             done = subprocess.run(
-                [sys.executable if program in OWN_PYTHON else program, *arguments],
+                [sys.executable if program in PYTHONS else program, *arguments],
                 input=json.dumps(_row(task), default=str).encode() + b"\n",
                 stderr=errors,
                 cwd=folder,

@@ -19,7 +19,7 @@ VARIABLE = re.compile(r"\$\{oc\.env:\s*(\w+)\s*(?:,\s*([^{}]*?)\s*)?\}")
 ORIGINAL = ".original"  # a file in a run's copy of a folder, which holds the path of that folder
 Source = Callable[[Path], Path]  # maps a file that the settings name to the copy that is to be read
 SCRIPTS = (".py", ".sh", ".js", ".mjs", ".ts")  # the files of an agent's command that a run keeps a copy of
-OWN_PYTHON = ("python", "python3")  # as the program of such a command, these mean the job's Python
+PYTHONS = ("python", "python3")  # as the program of an agent's or a service's command, these mean the job's
 ENTRY_KEYS = ("class_name", "config", "tool_schema")
 
 

@@ -72,7 +72,7 @@ class Learner:
         sequences = _sequences(samples)
         backward = [sample for sample in sequences if has_gradient and has_gradient(sample)]
         forward = [sample for sample in sequences if not (has_gradient and has_gradient(sample))]
-        counts = self._world.sum_by_name(self._counts(samples) | {"forward_only": len(forward)})
+        counts = self._world.sum_by_name(self._counts(samples, sequences) | {"forward_only": len(forward)})
         weight = functools.partial(self._token_weight, counts)
         loss = functools.partial(micro_batch_loss, loss=self.algorithm.loss, in_table=self._loss_metrics)
         passes = [(forward, self._forward_tokens, False)] if counts["forward_only"] else []
@@ -146,9 +146,9 @@ class Learner:
     def _has_gradient(self, sample: Sample) -> bool:
         return self._in_loss(sample) and not (self.algorithm.skip_zero_advantage and sample.advantage == 0)
 
-    def _counts(self, samples: Sequence[Sample]) -> dict[str, float]:
+    def _counts(self, samples: Sequence[Sample], sequences: Sequence[Sample]) -> dict[str, float]:
         """Return the denominators. An episode counts as one sample, however many branches it has."""
-        samples, sequences = [sample for sample in samples if sample.response], _sequences(samples)
+        samples = [sample for sample in samples if sample.response]
         counted = [sample for sample in samples if self._in_loss(sample)]
         return {
             "samples": len(samples),

@@ -1,15 +1,13 @@
 """Makes the tokens that are inserted between the turns of an episode, and those of an agent's messages."""
 
 import functools
-import itertools
-import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
 from trainer.data import seams
 from trainer.data.messages import Message
 from trainer.data.rows import Row
-from trainer.data.turns import Span, surrounded
+from trainer.data.turns import Span
 from trainer.environments.protocol import ToolCall
 from trainer.prompts.chat import Chat, check_length
 
@@ -71,22 +69,21 @@ class Seams:
         self, messages: list[Message], tools: list[dict[str, Any]] | None, observed: Collection[int], most: int
     ) -> list[int]:
         """Return the tokens of a prompt. The messages at the places `observed` are encoded as observations are."""
-        stem = next(stem for number in itertools.count() if (stem := f"zq{number}Seam") not in str([messages, tools]))
+        stem = seams.unused_stem(str([messages, tools]))
 
         def marked(message: Message) -> Message:
             if not any(token in message["content"] for token in self._control.values()):
                 return message  # a template may look at how a message begins
-            return message | {"content": surrounded(message["content"], f"{stem}qz", f"{stem}Endqz")}
+            return message | {"content": seams.with_marks(message["content"], stem, "0")}
 
         guarded = [marked(message) if at in observed else message for at, message in enumerate(messages)]
         text = self._renderer.prompt(Row(guarded, None, "", {}, tools))
         self.check_length(text, most)
         self._renderer.check_tokens(text)
-        pieces = re.split(f"{stem}qz(.*?){stem}Endqz", text, flags=re.DOTALL)
-        ends = list(itertools.accumulate(map(len, pieces)))
+        plain = seams.without_marks(text, stem)
         if not self._renderer.source:  # the tokenizer then writes the special tokens that the model expects
-            return list(self._tokenizer.encode("".join(pieces)))
-        return [id for id, _ in self._encode("".join(pieces), list(zip(ends[::2], ends[1::2], strict=False)))]
+            return list(self._tokenizer.encode(plain.text))
+        return [id for id, _ in self._encode(plain.text, plain.foreign)]
 
     def _encode(self, text: str, foreign: list[Span]) -> list[tuple[int, Span]]:
         """Return each token with its range of `text`. Control tokens that touch a `foreign` range are spelled out."""

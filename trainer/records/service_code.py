@@ -6,7 +6,6 @@ from pathlib import Path
 
 from trainer.config.services import Service
 
-PYTHONS = ("python", "python3")
 SCRIPTS = (".py", ".sh")
 MODULE = re.compile(r"([A-Za-z_]\w*(?:\.\w+)*)(:[\w.()]+)?")  # as in `python -m judge` or `uvicorn judge:app`
 

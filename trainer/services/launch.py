@@ -13,8 +13,8 @@ import trainer
 from trainer.config import services
 from trainer.config.services import Service
 from trainer.core.proxies import LOOPBACK, exempt_loopback
+from trainer.environments.specs import PYTHONS
 from trainer.records.inputs import Inputs
-from trainer.records.service_code import PYTHONS
 from trainer.runtime import cache_folder
 
 PACKAGE_ROOT = str(Path(trainer.__file__).parents[1])

@@ -171,7 +171,7 @@ class AgentRules(Course):
         try:
             messages = [self.seams.shortened([each])[0] if at in observed else each for at, each in enumerate(given)]
             if parent and (exchange := parent.exchange):
-                branch = [episode.sample, *episode.sample.branches][exchange.branch]
+                branch = episode.sample.branch(exchange.branch)
                 earlier = branch.prompt + branch.response[: exchange.end]
                 window = min(window, len(branch.prompt) + longest_response)
                 self.seams.check_length("".join(each["content"] for each in messages), window)
@@ -213,7 +213,7 @@ class AgentRules(Course):
             sample.prompt = tokens
             return 0, sample, []
         if exchange := context.parent and context.parent.exchange:
-            branch = [sample, *sample.branches][exchange.branch]
+            branch = sample.branch(exchange.branch)
             if exchange.end == len(branch.response):
                 return exchange.branch, branch, context.added
         new = Sample(sample.id, tokens, [], row=sample.row, group=sample.group, index=sample.index)

@@ -83,7 +83,7 @@ class Course(abc.ABC):
         transcript = episode.transcript
         assert transcript
         last = transcript.turns[-1]
-        sample = [episode.sample, *episode.sample.branches][last.exchange.branch if last.exchange else 0]
+        sample = episode.sample.branch(last.exchange.branch if last.exchange else 0)
         start = last.start if self.config.reward in rewards.BUILT_IN else 0
         row = episode.prompt.row._replace(messages=transcript.opening)
         prompt = replace(episode.prompt, row=row, tokens=sample.prompt + sample.response[:start])

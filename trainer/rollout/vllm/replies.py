@@ -1,7 +1,6 @@
 """Divides a turn of the policy into the reasoning, the content and the tool calls that an agent is given."""
 
 import functools
-import re
 from collections.abc import Collection
 from typing import Any
 
@@ -25,8 +24,6 @@ class ReplyReader:
     def __init__(self, config: Config, chat: Chat, tokenizer: Any, stop_tokens: Collection[int]) -> None:
         self._config, self._chat, self._tokenizer, self._stop_tokens = config, chat, tokenizer, stop_tokens
         self._control, source = control_tokens(tokenizer), chat.renderer.source or ""
-        special = sorted(filter(None, chat.renderer.tokenizer.special), key=len, reverse=True)
-        self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
         # Tags that the template does not know are the agent's own idea, and it looks for them in the content.
         self._tags = {tag for pair in reasoning.TAGS.items() if any(each in source for each in pair) for tag in pair}
 
@@ -44,7 +41,8 @@ class ReplyReader:
             calls = self._prepared[0].parse(context, tokens, tools)
             if calls and not calls[0].error:  # a malformed call stays in the content, as with vLLM's own server
                 content = self._prepared[0].before_calls(content).strip()
-        return Parts(self._special.sub("", thought).strip(), self._special.sub("", content), calls)
+        plain = self._chat.renderer.without_specials
+        return Parts(plain(thought).strip(), plain(content), calls)
 
     def _divided(self, opened: str, text: str) -> tuple[str, str]:
         """Return the reasoning and the rest. `opened` is the text with the tag that its prompt has left open."""
