@@ -59,7 +59,10 @@ def _wishes(
     ranked = snapshots.best(run.folder, config.best_metric)  # a step may be there twice, once as a snapshot
     names = list(dict.fromkeys(path.name for path in ranked))[: config.checkpoint.keep_best]
     best = [path for path in own if path.name in names]
-    worthy = dict.fromkeys(best, "one of the best steps") | dict.fromkeys(ends[:1], "the newest step")
+    # An earlier `clean` may have reduced the last step of a completed run, and left an older one that was needed then.
+    reduced = completed and kept and ends and catalog.position_of(kept[0]) > catalog.position_of(ends[0])
+    newest = [] if reduced else ends[:1]
+    worthy = dict.fromkeys(best, "one of the best steps") | dict.fromkeys(newest, "the newest step")
     # A fork that lost the checkpoint from which it starts would train from the base model instead.
     resume_point = [] if completed or (abandon and own) else (own + forked)[:1]
     for path in own + forked:

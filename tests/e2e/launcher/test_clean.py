@@ -127,6 +127,15 @@ def test_what_a_chained_run_waits_for_is_spared(user, run, point, spared):
     assert run.holds() == [] and (run.folder / "hf").exists()
 
 
+def test_an_old_checkpoint_that_was_spared_is_later_removed_and_not_taken_for_the_newest(user, run):
+    run.complete()
+    queued(user, "next", "recipe=r.yaml", "cluster=h100", needs=[{"run": str(run.folder), "point": "1"}])
+    user("clean", "a")
+    assert run.holds() == ["checkpoints 1", "snapshots 2", "snapshots 4"]
+    user.on_path("squeue", "exit 0")
+    assert "the newest step" not in user("clean", "a").stdout and run.holds() == ["snapshots 2", "snapshots 4"]
+
+
 def test_a_waiting_fork_and_a_model_path_inside_the_run_are_spared(user, run):
     run.complete()
     inside = run.folder / "checkpoints/step-000001/model"
