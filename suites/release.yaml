@@ -1,4 +1,5 @@
-# Every full-size recipe, each judged by its own gates. It has not been run on its hardware.
+# The full-size recipes without tools, environments or judges, each judged by its own gates.
+# It has not been run on its hardware.
 version: 1
 runs:
   - qwen2.5-7b

@@ -202,7 +202,7 @@ class Profile(Section):
         None, description="The nodes' CPU architecture: `x86_64` or `aarch64`."
     )
     gpus_per_node: PositiveInt | None = Field(
-        None, description="GPUs per node, which is also the number of ranks on a full node."
+        None, description="GPUs per node. A full node has a rank for each, except for those that services take."
     )
     gres: Line | None = Field("gpu", description="Slurm's name for the GPUs, such as `gpu:h100`; null if it has none.")
     gpu_option: Literal["gres", "gpus-per-node"] = Field(
@@ -248,8 +248,8 @@ class Profile(Section):
         120,
         ge=1,
         le=65535,
-        description="How long before the time limit the ranks are asked to save and stop (USR2). At most a fifth of "
-        "the limit is used.",
+        description="How long before the time limit the ranks are [asked to save and stop](runs.md#how-a-run-stops). "
+        "At most a fifth of the limit is used.",
     )
     sbatch: Options = Field(
         {}, description="More sbatch options. `true` gives a flag without a value, and `false` removes an option."

@@ -1,5 +1,6 @@
 """The manual matches the product."""
 
+import dataclasses
 import re
 import runpy
 from pathlib import Path
@@ -7,6 +8,8 @@ from pathlib import Path
 import pytest
 
 from launcher.config import settings
+from launcher.runs import status
+from trainer.config import OPERATIONAL
 from trainer.core import schema
 
 ROOT = Path(__file__).parents[3]
@@ -88,6 +91,27 @@ def test_getting_started_can_be_followed_up_to_the_queue(user, monkeypatch):
     for command, arguments in commands:
         words = arguments.split()
         assert "\nfits " in user("plan", *words).stdout if command == "plan" else user.script(*words)
+    shown = re.search(r"```text\n(model .*?)```", text, re.DOTALL)[1].splitlines()
+    assert set(shown) <= set(user("plan", *commands[0][1].split()).stdout.splitlines())
+
+
+def test_the_example_plan_is_what_plan_prints(user):
+    example = re.search(
+        r"\$ python -m launcher (.*?[^\\])\n(.*?)```", section("planning.md", "Reading a plan"), re.DOTALL
+    )
+    assert user(*example[1].replace("\\", "").split()).stdout == example[2]
+
+
+def test_every_setting_that_a_resume_may_change_is_listed():
+    listed = section("runs.md", "Resuming").split("### What a resume may change")[1].partition("###")[0]
+    keys = {key + "*" * key.endswith(".") for key in OPERATIONAL} - {"version", "name", "runs_dir", "from"}
+    assert [key for key in sorted(keys) if f"`{key}`" not in listed] == []
+
+
+def test_every_field_of_a_status_is_listed():
+    listed = section("runs.md", "Commands").partition("### Status as JSON")[2]
+    names = [field.name for each in (status.Status, status.AttemptStatus) for field in dataclasses.fields(each)]
+    assert [name for name in names if f"`{name}`" not in listed] == []
 
 
 @pytest.mark.parametrize(
