@@ -63,7 +63,7 @@ class Launch:
 
     def _inherited(self) -> dict[str, str]:
         variables = {name: value for name, value in self.variables.items() if not OF_THE_RANK.fullmatch(name)}
-        variables["VLLM_HOST_IP"] = LOOPBACK
+        variables |= {"VLLM_HOST_IP": LOOPBACK, "VLLM_NO_USAGE_STATS": "1"}
         if cache := variables.get("RL_CACHE_DIR"):  # the ranks delete files in their own caches as they start
             variables |= {name: f"{cache}/services/{self.name}/{name.lower()}" for name in cache_folder.VARIABLES}
         path = [each for each in variables.pop("PYTHONPATH", "").split(os.pathsep) if each not in ("", PACKAGE_ROOT)]

@@ -46,6 +46,15 @@ def is_exposed(port: int) -> bool:
     return any(each and each.port == port and not ipaddress.ip_address(each.ip).is_loopback for each in listeners)
 
 
+def addresses_below(pid: int) -> list[str]:
+    """Return the addresses at which the descendants of a process listen."""
+    found = set()
+    with contextlib.suppress(psutil.Error):
+        for process in psutil.Process(pid).children(recursive=True):
+            found |= {each.laddr for each in process.net_connections("tcp") if each.status == psutil.CONN_LISTEN}
+    return [f"[{ip}]:{port}" if ":" in ip else f"{ip}:{port}" for ip, port in sorted(found)]
+
+
 def _can_bind(port: int, reuse: bool) -> bool:
     with socket.socket() as trial:
         trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, reuse)

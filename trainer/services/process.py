@@ -70,7 +70,9 @@ class ServiceProcess:
                 next(waits, None)
             time.sleep(seconds)
         self.timed_out = True
-        return f"was not ready within services.{self._launch.name}.start_minutes={minutes:g} ({self._symptom})"
+        problem = f"was not ready within services.{self._launch.name}.start_minutes={minutes:g} ({self._symptom})"
+        elsewhere = [] if self.listens else ports.addresses_below(self._process.pid)
+        return problem + f". It listens on {', '.join(elsewhere):.200} instead" * bool(elsewhere)
 
     def wait_for_end(self, seconds: float = 5) -> str:
         """Give a service that no longer listens time to print its error and exit. Return how it has ended."""

@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import secrets
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,6 +21,7 @@ from trainer.services.supervisor import Supervisor
 from trainer.services.watch import Watch
 
 TOKEN_FILES = ".service-token-"
+OPEN_FILES = 65536
 
 
 class Services:
@@ -34,6 +36,7 @@ class Services:
     ) -> None:
         self._config, self._store, self._address, self._attempt = config, store, address, monitor.attempt
         attempt, settings = monitor.attempt, config.services
+        _allow_open_files()
         self._token = self._share_token() if any(each.shared for each in settings.values()) else b""
         keys = {name: f"services/{name}/{'' if each.shared else attempt.node}" for name, each in settings.items()}
         hosted = [name for name in settings if (attempt.rank if settings[name].shared else attempt.local_rank) == 0]
@@ -98,3 +101,13 @@ class Services:
                 f"{ranks} rank(s) on {self._attempt.node} leave {len(spare)}; start fewer ranks on each node"
             )
         return {name: [spare.pop(0) for _ in range(count)] if spare else [] for name, count in wanted.items()}
+
+
+def _allow_open_files() -> None:
+    """Raise the soft limit on open files, for this rank's tunnels and for the services that it starts.
+
+    Slurm passes on the login shell's, which is often 1024. A service holds a socket for each call under way on all the
+    ranks that use it, and a tunnel holds two.
+    """
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, OPEN_FILES)), hard))

@@ -16,6 +16,7 @@ from trainer.services.launch import Launch
 from trainer.services.process import ServiceProcess
 
 TICK_SECONDS = 0.05
+TRUST_SECONDS = 10  # for which a good answer on the `ready` path is believed, unless a call fails
 RESTART_PAUSE_SECONDS = 0.5
 STEADY_SECONDS = 600  # after which a service's earlier deaths no longer count
 CLOSED_CONNECTION_SECONDS = 65  # for which the kernel remembers one
@@ -73,18 +74,27 @@ class Supervisor:
 
     def _watch(self, process: ServiceProcess) -> str:
         """Answer the ranks' questions for as long as the service is there, and return what has ended that."""
-        problem = ""
+        problem, probed = "", time.monotonic()
         while not self._closed.wait(TICK_SECONDS):
             questions = self._board.questions()
-            if questions > self._state.answered and (doubts := self._board.doubts()) > self._doubts:
-                self._doubts = doubts
+            if questions > self._state.answered and self._is_in_doubt(probed):
                 problem = process.wait_until_ready(lambda: not self._closed.is_set(), listened=True)
+                probed = time.monotonic()
             if problem or not process.listens:
                 self._publish(epoch=self._state.epoch + 1, ready=False)
                 return problem or process.wait_for_end()
             if questions > self._state.answered:
                 self._publish(answered=questions)
         return ""
+
+    def _is_in_doubt(self, probed: float) -> bool:
+        """Return whether a call has failed since the last probe, or that probe is old.
+
+        A service that hangs need not make any call fail: a tool's time-out is an ordinary result, and a reward may
+        catch its own.
+        """
+        before, self._doubts = self._doubts, self._board.doubts()
+        return self._doubts > before or bool(self._launch.settings.ready and time.monotonic() - probed > TRUST_SECONDS)
 
     def _tell_ready(self, seconds: float) -> None:
         port = self._launch.port

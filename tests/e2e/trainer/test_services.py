@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import resource
 import socket
 import urllib.request
 from unittest import mock
@@ -17,7 +18,7 @@ from trainer.core.attempt import Attempt
 from trainer.core.errors import ServiceError
 from trainer.records.inputs import NONE
 from trainer.runtime.monitor import Monitor
-from trainer.services import tunnel
+from trainer.services import supervisor, tunnel
 from trainer.services.rank import Services
 
 
@@ -99,10 +100,34 @@ def test_a_service_that_is_not_ready_says_why(start, tmp_path, changes, words):
 
 
 @pytest.mark.full
-def test_a_service_that_hangs_is_restarted_once_a_call_has_failed(start, tmp_path):
+def test_a_service_that_listens_elsewhere_is_told_where(start, tmp_path):
+    judge = services.judge(tmp_path, start_minutes=0.2)
+    (tmp_path / "judge.py").write_text(services.SERVER.replace('int(os.environ["PORT"])', "0"))
+    with pytest.raises(ServiceError, match=r"It listens on 127\.0\.0\.1:\d+ instead"):
+        start(judge)
+
+
+def test_a_service_may_open_many_files_and_reports_no_usage(start, tmp_path):
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    os.environ.pop("VLLM_NO_USAGE_STATS", None)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, hard))
+    try:
+        start(services.judge(tmp_path))
+        of_rank = resource.getrlimit(resource.RLIMIT_NOFILE)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    server = next(each for each in services.processes(tmp_path) if "judge.py" in each.cmdline())
+    assert server.rlimit(resource.RLIMIT_NOFILE) == of_rank == (min(hard, 65536), hard)
+    assert server.environ()["VLLM_NO_USAGE_STATS"] == "1"
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("failed", [True, False])  # a tool's time-out is no failure, and a reward may catch its own
+def test_a_service_that_hangs_is_restarted(start, tmp_path, monkeypatch, failed):
+    monkeypatch.setattr(supervisor, "TRUST_SECONDS", 600 * failed)
     watch, url = start(services.judge(tmp_path, start_minutes=0.15))
     next(each for each in services.processes(tmp_path) if "judge.py" in each.cmdline()).suspend()
-    assert watch.review(watch.mark, failed=True).result(120) and with_urllib(url) == b"0.5"
+    assert watch.review(watch.mark, failed).result(120) and with_urllib(url) == b"0.5"
     assert "GET /health fails with TimeoutError" in (tmp_path / "notices").read_text()
 
 
