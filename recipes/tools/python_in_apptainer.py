@@ -41,6 +41,10 @@ except Exception as error:
 """
 
 
+class ContainerError(Exception):
+    environment_fault = True  # the policy is not shown it, and its episode is tried again
+
+
 class Interpreter:
     """An environment in TRL's shape, whose one tool is `python`. It is a class so that a recipe can set its limits."""
 
@@ -70,8 +74,8 @@ class Interpreter:
         if not isinstance(code, str):
             raise TypeError("`code` must be text")
         started, text = self._run(code, self._seconds)
-        if not started:  # the policy is never shown a ConnectionError: its episode is tried again
-            raise ConnectionError(f"the container did not start: {text}")
+        if not started:
+            raise ContainerError(f"the container did not start: {text}")
         return text or "[The program printed nothing.]"
 
     def _run(self, code: str, seconds: float) -> tuple[bool, str]:

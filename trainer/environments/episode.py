@@ -114,7 +114,8 @@ class Episode:
         quoted = str(request.value) if request.action in ("tool", "step") else ""
         refusal = request.action == "tool" and isinstance(error, REFUSALS)
         cause = faults.cause_of(error, self._network.connected and not refusal, quoted)
-        if request.action == "tool" and cause not in (Cause.OUTAGE, Cause.SERVICE):
+        declared = getattr(error, "environment_fault", False) is True
+        if request.action == "tool" and not declared and cause not in (Cause.OUTAGE, Cause.SERVICE):
             return requests.failure(f"`{request.value.name}` raised {results.error_text(error, quoted)}")
         origin = agents.origin_of(error) if request.action == "agent" else ""
         return Fault(f"{request.who} raised {faults.describe(error, folder, 'it')}{origin}", cause)

@@ -139,7 +139,7 @@ def test_a_wrong_set_up_is_a_fault_and_no_observation(images, tmp_path, monkeypa
         episode = begin(pool)
         link.unlink()
         gone = fault_of(episode.step("", [ToolCall("python", {"code": "print(1)"})]))
-        assert "the container did not start" in gone and gone.cause is Cause.OUTAGE
+        assert "the container did not start" in gone and gone.cause is Cause.UNKNOWN
 
 
 def test_the_recipe_trains_and_a_missing_image_ends_it_as_the_users_error(images, tmp_path):

@@ -150,6 +150,14 @@ def test_a_dead_template_process_is_restarted():
         assert "the process of the tool `run`" in fault_of(start(episode, "time.sleep(600)"))
 
 
+def test_a_tool_can_declare_a_fault_of_the_environment():
+    code = "exec(\"raise type('Broken', (ValueError,), dict(environment_fault={}))('no disk')\")"
+    with running(**SHELL) as pool:
+        fault = fault_of(start(begin(pool), code.format(True)))
+        assert "raised Broken: no disk" in fault and fault.cause is Cause.UNKNOWN
+        assert "raised Broken" in run(begin(pool), code.format(False))
+
+
 def test_a_service_that_is_away_is_never_shown_to_the_model():
     with running(**SHELL) as pool, socket.socket() as service:
         service.bind(("127.0.0.1", 0))
