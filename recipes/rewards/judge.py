@@ -36,11 +36,12 @@ async def grade(
         "maxItems": len(responses),
     }
     schema = {"type": "object", "properties": {"grades": grades}, "required": ["grades"], "additionalProperties": False}
+    material = json.dumps({"conversation": messages, "responses": responses}, ensure_ascii=False)
     reply = await client(url).chat.completions.create(
         model=model,
         messages=[
             {"role": "system", "content": INSTRUCTIONS},
-            {"role": "user", "content": json.dumps({"conversation": messages, "responses": responses})},
+            {"role": "user", "content": material},
         ],
         response_format={"type": "json_schema", "json_schema": {"name": "grades", "schema": schema}},
         temperature=0,

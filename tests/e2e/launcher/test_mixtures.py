@@ -115,7 +115,9 @@ class Judge(BaseHTTPRequestHandler):
 
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        grades = [len(text) for text in json.loads(request["messages"][1]["content"])["responses"]]
+        material = request["messages"][1]["content"]
+        assert "\\u" not in material  # a model reads letters, and not their escapes
+        grades = [len(text) for text in json.loads(material)["responses"]]
         self.send_response(int(request["model"]))
         self.send_header("Content-Type", "application/json")
         self.end_headers()
@@ -130,7 +132,7 @@ def test_the_shipped_judge_grades_a_group_and_lets_errors_out():
     with ThreadingHTTPServer(("127.0.0.1", 0), Judge) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         url = f"http://127.0.0.1:{server.server_port}/v1"
-        cases = [("200", "<think>hm</think> abc"), ("429", "a"), ("200", "a" * 11)]
+        cases = [("200", "<think>hm</think> añc"), ("429", "a"), ("200", "a" * 11)]
         calls = [{"solution_strs": ["", text], "url": url, "model": status} for status, text in cases]
         graded, refused, beyond = (pool.submit(call, 0, []).result(120) for call in calls)
         server.shutdown()
