@@ -7,13 +7,12 @@ import re
 from pathlib import Path
 from typing import Any
 
-from trainer.config import BUILTIN, Config
+from trainer.config import BUILTIN, Config, commands
 from trainer.config.entries import GYM, is_entry
-from trainer.config.types import as_list
+from trainer.config.types import as_agent, as_list
 from trainer.core import schema, secrets, yamlio
 from trainer.core.errors import UserError
 from trainer.data import hosted, template
-from trainer.environments import specs
 from trainer.models import hub
 
 # The keys that the launcher adds to a run's config.yaml, and that are not part of `Config`.
@@ -55,10 +54,13 @@ def _anchor_service(service: dict[str, Any], base: Path) -> None:
 
 def _all_anchored(key: str, value: Any, base: Path) -> Any:
     value = as_list(value) if key == "tools" and value else value  # before a folder's name can add a comma
-    if key == "agent" and isinstance(value, dict) and value.keys() == {"command"}:
-        value = value["command"]
+    if key == "agent":
+        try:
+            value = as_agent(value)
+        except ValueError:  # validation reports it, as it was written
+            return value
     if key == "agent" and isinstance(value, list):
-        return [absolute(word, base) if _names_file(word, place) else word for place, word in enumerate(value)]
+        return [absolute(word, base) if _names_file(value, place) else word for place, word in enumerate(value)]
     if isinstance(value, list):
         return [_anchored(key, item, base) for item in value]
     if key in DATA and isinstance(value, dict) and not is_entry(value):  # changes to sources, by their names
@@ -66,9 +68,9 @@ def _all_anchored(key: str, value: Any, base: Path) -> Any:
     return _anchored(key, value, base)
 
 
-def _names_file(word: Any, place: int) -> bool:
+def _names_file(words: list[Any], place: int) -> bool:
     """Return whether a word of an agent's command is a script, or a program that is not looked up on PATH."""
-    return isinstance(word, str) and (specs.is_script(word) or (not place and "/" in word))
+    return commands.is_script(words, place) or (not place and isinstance(words[0], str) and "/" in words[0])
 
 
 def _anchored(key: str, value: Any, base: Path) -> Any:

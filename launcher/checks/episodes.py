@@ -1,10 +1,9 @@
 """Checks a run's environment, tools and agent before the run is queued."""
 
-import shutil
+from pathlib import Path
 
 from launcher import console
-from launcher.checks import reward_imports
-from launcher.checks.placement import shares_this_environment
+from launcher.checks import commands, reward_imports
 from launcher.config.settings import Training
 from trainer import rewards
 from trainer.core.errors import UserError
@@ -30,13 +29,11 @@ def _check_agent(settings: Training) -> None:
     check_agent.check(settings)
     if (target := specs.agent_target(settings)) and target.file:
         reward_imports.check(settings, target.file, target.setting)
-    if not (command := specs.agent_command(settings)):
-        return
-    if (program := command.words[0]) in specs.PYTHONS:
-        for script in [script for script in command.scripts if script.suffix == ".py"][:1]:
-            reward_imports.check(settings, script, command.setting)
-    elif shares_this_environment(settings) and not shutil.which(program, path=settings.cluster.env.get("PATH")):
-        raise UserError(f"{command.setting}: there is no program `{program}`; give its path, and each argument apart")
+    if agent := specs.agent_command(settings):
+        folder = next((script.parent for script in agent.scripts), Path.cwd())
+        command = commands.Command(agent.setting, agent.words, folder)
+        commands.check_scripts(settings, command, map(str, agent.scripts))
+        commands.check_program(settings, command)
 
 
 def _check_source(settings: Training) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from launcher import console
-from launcher.checks import chain, hub_cache
+from launcher.checks import chain, hub_cache, vllm_service
 from launcher.config import overrides
 from launcher.config.settings import Training, compose
 from launcher.runs import fork
@@ -28,7 +28,7 @@ def fetch_all(arguments: Sequence[str]) -> None:
     cache = hub.Cache(
         hub_cache.on_login_node(given), remedy="run this on a node that can reach the hub", progress=True, token=token
     )
-    settings = pin(given, cache)
+    settings = vllm_service.pin(pin(given, cache), cache)
     remote = {name: model for name, model in hub_cache.models(settings).items() if hub.looks_like_id(model.path)}
     for name, model in remote.items():  # check first, so that an unusable model is not downloaded
         folder = hub.fetch(model, f"{name}.path", cache, ["config.json"])
@@ -45,6 +45,10 @@ def fetch_all(arguments: Sequence[str]) -> None:
     for name, model in remote.items():
         hub.weight_files(hub.fetch(model, f"{name}.path", cache), model.path, f"{name}.path")
         pins.append(f"{name}.revision={model.revision}")
+    for name, model in vllm_service.hub_models(settings).items():
+        key = vllm_service.key_of(name)
+        hub.weight_files(hub.fetch(model, key, cache, vllm_service.FILES), model.path, key)
+        console.say(f"services.{name}: {model.path} is at --revision={model.revision}")
     console.say(f"cached in {cache.folder}:")
     print(console.plain("\n".join(pins)))
 

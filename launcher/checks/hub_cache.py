@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from launcher import console
+from launcher.checks import vllm_service
 from launcher.config.profiles import Profile
 from launcher.config.settings import Training
 from launcher.jobs import container
@@ -28,6 +29,7 @@ def is_used(settings: Training) -> bool:
     specs = (spec for split in settings.splits for spec in settings.data.specs(split))
     return (
         any(hub.looks_like_id(model.path) for model in models(settings).values())
+        or bool(vllm_service.hub_models(settings))
         or any(map(hosted.Spec.parse, specs))
         or template.repository(settings.data.chat_template) is not None
     )

@@ -4,7 +4,7 @@ import contextlib
 from pathlib import Path
 
 from launcher import console
-from launcher.checks import fetch, hub_cache, images, stop_token
+from launcher.checks import fetch, hub_cache, images, stop_token, vllm_service
 from launcher.config.settings import Training
 from trainer import models
 from trainer.config import Model
@@ -34,10 +34,7 @@ def check(settings: Training, *, dry: bool, inputs: Inputs = NONE) -> Training:
         for notice in adapters.notices(student, settings):
             console.notice(notice)
         for name, source in hub_cache.models(settings).items():
-            if settings.cluster.offline or not hub.looks_like_id(source.path):
-                _check_weights(source, name, cache)
-            elif not dry:
-                hub_cache.check_download(source, f"{name}.path", cache)
+            _check_files(settings, source, f"{name}.path", cache, dry=dry)
         if student.tower:
             vision.pixels(settings, hub.fetch(settings.model, cache=cache, patterns=vision.PROCESSOR_FILES))
         if not student.mappings:
@@ -55,6 +52,10 @@ def check(settings: Training, *, dry: bool, inputs: Inputs = NONE) -> Training:
                 _tokenizer_folder(teacher_model, "teacher", cache),
             )
             teacher.check(student_tokenizer, student, teacher_tokenizer, teacher_architecture)
+    with hub_cache.unless_uncached(settings):
+        settings = vllm_service.pin(settings, cache)
+        for name, source in vllm_service.hub_models(settings).items():
+            _check_files(settings, source, vllm_service.key_of(name), cache, dry=dry)
     return settings
 
 
@@ -105,8 +106,14 @@ def _tokenizer_folder(source: Model, section: str, cache: hub.Cache) -> Path:
     return folder
 
 
-def _check_weights(source: Model, section: str, cache: hub.Cache) -> None:
-    key = f"{section}.path"
+def _check_files(settings: Training, source: Model, key: str, cache: hub.Cache, *, dry: bool) -> None:
+    if settings.cluster.offline or not hub.looks_like_id(source.path):
+        _check_weights(source, key, cache)
+    elif not dry:
+        hub_cache.check_download(source, key, cache)
+
+
+def _check_weights(source: Model, key: str, cache: hub.Cache) -> None:
     folder = hub.fetch(source, key, cache)
     if not hub.looks_like_id(source.path):
         hub.weight_files(folder, source.path, key)

@@ -29,11 +29,17 @@ class Import(NamedTuple):
 
 
 def check(
-    settings: Training, file: Path, setting: str, folder: Path | None = None, provided: Collection[str] = ()
+    settings: Training,
+    file: Path,
+    setting: str,
+    folder: Path | None = None,
+    provided: Collection[str] = (),
+    owner: str = "",
 ) -> None:
     """Refuse a file that cannot be imported on the nodes, if they use this Python.
 
-    It is imported from `folder`, or else from its own. The job supplies the packages in `provided`.
+    It is imported from `folder`, or else from its own. The job supplies the packages in `provided`. `owner` is
+    what a message calls the code, if that is not the setting's key.
     """
     if not nodes_use_this_python(settings):
         return
@@ -43,7 +49,7 @@ def check(
     variables = {name: value for name, value in (os.environ | settings.cluster.env).items() if value is not None}
     command = [sys.executable, "-P", "-c", PRINT_MISSING, *packages]
     missing = subprocess.run(command, env=variables, capture_output=True, text=True).stdout.split()
-    owner = "the " + setting.partition("=")[0].removeprefix("algorithm.").replace("tools", "tool")
+    owner = "the " + (owner or setting.partition("=")[0].removeprefix("algorithm.").replace("tools", "tool"))
     for each in sorted(imports, key=lambda each: not each.certain):
         if each.module in missing:
             missing.remove(each.module)

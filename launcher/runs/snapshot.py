@@ -8,6 +8,7 @@ from pathlib import Path
 import trainer
 from launcher.config.settings import Training
 from launcher.runs import reward_code, reward_files
+from trainer.config.commands import SCRIPTS
 from trainer.environments import specs
 from trainer.records import service_code, user_code
 from trainer.records.user_code import CodeFolder
@@ -44,7 +45,7 @@ def edited(target: Path, settings: Training) -> list[CodeFolder]:
 
     def differs(folder: CodeFolder, copy: Path) -> bool:
         original = folder.original / copy.relative_to(target / folder.name)
-        is_code = copy.suffix in specs.SCRIPTS or specs.is_configuration(copy.name)
+        is_code = copy.suffix in SCRIPTS or specs.is_configuration(copy.name)
         return is_code and original.is_file() and original.read_bytes() != copy.read_bytes()
 
     folders = [each for each in user_code.folders(settings) if each.key != "services"]  # `Inputs.verify` names those

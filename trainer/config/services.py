@@ -1,15 +1,15 @@
 """The settings of the programs that run beside the ranks, such as a judge or an environment's server."""
 
 import re
-import shlex
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveFloat
 
+from trainer.config import commands
+from trainer.config.commands import PORT
 from trainer.config.types import Text
 from trainer.core.schema import Section
 
-PORT = "{port}"
 NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,39}")
 # The keys that say where and how patiently a service is run, but not what it answers. They may change on a resume.
 OPERATIONAL = ("ready", "python", "container", "gpus", "shared", "start_minutes", "max_restarts")
@@ -21,22 +21,30 @@ def variable(name: str) -> str:
     return f"RL_SERVICE_{name.upper().replace('-', '_')}_URL"
 
 
+def _unquoted_port(value: Any) -> Any:
+    """YAML reads {port} without quotes as a mapping."""
+    return PORT if value == {"port": None} else value
+
+
 def _as_words(command: Any) -> Any:
-    if isinstance(command, str):
-        return shlex.split(command)
-    # YAML reads {port} without quotes as a mapping.
-    return [PORT if word == {"port": None} else word for word in command] if isinstance(command, list) else command
+    if not isinstance(command, str | list | tuple):
+        raise ValueError("is not a command; write it like [python, server.py]")
+    return commands.split(command) if isinstance(command, str) else list(map(_unquoted_port, command))
 
 
-def _without_shell(command: list[str]) -> list[str]:
-    if not command[0]:
-        raise ValueError("must begin with a program")
-    for word in command:
-        if re.fullmatch(r"(--?[\w-]+=)?(\$PORT|\$\{PORT\}|\{PORT\})", word):
+def _command(words: list[str]) -> list[str]:
+    for word in words:
+        if re.search(r"(?<!\$)\{PORT\}", word):
             raise ValueError(f"`{word}` would be passed as it is; write {PORT}")
-        if word in ("&&", "||", "|", "&", ">", ">>", "2>&1"):
-            raise ValueError(f"is not run by a shell, so `{word}` would be an argument; write [bash, -c, 'COMMAND']")
-    return command
+    return commands.without_shell(words)
+
+
+def _value(text: str) -> str:
+    if found := commands.VARIABLE.search(text):
+        inherited = "write the value out, or remove the key, since a service inherits the job's variables"
+        remedy = f"write {PORT}" if found[1].strip("${}") == "PORT" else inherited
+        raise ValueError(f"`{found[1]}` would be passed as it is; {remedy}")
+    return commands.with_home(text)
 
 
 def _url_path(path: str) -> str:
@@ -53,11 +61,14 @@ def _variables(env: dict[str, str]) -> dict[str, str]:
     return env
 
 
+Value = Annotated[str, BeforeValidator(_unquoted_port), AfterValidator(_value)]
+
+
 class Service(Section):
     """`services.NAME.*`: one program that answers on a port."""
 
-    command: Annotated[list[str], BeforeValidator(_as_words), Field(min_length=1), AfterValidator(_without_shell)] = (
-        Field(description="The program and its arguments. `{port}` stands for the port, which is also in `$PORT`.")
+    command: Annotated[list[str], BeforeValidator(_as_words), Field(min_length=1), AfterValidator(_command)] = Field(
+        description="The program and its arguments. `{port}` stands for the port, which is also in `$PORT`."
     )
     ready: Annotated[str, AfterValidator(_url_path)] | None = Field(
         None,
@@ -65,7 +76,7 @@ class Service(Section):
         "Default: it is ready when it listens.",
     )
     folder: Text = Field(".", description="Where it is started. Default: the folder of the recipe with its command.")
-    env: Annotated[dict[str, str], AfterValidator(_variables)] = Field(
+    env: Annotated[dict[str, Value], AfterValidator(_variables)] = Field(
         {}, description="Environment variables, beside those of the job."
     )
     python: Text | None = Field(

@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from trainer.config import commands
 from trainer.core import yamlio
 
 
@@ -27,11 +28,12 @@ def as_list(value: Any) -> Any:
 
 def as_agent(value: Any) -> Any:
     """Accept a function's name or a command. The command may be written as a service's is, under `command`."""
-    value = value["command"] if isinstance(value, dict) and value.keys() == {"command"} else value
+    if isinstance(value, dict) and value.keys() == {"command"}:
+        value = commands.split(value["command"]) if isinstance(value["command"], str) else value["command"]
     words = value if isinstance(value, list) else [value]
     if value is not None and not (words and words[0] and all(isinstance(word, str) for word in words)):
         raise ValueError("is neither a function nor a command; give FILE.py:function, or [PROGRAM, ARGUMENT, ...]")
-    return value
+    return commands.without_shell(value) if isinstance(value, list) else value
 
 
 Text = Annotated[str, Field(min_length=1)]

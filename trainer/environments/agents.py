@@ -12,11 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from trainer import rewards
+from trainer.config.commands import PYTHONS
 from trainer.core.proxies import exempt_loopback
 from trainer.environments import calls, results
 from trainer.environments.modules import Modules
 from trainer.environments.requests import Access, Task
-from trainer.environments.specs import PYTHONS, Command, Target
+from trainer.environments.specs import Command, Target
 from trainer.rewards import Score
 
 REWARD_FILE = "RL_REWARD_FILE"

@@ -1,15 +1,13 @@
 """Checks `agent` at submission, by parsing its file. The file is not run."""
 
 import ast
-import os
-from pathlib import Path
 
 from trainer.config import Config
 from trainer.core.errors import UserError
 from trainer.data.remarks import Taken
 from trainer.environments import specs
 from trainer.environments.check import Function, definition, parameters, required
-from trainer.environments.specs import Command, Source
+from trainer.environments.specs import Source
 
 ACCESS = ("base_url", "api_key")
 # The arguments that an agent can get from any row.
@@ -17,9 +15,7 @@ ALWAYS_GIVEN = {*ACCESS, "model", "seed", "messages", "prompt", "ground_truth", 
 
 
 def check(config: Config) -> None:
-    """Raise UserError for the first mistake in the agent."""
-    if command := specs.agent_command(config):
-        _check_command(command)
+    """Raise UserError for the first mistake in an agent that is a function."""
     if not (target := specs.agent_target(config)):
         return
     if isinstance(definition(target)[1], ast.ClassDef):
@@ -57,12 +53,3 @@ def _function(config: Config, source: Source) -> Function | None:
     target = specs.agent_target(config, source)
     node = definition(target)[1] if target else None
     return node if isinstance(node, Function) and not node.decorator_list else None
-
-
-def _check_command(command: Command) -> None:
-    for script in command.scripts:
-        if not script.is_file():
-            raise UserError(f"{command.setting}: there is no file {script}; check the path")
-    program = command.words[0]
-    if Path(program) in command.scripts and not os.access(program, os.X_OK):
-        raise UserError(f"{command.setting}: {program} is not executable; put its interpreter before it")

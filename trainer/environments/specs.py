@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from trainer.config import Config
+from trainer.config import Config, commands
 from trainer.core.errors import UserError
 
 NOT_TOOLS = ("reset", "get_reward", "close")  # the public methods of a class without `step` that the policy cannot call
@@ -18,8 +18,6 @@ CONSTRUCTOR_ARGUMENTS = ("env_config", "extras")  # skyrl-gym's, which are fille
 VARIABLE = re.compile(r"\$\{oc\.env:\s*(\w+)\s*(?:,\s*([^{}]*?)\s*)?\}")
 ORIGINAL = ".original"  # a file in a run's copy of a folder, which holds the path of that folder
 Source = Callable[[Path], Path]  # maps a file that the settings name to the copy that is to be read
-SCRIPTS = (".py", ".sh", ".js", ".mjs", ".ts")  # the files of an agent's command that a run keeps a copy of
-PYTHONS = ("python", "python3")  # as the program of an agent's or a service's command, these mean the job's
 ENTRY_KEYS = ("class_name", "config", "tool_schema")
 
 
@@ -78,10 +76,6 @@ def agent_command(config: Config, source: Source = unchanged) -> Command | None:
     return Command(_agent_setting(config.agent), config.agent, copies)
 
 
-def is_script(word: str) -> bool:
-    return word.endswith(SCRIPTS) and not word.startswith("-") and "://" not in word and "\n" not in word
-
-
 def _agent_setting(agent: str | list[str]) -> str:
     return f"agent={agent}" if isinstance(agent, str) else f"agent=[{', '.join(agent)}]"
 
@@ -112,7 +106,7 @@ def named_files(config: Config) -> list[tuple[str, Path]]:
     named += [("agent", config.agent)] if isinstance(config.agent, str) else []
     files = [(key, Path(spec if is_configuration(spec) else spec.rpartition(":")[0])) for key, spec in named]
     words = config.agent if isinstance(config.agent, list) else []
-    return files + [("agent", Path(word)) for word in words if is_script(word)]
+    return files + [("agent", Path(word)) for word in commands.scripts(words)]
 
 
 def with_variables(target: Target) -> Target:

@@ -109,6 +109,11 @@ class Inputs:
             folder = self._stand_in(user_code.of_service_folder(file.parent)) or file.parent
             command[command.index(word)] = str(folder / file.name)
         changes = self._redirected(home, {"command": command, "env": service.env})
+        parts = service_code.words(service)
+        moved = dict(zip(parts, self._redirected(home, {"parts": parts})["parts"], strict=True))
+        changes["command"] = [
+            service_code.PART.sub(lambda part: moved.get(part[0], part[0]), word) for word in changes["command"]
+        ]
         return self._stand_in(home) or home.original, service.model_copy(update=changes)
 
     def _source(self, folders: Sequence[CodeFolder]) -> Source:

@@ -4,15 +4,16 @@ import os
 import re
 from pathlib import Path
 
+from trainer.config.commands import SCRIPTS, scripts
 from trainer.config.services import Service
 
-SCRIPTS = (".py", ".sh")
+PART = re.compile(r"""[^\s=;"']+""")  # of a word such as `--config=FILE`, or of a line for a shell
 MODULE = re.compile(r"([A-Za-z_]\w*(?:\.\w+)*)(:[\w.()]+)?")  # as in `python -m judge` or `uvicorn judge:app`
 
 
 def words(service: Service) -> list[str]:
     """Return the words of the command, and the parts of those such as `--config=FILE` or a line for a shell."""
-    parts = (part for word in service.command for part in (word, *re.split(r"""[\s=;"']+""", word)))
+    parts = (part for word in service.command for part in (word, *PART.findall(word)))
     return [part for part in dict.fromkeys(parts) if part]
 
 
@@ -22,8 +23,8 @@ def located(service: Service, word: str) -> Path:
 
 def outside(service: Service) -> dict[str, Path]:
     """Return the words that name a script outside the service's folder. In a container, they name the image's own."""
-    scripts = (word for word in service.command if word.endswith(SCRIPTS) and word.startswith(("/", "../")))
-    found = {} if service.container else {word: located(service, word) for word in scripts}
+    named = (word for word in scripts(service.command) if word.startswith(("/", "../")))
+    found = {} if service.container else {word: located(service, word) for word in named}
     return {word: path for word, path in found.items() if not path.is_relative_to(service.folder)}
 
 

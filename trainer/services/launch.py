@@ -11,9 +11,9 @@ from typing import Any
 
 import trainer
 from trainer.config import services
+from trainer.config.commands import PORT, PYTHONS
 from trainer.config.services import Service
 from trainer.core.proxies import LOOPBACK, exempt_loopback
-from trainer.environments.specs import PYTHONS
 from trainer.records.inputs import Inputs
 from trainer.runtime import cache_folder
 
@@ -44,8 +44,8 @@ class Launch:
     def describe(self) -> dict[str, Any]:
         """Return what the keeper needs. It is worked out for each start, because files may be edited in between."""
         folder, settings = self.inputs.service(self.settings)
-        command = [word.replace(services.PORT, str(self.port)) for word in settings.command]
-        own = {name: value.replace(services.PORT, str(self.port)) for name, value in settings.env.items()}
+        command = [word.replace(PORT, str(self.port)) for word in settings.command]
+        own = {name: value.replace(PORT, str(self.port)) for name, value in settings.env.items()}
         own |= {"PORT": str(self.port), "CUDA_VISIBLE_DEVICES": ",".join(self.gpus)}
         if command[0] in PYTHONS and (settings.python or not settings.container):
             command[0] = settings.python or sys.executable

@@ -150,6 +150,21 @@ def test_an_offline_profile_takes_only_what_is_wholly_fetched(user, hub, capsys,
     assert hub.requests == [] and not (user.folder / "cache").exists()
 
 
+@pytest.mark.parametrize("revision", ["", "--revision main", "--revision=main"])
+def test_a_model_that_vllm_serves_is_fetched_and_pinned(user, hub, revision):
+    judge = (f"services.judge.command=vllm serve org/chat {revision} --port {{port}}", "services.judge.gpus=1")
+    fetch.fetch_all(OFFLINE)
+    assert "services.judge.command=org/chat: is not fully cached" in user.refused(*OFFLINE, *judge)
+    fetch.fetch_all([*OFFLINE, *judge])
+    pinned = model_checks.check(user.settings(*OFFLINE, *judge), dry=False)
+    command = ["vllm", "serve", "org/chat", "--port", "{port}", f"--revision={hub.heads['org/chat']}"]
+    assert pinned.services["judge"].command == command
+    hub.publish("org/chat", {"config.json": "{}"})
+    online = pinned.changed({"cluster.offline": False})
+    assert model_checks.check(online, dry=False).services["judge"].command == command
+    assert hub_cache.environment(user.settings("recipe=r.yaml", "cluster=h100", "cluster.offline=true", *judge))
+
+
 def test_a_job_without_the_hub_reads_what_was_fetched(user, hub, monkeypatch):
     fetch.fetch_all(OFFLINE)
     pinned = model_checks.check(user.settings(*OFFLINE), dry=False)

@@ -41,8 +41,11 @@ MISTAKES = {
     "agent=lacking.py:run": "imports `no_such_package`",
     "agent=[python, missing.py]": "there is no file",
     "agent=[python, lacking.py]": "imports `no_such_package`",
-    "agent=[./agent.py]": "is not executable",
-    "agent=[no-such-program, --fast]": "there is no program `no-such-program`",
+    "agent=[./agent.py]": "agent.py` is not a program that can be run; write [python, ",
+    "agent=[python, agnet.py]": "did you mean agent.py?",
+    "agent=[python, agent.py, --url, $OPENAI_BASE_URL]": "`$OPENAI_BASE_URL` would be passed as it is",
+    "agent={command: python agent.py > log}": "is not run by a shell",
+    "agent=[no-such-program, --fast]": "`no-such-program` is not a program",
     "agent=agent.py:run|tools=agent.py:blind": "tools: cannot be used beside `agent`",
     "agent=agent.py:run|environment=agent.py:Agent": "environment: cannot be used beside `agent`",
     "agent=agent.py:run|rollout.partial=true": "an agent's calls would have to wait through whole updates",
@@ -62,7 +65,10 @@ def test_a_mistake_is_refused_before_the_queue(user, arguments):
     assert MISTAKES[arguments] in user.refused("recipe=r.yaml", *arguments.split("|"))
 
 
-@pytest.mark.parametrize("agent", ["agent.py:run", "[python, agent.py, --level, 2]", "{command: [python, agent.py]}"])
+@pytest.mark.parametrize(
+    "agent",
+    ["agent.py:run", "[python, agent.py, --level, 2]", "{command: [python, agent.py]}", "{command: python agent.py}"],
+)
 def test_rows_need_no_prompt_and_there_is_no_default_reward(user, agent):
     user.write("tasks/agent.py", AGENT)
     user.write("tasks/helper.py", "")
@@ -71,6 +77,11 @@ def test_rows_need_no_prompt_and_there_is_no_default_reward(user, agent):
     settings = user.settings("recipe=tasks/r.yaml")
     assert settings.reward == "none" and str(user.folder / "tasks/agent.py") in str(settings.agent)
     assert user.script("recipe=tasks/r.yaml").startswith("#!/bin/bash")
+
+
+def test_a_line_for_a_shell_is_not_taken_for_a_script(user):
+    arguments = ("recipe=r.yaml", "agent=[bash, -c, 'true && python agent.py']")
+    assert user.settings(*arguments).agent[2] == "true && python agent.py" and user.script(*arguments)
 
 
 def test_one_source_of_a_mixture_can_have_an_agent(user):

@@ -1,7 +1,9 @@
 """What the launcher checks, sizes and pins for a run with services."""
 
 import json
+import os
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -54,6 +56,21 @@ def test_a_service_stays_in_its_recipes_folder(user):
         ("services.judge.command=[judge.py]", "write [python, judge.py]"),
         ("services.judge.command=[no-such-program]", "`no-such-program` is not a program"),
         ("services.judge.command=[python judge.py]", "an item of its own"),
+        ("services.judge.command=cat a >log", "`>log` would be an argument"),
+        ("services.judge.command=cd sub; cat", "`sub;` would be an argument"),
+        ("services.judge.command=cat 'a", "no closing quotation); write it as a list"),
+        ("services.judge.command=cat -b 127.0.0.1:$PORT", "`$PORT` would be passed as it is; write {port}"),
+        ("services.judge.command=cat $SCRATCH/a", "`$SCRATCH` would be passed as it is; write [bash, -c"),
+        ("services.judge.command=[DEBUG=1,cat] gpus=1", "put `env` before it"),
+        ("services.judge.command=python judge.py --port 8000", "has the port 8000"),
+        ("services.judge.command=uvicorn judge:app", "add '--port={port}'"),
+        ("services.judge.command=vllm serve org/judge", "add '--port={port}'"),
+        ("services.judge.command=vllm serve ./gone --port {port}", "there is no model at"),
+        ("services.judge.command=[vllm,serve,a/b,--port,'{port}'] cluster=h100", "set services.judge.gpus=1"),
+        ("recipe=qwen2.5-7b-judge services.judge.gpus=1 cluster=h100", "set services.judge.gpus=2"),
+        ("services.judge.command=python -m jugde", "there is no module `jugde`"),
+        ("services.judge.command=cat server.js", "there is no file"),
+        ("services.judge.env.HF_TOKEN=$HF_TOKEN", "a service inherits the job's variables"),
         ("services.judge.env.PORT=1", "is set by slurm-rl"),
         ("services.judge.python=env/bin/python", "is not a program"),
         ("services.judge.folder=gone", "is not a folder"),
@@ -65,7 +82,34 @@ def test_a_service_stays_in_its_recipes_folder(user):
     ],
 )
 def test_mistakes_are_refused_before_the_queue(user, argument, words):
-    assert words in user.refused(*RUN, *([argument] if argument.count("=") == 1 else argument.split()))
+    arguments = [argument] if argument.count("=") == 1 else argument.split()
+    assert words in user.refused(*RUN * (not argument.startswith("recipe=")), *arguments)
+
+
+@pytest.mark.parametrize("style", ["|", ">"])
+def test_a_command_may_be_written_as_for_a_shell(user, style):
+    lines = f"    command: {style}\n      python judge.py \\\n      --data=~/a ~/b\n    env: {{A: ~/c, B: {{port}}}}\n"
+    user.write("task/r.yaml", f"extends: ../r.yaml\nservices:\n  judge:\n{lines}")
+    judge, home = user.settings(*RUN).services["judge"], Path.home()
+    assert judge.command == ["python", "judge.py", f"--data={home}/a", f"{home}/b"]
+    assert judge.env == {"A": f"{home}/c", "B": "{port}"}
+
+
+def test_a_service_may_find_its_imports_and_its_variables_by_itself(user):
+    user.write("task/judge.py", "import no_such_package\n")
+    assert user.script(*RUN, "services.judge.env.PYTHONPATH=lib")
+    assert user.script(*RUN, "services.judge.command=bash -c 'cat --port 1 > $LOG & python judge.py'")
+
+
+def test_a_program_that_its_own_python_lacks_is_not_taken_from_the_ranks(user, monkeypatch):
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    user.write("env/bin/python", "").chmod(0o755)
+    arguments = ("services.judge.python=env/bin/python", "services.judge.command=uvicorn judge:app --port {port}")
+    assert "so the ranks' own would run" in user.refused(*RUN, *arguments)
+
+
+def test_a_reward_whose_service_is_gone_gets_a_notice(user):
+    assert "names RL_SERVICE_JUDGE_URL, which no" in user("submit", "--dry-run", *RUN, "services=null").stderr
 
 
 def test_a_script_that_cannot_run_is_refused_and_a_misspelt_variable_is_named(user):
@@ -105,6 +149,25 @@ def test_a_service_starts_in_the_runs_copy_once_a_file_has_changed(user, edited)
     (home / edited).write_text("changed")
     assert (inputs.service(settings.services["judge"])[0] / edited).read_text() == before
     assert any(notice.startswith(f"services: {home / edited} has changed") for notice in inputs.verify(settings))
+
+
+@pytest.mark.parametrize("word", ["{}", "--rubric={}", "cat {} x"])
+def test_an_absolute_path_within_a_word_leads_to_the_runs_copy(user, word):
+    file = user.folder / "task/rubric.txt"
+    settings = user.settings(*RUN, f"services.judge.command=[cat, '{word.format(file)}']")
+    snapshot.take(code := settings.run_dir / "code/1", settings, user.folder)
+    file.write_text("changed")
+    folder, service = Inputs(settings.run_dir, code).service(settings.services["judge"])
+    assert service.command[1] == word.format(folder / file.name) and (folder / file.name).read_text() == "be kind"
+
+
+def test_a_script_in_another_folder_is_pinned_in_any_language(user):
+    script = user.write("web/judge.js", "old")
+    settings = user.settings(*RUN, "services.judge.command=[node, ../web/judge.js]")
+    snapshot.take(code := settings.run_dir / "code/1", settings, user.folder)
+    script.write_text("new")
+    folder, service = Inputs(settings.run_dir, code).service(settings.services["judge"])
+    assert (folder / service.command[1]).read_text() == "old"
 
 
 def test_only_the_keys_that_change_no_answer_may_change_after_a_checkpoint(user):
