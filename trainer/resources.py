@@ -11,7 +11,7 @@ from trainer import data, devices, rewards
 from trainer.checkpoints import contents
 from trainer.config import Config, Model
 from trainer.data import Split, SplitRows, open_sources
-from trainer.environments.check import taken_columns
+from trainer.environments import columns
 from trainer.export import awaited
 from trainer.models import hub, vision
 from trainer.prompts import splits
@@ -76,7 +76,7 @@ class Resources:
         attempt.say(f"{attempt.ranks} rank(s) on {hardware}, {workers} reward worker(s) each")
         for split, split_rows in rows.items():
             for view, dataset in split_rows.sources:
-                own_reward, taken = bool(rewards.locate(view.reward)), taken_columns(view, self.inputs.source(view))
+                own_reward, taken = bool(rewards.locate(view.reward)), columns.taken(view, self.inputs.source(view))
                 for notice in data.notices(view, split, dataset, own_reward, taken):
                     attempt.say(notice)
 

@@ -8,10 +8,9 @@ from launcher.config.settings import Training
 from trainer import rewards
 from trainer.core.errors import UserError
 from trainer.data import Dataset, Split, call_formats, seams
-from trainer.data.remarks import Taken
 from trainer.data.rendering import Renderer
 from trainer.environments import check as parsed
-from trainer.environments import check_agent, specs
+from trainer.environments import check_agent, columns, specs
 from trainer.environments.specs import Source
 
 
@@ -64,11 +63,6 @@ def check_template(settings: Training, renderer: Renderer) -> None:
             console.notice(settings.origin.explain(notice))
 
 
-def taken_columns(settings: Training, source: Source = specs.unchanged) -> Taken:
-    """Return the columns that the agent or the environment gets."""
-    return (check_agent if settings.agent else parsed).taken_columns(settings, source)
-
-
 def check_rows(settings: Training, split: Split, dataset: Dataset, source: Source) -> None:
     """Refuse the first row that lacks a column which the user's code requires, or a prompt that nothing supplies."""
     if not settings.runs_task:
@@ -78,17 +72,17 @@ def check_rows(settings: Training, split: Split, dataset: Dataset, source: Sourc
             f"data.{split}: {dataset.first_with_images} has images, but an agent's messages can only be text; remove "
             "them, or write the task as an `environment`"
         )
-    required = (check_agent if settings.agent else parsed).required_columns(settings, source)
+    required = columns.required(settings, source)
     needs_prompt = not (settings.agent or parsed.may_write_prompt(settings, source))
     taker = "the agent" if settings.agent else "the environment's `reset`"
 
     def first_problem() -> tuple[int, str] | None:
         for index in range(len(dataset)):
             row = dataset[index]
-            columns = [*dict.fromkeys([*(row.columns or ()), *row.extra_info])]
-            if missing := sorted(required.difference(columns)):
+            present = [*dict.fromkeys([*(row.columns or ()), *row.extra_info])]
+            if missing := sorted(required.difference(present)):
                 return index, (
-                    f"has no `{missing[0]}` (its columns: {', '.join(columns) or 'none':.200}), which "
+                    f"has no `{missing[0]}` (its columns: {', '.join(present) or 'none':.200}), which "
                     f"{taker} requires; add the column, or give the parameter a default"
                 )
             if needs_prompt and not any(message["content"] for message in row.messages):

@@ -8,6 +8,7 @@ from launcher.config.settings import Training
 from trainer import rewards
 from trainer.data import Dataset, Split, SplitRows, notices, open_sources, row_check, template
 from trainer.data.rendering import Renderer
+from trainer.environments import columns
 from trainer.models import hub, vision
 from trainer.records.inputs import NONE, Inputs
 
@@ -44,7 +45,7 @@ def _check_source(
         student = model.architecture(view.model, "model", cache, backend)
         teacher_architecture = model.architecture(teacher, "teacher", cache, backend) if teacher else None
         vision.check_rows(view, dataset.first_with_images, student, teacher_architecture)
-    found = notices(view, split, dataset, bool(rewards.locate(view.reward)), episodes.taken_columns(view, source))
+    found = notices(view, split, dataset, bool(rewards.locate(view.reward)), columns.taken(view, source))
     found += row_check.check(dataset, split, renderer, not view.generates) if renderer else []
     for notice in found:
         console.notice(view.origin.explain(notice))

@@ -16,7 +16,6 @@ from typing import Any
 
 from launcher import console
 from launcher.checks import fetch, hub_cache, shapes, trackers
-from launcher.checks.episodes import taken_columns
 from launcher.config import overrides
 from launcher.config.settings import Training
 from trainer import models, rewards
@@ -24,6 +23,7 @@ from trainer.config.entries import PLACEHOLDER
 from trainer.config.mixture import SETTINGS
 from trainer.core import files, schema
 from trainer.core.errors import UserError
+from trainer.environments import columns
 from trainer.models import characters
 from trainer.models.architecture import Tower
 from trainer.settings import DATA
@@ -73,7 +73,7 @@ def _is_given(key: str, given: dict[str, Any]) -> bool:
 
 def _needs_own_rows(settings: Training) -> bool:
     """Return whether the environment or the agent may read columns that the addition task lacks."""
-    taken = taken_columns(settings)
+    taken = columns.taken(settings)
     given = {"messages", "base_url", "api_key", "model"} if settings.agent else set()
     return taken.everything or bool(taken.names - given - {"seed", "prompt"})
 

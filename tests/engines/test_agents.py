@@ -1,6 +1,7 @@
 """Agents with real vLLM and real training: branches, layouts, and stops within an episode."""
 
 import itertools
+import re
 from pathlib import Path
 
 import pytest
@@ -48,6 +49,12 @@ def test_a_run_with_branches_that_is_stopped_equals_its_twin_bit_for_bit(new_run
         assert row["train/branches"] == pytest.approx(branches) and branches > 1.5
         assert row["train/prefix_break_share"] == pytest.approx((branches - 1) / 3)
         assert changes or row["train/response_tokens"] == sum(each["length"] for each in records)
+
+
+def test_the_job_names_only_the_columns_that_the_agent_does_not_take(new_run, tmp_path):
+    rows = tiny.make_data(tmp_path / "rows.jsonl", [{"seed": seed, "note": "unused"} for seed in range(3)])
+    log = new_run(BRANCHING | {"data": {"train": rows, "eval": rows}, "train.steps": 1}).go().log
+    assert re.findall(r"reach neither the model nor a reward: (.*) \(first", log) == ["`note`"] * 2
 
 
 @full
