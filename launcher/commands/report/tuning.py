@@ -155,7 +155,8 @@ def _time(facts: Facts, config: Training) -> Iterator[str]:
         if rollout.tp > 1:
             options += [f"lower rollout.tp (now {rollout.tp}) if the model fits, for more replicas"]
         if config.algorithm.rewarded and not rollout.partial:
-            options += ["set rollout.partial=true if a few responses are much longer than the rest"]
+            if not config.has_agent:
+                options += ["set rollout.partial=true if a few responses are much longer than the rest"]
             options += ["set rollout.gpus to generate during training"]
         options = options or [f"lower rollout.max_new_tokens (now {rollout.max_new_tokens})"]
         yield f"Generation takes {share['generate']:.0%} of a step. You can {'; or '.join(options)}."

@@ -245,6 +245,11 @@ def test_advice_names_only_what_the_run_could_use(user):
     text = Page(user, "pupil").section("Tuning", "Curves")
     assert "Generation takes 80%" in text and "rollout.gpus" not in text
 
+    user.write("agent.py", "def run(base_url): return 1\n")
+    make(user, "agent", "agent=agent.py:run", metrics={"time/generate": 80})
+    text = Page(user, "agent").section("Tuning", "Curves")
+    assert "set rollout.gpus" in text and "rollout.partial" not in text
+
     for backend in ("megatron", "fsdp"):
         make(user, backend, f"train.backend={backend}", train_gib=30, causes=("out_of_memory",))
         user.write(f"runs/{backend}/attempts/0001/failure", "cause=out_of_memory\nerror=in train\n")
