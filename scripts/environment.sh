@@ -46,9 +46,14 @@ python_312() {
     echo 3.12
 }
 
+# With a pip of its own. Otherwise `pip install` in the activated environment would install into another Python.
+make_venv() {
+    [[ -x .venv/bin/python ]] || "$UV" venv --quiet --seed --python "$(python_312)" .venv
+}
+
 case ${1:-} in
 native)
-    [[ -x .venv/bin/python ]] || "$UV" venv --quiet --python "$(python_312)" .venv
+    make_venv
     echo "Installing the engines into .venv (about 9 GB)"
     # Without bytecode, importing the engines takes twice as long in every rank.
     grep -Ev "$FROM_SOURCE" requirements.lock | "$UV" pip install --quiet --python .venv/bin/python --compile-bytecode -r -
@@ -61,7 +66,7 @@ native)
     .venv/bin/python -m compileall -q launcher trainer
     ;;
 launcher)
-    [[ -x .venv/bin/python ]] || "$UV" venv --quiet --python "$(python_312)" .venv
+    make_venv
     "$UV" pip install --quiet --python .venv/bin/python --compile-bytecode --constraints requirements.lock --editable .
     ;;
 arm)

@@ -14,6 +14,7 @@ from trainer.core.errors import UserError
 from trainer.core.schema import Section
 
 BUILTIN, GYM = "builtin:", "reasoning-gym:"
+INSTALL_GYM = "install it for that Python, with `pip install '.[reasoning-gym]'` in slurm-rl's folder"
 # Single braces are left alone, because prompts are full of LaTeX: filling in `\boxed{answer}` would leak the answer.
 PLACEHOLDER = re.compile(r"\{\{\s*(\w[\w .-]*?)\s*\}\}")
 METRIC_FAMILIES = ("loss", "reward", "ended")  # as in `train/loss/NAME`, which would read as a source's metric

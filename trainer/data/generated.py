@@ -24,7 +24,7 @@ from typing import Any
 
 import trainer
 from trainer.config import GYM_REWARD
-from trainer.config.entries import GYM
+from trainer.config.entries import GYM, INSTALL_GYM
 from trainer.core import seeds
 from trainer.core.errors import UserError
 from trainer.core.schema import suggest
@@ -45,8 +45,7 @@ def file(spec: str, split: str, folder: Path, keep: bool) -> Path:
     try:
         version = importlib.metadata.version("reasoning-gym")
     except importlib.metadata.PackageNotFoundError:
-        remedy = "install it there with `pip install 'slurm-rl[reasoning-gym]'`"
-        raise UserError(f"{setting}: {sys.executable} lacks the package reasoning-gym; {remedy}") from None
+        raise UserError(f"{setting}: {sys.executable} lacks the package reasoning-gym; {INSTALL_GYM}") from None
     digest = hashlib.sha256(repr((spec, split, version, Path(__file__).read_bytes())).encode()).hexdigest()[:16]
     path = folder / f"{name}-{split}-{digest}.jsonl"
     if not (keep or path.exists()):

@@ -9,6 +9,7 @@ import warnings
 from typing import Any
 
 from trainer.config import GYM_REWARD
+from trainer.config.entries import INSTALL_GYM
 from trainer.core.errors import UserError
 from trainer.rewards.reasoning import after_reasoning
 
@@ -17,7 +18,6 @@ ANSWER = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
 PARSING = ("countdown", "puzzle24", "simple_integration", "intermediate_integration", "polynomial_multiplication")
 FUNCTIONS = "a?(?:sin|cos|tan|cot|sec|csc)h?|arc(?:sin|cos|tan)|exp|log|ln|sqrt|cbrt|[Aa]bs|pi"
 FORMULA = re.compile(rf"(?:[\s+*/^(),-]|\d++\.?+\d*+|\.\d++|(?:{FUNCTIONS}|[A-Za-z])(?![A-Za-z.]))*+", re.ASCII)
-INSTALL = "install it with `pip install 'slurm-rl[reasoning-gym]'`"
 
 
 def library() -> Any:
@@ -25,7 +25,7 @@ def library() -> Any:
         with warnings.catch_warnings(action="ignore"):
             import reasoning_gym
     except ImportError as error:
-        raise UserError(f"reward=reasoning_gym: {sys.executable} cannot import it ({error}); {INSTALL}") from None
+        raise UserError(f"reward=reasoning_gym: {sys.executable} cannot import it ({error}); {INSTALL_GYM}") from None
     return reasoning_gym
 
 
