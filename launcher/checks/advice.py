@@ -71,7 +71,7 @@ def _check_trust_region(algorithm: AlgorithmConfig) -> None:
         )
     elif clips:
         console.notice(
-            f"with one update per step the probability ratio is 1, so algorithm.{', '.join(clips)} never act; "
+            f"with one update per step the probability ratio is 1, so no clip acts (algorithm.{', '.join(clips)}); "
             "DAPO's authors take an update for every 32 prompts (algorithm.updates_per_step)"
         )
 

@@ -39,7 +39,7 @@ def test_reward_arguments_are_checked_against_the_function(user):
 
 def test_settings_that_would_not_act_are_pointed_out(user):
     said = user("submit", "--dry-run", "recipe=r.yaml", "algorithm.name=dapo", "train.warmup_steps=500").stderr
-    assert "clip_high, dual_clip never act" in said and "ends at step 100, before the warm-up" in said
+    assert "no clip acts (algorithm.clip_high, dual_clip)" in said and "ends at step 100, before the warm-up" in said
     said = user("submit", "--dry-run", "recipe=r.yaml", "algorithm.name=dapo", "algorithm.updates_per_step=2").stderr
     assert "notice" not in said
     best = ("recipe=r.yaml", "data.eval=data.jsonl", "checkpoint.keep_best=1")
