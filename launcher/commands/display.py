@@ -13,7 +13,8 @@ from rich.cells import cell_len
 from launcher import console
 from launcher.config import duration, paths
 from launcher.runs import account, disk
-from launcher.runs.status import AttemptStatus, Failure, Status
+from launcher.runs.attempts import AttemptStatus, Failure
+from launcher.runs.status import Status
 
 COLOURS = {"pending": "yellow", "running": "cyan", "completed": "green", "passed": "green", "failed": "red"}
 

@@ -1,9 +1,7 @@
 """Cluster profiles, which describe a site's machines and how to request them from Slurm."""
 
-import copy
 import re
 import shlex
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
@@ -11,9 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, Pos
 from launcher.config import duration, overrides
 from trainer.config import only
 from trainer.core import schema
-from trainer.core.errors import UserError
 from trainer.core.schema import Section, optional_section
-from trainer.settings import absolute
 
 FORMAT = 1
 SECRET = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|API_?KEY|ACCESS_KEY)($|_)", re.IGNORECASE)
@@ -41,7 +37,6 @@ RESERVED = {
         "the launcher depends on its own value of this option, so remove it"
     ),
 }
-MAPPINGS = ("sbatch", "srun", "env", "container", "rates")
 SLURM_ONLY = (
     *("account", "partition", "qos", "gres", "segment", "nodes_per_rack", "requeue", "sbatch", "srun"),
     *("gpu_option", "memory_gib_per_gpu"),
@@ -76,7 +71,7 @@ def _variables(values: dict[str, str | None]) -> dict[str, str | None]:
     return {name: value for name, value in values.items() if value is not None or name == MAX_CONNECTIONS}
 
 
-def _options(values: Any) -> Any:
+def slurm_options(values: Any) -> Any:
     """Normalise Slurm options, given as `{exclude: n1, hold: true}` or as `[--exclude=n1, --hold]`."""
     if isinstance(values, list) and all(isinstance(item, str) for item in values):
         values = {name: value or "true" for name, _, value in (item.partition("=") for item in values)}
@@ -92,12 +87,12 @@ def _options(values: Any) -> Any:
     return {name: str(value).lower() if isinstance(value, bool) else value for name, value in options.items()}
 
 
-def _listed(value: Any) -> Any:
+def as_list(value: Any) -> Any:
     return [] if value is None else [value] if isinstance(value, str) else value
 
 
 def _words(value: Any) -> Any:
-    return shlex.split(value) if isinstance(value, str) else _listed(value)
+    return shlex.split(value) if isinstance(value, str) else as_list(value)
 
 
 def _on_the_node(folder: str) -> str:
@@ -113,9 +108,9 @@ def is_cluster_name(value: str) -> bool:
 
 Utf8 = Annotated[str, AfterValidator(_utf8)]
 Line = Annotated[str, AfterValidator(_one_line)]
-Lines = Annotated[list[Line], BeforeValidator(_listed)]
+Lines = Annotated[list[Line], BeforeValidator(as_list)]
 Words = Annotated[list[Line], BeforeValidator(_words)]
-Options = Annotated[dict[str, Line | None], BeforeValidator(_options)]
+Options = Annotated[dict[str, Line | None], BeforeValidator(slurm_options)]
 
 
 class Container(Section):
@@ -256,7 +251,7 @@ class Profile(Section):
     )
     srun: Options = Field({}, description="More srun options.")
     modules: Words = Field([], description="Modules to load with `module load` before the ranks start.")
-    setup: Annotated[list[Utf8], BeforeValidator(_listed)] = Field(
+    setup: Annotated[list[Utf8], BeforeValidator(as_list)] = Field(
         [], description="Shell lines to run before the ranks start."
     )
     python: Line | None = Field(
@@ -356,54 +351,6 @@ class Profile(Section):
                     f"cluster.sbatch.{option}={value}: cluster.memory_gib_per_gpu={self.memory_gib_per_gpu} also "
                     "decides the job's memory; set one of the two to null"
                 )
-
-
-def anchor(values: Any, base: Path) -> Any:
-    """Return `values` with its relative paths resolved against `base`.
-
-    A bare word is left alone, because it is a command or an image in a registry.
-    """
-    if not isinstance(values, dict):
-        return values
-    values = copy.deepcopy(values)
-    container = values.get("container")
-    if isinstance(values.get("template"), str):
-        values["template"] = absolute(values["template"], base)
-    if isinstance(values.get("python"), str) and "/" in values["python"]:
-        values["python"] = absolute(values["python"], base)
-    if isinstance(runs_dir := values.get("runs_dir"), str) and runs_dir and not VARIABLE.match(runs_dir):
-        values["runs_dir"] = absolute(runs_dir, base)
-    if isinstance(container, dict) and isinstance(image := container.get("image"), str) and not VARIABLE.match(image):
-        is_file = image.startswith((".", "~")) or (image.endswith((".sqsh", ".sif", ".toml")) and "://" not in image)
-        container["image"] = absolute(image, base) if is_file else image
-    if isinstance(container, dict) and isinstance(mounts := _listed(container.get("mounts")), list) and mounts:
-        container["mounts"] = [_anchor_mount(mount, base) if isinstance(mount, str) else mount for mount in mounts]
-    return values
-
-
-def _anchor_mount(mount: str, base: Path) -> str:
-    source, colon, rest = mount.partition(":")
-    return mount if VARIABLE.match(source) else absolute(source, base) + colon + rest
-
-
-def read(spec: Any, base: Path) -> overrides.Layer:
-    """Return a profile's values, merged with those of every profile that it extends."""
-    files = overrides.chain("clusters", "cluster", spec, base)
-    values: overrides.Layer = {}
-    for path, own in files:
-        values = overlay(values, anchor(own, path.parent))
-    return values | {"lineage": list(dict.fromkeys(path.stem for path, _ in files))}
-
-
-def overlay(low: overrides.Layer, high: overrides.Layer) -> overrides.Layer:
-    """Return the profile values `low` overridden by `high`."""
-    high = {key: value for key, value in high.items() if value is not None or key not in MAPPINGS}
-    for key in high.keys() & {"sbatch", "srun"}:
-        try:
-            high[key] = _options(high[key])
-        except ValueError as error:
-            raise UserError(str(error)) from None
-    return overrides.merge(low, high)
 
 
 def validate(values: overrides.Layer) -> Profile:

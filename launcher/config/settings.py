@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveFloat
 
 from launcher import console
-from launcher.config import duration, inherited, overrides, paths, planning, profiles, shell
+from launcher.config import duration, inherited, overrides, paths, planning, profile_files, shell
 from launcher.config.gate_syntax import Gate
 from launcher.config.overrides import Layer
 from launcher.config.planning import Changes, Plan
@@ -186,7 +186,7 @@ def compose(
                 f"cluster={changes!s:.80}: in this position, `cluster` can only hold a profile's keys, such as "
                 "`partition`"
             )
-        cluster = profiles.overlay(cluster, profiles.anchor(changes, base))
+        cluster = profile_files.overlay(cluster, profile_files.anchor(changes, base))
         merged = _overlay(_without_replaced(merged, changes, own), own)
     cluster = shell.completed(cluster)
     merged = _defaults_of(cluster, merged, here) | merged
@@ -235,7 +235,7 @@ def _choose_profile(stack: list[tuple[Path, Layer]]) -> Layer:
         elif "extends" in cluster:
             values["cluster"] = {key: value for key, value in cluster.items() if key != "extends"}
             chosen, complete = (cluster["extends"], base), None
-    return complete or profiles.read(*chosen)
+    return complete or profile_files.read(*chosen)
 
 
 def _blocks(per_cluster: Any, cluster: Layer) -> list[Layer]:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from launcher.config import duration, overrides, profiles, shell
+from launcher.config import duration, overrides, profile_files, profiles, shell
 from launcher.config.overrides import Layer
 from launcher.config.profiles import Profile
 from trainer.core import schema
@@ -142,11 +142,11 @@ def profile(parameters: Mapping[str, Any]) -> Profile:
         raise ValueError('no profile is chosen; call update_parameters(profile_cluster="h100")')
     here = Path.cwd()
     try:
-        values = profiles.read(str(parameters["cluster"]), here)
-        own = profiles.overlay({}, profiles.anchor(overrides.nest(parameters.get("overrides", {})), here))
-        changes = profiles.anchor(_changes(parameters), here)
+        values = profile_files.read(str(parameters["cluster"]), here)
+        own = profile_files.overlay({}, profile_files.anchor(overrides.nest(parameters.get("overrides", {})), here))
+        changes = profile_files.anchor(_changes(parameters), here)
         _check_agreement(own, changes)
-        chosen = profiles.validate(shell.completed(profiles.overlay(profiles.overlay(values, own), changes)))
+        chosen = profiles.validate(shell.completed(profile_files.overlay(profile_files.overlay(values, own), changes)))
     except UserError as error:
         raise ValueError(str(error)) from None
     if chosen.scheduler != "slurm":
@@ -173,7 +173,7 @@ def _changes(parameters: Mapping[str, Any]) -> Layer:
 def _options(command: str, options: Mapping[str, Any], parameter: str) -> Layer:
     texts = {name: value if value is None or isinstance(value, bool) else str(value) for name, value in options.items()}
     try:
-        return profiles.overlay({}, {command: texts})
+        return profile_files.overlay({}, {command: texts})
     except UserError as error:
         raise ValueError(f"slurm_{parameter}: {str(error).removeprefix('cluster: ')}") from None
 

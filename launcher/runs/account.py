@@ -10,7 +10,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from launcher.runs import Attempt, Run
-from launcher.runs.status import AttemptStatus, Status
+from launcher.runs.attempts import AttemptStatus
+from launcher.runs.status import Status
 from trainer.records import phase_log
 from trainer.records.phase_log import Position, Reading
 

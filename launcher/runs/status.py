@@ -1,6 +1,6 @@
 """Determines the status of runs from their own files and one call each to squeue and sacct.
 
-`status --json` prints the fields of the dataclasses here, so their names are part of the interface.
+`status --json` prints the fields of `Status`, so their names are part of the interface.
 """
 
 import contextlib
@@ -9,10 +9,20 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any
 
 from launcher import slurm
-from launcher.runs import Attempt, Run, Submission, registry, waiting
+from launcher.runs import Run, Submission, registry, waiting
+from launcher.runs.attempts import (
+    FIRST_FIELDS,
+    AttemptStatus,
+    Failure,
+    Notes,
+    full_disk,
+    hours_without_attempt,
+    modified,
+    of_attempt,
+)
 from launcher.runs.jobs import Jobs, Survey
 from trainer.core import files
 from trainer.core.errors import UserError
@@ -20,58 +30,6 @@ from trainer.core.errors import UserError
 if TYPE_CHECKING:
     from launcher.runs.diagnosis import Finding
     from launcher.runs.gates import Verdict
-
-# The cause for each Slurm state. It is used when the batch script could not tell the cause, or was killed first.
-CAUSES = {
-    "CANCELLED": "cancelled",
-    "NODE_FAIL": "node_failure",
-    "OUT_OF_MEMORY": "out_of_memory",
-    "PREEMPTED": "preempted",
-    "TIMEOUT": "time_limit",
-}
-# The script records these when it does not know more, so Slurm's state takes precedence.
-UNCERTAIN_CAUSES = ("lost", "requeued")
-# With these causes, an error that a rank reports as it is stopped is not the run's failure.
-NOT_FAILURES = ("completed", "cancelled", "preempted", "requeued", "node_failure")
-# What the batch script writes into the note `attempt` before the attempt begins.
-FIRST_FIELDS = {"job", "start", "ranks", "nodes"}
-CLOCK_SKEW_SECONDS = 60  # allowed between a node and Slurm's controller
-
-
-@dataclass
-class Failure:
-    """Why an attempt failed, and where, if that is known."""
-
-    cause: str
-    error: str
-    rank: int | None = None
-    node: str | None = None
-
-
-@dataclass
-class AttemptStatus:
-    """The status of one attempt."""
-
-    attempt: int
-    job_id: str
-    nodes: str
-    start: int
-    end: int | None
-    cause: str | None  # None while it runs
-    slurm_state: str | None
-    steps_gained: int
-    gpu_hours: float
-    log: str
-    failure: Failure | None
-    excluded: str | None
-    notices: list[str]
-    gpus: int = 0  # its ranks
-    allocated_gpus: int | None = None  # by sacct; more than its ranks if it had nodes that it did not fill
-    # The time that `gpu_hours` counts, which is sacct's if that has the attempt, and otherwise `start` and `end`.
-    charged_from: int = 0
-    charged_until: int | None = None
-    suspended_seconds: int = 0  # between those two, which do not count
-    service_gpus: int = 0  # over all its nodes
 
 
 @dataclass
@@ -116,20 +74,6 @@ class Status:
     def passed(self) -> bool:
         assert self.gates is not None
         return self.state == "completed" and all(verdict.passed for verdict in self.gates)
-
-
-class _Notes(NamedTuple):
-    """The `key=value` files of one attempt."""
-
-    attempt: Attempt
-    own: dict[str, str]
-    failure: dict[str, str]
-    progress: dict[str, str]
-    saved: dict[str, str]
-
-    @classmethod
-    def of(cls, attempt: Attempt) -> Self:
-        return cls(attempt, *map(attempt.note, ("attempt", "failure", "progress", "saved")))
 
 
 def with_gates(run: Run, status: Status) -> Status:
@@ -201,7 +145,7 @@ def _status(run: Run, jobs: Jobs) -> Status:
     except UserError as error:
         cluster, steps, created = "unknown", None, 0
         notices.append(str(error))
-    attempts = [_Notes.of(attempt) for attempt in run.attempts()]
+    attempts = [Notes.of(attempt) for attempt in run.attempts()]
     notices += [
         f"{notes.attempt.folder}/attempt: is damaged, so what is shown of attempt {notes.attempt.number} is incomplete"
         for notes in attempts
@@ -237,12 +181,13 @@ def _status(run: Run, jobs: Jobs) -> Status:
 
     for attempt, following in zip(attempts, [*attempts[1:], None], strict=False):
         running_now = status.state == "running" and attempt is attempts[-1] and bool(last or "job" not in attempt.own)
-        status.attempts.append(_attempt(run, attempt, following, accounts, running_now))
+        status.attempts.append(of_attempt(run, attempt, following, accounts, running_now))
     if not status.state:
         _conclude(run, status, current, last, rows)
     if ahead := waiting.ahead_of(run):
         _explain_wait(run, ahead, status)
-    status.gpu_hours = sum(attempt.gpu_hours for attempt in status.attempts) + _without_attempt(status, accounts)
+    status.gpu_hours = sum(attempt.gpu_hours for attempt in status.attempts)
+    status.gpu_hours += hours_without_attempt(status.attempts, accounts)
     _add_progress(run, status, attempts, created)
     return status
 
@@ -274,7 +219,7 @@ def _conclude(
     elif final and final.cause == "cancelled":
         status.state = "cancelled"
     elif run.disk_full.exists() and not (cancel_requested or (final and final.failure and last.get("next") == "none")):
-        status.state, status.failure = "failed", _full_disk(run)
+        status.state, status.failure = "failed", full_disk(run)
     elif final and (last.get("next") == "none" or current[0].kind == "process"):
         status.state, status.reason = "failed", last.get("verdict")
         status.failure = final.failure or Failure(
@@ -294,91 +239,11 @@ def _conclude(
         status.state, status.failure = "failed", (final and final.failure) or Failure("lost", error)
 
 
-def _full_disk(run: Run) -> Failure:
-    return Failure(
-        "storage",
-        f"the disk of {run.folder.parent} is full, or its quota is used up; free some space, then run "
-        f"`resume {run.name}`",
-    )
-
-
-def _attempt(
-    run: Run, notes: _Notes, following: _Notes | None, accounts: dict[str, list[slurm.Row]], running: bool
-) -> AttemptStatus:
-    attempt, note, failure, progress, saved = notes
-    rows, restart = accounts.get(note.get("job", ""), []), int(note.get("restart", 0))
-    row = rows[restart] if restart < len(rows) else None
-    # Once an elastic job has given nodes back, each of its attempts overwrites the job's last row.
-    doubtful = following or restart or len(rows) > 1
-    if rows and doubtful and note.get("job") in files.read_lines(f"{run.folder}/resized"):
-        row = None if following and following.own.get("job") == note.get("job") else rows[-1]
-    cause = note.get("cause") or (None if running else "lost")
-    if row and (cause in UNCERTAIN_CAUSES or (row.state == "NODE_FAIL" and cause != "completed")):
-        cause = CAUSES.get(row.state, cause)
-    end = int(note["end"]) if "end" in note else None
-    if end is None and not running:
-        end = (row and row.end) or _modified(attempt.log_name) or int(note.get("start", 0))
-    start = int(note.get("start", end or time.time()))
-    reached = int((progress if end is None else saved).get("step") or 0)
-    if following and progress:  # it may have ended between completing a checkpoint and noting that
-        reached = max(reached, int(following.progress.get("first_step", 0)))
-    why = _full_disk(run) if cause == "storage" else None  # the note `failure` may not have fitted on the disk
-    if failure.get("cause") and cause not in NOT_FAILURES:
-        rank = int(failure["rank"]) if "rank" in failure else None
-        why = Failure(failure["cause"], failure.get("error", "see the log"), rank, failure.get("node") or None)
-    ranks, service_gpus = int(note.get("ranks", 0)), int(note.get("service_gpus", 0))
-    charged_from, charged_until = _charged(row, start, end)
-    suspended = int(note.get("suspended", 0))
-    return AttemptStatus(
-        attempt=attempt.number,
-        job_id=note.get("job", ""),
-        nodes=note.get("nodes", ""),
-        start=start,
-        end=end,
-        cause=cause,
-        slurm_state=row.state if row else None,
-        steps_gained=max(reached - int(progress.get("first_step", 0)), 0),
-        gpu_hours=max((charged_until or time.time()) - charged_from - suspended, 0) * (ranks + service_gpus) / 3600,
-        log=attempt.log_name,
-        failure=why,
-        excluded=note.get("excluded"),
-        notices=attempt.notices(),
-        gpus=ranks,
-        service_gpus=service_gpus,
-        allocated_gpus=(row and row.gpus) or None,
-        charged_from=charged_from,
-        charged_until=charged_until,
-        suspended_seconds=suspended,
-    )
-
-
-def _charged(row: slurm.Row | None, start: int, end: int | None) -> tuple[int, int | None]:
-    """Return the start and the end that count for an attempt: those of sacct's row, if that is its own."""
-    if row and row.start and row.start - CLOCK_SKEW_SECONDS <= start <= (row.end or start) + CLOCK_SKEW_SECONDS:
-        return row.start, row.end or end
-    return start, end
-
-
-def _without_attempt(status: Status, accounts: dict[str, list[slurm.Row]]) -> float:
-    """Return the GPU-hours of jobs that ended before they began an attempt, as on a node that failed at once."""
-    spans = [(each.charged_from, each.charged_until or time.time()) for each in status.attempts]
-    ranks = status.attempts[-1].gpus + status.attempts[-1].service_gpus if status.attempts else 0
-    return sum(
-        (row.end - row.start) * (ranks or row.gpus) / 3600
-        for row in chain.from_iterable(accounts.values())
-        if row.start and row.end and all(row.end <= start or end <= row.start for start, end in spans)
-    )
-
-
-def _modified(path: str) -> int | None:
-    return int(os.path.getmtime(path)) if os.path.exists(path) else None  # noqa: PTH110, PTH204
-
-
 def _numbers(row: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in row.items() if files.is_number(value)}
 
 
-def _add_progress(run: Run, status: Status, attempts: list[_Notes], created: int) -> None:
+def _add_progress(run: Run, status: Status, attempts: list[Notes], created: int) -> None:
     """Fill in the step, the reward, the time left and the share of the GPU-hours that was kept."""
     if status.steps is None:
         return
@@ -389,7 +254,7 @@ def _add_progress(run: Run, status: Status, attempts: list[_Notes], created: int
     if not status.ended and "seconds_left" in progress:
         status.seconds_left = float(progress["seconds_left"])
         if status.state == "running":  # the estimate is from the end of the latest step
-            noted = _modified(f"{attempts[-1].attempt.folder}/progress") or time.time()
+            noted = modified(f"{attempts[-1].attempt.folder}/progress") or time.time()
             status.expected_end = int(max(noted + status.seconds_left, time.time()))
     # Steps after the last checkpoint count as kept only while their attempt is still running.
     saved = max((int(attempt.saved.get("step", 0)) for attempt in attempts), default=0)

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from launcher.runs.status import Failure
+from launcher.runs.attempts import Failure
 from trainer.records.findings import Finding, Report, failed
 
 # The checks in the order in which a rank runs them, each with the remedy to show if a rank dies during it.

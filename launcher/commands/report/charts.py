@@ -9,7 +9,7 @@ from operator import itemgetter
 
 from launcher.commands.report.curves import Curve, Panel
 from launcher.commands.report.facts import Points
-from launcher.runs.status import AttemptStatus
+from launcher.runs.attempts import AttemptStatus
 
 LEFT, RIGHT, TOP, BOTTOM = 58, 345, 10, 170
 MAX_DOTS = 40

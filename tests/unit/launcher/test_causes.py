@@ -8,7 +8,7 @@ import pytest
 from launcher import slurm
 from launcher.config import paths
 from launcher.config.settings import Retry
-from launcher.runs import status
+from launcher.runs import attempts
 from trainer.core.errors import FatalError
 
 # The trainer writes these, and the script retries them.
@@ -58,8 +58,8 @@ def test_the_cause_names_agree():
 
     # `status` knows only causes that the script writes too, and translates Slurm's states as the script does.
     translated = dict(re.findall(r"(?m)^ *([A-Z_]+)\*[^)\n]*\) rl_cause=(\w+)", shell))
-    assert translated | {"OUT_OF_MEMORY": "out_of_memory"} == status.CAUSES
-    assert {*status.CAUSES.values(), *status.UNCERTAIN_CAUSES, *status.NOT_FAILURES} <= written
+    assert translated | {"OUT_OF_MEMORY": "out_of_memory"} == attempts.CAUSES
+    assert {*attempts.CAUSES.values(), *attempts.UNCERTAIN_CAUSES, *attempts.NOT_FAILURES} <= written
 
     # The report has a colour for every cause but a cancellation.
     assert known - set(re.findall(r"\.([a-z_]+)(?=,| \{)", (folder / "report.html.j2").read_text())) == {"cancelled"}

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from launcher.config import settings
-from launcher.runs import status
+from launcher.runs import attempts, status
 from trainer.config import OPERATIONAL
 from trainer.core import schema
 
@@ -110,7 +110,7 @@ def test_every_setting_that_a_resume_may_change_is_listed():
 
 def test_every_field_of_a_status_is_listed():
     listed = section("runs.md", "Commands").partition("### Status as JSON")[2]
-    names = [field.name for each in (status.Status, status.AttemptStatus) for field in dataclasses.fields(each)]
+    names = [field.name for each in (status.Status, attempts.AttemptStatus) for field in dataclasses.fields(each)]
     assert [name for name in names if f"`{name}`" not in listed] == []
 
 

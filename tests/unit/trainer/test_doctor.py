@@ -17,7 +17,7 @@ import torch
 from huggingface_hub import constants
 
 from launcher.commands.doctor.tally import Tally
-from launcher.runs.status import Failure
+from launcher.runs.attempts import Failure
 from tests.support import hub as stand_in
 from tests.support.doctor_report import closed_port
 from trainer.core.attempt import Attempt

@@ -8,7 +8,8 @@ import time
 import pytest
 
 from launcher.runs import Run, account
-from launcher.runs.status import AttemptStatus, Status
+from launcher.runs.attempts import AttemptStatus
+from launcher.runs.status import Status
 from tests.support.harness import ROOT, until
 from tests.support.scripted import ScriptedRun, one_rank, watch_phases
 from trainer.records import metrics, phase_log
