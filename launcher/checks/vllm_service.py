@@ -75,4 +75,5 @@ def pin(settings: Training, cache: hub.Cache) -> Training:
             pairs = zip(["", *words], words, strict=False)
             kept = [word for before, word in pairs if before != "--revision" and not re.match(r"--revision(=|$)", word)]
             services[name] = services[name].model_copy(update={"command": [*kept, f"--revision={commit}"]})
-    return settings.model_copy(update={"services": services})
+    # A key that is set is stored, and a resumed run's copy of the trainer may be too old to know this one.
+    return settings if services == settings.services else settings.model_copy(update={"services": services})
