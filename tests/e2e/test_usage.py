@@ -25,15 +25,19 @@ def test_the_measured_parts_add_up_to_saccts_total_after_a_preemption_and_a_kill
     def steps(attempt, count):
         return run.said(attempt, "train/loss", count, seconds=600)
 
-    # The only checkpoint is that of the preemption, so the second attempt loses all its steps.
+    def has_just_saved():
+        step = run.metrics()[-1]["step"]
+        return step > 40 and step % 40 < 10
+
     settings = ("cluster.partition=requeue-grace", "checkpoint.every_steps=0", "eval.every_steps=5")
     settings += ("train.steps=100000", "algorithm.prompts_per_step=40")
-    # That save may fall into the last second, which sacct cuts off. Snapshots are saved well before it.
-    settings += ("checkpoint.snapshot_every_steps=5",)
+    # The save at the preemption may fall into the last second, which sacct cuts off. Snapshots are saved before it.
+    settings += ("checkpoint.snapshot_every_steps=40",)
     run = user.submit(*ONE_NODE, *sft(user.folder, model), *settings)
     job = steps(1, 6)
     assert (status := run.status())["expected_end"]
     run.until(lambda: time.time() > status["attempts"][0]["start"] + 90)  # sacct counts in whole seconds
+    run.until(has_just_saved)  # so the second attempt is killed before the next checkpoint, and loses all its steps
     slurm.preempt(job)
     steps(2, 3)
     assert chaos.signal_rank(run, 0)

@@ -149,7 +149,7 @@ def test_the_tunnel_admits_only_those_with_the_token(start, tmp_path):
     gate = tunnel.gate("127.0.0.1", port, b"right").port
     right, wrong = (tunnel.entrance("127.0.0.1", gate, token).port for token in (b"right", b"wrong"))
     assert urllib.request.urlopen(f"http://127.0.0.1:{right}", b"1a" * (1 << 20)).read() == b"0.5"
-    with pytest.raises(OSError, match=r"closed|reset"):
+    with pytest.raises(OSError, match=r"closed|reset|Broken pipe"):  # by how far the client has got when it is cut off
         with_urllib(f"http://127.0.0.1:{wrong}")
     with socket.create_connection(("127.0.0.1", gate)) as direct:
         direct.sendall(b"GET /health HTTP/1.0\r\n\r\n".ljust(tunnel.PROOF_BYTES))
