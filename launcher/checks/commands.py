@@ -33,7 +33,7 @@ class Command:
     python_key: str = "cluster.python"  # the setting that gives it another Python
     python: str | None = None  # if it is not the ranks'
     env: Mapping[str, str] = field(default_factory=dict)
-    in_image: bool = False  # of its own, which has the absolute paths
+    in_image: bool = False  # it runs in its own container image, so absolute paths are not checked here
 
     def located(self, word: str) -> Path:
         return Path(os.path.normpath(self.folder / word))

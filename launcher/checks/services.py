@@ -23,8 +23,16 @@ def check(settings: Training, *, code: bool = True) -> None:
     """Check that each service can start. Without `code`, the run has its own copy of their scripts."""
     for name, service in settings.services.items():
         key, folder, program = f"services.{name}", Path(service.folder), service.command[0]
-        own = (f"{key}.python", service.python, service.env, bool(service.container))
-        command = commands.Command(f"{key}.command", service.command, folder, "service", *own)
+        command = commands.Command(
+            f"{key}.command",
+            service.command,
+            folder,
+            owner="service",
+            python_key=f"{key}.python",
+            python=service.python,
+            env=service.env,
+            in_image=bool(service.container),
+        )
         if code and not os.path.isdir(folder):  # noqa: PTH112 - it raises no error for a strange name
             raise UserError(f"{key}.folder={folder}: is not a folder; check the path")
         if code:

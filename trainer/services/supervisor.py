@@ -16,7 +16,7 @@ from trainer.services.launch import Launch
 from trainer.services.process import ServiceProcess
 
 TICK_SECONDS = 0.05
-TRUST_SECONDS = 10  # for which a good answer on the `ready` path is believed, unless a call fails
+TRUST_SECONDS = 10  # between two checks of the `ready` path, as long as no call fails
 RESTART_PAUSE_SECONDS = 0.5
 STEADY_SECONDS = 600  # after which a service's earlier deaths no longer count
 CLOSED_CONNECTION_SECONDS = 65  # for which the kernel remembers one
